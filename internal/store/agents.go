@@ -1,0 +1,220 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+const (
+	maxAgentRanks  = 16384
+	maxReportBytes = 512 << 10
+)
+
+// An Agent is one process's claim on some ranks of a program, with its report.
+type Agent struct {
+	// ID is unique to the process.
+	ID    string  `json:"id"`
+	Host  string  `json:"host,omitempty"`
+	Ranks []int64 `json:"ranks"`
+	// Holds lists the versions that must not be pruned while the agent lives.
+	Holds []int64 `json:"holds,omitempty"`
+	// Report is JSON, or empty.
+	Report json.RawMessage `json:"report,omitempty"`
+	// Time is when the report last changed.
+	Time time.Time `json:"time"`
+	// Live is false once the claim has been released or has expired.
+	Live bool `json:"-"`
+}
+
+func checkAgent(name, id string) error {
+	return firstError(CheckName(name), checkWord("agent id", id))
+}
+
+// Claim gives the agent its ranks until it releases them or fails to report for
+// ttl. It claims all or none, and repeating it is harmless.
+func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Duration) error {
+	if err := checkAgent(name, a.ID); err != nil {
+		return err
+	}
+	a.Ranks = slices.Compact(slices.Sorted(slices.Values(a.Ranks)))
+	if len(a.Ranks) == 0 || a.Ranks[0] < 0 {
+		return errorf(ErrInvalid, "agent %q: a claim needs at least one rank, and none below 0", a.ID)
+	}
+	if len(a.Ranks) > maxAgentRanks || len(a.Host) > maxNoteBytes {
+		return errorf(ErrTooLarge, "agent %q: the limits are %d ranks and %d bytes of host name", a.ID, maxAgentRanks, maxNoteBytes)
+	}
+	key := s.keys.live(name) + a.ID
+	lease, err := s.grant(ctx, ttl)
+	if err != nil {
+		return err
+	}
+	a.Time = now()
+	res, err := s.do(ctx, clientv3.OpTxn([]clientv3.Cmp{absent(key)},
+		[]clientv3.Op{clientv3.OpPut(key, encode(a), clientv3.WithLease(lease))},
+		[]clientv3.Op{clientv3.OpGet(key)}))
+	if err != nil {
+		return err
+	}
+	if txn := res.Txn(); !txn.Succeeded {
+		// An earlier try got this far. Carry on under its lease.
+		kv := txn.Responses[0].GetResponseRange().Kvs[0]
+		if earlier := clientv3.LeaseID(kv.Lease); earlier != lease {
+			s.abandon(ctx, lease)
+			lease = earlier
+		}
+		var old Agent
+		if json.Unmarshal(kv.Value, &old) != nil || !slices.Equal(old.Ranks, a.Ranks) {
+			return errorf(ErrInvalid, "agent %q has already claimed other ranks of %q; release them first", a.ID, name)
+		}
+	}
+	for batch := range slices.Chunk(a.Ranks, txnOps) {
+		if err := s.claimBatch(ctx, name, a, batch, lease); err != nil {
+			s.abandon(ctx, lease)
+			return err
+		}
+	}
+	return nil
+}
+
+type rankOwner struct {
+	Agent string `json:"agent"`
+	Host  string `json:"host,omitempty"`
+}
+
+// claimBatch has one key for each rank, so agents that start together compete
+// only if they really overlap.
+func (s *Store) claimBatch(ctx context.Context, name string, a Agent, ranks []int64, lease clientv3.LeaseID) error {
+	var cmps []clientv3.Cmp
+	var puts, gets []clientv3.Op
+	owner := encode(rankOwner{a.ID, a.Host})
+	for _, r := range ranks {
+		key := s.keys.rank(name, r)
+		cmps = append(cmps, absent(key))
+		puts = append(puts, clientv3.OpPut(key, owner, clientv3.WithLease(lease)))
+		gets = append(gets, clientv3.OpGet(key))
+	}
+	res, err := s.do(ctx, clientv3.OpTxn(cmps, puts, gets))
+	if err != nil || res.Txn().Succeeded {
+		return err
+	}
+	for i, r := range res.Txn().Responses {
+		for _, kv := range r.GetResponseRange().Kvs {
+			if clientv3.LeaseID(kv.Lease) == lease {
+				continue
+			}
+			var other rankOwner
+			_ = json.Unmarshal(kv.Value, &other) // The rank is taken, whoever has it.
+			e := errorf(ErrExists, "program %q: rank %d is claimed by agent %q on host %q; if that agent has died, its claim expires within seconds",
+				name, ranks[i], other.Agent, other.Host)
+			e.Rank, e.Agent = ranks[i], other.Agent
+			return e
+		}
+	}
+	return nil
+}
+
+// Report renews the agent's claim, and records the report if it has changed.
+// ErrNotFound means that the claim has expired.
+func (s *Store) Report(ctx context.Context, name, id string, holds []int64, report []byte) error {
+	if err := checkAgent(name, id); err != nil {
+		return err
+	}
+	if len(report) > maxReportBytes || len(holds) > 1024 {
+		return errorf(ErrTooLarge, "agent %q: the limits are %d bytes of report and 1024 versions held", id, maxReportBytes)
+	}
+	if len(report) > 0 && !json.Valid(report) {
+		return errorf(ErrInvalid, "agent %q: the report is not JSON", id)
+	}
+	lost := errorf(ErrNotFound, "agent %q has no claim on program %q, or it has expired; claim the ranks again", id, name)
+	key := s.keys.live(name) + id
+	kv, _, err := s.getKey(ctx, key)
+	if err != nil {
+		return err
+	}
+	var a Agent
+	if kv == nil || json.Unmarshal(kv.Value, &a) != nil || len(a.Ranks) == 0 {
+		return lost
+	}
+	lease := clientv3.LeaseID(kv.Lease)
+	if err = s.renew(ctx, lease); err == nil {
+		if a.Holds, a.Report = holds, report; encode(a) == string(kv.Value) {
+			return nil
+		}
+		a.Time = now()
+		// The lasting copy is keyed by the first rank, so that an agent's
+		// successor replaces it.
+		_, err = s.txn(ctx, nil,
+			clientv3.OpPut(key, encode(a), clientv3.WithLease(lease)),
+			clientv3.OpPut(fmt.Sprintf("%s%010d", s.keys.reports(name), a.Ranks[0]), encode(a)))
+	}
+	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		return lost
+	}
+	return err
+}
+
+// Release ends the agent's claim, if it has one. Its last report stays.
+func (s *Store) Release(ctx context.Context, name, id string) error {
+	if err := checkAgent(name, id); err != nil {
+		return err
+	}
+	kv, _, err := s.getKey(ctx, s.keys.live(name)+id)
+	if kv == nil {
+		return err
+	}
+	return s.retry(ctx, func(ctx context.Context) error {
+		_, err := s.etcd.Revoke(ctx, clientv3.LeaseID(kv.Lease))
+		if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			return nil
+		}
+		return err
+	})
+}
+
+// Agents returns the live agents, and the last reports of dead ones that no
+// live agent has replaced, by first rank.
+func (s *Store) Agents(ctx context.Context, name string) ([]Agent, error) {
+	if err := CheckName(name); err != nil {
+		return nil, err
+	}
+	agents, rev, err := s.scanAgents(ctx, s.keys.live(name), 0)
+	if err != nil {
+		return nil, err
+	}
+	claimed := map[int64]bool{}
+	for i, a := range agents {
+		agents[i].Live = true
+		for _, r := range a.Ranks {
+			claimed[r] = true
+		}
+	}
+	reports, _, err := s.scanAgents(ctx, s.keys.reports(name), rev)
+	for _, a := range reports {
+		if slices.ContainsFunc(a.Ranks, func(r int64) bool { return !claimed[r] }) {
+			agents = append(agents, a)
+		}
+	}
+	slices.SortStableFunc(agents, func(a, b Agent) int { return cmp.Compare(a.Ranks[0], b.Ranks[0]) })
+	return agents, err
+}
+
+func (s *Store) scanAgents(ctx context.Context, prefix string, rev int64) (agents []Agent, read int64, err error) {
+	read, err = s.scan(ctx, prefix, rev, func(kv *mvccpb.KeyValue) error {
+		var a Agent
+		if json.Unmarshal(kv.Value, &a) != nil || len(a.Ranks) == 0 {
+			return errorf(ErrDamaged, "the agent record %q is unreadable; delete that key", kv.Key)
+		}
+		agents = append(agents, a)
+		return nil
+	})
+	return agents, read, err
+}
