@@ -1,0 +1,182 @@
+package checked
+
+import "github.com/distattr/distattrd/gpu"
+
+// A stream or an event is open while its device lists it.
+type stream struct {
+	d   *Device
+	raw gpu.Stream
+}
+
+type event struct {
+	d   *Device
+	raw gpu.Event
+}
+
+func (d *Device) NewStream() (gpu.Stream, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.open(); err != nil {
+		return nil, err
+	}
+	raw, err := d.raw.NewStream()
+	if err != nil {
+		return nil, err
+	}
+	s := &stream{d, raw}
+	d.streams[s] = struct{}{}
+	return s, nil
+}
+
+func (s *stream) open() error {
+	if _, ok := s.d.streams[s]; !ok {
+		return s.d.invalid("the stream is closed")
+	}
+	return nil
+}
+
+// on runs op if the stream is open and the size > 0 bytes at at are mapped.
+func (s *stream) on(at gpu.Ptr, size int64, op func() error) error {
+	s.d.mu.RLock()
+	defer s.d.mu.RUnlock()
+	if err := s.open(); err != nil || size == 0 {
+		return err
+	}
+	if err := s.d.covers(at, size); err != nil {
+		return err
+	}
+	return op()
+}
+
+// between runs a copy between the device and host, which must be pinned: the
+// copy may outlive the call, and Go memory may not be used that long.
+func (s *stream) between(at gpu.Ptr, host []byte, op func() error) error {
+	return s.on(at, int64(len(host)), func() error {
+		pinned.RLock()
+		defer pinned.RUnlock()
+		if r, ok := pinned.Holding(address(host), int64(len(host))); !ok || r.Value.owner.info.Host != s.d.info.Host {
+			return s.d.invalid("the %d host bytes of a copy do not lie in a pinned buffer", len(host))
+		}
+		return op()
+	})
+}
+
+func (s *stream) CopyToDevice(dst gpu.Ptr, src []byte) error {
+	return s.between(dst, src, func() error { return s.raw.CopyToDevice(dst, src) })
+}
+
+func (s *stream) CopyToHost(dst []byte, src gpu.Ptr) error {
+	return s.between(src, dst, func() error { return s.raw.CopyToHost(dst, src) })
+}
+
+func (s *stream) Copy(dst, src gpu.Ptr, size int64) error {
+	return s.on(dst, size, func() error {
+		if err := s.d.covers(src, size); err != nil {
+			return err
+		}
+		if dst < src.Add(size) && src < dst.Add(size) {
+			return s.d.invalid("a copy of %d bytes from %#x to %#x overlaps itself", size, src, dst)
+		}
+		return s.raw.Copy(dst, src, size)
+	})
+}
+
+func (s *stream) Zero(dst gpu.Ptr, size int64) error {
+	return s.on(dst, size, func() error { return s.raw.Zero(dst, size) })
+}
+
+func (s *stream) Record() (gpu.Event, error) {
+	s.d.mu.Lock()
+	defer s.d.mu.Unlock()
+	if err := s.open(); err != nil {
+		return nil, err
+	}
+	raw, err := s.raw.Record()
+	if err != nil {
+		return nil, err
+	}
+	e := &event{s.d, raw}
+	s.d.events[e] = struct{}{}
+	return e, nil
+}
+
+func (s *stream) After(after gpu.Event) error {
+	s.d.mu.RLock()
+	defer s.d.mu.RUnlock()
+	if err := s.open(); err != nil {
+		return err
+	}
+	e, _ := after.(*event)
+	if _, ok := s.d.events[e]; !ok {
+		return s.d.invalid("the event is closed, or belongs to another device")
+	}
+	return s.raw.After(e.raw)
+}
+
+func (s *stream) Synchronize() error {
+	s.d.mu.RLock()
+	defer s.d.mu.RUnlock()
+	if err := s.open(); err != nil {
+		return err
+	}
+	return s.raw.Synchronize()
+}
+
+func (s *stream) Close() error {
+	s.d.mu.Lock()
+	defer s.d.mu.Unlock()
+	return s.close()
+}
+
+func (s *stream) close() error {
+	if _, open := s.d.streams[s]; !open {
+		return nil
+	}
+	err := s.raw.Close()
+	if err == nil {
+		delete(s.d.streams, s)
+	}
+	return err
+}
+
+func (e *event) open() error {
+	if _, ok := e.d.events[e]; !ok {
+		return e.d.invalid("the event is closed")
+	}
+	return nil
+}
+
+func (e *event) Done() (bool, error) {
+	e.d.mu.RLock()
+	defer e.d.mu.RUnlock()
+	if err := e.open(); err != nil {
+		return false, err
+	}
+	return e.raw.Done()
+}
+
+func (e *event) Wait() error {
+	e.d.mu.RLock()
+	defer e.d.mu.RUnlock()
+	if err := e.open(); err != nil {
+		return err
+	}
+	return e.raw.Wait()
+}
+
+func (e *event) Close() error {
+	e.d.mu.Lock()
+	defer e.d.mu.Unlock()
+	return e.close()
+}
+
+func (e *event) close() error {
+	if _, open := e.d.events[e]; !open {
+		return nil
+	}
+	err := e.raw.Close()
+	if err == nil {
+		delete(e.d.events, e)
+	}
+	return err
+}
