@@ -1,0 +1,201 @@
+package distattr
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/distattr/distattrd/mesh"
+)
+
+// A Layout is a sharding of a known shape on a mesh. It is immutable.
+type Layout struct {
+	mesh     mesh.Mesh
+	shape    []int64
+	sharding Sharding
+}
+
+// A Shard is the part of a tensor that one process holds: the Cartesian
+// product of its ranges along each dim, stored densely in row-major order.
+type Shard struct {
+	// Rank is the process id.
+	Rank int
+	// Dims lists each dim's ranges in local order, which is ascending. Ranges
+	// that touch are merged and empty ones left out.
+	Dims [][]Range
+}
+
+// Shape returns the shape of the local tensor.
+func (s Shard) Shape() []int64 {
+	shape := make([]int64, len(s.Dims))
+	for i, ranges := range s.Dims {
+		for _, r := range ranges {
+			shape[i] += r.Len()
+		}
+	}
+	return shape
+}
+
+// NewLayout checks that s can shard a tensor of the given shape on m.
+func NewLayout(m mesh.Mesh, shape []int64, s Sharding) (*Layout, error) {
+	if m.IsZero() {
+		return nil, errors.New("a layout needs a mesh")
+	}
+	if _, err := Elements(shape); err != nil {
+		return nil, err
+	}
+	if err := s.Check(m, shape); err != nil {
+		return nil, err
+	}
+	return &Layout{m, slices.Clone(shape), s.Clone()}, nil
+}
+
+// ParseLayout is Parse followed by NewLayout.
+func ParseLayout(m mesh.Mesh, shape []int64, sharding string) (*Layout, error) {
+	s, err := Parse(sharding, m, len(shape))
+	if err != nil {
+		return nil, err
+	}
+	return NewLayout(m, shape, s)
+}
+
+// Mesh returns the mesh.
+func (l *Layout) Mesh() mesh.Mesh { return l.mesh }
+
+// Shape returns a copy of the whole tensor's shape.
+func (l *Layout) Shape() []int64 { return slices.Clone(l.shape) }
+
+// Sharding returns a copy of the sharding.
+func (l *Layout) Sharding() Sharding { return l.sharding.Clone() }
+
+// String returns the sharding's text.
+func (l *Layout) String() string { return l.sharding.Text(l.mesh) }
+
+// Shard returns what a process holds, in time that does not depend on the
+// mesh's size. It reports false if the process is not in the mesh.
+func (l *Layout) Shard(rank int) (Shard, bool) {
+	coords, ok := l.mesh.Coords(rank)
+	if !ok {
+		return Shard{}, false
+	}
+	s := Shard{rank, make([][]Range, len(l.shape))}
+	for i, d := range l.sharding.Dims {
+		s.Dims[i] = d.ranges(l.mesh, l.shape[i], coords)
+	}
+	return s, true
+}
+
+// Shards returns every process's shard, in mesh order. Processes that hold the
+// same ranges of a dim may share the slice, so it must not be changed.
+func (l *Layout) Shards() []Shard {
+	m, rank := l.mesh, len(l.shape)
+	shards := make([]Shard, m.Size())
+	dims := make([][]Range, len(shards)*rank)
+	for i := range shards {
+		shards[i] = Shard{m.ID(i), dims[i*rank : (i+1)*rank : (i+1)*rank]}
+	}
+	all := make([]Part, m.NumAxes())
+	for a := range all {
+		all[a].Axis = a
+	}
+	for i, d := range l.sharding.Dims {
+		// A process that is not first on an axis which d ignores repeats the
+		// one before it on that axis, back[a] positions earlier.
+		back := make([]int, m.NumAxes())
+		for a, step := len(back)-1, 1; a >= 0; a-- {
+			back[a] = step
+			step *= m.Axis(a).Size
+		}
+		for _, p := range d.Parts() {
+			back[p.Axis] = 0
+		}
+		position := 0
+		for coords := range eachCoord(m, all) {
+			twin := 0
+			for a, c := range coords {
+				twin += c * back[a]
+			}
+			if twin > 0 {
+				shards[position].Dims[i] = shards[position-twin].Dims[i]
+			} else {
+				shards[position].Dims[i] = d.ranges(m, l.shape[i], coords)
+			}
+			position++
+		}
+	}
+	return shards
+}
+
+// LocalShape returns the shape of a process's shard without listing its ranges.
+func (l *Layout) LocalShape(rank int) ([]int64, bool) {
+	coords, ok := l.mesh.Coords(rank)
+	if !ok {
+		return nil, false
+	}
+	shape := make([]int64, len(l.shape))
+	for i, d := range l.sharding.Dims {
+		shape[i] = d.length(l.mesh, l.shape[i], coords)
+	}
+	return shape, true
+}
+
+// Bounds returns, for each dim, the least and the most that any process holds.
+func (l *Layout) Bounds() (least, most []int64) {
+	least, most = make([]int64, len(l.shape)), make([]int64, len(l.shape))
+	for i, d := range l.sharding.Dims {
+		least[i], most[i] = d.bounds(l.mesh, l.shape[i])
+	}
+	return least, most
+}
+
+// RangeBound returns at least the number of ranges in any one shard, so that a
+// caller can refuse to list too many.
+func (l *Layout) RangeBound() int64 {
+	var total int64
+	for i, d := range l.sharding.Dims {
+		total += d.rangeBound(l.shape[i])
+	}
+	return total
+}
+
+// Equal reports whether two layouts on equal meshes put the same elements and
+// the same unfinished reductions in the same places, however they are written.
+func (l *Layout) Equal(other *Layout) bool {
+	if l == nil || other == nil {
+		return l == other
+	}
+	if !l.mesh.Equal(other.mesh) || !slices.Equal(l.shape, other.shape) ||
+		!slices.Equal(l.mergedPartial(), other.mergedPartial()) {
+		return false
+	}
+	for i, a := range l.sharding.Dims {
+		b := other.sharding.Dims[i]
+		if a.equal(b) {
+			continue
+		}
+		for coords := range eachCoord(l.mesh, append(a.Parts(), b.Parts()...)) {
+			if !slices.Equal(a.ranges(l.mesh, l.shape[i], coords), b.ranges(l.mesh, l.shape[i], coords)) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// mergedPartial returns the partial parts in order, with neighbours joined.
+func (l *Layout) mergedPartial() []Partial {
+	var parts, out []Partial
+	for _, p := range l.sharding.Partial {
+		if p.Major, p.Size = p.resolve(l.mesh); p.Size > 1 {
+			parts = append(parts, p)
+		}
+	}
+	slices.SortFunc(parts, comparePartials)
+	for _, p := range parts {
+		if n := len(out) - 1; n >= 0 && out[n].Axis == p.Axis && out[n].Op == p.Op && out[n].Major*out[n].Size == p.Major {
+			out[n].Size *= p.Size
+		} else {
+			out = append(out, p)
+		}
+	}
+	return out
+}

@@ -1,0 +1,173 @@
+package distattr
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/mesh"
+)
+
+// xla reads an HloSharding. It has no axis names, so the axes are recovered
+// from the order in which mesh positions fill the grid of tiles.
+func (s *scanner) xla() Sharding {
+	out := s.whole()
+	s.expect("{")
+	switch {
+	case s.mesh.IsZero():
+		s.fail("an XLA sharding needs a mesh")
+	case s.acceptWord("replicated"):
+	case s.acceptWord("unreduced"):
+		for a, axis := range s.mesh.Axes() {
+			if axis.Size > 1 {
+				out.Partial = append(out.Partial, Partial{Part: Part{Axis: a}})
+			}
+		}
+	case s.keyword("devices"):
+		s.xlaTiles(&out)
+	case s.sees("maximal"), s.sees("manual"):
+		s.fail("maximal and manual shardings do not spread a tensor over the mesh; for one device, use a mesh of that process alone")
+	default:
+		s.unexpected("devices=, replicated or unreduced")
+	}
+	s.expect("}")
+	return out
+}
+
+func (s *scanner) xlaTiles(out *Sharding) {
+	grid := s.xlaGrid()
+	positions := s.xlaPositions()
+	var last []string
+	if s.acceptWord("last_tile_dim_replicate") {
+		last = []string{"replicated"}
+	} else if s.keyword("last_tile_dims") {
+		s.expect("{")
+		s.list("}", func() { last = append(last, s.word("replicated or unreduced")) })
+	}
+	if len(grid) != s.rank+len(last) {
+		s.fail("it tiles %d dims, but the tensor has %d", len(grid)-len(last), s.rank)
+	}
+	stride := len(positions)
+	for g := 0; g < len(grid) && s.err == nil; g++ {
+		stride /= grid[g]
+		switch {
+		case g < s.rank:
+			out.Dims[g] = flatDim(s.xlaParts(positions, stride, grid[g]))
+		case last[g-s.rank] == "unreduced":
+			for _, p := range s.xlaParts(positions, stride, grid[g]) {
+				out.Partial = append(out.Partial, Partial{Part: p})
+			}
+		case last[g-s.rank] != "replicated":
+			s.fail("last_tile_dims takes replicated and unreduced, not %q", last[g-s.rank])
+		}
+	}
+}
+
+// xlaGrid reads sizes whose product must be the mesh's size.
+func (s *scanner) xlaGrid() []int {
+	var grid []int
+	size := 1
+	s.expect("[")
+	s.list("]", func() {
+		n := int(min(s.number("a number of tiles", 1), mesh.MaxSize+1))
+		grid, size = append(grid, n), min(size*n, mesh.MaxSize+1)
+	})
+	if size != s.mesh.Size() || len(grid) > 2*MaxDims {
+		s.fail("its grid %v does not have the %d devices of mesh %s", grid, s.mesh.Size(), s.mesh.AxesText())
+	}
+	return grid
+}
+
+func (s *scanner) xlaPositions() []int {
+	var positions []int
+	if !s.accept("<=") {
+		for more := true; more; more = s.accept(",") {
+			positions = append(positions, int(s.number("a device", 0)))
+		}
+		if !isPermutation(positions, s.mesh.Size()) {
+			s.fail("it must list each of the devices 0..%d once", s.mesh.Size()-1)
+		}
+		return positions
+	}
+	shape := s.xlaGrid()
+	var order []int
+	if s.accept("T(") {
+		s.list(")", func() { order = append(order, int(s.number("a dim", 0))) })
+	} else {
+		for i := range shape {
+			order = append(order, i)
+		}
+	}
+	if !isPermutation(order, len(shape)) {
+		s.fail("T%v is no order of %d dims", order, len(shape))
+	}
+	if s.err != nil {
+		return nil
+	}
+	positions = []int{0}
+	for _, d := range order {
+		stride := 1
+		for _, n := range shape[d+1:] {
+			stride *= n
+		}
+		next := make([]int, 0, len(positions)*shape[d])
+		for _, p := range positions {
+			for i := range shape[d] {
+				next = append(next, p+i*stride)
+			}
+		}
+		positions = next
+	}
+	return positions
+}
+
+func isPermutation(list []int, n int) bool {
+	for i, v := range slices.Sorted(slices.Values(list)) {
+		if v != i {
+			return false
+		}
+	}
+	return len(list) == n
+}
+
+// xlaParts finds the axis parts whose coordinates spell the index along one
+// dim of the tile grid, then checks them against every device.
+func (s *scanner) xlaParts(positions []int, stride, size int) []Part {
+	var cut Cut
+	for done := 1; done < size; {
+		p, ok := s.xlaPart(func(i int) int { return positions[i*done*stride] - positions[0] }, size/done)
+		if !ok {
+			break
+		}
+		_, n := p.resolve(s.mesh)
+		cut.Axes, done = slices.Insert(cut.Axes, 0, p), done*n
+	}
+	for i, position := range positions {
+		coords, _ := s.mesh.Coords(s.mesh.ID(position))
+		if index, _ := cut.index(s.mesh, coords); int(index) != i/stride%size {
+			s.fail("its order of devices does not follow the axes of mesh %s; list the mesh's process ids in that order instead", s.mesh.AxesText())
+			break
+		}
+	}
+	return cut.Axes
+}
+
+// xlaPart returns the largest part along which the first of n offsets advance.
+func (s *scanner) xlaPart(offset func(int) int, n int) (Part, bool) {
+	step := offset(1)
+	inner := s.mesh.Size()
+	for a, axis := range s.mesh.Axes() {
+		inner /= axis.Size
+		if step < inner || step%inner != 0 || axis.Size%(step/inner) != 0 {
+			continue
+		}
+		above, best := axis.Size/(step/inner), 0
+		for size := 2; size <= min(n, above) && offset(size-1) == (size-1)*step; size++ {
+			if n%size == 0 && above%size == 0 {
+				best = size
+			}
+		}
+		if best > 0 {
+			return s.part(a, above/best, best), true
+		}
+	}
+	return Part{}, false
+}

@@ -1,0 +1,136 @@
+// Package glob matches tensor names. In a pattern, * matches any text, dots
+// too; {a,b} and {0..7} are alternatives; all else stands for itself.
+package glob
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// maxAlternatives bounds what a pattern's braces expand to.
+const maxAlternatives = 4096
+
+// A Pattern is the literal pieces between the stars, for each alternative.
+type Pattern [][]string
+
+// Compile reads a pattern.
+func Compile(text string) (Pattern, error) {
+	alternatives, err := Expand(text)
+	p := make(Pattern, len(alternatives))
+	for i, a := range alternatives {
+		p[i] = strings.Split(a, "*")
+	}
+	return p, err
+}
+
+// Expand returns a pattern's alternatives in order, with their stars.
+func Expand(text string) ([]string, error) {
+	if text == "" || len(text) > 4096 {
+		return nil, fmt.Errorf("pattern %.80q must have 1 to 4096 bytes", text)
+	}
+	var done []string
+	for todo := []string{text}; len(todo) > 0; {
+		next := todo[len(todo)-1]
+		todo = todo[:len(todo)-1]
+		head, options, tail, ok := firstBraces(next)
+		if !ok {
+			return nil, fmt.Errorf("pattern %q has unbalanced braces", text)
+		}
+		if options == nil {
+			done = append(done, next)
+		}
+		for _, option := range slices.Backward(options) {
+			todo = append(todo, head+option+tail)
+		}
+		if len(done)+len(todo) > maxAlternatives {
+			return nil, fmt.Errorf("pattern %q has more than the limit of %d alternatives", text, maxAlternatives)
+		}
+	}
+	return done, nil
+}
+
+func firstBraces(text string) (head string, options []string, tail string, ok bool) {
+	depth, start := 0, 0
+	for i, c := range []byte(text) {
+		switch {
+		case c == '{':
+			if depth++; depth == 1 {
+				head, start = text[:i], i+1
+			}
+		case c == ',' && depth == 1:
+			options, start = appendOption(options, text[start:i]), i+1
+		case c == '}':
+			if depth--; depth <= 0 {
+				return head, appendOption(options, text[start:i]), text[i+1:], depth == 0
+			}
+		}
+	}
+	return "", nil, "", depth == 0
+}
+
+func appendOption(options []string, option string) []string {
+	option = strings.TrimSpace(option)
+	low, high, _ := strings.Cut(option, "..")
+	first, err1 := strconv.ParseUint(low, 10, 31)
+	last, err2 := strconv.ParseUint(high, 10, 31)
+	if err1 != nil || err2 != nil || last < first {
+		return append(options, option)
+	}
+	for n := first; n <= last && len(options) <= maxAlternatives; n++ {
+		options = append(options, strconv.FormatUint(n, 10))
+	}
+	return options
+}
+
+// Match reports whether the whole name matches.
+func (p Pattern) Match(name string) bool {
+	for _, pieces := range p {
+		if match(pieces, name, nil) {
+			return true
+		}
+	}
+	return false
+}
+
+// Capture is Match, and also returns what each star matched.
+func (p Pattern) Capture(name string) ([]string, bool) {
+	for _, pieces := range p {
+		if stars := []string{}; match(pieces, name, &stars) {
+			return stars, true
+		}
+	}
+	return nil, false
+}
+
+func match(pieces []string, name string, stars *[]string) bool {
+	if len(pieces) == 1 {
+		return name == pieces[0]
+	}
+	name, ok := strings.CutSuffix(name, pieces[len(pieces)-1])
+	if !ok {
+		return false
+	}
+	if name, ok = strings.CutPrefix(name, pieces[0]); !ok {
+		return false
+	}
+	for _, piece := range pieces[1 : len(pieces)-1] {
+		var before string
+		if before, name, ok = strings.Cut(name, piece); !ok {
+			return false
+		}
+		if stars != nil {
+			*stars = append(*stars, before)
+		}
+	}
+	if stars != nil {
+		*stars = append(*stars, name)
+	}
+	return true
+}
+
+// Fragment returns the first alternative's longest literal piece, to search for near misses.
+func (p Pattern) Fragment() string {
+	return slices.MaxFunc(p[0], func(a, b string) int { return len(a) - len(b) })
+}

@@ -1,0 +1,367 @@
+package plan
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v4"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/internal/suggest"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// maxSpecBytes bounds a plan file.
+const maxSpecBytes = 16 << 20
+
+// ReadSpec reads a plan file from disk.
+func ReadSpec(path string) (*Spec, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	spec, err := ParseSpec(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return spec, nil
+}
+
+// ParseSpec reads a plan file in YAML or JSON, or the JSON of a Spec message.
+// It checks the file's form; planning checks the values.
+func ParseSpec(data []byte) (*Spec, error) {
+	if len(data) > maxSpecBytes {
+		return nil, fmt.Errorf("the plan file is over the limit of %d MiB", maxSpecBytes>>20)
+	}
+	var docs []yaml.Node
+	for dec := yaml.NewDecoder(strings.NewReader(string(data))); ; {
+		var doc yaml.Node
+		if err := dec.Decode(&doc); err != nil {
+			if errors.Is(err, io.EOF) {
+				break
+			}
+			return nil, fmt.Errorf("%w (a pattern that starts with * or {, and a sharding with text after its brackets, need quotes)", err)
+		}
+		if len(doc.Content) == 1 && !isNull(doc.Content[0]) {
+			docs = append(docs, doc)
+		}
+	}
+	if len(docs) != 1 {
+		return nil, fmt.Errorf("the plan file has %d YAML documents; it needs one, with at least a line such as mesh: dp=2,tp=8", len(docs))
+	}
+	r := &specReader{spec: &Spec{Lines: map[string]int32{}}}
+	r.fields(docs[0].Content[0], "the plan file", r.topLevel())
+	return r.spec, r.err
+}
+
+// A specReader keeps its first error.
+type specReader struct {
+	spec  *Spec
+	key   string // the top-level key being read
+	nodes int    // visited so far, since aliases can multiply them
+	err   error
+}
+
+type readers map[string]func(*yaml.Node)
+
+func (r *specReader) topLevel() readers {
+	s := r.spec
+	text := func(into *string) func(*yaml.Node) { return func(n *yaml.Node) { *into = r.text(n) } }
+	all := readers{
+		"mesh":         func(n *yaml.Node) { s.Mesh = r.mesh(n) },
+		"process_ids":  func(n *yaml.Node) { s.ProcessIds = strings.NewReplacer("[", "", "]", "", " ", "").Replace(r.flow(n)) },
+		"memory":       text(&s.Memory),
+		"reserve":      text(&s.Reserve),
+		"bucket":       text(&s.Bucket),
+		"strict":       func(n *yaml.Node) { s.Strict = r.boolean(n) },
+		"reuse_inputs": func(n *yaml.Node) { s.ReuseInputs = new(r.boolean(n)) },
+		"fsdp":         func(n *yaml.Node) { s.Fsdp = r.axes(n) },
+		"pipeline":     r.pipeline,
+		"optimizer":    r.optimizer,
+		"lines":        func(*yaml.Node) {},
+		"dims": entries(r, &s.Dims, func(name string, n *yaml.Node) *DimValue {
+			return &DimValue{Name: name, Value: r.integer(n, 64)}
+		}),
+		"shapes": entries(r, &s.Shapes, func(name string, n *yaml.Node) *InputShape {
+			return &InputShape{Name: name, Shape: items(r, n, func(n *yaml.Node) int64 { return r.integer(n, 64) })}
+		}),
+		"shard": entries(r, &s.Shard, func(match string, n *yaml.Node) *ShardPattern {
+			if isNull(n) {
+				r.fail(n, "pattern %q has no sharding; a bare #sdy… is a YAML comment, so put it in quotes", match)
+			}
+			return &ShardPattern{Match: match, Sharding: r.flow(n)}
+		}),
+		"tensors": entries(r, &s.Tensors, func(name string, n *yaml.Node) *DeclaredTensor {
+			return &DeclaredTensor{Name: name, Type: r.text(n)}
+		}),
+		"rules": entries(r, &s.Rules, func(op string, n *yaml.Node) *OpRule { return &OpRule{OpType: op, Rule: r.text(n)} }),
+		"bandwidth": entries(r, &s.Bandwidth, func(axis string, n *yaml.Node) *Bandwidth {
+			return &Bandwidth{Axis: axis, Rate: r.text(n)}
+		}),
+		"sources": entries(r, &s.Sources, r.source),
+		"overrides": entries(r, &s.Overrides, func(name string, n *yaml.Node) *Edit {
+			return &Edit{Tensor: name, TensorAttr: &distattrv1.TensorAttr{Sharding: r.flow(n)}}
+		}),
+	}
+	for key, read := range all {
+		all[key] = func(n *yaml.Node) {
+			r.key, s.Lines[key] = key, int32(n.Line)
+			read(n)
+		}
+	}
+	return all
+}
+
+func (r *specReader) fail(n *yaml.Node, format string, args ...any) {
+	if r.err == nil {
+		r.err = fmt.Errorf("line %d: %s", n.Line, fmt.Sprintf(format, args...))
+	}
+}
+
+func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
+
+// children returns a node's content with aliases followed.
+func (r *specReader) children(n *yaml.Node) []*yaml.Node {
+	if r.nodes += len(n.Content); r.nodes > maxSpecBytes/4 {
+		r.fail(n, "its aliases expand without end")
+	}
+	if r.err != nil {
+		return nil
+	}
+	content := slices.Clone(n.Content)
+	for i, c := range content {
+		if c.Kind == yaml.AliasNode {
+			if c.Alias.Line <= n.Line && contains(c.Alias, c) {
+				r.fail(c, "alias *%s contains itself", c.Value)
+				return nil
+			}
+			content[i] = c.Alias
+		}
+	}
+	return content
+}
+
+func contains(tree, n *yaml.Node) bool {
+	return tree == n || slices.ContainsFunc(tree.Content, func(c *yaml.Node) bool { return contains(c, n) })
+}
+
+// pairs visits a mapping in order, and refuses a repeated key.
+func (r *specReader) pairs(n *yaml.Node, what string, visit func(key, value *yaml.Node)) {
+	if n.Kind != yaml.MappingNode {
+		r.fail(n, "%s must be a mapping of KEY: VALUE lines", what)
+	}
+	seen := map[string]int{}
+	for content := r.children(n); len(content) >= 2 && r.err == nil; content = content[2:] {
+		key := content[0]
+		if key.Kind != yaml.ScalarNode {
+			r.fail(key, "a key of %s is not text; put a pattern that starts with { or [ in quotes", what)
+		}
+		if line, ok := seen[key.Value]; ok {
+			r.fail(key, "%q is already set on line %d", key.Value, line)
+		}
+		seen[key.Value] = key.Line
+		visit(key, content[1])
+	}
+}
+
+// fields reads a mapping whose keys are known, in snake_case or camelCase.
+func (r *specReader) fields(n *yaml.Node, what string, known readers) {
+	r.pairs(n, what, func(key, value *yaml.Node) {
+		for name, read := range known {
+			if key.Value == name || key.Value == camel(name) {
+				if !isNull(value) {
+					read(value)
+				}
+				return
+			}
+		}
+		names := slices.DeleteFunc(slices.Sorted(maps.Keys(known)), func(name string) bool { return name == "lines" })
+		r.fail(key, "%s has no key %q%s; its keys are %s", what, key.Value, suggest.Hint(key.Value, names), strings.Join(names, ", "))
+	})
+}
+
+func camel(name string) string {
+	head, tail, ok := strings.Cut(name, "_")
+	if !ok {
+		return name
+	}
+	return head + strings.ToUpper(tail[:1]) + tail[1:]
+}
+
+// entries reads a section as a mapping, or as a list of messages.
+func entries[T any, M interface {
+	*T
+	proto.Message
+}](r *specReader, into *[]M, read func(string, *yaml.Node) M) func(*yaml.Node) {
+	add := func(at *yaml.Node, entry M) {
+		r.spec.Lines[r.key+"/"+strconv.Itoa(len(*into))] = int32(at.Line)
+		*into = append(*into, entry)
+	}
+	return func(n *yaml.Node) {
+		if n.Kind != yaml.SequenceNode {
+			r.pairs(n, r.key, func(key, value *yaml.Node) { add(key, read(key.Value, value)) })
+			return
+		}
+		for _, item := range r.children(n) {
+			var value any
+			var data []byte
+			entry := M(new(T))
+			err := item.Decode(&value)
+			if err == nil {
+				data, err = json.Marshal(value)
+			}
+			if err == nil {
+				err = protojson.Unmarshal(data, entry)
+			}
+			if err != nil {
+				r.fail(item, "%s takes KEY: VALUE lines, or a list of messages: %v", r.key, err)
+			}
+			add(item, entry)
+		}
+	}
+}
+
+// items reads a list, or one value as a list of one.
+func items[T any](r *specReader, n *yaml.Node, read func(*yaml.Node) T) []T {
+	if n.Kind != yaml.SequenceNode {
+		return []T{read(n)}
+	}
+	var list []T
+	for _, item := range r.children(n) {
+		list = append(list, read(item))
+	}
+	return list
+}
+
+func (r *specReader) text(n *yaml.Node) string {
+	if n.Kind != yaml.ScalarNode {
+		r.fail(n, "%s: expected text here, not a list or mapping; try quotes", r.key)
+	}
+	return n.Value
+}
+
+func (r *specReader) integer(n *yaml.Node, bits int) int64 {
+	v, err := strconv.ParseInt(strings.ReplaceAll(r.text(n), "_", ""), 10, bits)
+	if err != nil {
+		r.fail(n, "%s: %q is no whole number of %d bits", r.key, n.Value, bits)
+	}
+	return v
+}
+
+func (r *specReader) int32(n *yaml.Node) int32 { return int32(r.integer(n, 32)) }
+
+func (r *specReader) boolean(n *yaml.Node) bool {
+	switch strings.ToLower(r.text(n)) {
+	case "true", "yes", "on":
+		return true
+	case "false", "no", "off":
+	default:
+		r.fail(n, "%s: %q is neither true nor false", r.key, n.Value)
+	}
+	return false
+}
+
+// flow returns the text of a value that YAML took for a list or mapping.
+func (r *specReader) flow(n *yaml.Node) string {
+	var parts []string
+	for _, c := range r.children(n) {
+		switch {
+		case !isNull(c):
+			parts = append(parts, r.flow(c))
+		case n.Kind == yaml.SequenceNode:
+			parts = append(parts, "_")
+		}
+	}
+	switch n.Kind {
+	case yaml.SequenceNode:
+		return "[" + strings.Join(parts, ", ") + "]"
+	case yaml.MappingNode:
+		return "{" + strings.Join(parts, ", ") + "}"
+	}
+	return n.Value
+}
+
+func (r *specReader) axes(n *yaml.Node) []string {
+	return strings.FieldsFunc(strings.Join(items(r, n, r.text), ","), func(c rune) bool { return c == ',' || c == ' ' })
+}
+
+func (r *specReader) mesh(n *yaml.Node) string {
+	return strings.Join(items(r, n, func(n *yaml.Node) string {
+		if n.Kind != yaml.MappingNode {
+			return r.text(n)
+		}
+		var axes []string
+		r.pairs(n, "mesh", func(key, value *yaml.Node) {
+			if isNull(value) {
+				axes = append(axes, key.Value)
+			} else {
+				axes = append(axes, key.Value+"="+r.text(value))
+			}
+		})
+		return strings.Join(axes, ",")
+	}), ",")
+}
+
+func (r *specReader) pipeline(n *yaml.Node) {
+	p := &Pipeline{}
+	r.spec.Pipeline = p
+	if n.Kind == yaml.ScalarNode {
+		p.Axis = n.Value
+		return
+	}
+	r.fields(n, "pipeline", readers{
+		"axis":         func(n *yaml.Node) { p.Axis = r.text(n) },
+		"split_before": func(n *yaml.Node) { p.SplitBefore = items(r, n, r.text) },
+		"microbatches": func(n *yaml.Node) { p.Microbatches = r.int32(n) },
+	})
+}
+
+func (r *specReader) optimizer(n *yaml.Node) {
+	o := &Optimizer{}
+	r.spec.Optimizer = o
+	if n.Kind == yaml.ScalarNode {
+		o.Kind = n.Value
+		return
+	}
+	r.fields(n, "optimizer", readers{
+		"kind":  func(n *yaml.Node) { o.Kind = r.text(n) },
+		"shard": func(n *yaml.Node) { o.Shard = r.axes(n) },
+	})
+}
+
+func (r *specReader) source(match string, n *yaml.Node) *Source {
+	s := &Source{Match: match}
+	if n.Kind == yaml.ScalarNode {
+		if s.Ignore = n.Value == "ignore"; !s.Ignore {
+			s.Rename = n.Value
+		}
+		if isNull(n) {
+			r.fail(n, "sources: %q has no source; give a name, a mapping or ignore", match)
+		}
+		return s
+	}
+	r.fields(n, "a source", readers{
+		"rename": func(n *yaml.Node) { s.Rename = r.text(n) },
+		"concat": func(n *yaml.Node) { s.Concat = items(r, n, r.text) },
+		"stack":  func(n *yaml.Node) { s.Stack = items(r, n, r.text) },
+		"dim":    func(n *yaml.Node) { s.Dim = r.int32(n) },
+		"cast":   func(n *yaml.Node) { s.Cast = r.boolean(n) },
+		"ignore": func(n *yaml.Node) { s.Ignore = r.boolean(n) },
+		"transpose": func(n *yaml.Node) {
+			if n.Kind == yaml.SequenceNode {
+				s.Transpose = items(r, n, r.int32)
+			} else if r.boolean(n) {
+				s.Transpose = []int32{1, 0}
+			}
+		},
+	})
+	return s
+}
