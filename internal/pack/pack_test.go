@@ -281,13 +281,13 @@ func BenchmarkModelTraces(b *testing.B) {
 	}
 }
 
-// BenchmarkMiniMalloc takes minutes: run it with -benchtime 1x.
+// BenchmarkMiniMalloc allows each file about 30 s: run it with -benchtime 1x.
 func BenchmarkMiniMalloc(b *testing.B) {
 	const capacity = 1 << 20
 	for _, path := range corpus(b, "minimalloc/?.1048576.csv") {
 		b.Run(filepath.Base(path)[:1], func(b *testing.B) {
 			fit := 0.0
-			if benchmark(b, readTrace(b, path), Options{Capacity: capacity, Steps: 2_000_000_000}).Height <= capacity {
+			if benchmark(b, readTrace(b, path), Options{Capacity: capacity, Steps: 20_000_000_000}).Height <= capacity {
 				fit = 1
 			}
 			b.ReportMetric(fit, "fits")
