@@ -1,0 +1,127 @@
+package cli
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/jedib0t/go-pretty/v6/table"
+	"github.com/jedib0t/go-pretty/v6/text"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+)
+
+func wantsJSON(cmd *cobra.Command) bool {
+	on, _ := cmd.Flags().GetBool("json")
+	return on
+}
+
+// printJSON writes a message on one line, zero values included.
+func printJSON(w io.Writer, msg proto.Message) error {
+	data, err := protojson.MarshalOptions{EmitDefaultValues: true}.Marshal(msg)
+	if err != nil {
+		return err
+	}
+	// protojson varies its spaces on purpose; equal plans should print alike.
+	var line bytes.Buffer
+	if err := json.Compact(&line, data); err != nil {
+		return err
+	}
+	line.WriteByte('\n')
+	_, err = line.WriteTo(w)
+	return err
+}
+
+// show prints msg under --json, and otherwise calls human.
+func show(cmd *cobra.Command, msg proto.Message, human func(w io.Writer)) error {
+	if wantsJSON(cmd) {
+		return printJSON(cmd.OutOrStdout(), msg)
+	}
+	human(cmd.OutOrStdout())
+	return nil
+}
+
+// plain escapes whatever a terminal would act on, so that users' text stays text.
+func plain(s string) string {
+	if utf8.ValidString(s) && !strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return s
+	}
+	quoted := strconv.QuoteToGraphic(s)
+	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
+}
+
+// printf writes one line, passed through plain.
+func printf(w io.Writer, format string, args ...any) {
+	fmt.Fprintln(w, plain(fmt.Sprintf(format, args...)))
+}
+
+// printTable writes aligned columns, each cell passed through plain. A heading
+// that starts with ">" has its column aligned right.
+func printTable(w io.Writer, headings []string, rows [][]any) {
+	t := table.NewWriter()
+	style := table.StyleDefault
+	style.Options, style.Box.PaddingLeft, style.Box.PaddingRight = table.OptionsNoBordersAndSeparators, "", "  "
+	t.SetStyle(style)
+	t.SuppressTrailingSpaces()
+	var header table.Row
+	var columns []table.ColumnConfig
+	for i, heading := range headings {
+		column := table.ColumnConfig{Number: i + 1, Align: text.AlignLeft}
+		if heading, right := strings.CutPrefix(heading, ">"); right {
+			column.Align, column.AlignHeader, header = text.AlignRight, text.AlignRight, append(header, heading)
+		} else {
+			header = append(header, heading)
+		}
+		columns = append(columns, column)
+	}
+	t.AppendHeader(header)
+	t.SetColumnConfigs(columns)
+	for _, row := range rows {
+		cells := make(table.Row, len(row))
+		for i, cell := range row {
+			cells[i] = plain(fmt.Sprint(cell))
+		}
+		t.AppendRow(cells)
+	}
+	fmt.Fprintln(w, t.Render())
+}
+
+// progress shows what is being done, and for how long, once that is over half
+// a second and standard error is a terminal. Call the result when it is done.
+func progress(cmd *cobra.Command, what string) (done func()) {
+	f, ok := cmd.ErrOrStderr().(*os.File)
+	if !ok || !term.IsTerminal(int(f.Fd())) {
+		return func() {}
+	}
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		start, tick := time.Now(), time.NewTicker(500*time.Millisecond)
+		defer tick.Stop()
+		for {
+			select {
+			case <-tick.C:
+				fmt.Fprintf(f, "\r\x1b[K%s… %.1fs", plain(what), time.Since(start).Seconds())
+			case <-stop:
+				fmt.Fprint(f, "\r\x1b[K")
+				return
+			}
+		}
+	}()
+	return func() {
+		close(stop)
+		<-stopped
+	}
+}
+
+// shapeText writes a shape as [2,3].
+func shapeText(shape []int64) string { return strings.ReplaceAll(fmt.Sprint(shape), " ", ",") }
