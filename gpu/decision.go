@@ -84,7 +84,7 @@ func (p *Pool) decide(sizes []int64) (Decision, []move, error) {
 
 	a := &p.large
 	var most, sum int64
-	for _, n := range largest(a.free.root, nil, entries) {
+	for _, n := range a.free.largest(entries) {
 		most, sum = max(most, n.size), sum+n.size
 	}
 	rule := RuleFragmented

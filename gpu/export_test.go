@@ -36,7 +36,7 @@ func (p *Pool) Layout() string {
 				words = append(words, fmt.Sprintf("%c%g", "HFU"[n.state], float64(n.size)/(1<<20)))
 			}
 		}
-		if next != a.at.Add(a.size) || holes != len(a.holes) || free != len(largest(a.free.root, nil, free+1)) {
+		if next != a.at.Add(a.size) || holes != len(a.holes) || free != len(a.free.largest(free+1)) {
 			panic(fmt.Sprintf("the index or the holes disagree with %v", words))
 		}
 	}

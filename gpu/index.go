@@ -1,10 +1,22 @@
 package gpu
 
-// An index orders free nodes by size, then address. It is a treap threaded
-// through the nodes themselves, so no operation allocates.
+import "math/bits"
+
+// An index orders free nodes by size, then address. Each class of sizes has a
+// treap threaded through the nodes themselves, so the trees stay shallow and no
+// operation allocates.
 type index struct {
-	root   *node
-	random uint32
+	roots    [classes]*node
+	occupied [classes / 64]uint64 // a bit for each root that is not nil
+	random   uint32
+}
+
+const classes = 64 << 5
+
+// class divides each power of two into 32. Sizes are at least blockAlignment.
+func class(size int64) int {
+	shift := bits.Len64(uint64(size)) - 6
+	return shift<<5 | int(size>>shift)&31
 }
 
 func (n *node) before(o *node) bool { return n.size < o.size || n.size == o.size && n.at < o.at }
@@ -12,7 +24,9 @@ func (n *node) before(o *node) bool { return n.size < o.size || n.size == o.size
 func (x *index) insert(n *node) {
 	x.random = x.random*1664525 + 1013904223
 	n.weight = x.random
-	link := &x.root
+	c := class(n.size)
+	x.occupied[c/64] |= 1 << (c % 64)
+	link := &x.roots[c]
 	for t := *link; t != nil && t.weight >= n.weight; t = *link {
 		if n.before(t) {
 			link = &t.left
@@ -34,7 +48,7 @@ func (x *index) insert(n *node) {
 }
 
 func (x *index) remove(n *node) {
-	link := &x.root
+	link := &x.roots[class(n.size)]
 	for t := *link; t != n; t = *link {
 		if n.before(t) {
 			link = &t.left
@@ -42,12 +56,12 @@ func (x *index) remove(n *node) {
 			link = &t.right
 		}
 	}
-	unlink(link)
+	x.unlink(link)
 }
 
 // unlink replaces the node at link by the merger of its subtrees.
-func unlink(link **node) {
-	left, right := (*link).left, (*link).right
+func (x *index) unlink(link **node) {
+	c, left, right := class((*link).size), (*link).left, (*link).right
 	for left != nil && right != nil {
 		if left.weight >= right.weight {
 			*link, link, left = left, &left.right, left.right
@@ -58,30 +72,52 @@ func unlink(link **node) {
 	if *link = left; left == nil {
 		*link = right
 	}
+	if x.roots[c] == nil {
+		x.occupied[c/64] &^= 1 << (c % 64)
+	}
 }
 
 // takeBestFit removes and returns the first node of at least size bytes, or nil.
 func (x *index) takeBestFit(size int64) *node {
-	var best **node
-	for link := &x.root; *link != nil; {
-		if t := *link; t.size >= size {
-			best, link = link, &t.left
-		} else {
-			link = &t.right
+	for c := class(size); c < classes; c++ {
+		rest := x.occupied[c/64] >> (c % 64)
+		if rest == 0 {
+			c |= 63
+			continue
+		}
+		c += bits.TrailingZeros64(rest)
+		var best **node
+		for link := &x.roots[c]; *link != nil; {
+			if t := *link; t.size >= size {
+				best, link = link, &t.left
+			} else {
+				link = &t.right
+			}
+		}
+		if best != nil {
+			n := *best
+			x.unlink(best)
+			return n
 		}
 	}
-	if best == nil {
-		return nil
-	}
-	n := *best
-	unlink(best)
-	return n
+	return nil
 }
 
-// largest appends the nodes under t to list, largest first, until it has k.
-func largest(t *node, list []*node, k int) []*node {
+// largest returns up to k nodes, largest first.
+func (x *index) largest(k int) (list []*node) {
+	for w := len(x.occupied) - 1; w >= 0; w-- {
+		for rest := x.occupied[w]; rest != 0 && len(list) < k; {
+			bit := bits.Len64(rest) - 1
+			list, rest = descending(x.roots[w*64+bit], list, k), rest&^(1<<bit)
+		}
+	}
+	return list
+}
+
+// descending appends the nodes under t to list, largest first, until it has k.
+func descending(t *node, list []*node, k int) []*node {
 	for ; t != nil && len(list) < k; t = t.left {
-		if list = largest(t.right, list, k); len(list) < k {
+		if list = descending(t.right, list, k); len(list) < k {
 			list = append(list, t)
 		}
 	}

@@ -65,7 +65,7 @@ func (p *Pool) Stats() PoolStats {
 	defer p.mu.Unlock()
 	s := p.stats
 	for _, a := range p.arenas() {
-		for _, n := range largest(a.free.root, nil, 1) {
+		for _, n := range a.free.largest(1) {
 			s.LargestFree = max(s.LargestFree, n.size)
 		}
 	}

@@ -108,23 +108,24 @@ type layout struct {
 	height  int64
 }
 
-// fast tries the near-linear packers until one reaches goal. The skyline is
-// exact on nested lifetimes, the shape of a training graph; first fit by size
-// does better where a few large buffers dominate.
+// fast tries the greedy packers until one reaches goal. The skyline is exact on
+// nested lifetimes, the shape of a training graph; first fit by size does better
+// where a few large buffers dominate. Only the first must finish: the others are
+// dropped on inputs that would make them much worse than linear.
 func (p *problem) fast(goal int64) layout {
-	best := p.skyline(func(it item) float64 { return float64(it.end-it.start) + p.share(it) })
-	if best.height <= goal {
-		return best
-	}
-	limit := budget{left: 1_000_000 + 500*int64(len(p.items))}
-	if l, ok := newFitter(p).run(p.bySize(), &limit); ok && l.height < best.height {
-		best = l
-	}
-	if best.height <= goal {
-		return best
-	}
-	if l := p.skyline(func(it item) float64 { return float64(it.end-it.start) * float64(it.size) }); l.height < best.height {
-		best = l
+	byLifetime := func(it item) float64 { return float64(it.end-it.start) + p.share(it) }
+	byArea := func(it item) float64 { return float64(it.end-it.start) * float64(it.size) }
+	best, _ := p.skyline(byLifetime, &budget{left: math.MaxInt64})
+	for _, packer := range []func(*budget) (layout, bool){
+		func(b *budget) (layout, bool) { return newFitter(p).run(p.bySize(), b) },
+		func(b *budget) (layout, bool) { return p.skyline(byArea, b) },
+	} {
+		if best.height <= goal {
+			break
+		}
+		if l, ok := packer(&budget{left: 1_000_000 + 500*int64(len(p.items))}); ok && l.height < best.height {
+			best = l
+		}
 	}
 	return best
 }

@@ -281,7 +281,7 @@ func BenchmarkModelTraces(b *testing.B) {
 	}
 }
 
-// BenchmarkMiniMalloc allows each file about 30 s: run it with -benchtime 1x.
+// BenchmarkMiniMalloc allows each file 20 to 30 s: run it with -benchtime 1x.
 func BenchmarkMiniMalloc(b *testing.B) {
 	const capacity = 1 << 20
 	for _, path := range corpus(b, "minimalloc/?.1048576.csv") {

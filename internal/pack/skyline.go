@@ -15,8 +15,8 @@ type ledge struct {
 // than both neighbours, and puts on it the item of highest priority whose
 // lifetime lies within it; if there is none, the valley rises to its lower
 // neighbour. Each placement adds at most two ledges and each rise removes one,
-// so there are O(n) steps. Priorities must be positive.
-func (p *problem) skyline(priority func(item) float64) layout {
+// so there are O(n) steps. Priorities must be positive. It gives up if b runs out.
+func (p *problem) skyline(priority func(item) float64, b *budget) (layout, bool) {
 	w := newWaiting(p, priority)
 	l := layout{offsets: make([]int64, len(p.items))}
 
@@ -42,6 +42,9 @@ func (p *problem) skyline(priority func(item) float64) layout {
 			continue
 		}
 		i := w.take(p.first[cur.start], p.first[cur.end], cur.end)
+		if !b.spend(w.visits) {
+			return layout{}, false
+		}
 		if i < 0 {
 			cur.height = min(before.height, after.height)
 			continue
@@ -61,14 +64,16 @@ func (p *problem) skyline(priority func(item) float64) layout {
 			cur = top
 		}
 	}
-	return l
+	return l, true
 }
 
 // waiting holds the unplaced items in a tournament tree ordered by start.
 type waiting struct {
 	nodes  []contest
 	leaves int
-	found  contest // the best answer so far to the query in progress
+	// The latest query's best answer so far, and its cost.
+	found  contest
+	visits int
 }
 
 // A contest sums up a subtree: its winner, and the earliest end of any item.
@@ -109,7 +114,7 @@ func (w *waiting) replay(n int) bool {
 
 // take removes and returns the best of items [from, to) that ends by end, or -1.
 func (w *waiting) take(from, to, end int32) int32 {
-	w.found = noContest
+	w.found, w.visits = noContest, 0
 	for l, r := int(from)+w.leaves, int(to)+w.leaves; l < r; l, r = l/2, r/2 {
 		if l&1 == 1 {
 			w.visit(l, end)
@@ -131,6 +136,7 @@ func (w *waiting) take(from, to, end int32) int32 {
 }
 
 func (w *waiting) visit(n int, end int32) {
+	w.visits++
 	c := &w.nodes[n]
 	switch {
 	case c.earliestEnd > end || c.priority <= w.found.priority:

@@ -30,7 +30,7 @@ type Device struct {
 	handles map[gpu.Handle]*allocation
 	last    gpu.Handle
 	streams map[*stream]struct{}
-	events  map[*event]struct{}
+	events  sync.Map // the open ones, as keys
 }
 
 type allocation struct {
@@ -55,7 +55,7 @@ type buffer struct {
 func Wrap(raw gpu.Device) *Device {
 	return &Device{
 		raw: raw, info: raw.Info(), handles: map[gpu.Handle]*allocation{},
-		streams: map[*stream]struct{}{}, events: map[*event]struct{}{},
+		streams: map[*stream]struct{}{},
 	}
 }
 
@@ -287,8 +287,8 @@ func (d *Device) Close() error {
 	if d.closed {
 		return nil
 	}
-	for e := range d.events {
-		if err := e.close(); err != nil {
+	for e := range d.events.Range {
+		if err := e.(*event).Close(); err != nil {
 			return err
 		}
 	}

@@ -1,16 +1,24 @@
 package checked
 
-import "github.com/distattr/distattrd/gpu"
+import (
+	"sync"
 
-// A stream or an event is open while its device lists it.
+	"github.com/distattr/distattrd/gpu"
+)
+
+// A stream is open while its device lists it.
 type stream struct {
 	d   *Device
 	raw gpu.Stream
 }
 
+// An event has a lock of its own, taken after the device's, so that recording and
+// closing events never waits for a goroutine that is blocked on another one.
 type event struct {
-	d   *Device
-	raw gpu.Event
+	d      *Device
+	raw    gpu.Event
+	mu     sync.RWMutex
+	closed bool
 }
 
 func (d *Device) NewStream() (gpu.Stream, error) {
@@ -86,8 +94,8 @@ func (s *stream) Zero(dst gpu.Ptr, size int64) error {
 }
 
 func (s *stream) Record() (gpu.Event, error) {
-	s.d.mu.Lock()
-	defer s.d.mu.Unlock()
+	s.d.mu.RLock()
+	defer s.d.mu.RUnlock()
 	if err := s.open(); err != nil {
 		return nil, err
 	}
@@ -95,8 +103,8 @@ func (s *stream) Record() (gpu.Event, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &event{s.d, raw}
-	s.d.events[e] = struct{}{}
+	e := &event{d: s.d, raw: raw}
+	s.d.events.Store(e, nil)
 	return e, nil
 }
 
@@ -106,11 +114,11 @@ func (s *stream) After(after gpu.Event) error {
 	if err := s.open(); err != nil {
 		return err
 	}
-	e, _ := after.(*event)
-	if _, ok := s.d.events[e]; !ok {
-		return s.d.invalid("the event is closed, or belongs to another device")
+	e, ok := after.(*event)
+	if !ok || e.d != s.d {
+		return s.d.invalid("the event is not from this device")
 	}
-	return s.raw.After(e.raw)
+	return e.use(func() error { return s.raw.After(e.raw) })
 }
 
 func (s *stream) Synchronize() error {
@@ -139,44 +147,36 @@ func (s *stream) close() error {
 	return err
 }
 
-func (e *event) open() error {
-	if _, ok := e.d.events[e]; !ok {
+// use runs op if the event is open, and keeps it so meanwhile.
+func (e *event) use(op func() error) error {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if e.closed {
 		return e.d.invalid("the event is closed")
 	}
-	return nil
+	return op()
 }
 
-func (e *event) Done() (bool, error) {
-	e.d.mu.RLock()
-	defer e.d.mu.RUnlock()
-	if err := e.open(); err != nil {
-		return false, err
-	}
-	return e.raw.Done()
-}
-
-func (e *event) Wait() error {
-	e.d.mu.RLock()
-	defer e.d.mu.RUnlock()
-	if err := e.open(); err != nil {
+func (e *event) Done() (done bool, err error) {
+	err = e.use(func() (err error) {
+		done, err = e.raw.Done()
 		return err
-	}
-	return e.raw.Wait()
+	})
+	return done, err
 }
+
+func (e *event) Wait() error { return e.use(e.raw.Wait) }
 
 func (e *event) Close() error {
-	e.d.mu.Lock()
-	defer e.d.mu.Unlock()
-	return e.close()
-}
-
-func (e *event) close() error {
-	if _, open := e.d.events[e]; !open {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed {
 		return nil
 	}
-	err := e.raw.Close()
-	if err == nil {
-		delete(e.d.events, e)
+	if err := e.raw.Close(); err != nil {
+		return err
 	}
-	return err
+	e.closed = true
+	e.d.events.Delete(e)
+	return nil
 }
