@@ -15,7 +15,8 @@ type ledge struct {
 // than both neighbours, and puts on it the item of highest priority whose
 // lifetime lies within it; if there is none, the valley rises to its lower
 // neighbour. Each placement adds at most two ledges and each rise removes one,
-// so there are O(n) steps. Priorities must be positive. It gives up if b runs out.
+// so there are O(n) steps. Priorities must be positive, and not fall as lifetime
+// or size grows. It gives up if b runs out.
 func (p *problem) skyline(priority func(item) float64, b *budget) (layout, bool) {
 	w := newWaiting(p, priority)
 	l := layout{offsets: make([]int64, len(p.items))}
@@ -69,8 +70,10 @@ func (p *problem) skyline(priority func(item) float64, b *budget) (layout, bool)
 
 // waiting holds the unplaced items in a tournament tree ordered by start.
 type waiting struct {
-	nodes  []contest
-	leaves int
+	p        *problem
+	priority func(item) float64
+	nodes    []contest
+	leaves   int
 	// The latest query's best answer so far, and its cost.
 	found  contest
 	visits int
@@ -87,7 +90,7 @@ var noContest = contest{item: -1, earliestEnd: math.MaxInt32}
 
 func newWaiting(p *problem, priority func(item) float64) *waiting {
 	leaves := 1 << bits.Len(uint(len(p.items)-1))
-	w := &waiting{nodes: make([]contest, 2*leaves), leaves: leaves}
+	w := &waiting{p: p, priority: priority, nodes: make([]contest, 2*leaves), leaves: leaves}
 	for i := range leaves {
 		w.nodes[leaves+i] = noContest
 	}
@@ -142,8 +145,15 @@ func (w *waiting) visit(n int, end int32) {
 	case c.earliestEnd > end || c.priority <= w.found.priority:
 	case c.end <= end:
 		w.found = *c
-	default:
+	case w.ceiling(n, end) > w.found.priority:
 		w.visit(2*n, end)
 		w.visit(2*n+1, end)
 	}
+}
+
+// ceiling bounds the priority of any item under n that ends by end. Without it,
+// items that are too long to fit would keep every subtree worth a visit.
+func (w *waiting) ceiling(n int, end int32) float64 {
+	first := n<<(bits.Len(uint(w.leaves))-bits.Len(uint(n))) - w.leaves
+	return w.priority(item{start: w.p.items[first].start, end: end, size: w.p.bound})
 }
