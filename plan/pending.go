@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/distattr/distattrd/distattr"
-	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -29,15 +27,11 @@ func (d *draft) complete() error {
 	}
 	return err
 }
-func (d *draft) checkSources() error { return nil }
 func (d *draft) addOptimizer() error { return nil }
 func (d *draft) graphBuffers() []int { return nil }
 func (d *draft) graphRegion(rankClass, []int, *distattrv1.FrozenStage, *distattrv1.Stage) error {
 	return nil
 }
-
-// AllRanks asks for the transfers of every rank.
-const AllRanks = -1
 
 // Evaluate plans each spec, several at a time. A spec that fails is a rejected candidate, not an error.
 func (g *Graph) Evaluate(ctx context.Context, specs ...*Spec) ([]*Candidate, error) {
@@ -54,21 +48,3 @@ func (p *Plan) Explain(tensor string) (*Explanation, error) { return nil, errPen
 
 // ExplainCollective says why entry index of Collectives is needed.
 func (p *Plan) ExplainCollective(index int) (*Explanation, error) { return nil, errPending }
-
-// Diff says what changes from one plan to another, and how many bytes must move.
-func Diff(ctx context.Context, from, to *Plan) (*distattrv1.Diff, error) { return nil, errPending }
-
-// Reshard returns the collectives that take a tensor from one layout to another with the fewest bytes received. maxPeak caps the local size, unless 0.
-func Reshard(ctx context.Context, from, to *distattr.Layout, dtype program.DType, maxPeak int64) (*distattrv1.Reshard, error) {
-	return nil, errPending
-}
-
-// Transfers returns what one rank, or AllRanks, sends and receives to take a tensor from one layout to another.
-func Transfers(ctx context.Context, from, to *distattr.Layout, dtype program.DType, rank int) (*distattrv1.Reshard, error) {
-	return nil, errPending
-}
-
-// TransfersFrom returns what one rank, or AllRanks, sends and receives to fill p's parameters and buffers from those of source, through p's sources.
-func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) ([]*TensorTransfers, error) {
-	return nil, errPending
-}

@@ -1,0 +1,236 @@
+// Package reshard plans how a tensor gets from one layout to another: by the
+// collectives that receive the fewest bytes, or by point-to-point transfers.
+//
+// Bytes follow the ring model. In a group of n, with local sizes in and out, a
+// rank receives out-in for all_gather, in*(n-1)/n for reduce_scatter and
+// all_to_all, twice that for all_reduce, and in for permute.
+package reshard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/mesh"
+)
+
+// A Kind is a kind of step.
+type Kind uint8
+
+// The kinds. Slice and ToPartial move nothing.
+const (
+	Slice Kind = iota
+	ToPartial
+	AllReduce
+	AllGather
+	ReduceScatter
+	AllToAll
+	Permute
+	Send
+)
+
+func (k Kind) String() string {
+	return [...]string{"slice", "to_partial", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send"}[k]
+}
+
+// Moves reports whether the step communicates.
+func (k Kind) Moves() bool { return k > ToPartial }
+
+// A Step is one collective, or one local change.
+type Step struct {
+	Kind Kind
+	// Mesh and Sharding are the layout after the step.
+	Mesh     mesh.Mesh
+	Sharding distattr.Sharding
+	// Parts are those along which the ranks of a group differ.
+	Parts  []distattr.Part
+	Group  int
+	Reduce distattr.Reduce
+	// Recv is the most bytes that a rank receives, and Local the most that it then holds.
+	Recv, Local int64
+	// Cost is Recv over the slowest rate involved.
+	Cost float64
+}
+
+// Options steer Plan.
+type Options struct {
+	// Bits is the width of an element.
+	Bits int
+	// Rates holds each axis's bytes per second. Nil makes them all 1.
+	Rates []float64
+	// MaxPeak, unless 0, caps the local tensor's bytes at every point.
+	MaxPeak int64
+	// Borrow lets a plan spread work over axes that neither layout uses, and
+	// split axes further. That saves bytes, at the price of more collectives.
+	Borrow bool
+}
+
+func (o Options) bytes(elements int64) int64 { return (elements*int64(o.Bits) + 7) / 8 }
+
+func (o Options) rate(axis int) float64 {
+	if axis >= len(o.Rates) {
+		return o.slowest()
+	}
+	return o.Rates[axis]
+}
+
+func (o Options) slowest() float64 {
+	if len(o.Rates) == 0 {
+		return 1
+	}
+	return slices.Min(o.Rates)
+}
+
+// LocalBytes returns the size of a layout's largest shard.
+func (o Options) LocalBytes(l *distattr.Layout) int64 {
+	_, most := l.Bounds()
+	return o.bytes(product(most))
+}
+
+func product(sizes []int64) int64 {
+	n := int64(1)
+	for _, size := range sizes {
+		n *= size
+	}
+	return n
+}
+
+// Plan returns the steps from one layout to another of the same shape: none if
+// they are equal.
+func Plan(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, error) {
+	if !slices.Equal(from.Shape(), to.Shape()) {
+		return nil, fmt.Errorf("the shapes %v and %v differ", from.Shape(), to.Shape())
+	}
+	if peak := max(o.LocalBytes(from), o.LocalBytes(to)); o.MaxPeak > 0 && peak > o.MaxPeak {
+		return nil, fmt.Errorf("the source or the target alone takes %d bytes, over the cap of %d", peak, o.MaxPeak)
+	}
+	if !from.Mesh().Equal(to.Mesh()) {
+		return planAcross(ctx, from, to, o)
+	}
+	if mixed(from) || mixed(to) {
+		if from.Equal(to) {
+			return nil, nil
+		}
+		return nil, errors.New("it has unfinished reductions of different kinds, whose order is not known")
+	}
+	// Each level searches less than the one before, for layouts with very many axes.
+	for level := range searchLevels {
+		s, ok := newSearch(from, to, o, level)
+		if !ok {
+			continue
+		}
+		steps, outcome := s.run(ctx)
+		if err := ctx.Err(); err != nil || outcome == found {
+			return steps, err
+		}
+		if outcome == impossible {
+			break
+		}
+	}
+	steps := throughWhole(from, to, o)
+	if o.MaxPeak > 0 && slices.ContainsFunc(steps, func(s Step) bool { return s.Local > o.MaxPeak }) {
+		return nil, fmt.Errorf("no sequence of collectives stays within %d bytes; point-to-point transfers need no more than source and target", o.MaxPeak)
+	}
+	return steps, nil
+}
+
+// mixed reports whether l has partial axes whose reductions do not commute.
+func mixed(l *distattr.Layout) bool {
+	linear := func(r distattr.Reduce) bool { return r == distattr.Sum || r == distattr.Avg }
+	partial := digit.Grid{Mesh: l.Mesh()}.Partials(l.Sharding().Partial)
+	return slices.ContainsFunc(partial, func(p distattr.Partial) bool {
+		return p.Op != partial[0].Op && (!linear(p.Op) || !linear(partial[0].Op))
+	})
+}
+
+// throughWhole is the plan that always exists: reduce, gather everything, slice.
+func throughWhole(from, to *distattr.Layout, o Options) []Step {
+	if from.Equal(to) {
+		return nil
+	}
+	g, now, target := digit.Grid{Mesh: from.Mesh()}, from.Sharding(), to.Sharding()
+	var steps []Step
+	add := func(step Step, parts []distattr.Partial) {
+		step.Mesh, step.Sharding, step.Group = g.Mesh, now, 1
+		for _, p := range g.Partials(parts) {
+			step.Parts, step.Group = append(step.Parts, p.Part), step.Group*int(g.Span(p.Part).Size())
+		}
+		if step.Kind == AllReduce {
+			step.Recv = 2 * share(step.Local, int64(step.Group))
+		}
+		if step.Cost = float64(step.Recv) / o.slowest(); step.Group > 1 {
+			steps = append(steps, step)
+		}
+	}
+	cutBy := func(s distattr.Sharding) (parts []distattr.Partial) {
+		for _, d := range s.Dims {
+			for _, p := range d.Parts() {
+				parts = append(parts, distattr.Partial{Part: p})
+			}
+		}
+		return parts
+	}
+	for len(now.Partial) > 0 {
+		p := now.Partial[0]
+		now.Partial = now.Partial[1:]
+		add(Step{Kind: AllReduce, Reduce: p.Op, Local: o.LocalBytes(from)}, []distattr.Partial{p})
+	}
+	least, _ := from.Bounds()
+	whole, gathered := o.bytes(product(from.Shape())), cutBy(now)
+	now = distattr.Replicated(len(now.Dims))
+	add(Step{Kind: AllGather, Recv: whole - o.bytes(product(least)), Local: whole}, gathered)
+	now = distattr.Sharding{Dims: target.Dims}
+	add(Step{Kind: Slice, Local: o.LocalBytes(to)}, cutBy(now))
+	now = target
+	add(Step{Kind: ToPartial, Local: o.LocalBytes(to)}, target.Partial)
+	return steps
+}
+
+// share returns bytes*(n-1)/n, rounded up.
+func share(bytes, n int64) int64 { return bytes - bytes/n }
+
+// SameGrid reports whether two meshes have axes of the same sizes, so that a
+// sharding means the same on both.
+func SameGrid(a, b mesh.Mesh) bool {
+	return slices.EqualFunc(a.Axes(), b.Axes(), func(x, y mesh.Axis) bool { return x.Size == y.Size })
+}
+
+// planAcross plans between meshes. Where they have the same grid, each rank
+// sends to its counterpart, on whichever side of the reshard the tensor is
+// smaller. Otherwise the send is a transfer list.
+func planAcross(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, error) {
+	leaves := distattr.Sharding{Dims: from.Sharding().Dims}
+	arrives := distattr.Sharding{Dims: to.Sharding().Dims}
+	if SameGrid(from.Mesh(), to.Mesh()) {
+		if leaves = from.Sharding(); o.LocalBytes(to) <= o.LocalBytes(from) {
+			leaves = to.Sharding()
+		}
+		arrives = leaves
+	}
+	sent, err := distattr.NewLayout(from.Mesh(), from.Shape(), leaves)
+	if err != nil {
+		return nil, err
+	}
+	received, err := distattr.NewLayout(to.Mesh(), to.Shape(), arrives)
+	if err != nil {
+		return nil, err
+	}
+	before, err := Plan(ctx, from, sent, o)
+	if err != nil {
+		return nil, err
+	}
+	after, err := Plan(ctx, received, to, o)
+	send := Step{Kind: Send, Mesh: to.Mesh(), Sharding: arrives, Group: 2, Recv: o.LocalBytes(received), Local: o.LocalBytes(received)}
+	rate := o.slowest()
+	for a := range min(len(o.Rates), to.Mesh().NumAxes()) {
+		// Stages differ along the axis that they have reduced to one place.
+		if to.Mesh().Axis(a).Size == 1 {
+			rate = o.rate(a)
+		}
+	}
+	send.Cost = float64(send.Recv) / rate
+	return slices.Concat(before, []Step{send}, after), err
+}

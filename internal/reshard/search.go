@@ -1,0 +1,343 @@
+package reshard
+
+import (
+	"container/heap"
+	"context"
+	"slices"
+
+	"github.com/distattr/distattrd/distattr"
+)
+
+// searchBudget bounds the moves that one search tries.
+const searchBudget = 400_000
+
+type outcome int
+
+const (
+	found outcome = iota
+	impossible
+	gaveUp
+)
+
+// A visit is a state and the cheapest known way to it.
+type visit struct {
+	state
+	from   *visit
+	kind   Kind
+	moved  atoms
+	cost   float64
+	bound  float64 // cost, plus the least that is still to pay
+	calls  int
+	order  int
+	closed bool
+}
+
+// A search is A* over a space.
+type search struct {
+	*space
+	simple   bool
+	best     map[state]*visit
+	queue    queue
+	permuted map[state]bool
+	fastest  float64
+	goalSize int64
+	budget   int
+}
+
+func newSearch(from, to *distattr.Layout, o Options, level int) (*search, bool) {
+	if level == 0 && !o.Borrow {
+		return nil, false
+	}
+	o.Borrow = level == 0
+	sp, ok := newSpace(from, to, o)
+	if !ok {
+		return nil, false
+	}
+	s := &search{space: sp, simple: level == 2, best: map[state]*visit{}, permuted: map[state]bool{}, fastest: 1, budget: searchBudget}
+	if s.goalSize = sp.local(&sp.goal); len(o.Rates) > 0 {
+		s.fastest = slices.Max(o.Rates)
+	}
+	return s, true
+}
+
+func (s *search) run(ctx context.Context) ([]Step, outcome) {
+	s.queue = queue{{state: s.start}}
+	s.best[s.start] = s.queue[0]
+	for len(s.queue) > 0 {
+		v := heap.Pop(&s.queue).(*visit)
+		switch {
+		case v.closed:
+		case v.lanes == s.goal.lanes && v.partial == s.keep:
+			return s.steps(v), found
+		case s.budget < 0 || ctx.Err() != nil:
+			return nil, gaveUp
+		default:
+			s.expand(v)
+		}
+	}
+	return nil, impossible
+}
+
+// remaining returns a lower bound on the elements that the busiest rank has yet to receive.
+func (s *search) remaining(st *state) int64 {
+	if st.partial != s.keep {
+		return s.goalSize
+	}
+	held := s.spare
+	for i, l := range s.lanes {
+		a, b := st.lanes[i], s.goal.lanes[i]
+		if c := s.common(a, b); c != a && c != b && !l.odd {
+			return s.goalSize // the stacks disagree, so some rank has none of what it needs
+		}
+		held *= min(s.nodes[a].most, s.nodes[b].most)
+	}
+	return s.goalSize - held
+}
+
+// recv returns the most bytes that a rank receives in one step.
+func (s *search) recv(kind Kind, from, to *state, moved atoms) int64 {
+	in, out := s.bytes(s.local(from)), s.bytes(s.local(to))
+	switch kind {
+	case AllGather:
+		// The rank with the least of each gathered lane lacks the most.
+		held := s.spare
+		for i := range s.lanes {
+			if n := &s.nodes[from.lanes[i]]; from.lanes[i] == to.lanes[i] {
+				held *= n.most
+			} else {
+				held *= n.least
+			}
+		}
+		return out - s.bytes(held)
+	case ReduceScatter:
+		return out * (s.size(moved) - 1)
+	case AllReduce:
+		return 2 * share(in, s.size(moved))
+	case AllToAll:
+		return share(max(in, out), s.size(moved))
+	case Permute:
+		return in
+	}
+	return 0
+}
+
+// merges reports whether a step can be one collective with the step before it.
+func (s *search) merges(before *visit, kind Kind, moved atoms) bool {
+	if before.from == nil || before.kind != kind {
+		return false
+	}
+	return kind == Slice || s.setRate(before.moved) == s.setRate(moved) && (kind == AllGather || kind == ReduceScatter && s.oneOp(before.moved|moved))
+}
+
+func (s *search) oneOp(set atoms) bool {
+	var seen uint
+	for a := range set.each {
+		seen |= 1 << s.ops[a]
+	}
+	return seen&(seen-1) == 0
+}
+
+func (s *search) try(from *visit, to state, kind Kind, moved atoms) {
+	if s.budget--; s.MaxPeak > 0 && s.bytes(s.local(&to)) > s.MaxPeak {
+		return
+	}
+	cost, calls := from.cost, from.calls
+	if kind.Moves() {
+		cost += float64(s.recv(kind, &from.state, &to, moved)) / s.setRate(moved)
+		if !s.merges(from, kind, moved) {
+			calls++
+		}
+	}
+	old := s.best[to]
+	if old != nil {
+		if !Less(cost, old.cost) && (Less(old.cost, cost) || calls >= old.calls) {
+			return
+		}
+		old.closed = true
+	}
+	v := &visit{state: to, from: from, kind: kind, moved: moved, cost: cost, calls: calls, order: -s.budget,
+		bound: cost + float64(s.bytes(s.remaining(&to)))/s.fastest}
+	s.best[to] = v
+	heap.Push(&s.queue, v)
+}
+
+// Less compares costs, ignoring what rounding does to their last digits.
+func Less(a, b float64) bool { return a < b*(1-1e-12) }
+
+func (s *search) expand(v *visit) {
+	used := v.partial
+	for i := range s.lanes {
+		used |= s.nodes[v.lanes[i]].held
+	}
+	reducible := v.partial &^ s.keep
+	for set := reducible; set != 0; set = (set - 1) & reducible {
+		if next := v.state; s.oneOp(set) {
+			next.partial &^= set
+			s.try(v, next, AllReduce, set)
+		}
+	}
+	for i := range s.lanes {
+		top, next := s.nodes[v.lanes[i]], v.state
+		if top.depth > 0 && (!s.simple || s.common(v.lanes[i], s.goal.lanes[i]) != v.lanes[i]) {
+			next.lanes[i] = top.parent
+			s.try(v, next, AllGather, top.held&^s.nodes[top.parent].held)
+		}
+		for _, c := range s.children(v.lanes[i]) {
+			added := s.nodes[c].held &^ top.held
+			switch next.lanes[i], next.partial = c, v.partial&^added; {
+			case s.simple && s.common(c, s.goal.lanes[i]) != c:
+			case added&used == 0:
+				s.try(v, next, Slice, added)
+			case added&^reducible == 0 && s.oneOp(added) && s.tiles(c):
+				s.try(v, next, ReduceScatter, added)
+			}
+		}
+	}
+	if !s.simple {
+		s.takeOff(v, v.state, 0, 0)
+		s.permute(v)
+	}
+}
+
+// tiles reports whether a stack's top gives each rank of its group different
+// elements. Segments may leave some on several.
+func (s *search) tiles(n uint16) bool { return len(s.nodes[n].cuts.Segments) == 0 }
+
+// takeOff and putOn try each all_to_all: atoms leave the tops of some lanes,
+// and go on top of others.
+func (s *search) takeOff(v *visit, st state, i int, freed atoms) {
+	if i == len(s.lanes) {
+		if freed != 0 {
+			s.putOn(v, st, st, 0, freed, freed)
+		}
+		return
+	}
+	for s.budget >= 0 {
+		s.takeOff(v, st, i+1, freed)
+		top := &s.nodes[st.lanes[i]]
+		if top.depth == 0 || !s.tiles(st.lanes[i]) {
+			return
+		}
+		st.lanes[i], freed = top.parent, freed|top.held&^s.nodes[top.parent].held
+	}
+}
+
+func (s *search) putOn(v *visit, bare, st state, first int, left, moved atoms) {
+	if left == 0 {
+		s.try(v, st, AllToAll, moved)
+		return
+	}
+	for i := first; i < len(s.lanes) && s.budget >= 0; i++ {
+		if bare.lanes[i] != v.lanes[i] {
+			continue
+		}
+		next, below := st, s.nodes[st.lanes[i]].held
+		for _, c := range s.children(st.lanes[i]) {
+			if added := s.nodes[c].held &^ below; added&^left == 0 && s.tiles(c) {
+				next.lanes[i] = c
+				s.budget--
+				s.putOn(v, bare, next, i, left&^added, moved)
+			}
+		}
+	}
+}
+
+// permute tries every other way to make the same tiles. Those ways all reach
+// each other, so only the first to be expanded, which is the cheapest, tries.
+func (s *search) permute(v *visit) {
+	if s.permuted[v.state] {
+		return
+	}
+	used, bare := v.partial, v.state
+	for i, l := range s.lanes {
+		if l.odd {
+			used |= s.nodes[v.lanes[i]].held
+		} else {
+			bare.lanes[i] = uint16(i)
+		}
+	}
+	s.retile(v, bare, 0, used)
+}
+
+func (s *search) retile(v *visit, st state, i int, used atoms) {
+	for i < len(s.lanes) && s.nodes[st.lanes[i]].most == s.nodes[v.lanes[i]].most {
+		i++
+	}
+	if i < len(s.lanes) {
+		want := s.nodes[v.lanes[i]].most
+		for _, c := range s.children(st.lanes[i]) {
+			if n := &s.nodes[c]; used&(1<<n.atom) == 0 && n.most%want == 0 && s.budget >= 0 {
+				st.lanes[i] = c
+				s.budget--
+				s.retile(v, st, i, used|1<<n.atom)
+			}
+		}
+		return
+	}
+	var moved atoms
+	for i := range s.lanes {
+		a, b := v.lanes[i], st.lanes[i]
+		moved |= (s.nodes[a].held | s.nodes[b].held) &^ s.nodes[s.common(a, b)].held
+	}
+	if s.permuted[st] = s.Rates == nil; moved != 0 {
+		s.try(v, st, Permute, moved)
+	}
+}
+
+// steps writes out the way to v, with neighbouring steps merged.
+func (s *search) steps(v *visit) []Step {
+	var steps []Step
+	add := func(step Step, moved atoms) {
+		step.Mesh, step.Group = s.grid.Mesh, int(s.size(moved))
+		for _, p := range s.partials(moved, false) {
+			step.Parts = append(step.Parts, p.Part)
+		}
+		steps = append(steps, step)
+	}
+	if made := s.goal.partial &^ s.keep; made != 0 {
+		add(Step{Kind: ToPartial, Local: s.bytes(s.goalSize)}, made)
+	}
+	for v.from != nil {
+		first, moved := v, v.moved
+		for s.merges(first.from, v.kind, moved) {
+			first = first.from
+			moved |= first.moved
+		}
+		step := Step{Kind: v.kind, Sharding: s.sharding(v.state), Recv: s.recv(v.kind, &first.from.state, &v.state, moved), Local: s.bytes(s.local(&v.state))}
+		step.Cost = float64(step.Recv) / s.setRate(moved)
+		for a := range moved.each {
+			step.Reduce = s.ops[a]
+		}
+		add(step, moved)
+		v = first.from
+	}
+	if len(steps) > 0 {
+		steps[0].Sharding = s.target
+	}
+	slices.Reverse(steps)
+	return steps
+}
+
+// A queue is a heap of visits, the most promising first.
+type queue []*visit
+
+func (q queue) Len() int      { return len(q) }
+func (q queue) Swap(i, j int) { q[i], q[j] = q[j], q[i] }
+func (q *queue) Push(v any)   { *q = append(*q, v.(*visit)) }
+
+func (q queue) Less(i, j int) bool {
+	a, b := q[i], q[j]
+	switch {
+	case Less(a.bound, b.bound) || Less(b.bound, a.bound):
+		return a.bound < b.bound
+	case a.calls != b.calls:
+		return a.calls < b.calls
+	}
+	return a.order < b.order
+}
+
+func (q *queue) Pop() any {
+	v := (*q)[len(*q)-1]
+	*q = (*q)[:len(*q)-1]
+	return v
+}

@@ -1,0 +1,112 @@
+// Package rule is what op tables tell the propagation engine. A rule maps each
+// dim of each operand to factors, as einsum does with letters:
+//
+//	matmul   (m, k), (k, n) -> (m, n)     k is summed
+//	reshape  (a b, c)       -> (a, b c)
+//	concat   (a, n), (b, n) -> (a + b, n)
+//
+// Cutting a factor in every operand that has it must leave the op right when it
+// is run on the local tensors.
+package rule
+
+import "github.com/distattr/distattrd/distattr"
+
+// The documented ways to run an op, besides distattr.Default.
+const (
+	// Masked looks rows up in a table that is cut by rows, with zeros for those held elsewhere.
+	Masked = "masked"
+	// GlobalShape uses the sizes of the whole tensor where the op would use its operand's.
+	GlobalShape = "global_shape"
+)
+
+// A Factor is a loop of the op.
+type Factor struct {
+	Size int64
+	// Whole forbids any cut, Even an uneven one, and NonEmpty one that leaves a rank nothing.
+	Whole, Even, NonEmpty bool
+	// Reduces says that an output which lacks the factor is left partial, by Op, when it is cut.
+	Reduces bool
+	Op      distattr.Reduce
+	// Impl is how the op must be run once the factor is cut, if not as it is.
+	Impl string
+	// Group is the first factor of the stretches that this one lies among, or
+	// itself. Only factors of one group can share an axis.
+	Group int
+	// Unit names what the factor is the inside of, such as "head", if a cut through that is a mistake.
+	Unit string
+}
+
+// A Dim is a grid of factors, major first, or with Concat, stretches laid end
+// to end. A dim with no factors stays whole.
+type Dim struct {
+	Factors []int
+	Concat  bool
+}
+
+// A Use says what an op does with an operand.
+type Use uint8
+
+// The uses.
+const (
+	// Data is read or written as its dims say.
+	Data Use = iota
+	// Shaped must be cut as its dims say, but its elements are not read.
+	Shaped
+	// Any may lie in any way: the op wants only its type or whole shape, or hands it to a body.
+	Any
+	// Size is a replicated input that holds sizes, which are made local when the op runs.
+	Size
+)
+
+// A Tensor is an operand. Without Dims it is replicated.
+type Tensor struct {
+	Dims []Dim
+	Use  Use
+	// Passive says that an output does not depend on the factors that it lacks,
+	// nor on the operands in which the op is linear.
+	Passive bool
+}
+
+// A View says how an op's first output shares its first input's memory.
+type View uint8
+
+// The views.
+const (
+	Copies View = iota
+	// Same keeps the elements as they lie.
+	Same
+	// Strided picks or reorders elements by strides. It holds for every output.
+	Strided
+	// Reshaped is a view of dense elements, and a copy of others.
+	Reshaped
+)
+
+// A Rule describes one op at its operands' shapes. It is immutable once built.
+type Rule struct {
+	// ID numbers the distinct rules of a program from 0.
+	ID      int
+	Factors []Factor
+	In, Out []Tensor
+	// Linear lists the sets of inputs in which the op is jointly linear.
+	Linear [][]int
+	// Addends are the inputs that are added to a sum over a factor, and so must
+	// be partial themselves when that is cut.
+	Addends []int
+	// Impl is how the op must be run if an Any input is cut.
+	Impl string
+	View View
+	// Converts says that the op only changes its first input's dtype.
+	Converts bool
+	// Elementwise says that the first output may overwrite an input of its shape and width.
+	Elementwise bool
+	// Missing says that nothing is known of the op, which then runs replicated.
+	Missing bool
+}
+
+// A Type is a variable's shape and the width of its elements.
+type Type struct {
+	Shape []int64
+	Bits  int
+	// Known is false if the shape is not, and the variable then stays whole.
+	Known bool
+}
