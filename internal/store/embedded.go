@@ -142,7 +142,12 @@ func Embed(ctx context.Context, opts EmbedOptions) (_ *Embedded, err error) {
 type logWriter struct{ log *slog.Logger }
 
 func (w logWriter) Write(p []byte) (int, error) {
-	w.log.Error("embedded etcd", "error", strings.TrimSpace(string(p)))
+	line, level := strings.TrimSpace(string(p)), slog.LevelError
+	// A new member says this before its first commit, and then tries again.
+	if strings.Contains(line, "missing term information") {
+		level = slog.LevelDebug
+	}
+	w.log.Log(context.Background(), level, "embedded etcd", "error", line)
 	return len(p), nil
 }
 

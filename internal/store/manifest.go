@@ -22,6 +22,7 @@ type Manifest struct {
 	Commit  string          `json:"commit"`
 	Mesh    string          `json:"mesh,omitempty"`
 	Summary json.RawMessage `json:"summary,omitempty"`
+	Edits   int             `json:"edits,omitempty"`
 	Blobs   []BlobRef       `json:"blobs"`
 }
 

@@ -44,6 +44,10 @@ type Outcome struct {
 	Active int64 `json:"active,omitempty"`
 	// Pruned counts the versions that a prune dropped.
 	Pruned int64 `json:"pruned,omitempty"`
+
+	// Manifest is set if this very call committed its content, and was not
+	// answered from the record of an earlier try.
+	Manifest *Manifest `json:"-"`
 }
 
 // Content is a version to commit.
@@ -55,6 +59,8 @@ type Content struct {
 	// Summary is JSON, or empty.
 	Summary         []byte
 	Author, Message string
+	// Edits counts the plan file's overrides.
+	Edits int
 	// Inactive leaves the active version as it is.
 	Inactive bool
 }
@@ -112,10 +118,11 @@ func (s *Store) recorded(ctx context.Context, w Write) (*Outcome, error) {
 
 // A change is one atomic step from a head to the next.
 type change struct {
-	next    Head
-	version int64
-	cmps    []clientv3.Cmp
-	ops     []clientv3.Op
+	next     Head
+	version  int64
+	manifest *Manifest
+	cmps     []clientv3.Cmp
+	ops      []clientv3.Op
 }
 
 // mutate applies the change that decide derives from the current head, exactly
@@ -177,6 +184,7 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 		case res.Txn().Succeeded:
 			c.next.Revision = res.Txn().Header.Revision
 			s.hub.observe(c.next)
+			out.Manifest = c.manifest
 			return out, nil
 		}
 		if err := s.checkFormat(ctx); err != nil {
@@ -189,7 +197,7 @@ func now() time.Time { return time.Now().UTC().Truncate(time.Millisecond) }
 
 func (c Content) draft(name string) (*draft, error) {
 	d := &draft{
-		Manifest: Manifest{Name: name, Author: c.Author, Message: c.Message, Commit: NewID(), Mesh: c.Mesh, Summary: c.Summary},
+		Manifest: Manifest{Name: name, Author: c.Author, Message: c.Message, Commit: NewID(), Mesh: c.Mesh, Summary: c.Summary, Edits: c.Edits},
 		data:     map[string][]byte{}, planFile: c.PlanFile, table: c.Table,
 	}
 	total := 0
@@ -264,7 +272,7 @@ func (s *Store) Commit(ctx context.Context, w Write, c Content) (out Outcome, er
 				h.Mesh, h.Summary = m.Mesh, m.Summary
 			}
 			return change{
-				next: h, version: m.Version,
+				next: h, version: m.Version, manifest: &m,
 				cmps: append(slices.Clip(st.cmps), unused.untouchedSince(0)),
 				ops:  append(slices.Clip(st.ops), clientv3.OpPut(key, encode(m))),
 			}, nil

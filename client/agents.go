@@ -1,0 +1,112 @@
+package client
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/distattr/distattrd/mesh"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// A Claim is an agent's hold on some ranks of a program. It lasts for as long
+// as the agent keeps reporting.
+type Claim struct {
+	client  *Client
+	request *pb.ClaimRanksRequest
+}
+
+// A Report is what an agent says of itself.
+type Report struct {
+	// Version is the one that the agent has, or is working on.
+	Version int64
+	// State is "loading", "waiting", "ready" or "failed".
+	State string
+	// Detail says what it waits for, or why it failed.
+	Detail string
+	// Held lists other versions that it still needs. Like Version, they are
+	// not pruned.
+	Held  []int64
+	Ranks []RankReport
+}
+
+// A RankReport says where a rank's memory lies.
+type RankReport struct {
+	Rank   int
+	Device string
+	Bytes  int64
+}
+
+// Proto returns r as a message.
+func (r Report) Proto() *pb.AgentReport {
+	msg := &pb.AgentReport{Version: r.Version, State: r.State, Detail: strings.ToValidUTF8(r.Detail, "?"), HeldVersions: r.Held}
+	for _, rank := range r.Ranks {
+		msg.Ranks = append(msg.Ranks, &pb.AgentReport_Rank{Rank: int32(rank.Rank), Device: rank.Device, Bytes: rank.Bytes})
+	}
+	return msg
+}
+
+// Claim takes all of the ranks, or fails with ErrClaimed and takes none. The
+// program need not exist yet. The claim expires ttl after the last report; 0
+// means 10 seconds, and the least is 2.
+func (c *Client) Claim(ctx context.Context, name string, ranks []int, ttl time.Duration) (*Claim, error) {
+	host, _ := os.Hostname() // It is only a label.
+	req := &pb.ClaimRanksRequest{
+		Name: name, Agent: fmt.Sprintf("%d-%s", os.Getpid(), strings.ToLower(rand.Text()[:10])),
+		Host: host, TtlSeconds: int32((ttl + time.Second - 1) / time.Second),
+	}
+	for _, r := range ranks {
+		if r != int(int32(r)) {
+			return nil, fmt.Errorf("rank %d is out of range", r)
+		}
+		req.Ranks = append(req.Ranks, int32(r))
+	}
+	if _, err := c.service.ClaimRanks(ctx, req); err != nil {
+		return nil, wrap(err)
+	}
+	return &Claim{c, req}, nil
+}
+
+// Report records r and renews the claim. Call it on every change, and at least
+// every third of the ttl. If the claim has expired, during an outage perhaps,
+// Report makes it again; ErrClaimed then means that another agent came first.
+func (c *Claim) Report(ctx context.Context, r Report) error {
+	req := &pb.ReportRequest{Name: c.request.Name, Agent: c.request.Agent, Report: r.Proto()}
+	_, err := c.client.service.Report(ctx, req)
+	if err = wrap(err); !errors.Is(err, ErrNotFound) {
+		return err
+	}
+	if _, err = c.client.service.ClaimRanks(ctx, c.request); err == nil {
+		_, err = c.client.service.Report(ctx, req)
+	}
+	return wrap(err)
+}
+
+// Release frees the ranks at once. The last report stays on record.
+func (c *Claim) Release(ctx context.Context) error {
+	_, err := c.client.service.ReleaseRanks(ctx, &pb.ReleaseRanksRequest{Name: c.request.Name, Agent: c.request.Agent})
+	return wrap(err)
+}
+
+// A Status says how far the agents have got with a version.
+type Status struct {
+	Version int64
+	// Ranks counts the version's ranks. Missing lists those that no live agent
+	// reports as ready at that version.
+	Ranks   int
+	Missing []int
+}
+
+// Status returns the state of the agents with respect to a version.
+func (c *Client) Status(ctx context.Context, name string, version int64) (Status, error) {
+	res, err := c.service.GetStatus(ctx, &pb.GetStatusRequest{Name: name, Version: version})
+	if err != nil {
+		return Status{}, wrap(err)
+	}
+	missing, err := mesh.ParseIDs(res.Missing)
+	return Status{res.Version, int(res.Ranks), missing}, err
+}

@@ -1,0 +1,67 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/distattr/distattrd/client"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+func init() { register(newRestoreCommand) }
+
+func newRestoreCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "restore FILE",
+		Short: "Store the programs of a backup",
+		Long: `Store the programs of a backup, with their version numbers and history. Nothing is stored if the
+file is damaged, or if the server has another program under one of its names. If a restore is
+interrupted, running it again finishes it.`,
+		Example: "  distattrd restore distattr.tar.zst",
+		Args:    cobra.ExactArgs(1),
+	}
+	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
+		done := progress(cmd, "restoring")
+		res, err := restore(cmd.Context(), c, args[0])
+		if done(); err != nil {
+			return err
+		}
+		return show(cmd, res, func(w io.Writer) { printf(w, "restored %d version(s) of %d program(s)", res.Versions, res.Programs) })
+	})
+	return cmd
+}
+
+func restore(ctx context.Context, c *client.Client, path string) (*distattrv1.RestoreResponse, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if _, err := checkBackup(f); err != nil {
+		return nil, err
+	}
+	if err := findServer(ctx, c); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := c.Service().Restore(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Both the end of the file and the server's early answer read as io.EOF.
+	for buf := make([]byte, 1<<20); err == nil; {
+		var n int
+		if n, err = f.Read(buf); n > 0 {
+			err = stream.Send(&distattrv1.RestoreRequest{Data: buf[:n]})
+		}
+	}
+	if !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	return stream.CloseAndReceive()
+}

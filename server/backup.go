@@ -1,0 +1,57 @@
+package server
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"slices"
+
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
+)
+
+// A sender writes to a stream, in messages of at most pieceBytes.
+type sender func([]byte) error
+
+func (send sender) Write(p []byte) (int, error) {
+	for piece := range slices.Chunk(p, pieceBytes) {
+		if err := send(piece); err != nil {
+			return 0, err
+		}
+	}
+	return len(p), nil
+}
+
+func (s *service) Backup(ctx context.Context, _ *pb.BackupRequest, stream rpc.ProgramServiceBackupServerStream) error {
+	w := bufio.NewWriterSize(sender(func(p []byte) error { return stream.Send(&pb.BackupResponse{Data: p}) }), pieceBytes)
+	if _, err := s.store.Backup(ctx, w); err != nil {
+		return err
+	}
+	return w.Flush()
+}
+
+type restoreReader struct {
+	stream rpc.ProgramServiceRestoreServerStream
+	rest   []byte
+}
+
+func (r *restoreReader) Read(p []byte) (int, error) {
+	for len(r.rest) == 0 {
+		msg, err := r.stream.Receive()
+		if errors.Is(err, io.EOF) {
+			return 0, io.EOF // Readers compare it, so it cannot stay wrapped.
+		} else if err != nil {
+			return 0, err
+		}
+		r.rest = msg.Data
+	}
+	n := copy(p, r.rest)
+	r.rest = r.rest[n:]
+	return n, nil
+}
+
+func (s *service) Restore(ctx context.Context, stream rpc.ProgramServiceRestoreServerStream) (*pb.RestoreResponse, error) {
+	totals, err := s.store.Restore(ctx, &restoreReader{stream: stream})
+	return &pb.RestoreResponse{Programs: int32(totals.Programs), Versions: int32(totals.Versions)}, err
+}

@@ -1,0 +1,150 @@
+package server
+
+import (
+	"context"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/program"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
+)
+
+func (s *service) programOf(ctx context.Context, v *version, submitted bool) (*pb.Program, error) {
+	return onCore(ctx, s.cores, func() (*pb.Program, error) {
+		var p *program.Program
+		if submitted {
+			p = v.plan.Graph().Program()
+		} else {
+			p = v.plan.Program()
+		}
+		return p.Proto(), nil
+	})
+}
+
+func (s *service) GetProgram(ctx context.Context, req *pb.GetProgramRequest) (*pb.GetProgramResponse, error) {
+	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err != nil {
+		return nil, err
+	}
+	if ops, _ := countProgram(v.plan.Graph().Program()); ops > maxAnswerOps {
+		return nil, overLimit("ops in one answer; DownloadProgram sends a program in parts", maxAnswerOps)
+	}
+	msg, err := s.programOf(ctx, v, req.Submitted)
+	return &pb.GetProgramResponse{Version: v.Version, Program: msg}, err
+}
+
+// inPieces calls send with runs of items that come to about pieceBytes.
+func inPieces[T proto.Message](items []T, send func([]T) error) error {
+	start, size := 0, 0
+	for i, item := range items {
+		if size += proto.Size(item); size >= pieceBytes || i == len(items)-1 {
+			if err := send(items[start : i+1]); err != nil {
+				return err
+			}
+			start, size = i+1, 0
+		}
+	}
+	return nil
+}
+
+func (s *service) DownloadProgram(ctx context.Context, req *pb.DownloadProgramRequest, stream rpc.ProgramServiceDownloadProgramServerStream) error {
+	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err != nil {
+		return err
+	}
+	msg, err := s.programOf(ctx, v, req.Submitted)
+	if err != nil {
+		return err
+	}
+	send := func(part *pb.Program) error {
+		return stream.Send(&pb.DownloadProgramResponse{Version: v.Version, Part: part})
+	}
+	vars, ops := msg.Vars, msg.Ops
+	msg.Vars, msg.Ops = nil, nil
+	if err := send(msg); err != nil {
+		return err
+	}
+	if err := inPieces(vars, func(vars []*pb.Var) error { return send(&pb.Program{Vars: vars}) }); err != nil {
+		return err
+	}
+	return inPieces(ops, func(ops []*pb.Op) error { return send(&pb.Program{Ops: ops}) })
+}
+
+func (s *service) GetPlan(ctx context.Context, req *pb.GetPlanRequest) (*pb.GetPlanResponse, error) {
+	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err != nil {
+		return nil, err
+	}
+	p := v.plan
+	res := &pb.GetPlanResponse{Version: v.Version, Summary: p.Summary(), Warnings: p.Warnings(), Spec: p.Spec(), Completed: p.Completed()}
+	if req.Tensors {
+		res.Tensors = p.Tensors()
+	}
+	if req.Collectives {
+		res.Collectives = p.Collectives()
+	}
+	return res, nil
+}
+
+func (s *service) DownloadPlan(ctx context.Context, req *pb.DownloadPlanRequest, stream rpc.ProgramServiceDownloadPlanServerStream) error {
+	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err != nil {
+		return err
+	}
+	parts, err := v.plan.Parts()
+	if err != nil {
+		return err
+	}
+	first := &pb.DownloadPlanResponse{Version: v.Version}
+	for _, part := range parts {
+		first.PartSizes = append(first.PartSizes, int64(len(part)))
+	}
+	if err := stream.Send(first); err != nil {
+		return err
+	}
+	for _, part := range parts {
+		for piece := range slices.Chunk(part, pieceBytes) {
+			if err := stream.Send(&pb.DownloadPlanResponse{Version: v.Version, Data: piece}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *service) GetAttrs(ctx context.Context, req *pb.GetAttrsRequest) (*pb.GetAttrsResponse, error) {
+	if len(req.Tensors)+len(req.Ops) > maxLookups {
+		return nil, overLimit("tensors and ops in one call", maxLookups)
+	}
+	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err != nil {
+		return nil, err
+	}
+	res := &pb.GetAttrsResponse{Version: v.Version}
+	for _, name := range req.Tensors {
+		info, err := v.plan.Tensor(name)
+		if err != nil {
+			return nil, refused(err)
+		}
+		res.Tensors = append(res.Tensors, info)
+	}
+	for _, ref := range req.Ops {
+		info, err := v.plan.Op(ref)
+		if err != nil {
+			return nil, refused(err)
+		}
+		res.Ops = append(res.Ops, info)
+	}
+	return res, nil
+}
+
+func (s *service) GetRank(ctx context.Context, req *pb.GetRankRequest) (*pb.GetRankResponse, error) {
+	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err != nil {
+		return nil, err
+	}
+	view, err := v.plan.Rank(int(req.Rank))
+	return &pb.GetRankResponse{Version: v.Version, View: view}, refused(err)
+}

@@ -1,0 +1,323 @@
+package server
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"connectrpc.com/connect/v2"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/internal/store"
+	"github.com/distattr/distattrd/internal/units"
+	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
+)
+
+func (s *service) PutProgram(ctx context.Context, req *pb.PutProgramRequest) (*pb.PutProgramResponse, error) {
+	r, err := s.put(ctx, req, nil)
+	return &pb.PutProgramResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err
+}
+
+func (s *service) UploadProgram(ctx context.Context, stream rpc.ProgramServiceUploadProgramServerStream) (*pb.UploadProgramResponse, error) {
+	var req *pb.PutProgramRequest
+	var packed []byte
+	for total := 0; ; {
+		msg, err := stream.Receive()
+		if errors.Is(err, io.EOF) && req != nil {
+			break
+		} else if err != nil && !errors.Is(err, io.EOF) {
+			return nil, err
+		}
+		if (req == nil) == (msg.GetRequest() == nil) {
+			return nil, invalidf("the first message of an upload, and no other, must have its request")
+		}
+		req = cmp.Or(req, msg.Request)
+		if part := msg.Part; part != nil {
+			req.Program = cmp.Or(req.Program, &pb.Program{})
+			p := req.Program
+			p.Meshes, p.Vars, p.Ops = append(p.Meshes, part.Meshes...), append(p.Vars, part.Vars...), append(p.Ops, part.Ops...)
+			p.Inputs, p.Outputs = append(p.Inputs, part.Inputs...), append(p.Outputs, part.Outputs...)
+			p.OnnxOpset = cmp.Or(part.OnnxOpset, p.OnnxOpset)
+		}
+		packed = append(packed, msg.Packed...)
+		switch total += proto.Size(msg); {
+		case req.Program != nil && packed != nil:
+			return nil, invalidf("an upload has either parts or packed bytes, not both")
+		case total > maxUploadBytes:
+			return nil, overLimit("bytes in an upload", maxUploadBytes)
+		case len(packed) > maxPackedBytes:
+			return nil, overLimit("bytes in a packed program", maxPackedBytes)
+		}
+		if err := checkCounts(len(req.Program.GetOps()), len(req.Program.GetVars())); err != nil {
+			return nil, err
+		}
+	}
+	r, err := s.put(ctx, req, packed)
+	return &pb.UploadProgramResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err
+}
+
+func checkCounts(ops, vars int) error {
+	if ops > maxOps {
+		return overLimit("ops in a program", maxOps)
+	}
+	if vars > maxVars {
+		return overLimit("variables in a program", maxVars)
+	}
+	return nil
+}
+
+func countProgram(p *program.Program) (ops, vars int) {
+	for b := range p.Blocks() {
+		ops, vars = ops+len(b.Ops), vars+len(b.Vars)
+	}
+	return ops, vars
+}
+
+// prepare readies a program given as a message, as packed bytes, or not at all.
+func (s *service) prepare(ctx context.Context, msg *pb.Program, packed []byte) (*plan.Graph, error) {
+	if err := checkCounts(len(msg.GetOps()), len(msg.GetVars())); err != nil {
+		return nil, err
+	}
+	return onCore(ctx, s.cores, func() (g *plan.Graph, err error) {
+		p := &program.Program{}
+		if msg != nil {
+			p, err = program.FromProto(msg)
+		} else if packed != nil {
+			err = p.UnmarshalBinary(packed)
+		}
+		if err != nil {
+			return nil, refused(err)
+		}
+		if err := checkCounts(countProgram(p)); err != nil {
+			return nil, err
+		}
+		g, err = plan.Prepare(p)
+		return g, refused(err)
+	})
+}
+
+func specOf(req *pb.PutProgramRequest) (*plan.Spec, error) {
+	switch {
+	case req.PlanFile == "":
+		return req.Spec, nil
+	case req.Spec != nil:
+		return nil, invalidf("give either spec or plan_file, not both")
+	}
+	spec, err := plan.ParseSpec([]byte(req.PlanFile))
+	return spec, refused(err)
+}
+
+func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []byte) (*pb.Report, error) {
+	spec, err := specOf(req)
+	if err != nil {
+		return nil, err
+	}
+	given := req.Program != nil || packed != nil
+	if !given && spec == nil {
+		return nil, invalidf("there is nothing to store: give a program, a plan file (spec or plan_file), or both")
+	}
+	w, err := writeOf(req, req.IfVersion, packed)
+	if err != nil {
+		return nil, err
+	}
+	var g *plan.Graph
+	var p *plan.Plan
+	return s.commit(ctx, w, req, func(latest int64) (*plan.Plan, error) {
+		if latest > 0 && !req.Replace {
+			if err := s.checkEditsKept(ctx, req.Name, latest, spec); err != nil {
+				return nil, err
+			}
+		}
+		if !given && latest > 0 {
+			base, err := s.versions.get(ctx, req.Name, latest)
+			if err != nil {
+				return nil, err
+			}
+			g = base.plan.Graph()
+		} else if !given || g == nil {
+			if g, err = s.prepare(ctx, req.Program, packed); err != nil {
+				return nil, err
+			}
+		}
+		if p != nil && p.Graph() == g {
+			return p, nil
+		}
+		build := g.AsStated
+		if req.Complete {
+			build = g.Plan
+		}
+		p, err = onCore(ctx, s.cores, func() (*plan.Plan, error) { return build(ctx, spec) })
+		return p, refused(err)
+	})
+}
+
+// checkEditsKept refuses a plan file that lacks one of a version's edits. It
+// may edit the same tensor or op in another way.
+func (s *service) checkEditsKept(ctx context.Context, name string, latest int64, spec *plan.Spec) error {
+	if m, err := s.store.Manifest(ctx, name, latest); err != nil || m.Edits == 0 {
+		return err
+	}
+	v, err := s.versions.get(ctx, name, latest)
+	if err != nil {
+		return err
+	}
+	kept := map[[2]string]bool{}
+	for _, e := range spec.GetOverrides() {
+		kept[[2]string{e.Tensor, e.Op}] = true
+	}
+	dropped := slices.DeleteFunc(slices.Clone(v.plan.Spec().Overrides), func(e *plan.Edit) bool { return kept[[2]string{e.Tensor, e.Op}] })
+	if len(dropped) == 0 {
+		return nil
+	}
+	return connect.Errorf(connect.CodeFailedPrecondition,
+		"program %q: version %d has %d edit(s) that this plan file would drop, the first to %q; start from `distattrd get %s --version %d --plan-file`, or drop them with --replace",
+		name, latest, len(dropped), cmp.Or(dropped[0].Tensor, dropped[0].Op), name, latest)
+}
+
+func (s *service) UpdateAttrs(ctx context.Context, req *pb.UpdateAttrsRequest) (*pb.UpdateAttrsResponse, error) {
+	if len(req.Edits) == 0 {
+		return nil, invalidf("edits is empty; give at least one")
+	}
+	w, err := writeOf(req, req.IfVersion)
+	if err != nil {
+		return nil, err
+	}
+	// Of the edits planned on one version at once, all but one would be wasted.
+	release, err := s.editors.take(ctx, req.Name)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	r, err := s.commit(ctx, w, req, func(latest int64) (*plan.Plan, error) {
+		base, err := s.versions.get(ctx, req.Name, cmp.Or(latest, -1))
+		if err != nil {
+			return nil, err
+		}
+		p, err := onCore(ctx, s.cores, func() (*plan.Plan, error) { return base.plan.Update(ctx, req.Edits...) })
+		return p, refused(err)
+	})
+	return &pb.UpdateAttrsResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err
+}
+
+type commitRequest interface {
+	GetAuthor() string
+	GetMessage() string
+	GetInactive() bool
+	GetForce() bool
+}
+
+// commit stores the plan that derive makes, given the latest version's number,
+// if that is still the latest. Otherwise an unconditional write derives again.
+func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, derive func(latest int64) (*plan.Plan, error)) (*pb.Report, error) {
+	var stale error
+	for tried := int64(-1); ; {
+		h, done, err := s.store.Begin(ctx, w)
+		if done != nil {
+			return s.replay(ctx, done), nil
+		}
+		if err := cmp.Or(err, h.Damage, w.Admits(h)); err != nil {
+			return nil, err
+		}
+		if h.Revision == tried {
+			return nil, stale
+		}
+		p, err := derive(h.Latest)
+		if errors.Is(err, store.ErrNotFound) {
+			// The latest version may have been replaced and pruned meanwhile.
+			tried, stale = h.Revision, err
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		report := &pb.Report{Name: w.Name, Summary: p.Summary(), Warnings: p.Warnings()}
+		if sum := p.Summary(); sum.Fits == "no" && !req.GetForce() {
+			return nil, withDetail(connect.Errorf(connect.CodeFailedPrecondition,
+				"the plan does not fit: a rank needs %s, which is %s more than the device's %s; nothing was stored, and --force would store it",
+				units.Bytes(sum.PeakBytes), units.Bytes(sum.OverBytes), units.Bytes(sum.MemoryBytes)), report)
+		}
+		content, err := contentOf(p)
+		if err != nil {
+			return nil, err
+		}
+		content.Author, content.Message, content.Inactive = cmp.Or(caller(ctx), req.GetAuthor()), req.GetMessage(), req.GetInactive()
+		onLatest := w
+		onLatest.IfVersion = &h.Latest
+		out, err := s.store.Commit(ctx, onLatest, content)
+		switch {
+		case errors.Is(err, store.ErrConflict) && w.IfVersion == nil:
+			continue
+		case err != nil:
+			return nil, err
+		case out.Manifest == nil:
+			return s.replay(ctx, &out), nil
+		}
+		s.versions.adopt(ctx, *out.Manifest, p, content.Blobs[0])
+		report.Version = out.Version
+		return report, nil
+	}
+}
+
+// replay answers a write that was applied earlier. Its version may be gone by
+// now, and is then all that there is to tell.
+func (s *service) replay(ctx context.Context, done *store.Outcome) *pb.Report {
+	report := &pb.Report{Version: done.Version}
+	if v, err := s.versions.get(ctx, done.Name, done.Version); err == nil {
+		report.Summary, report.Warnings = v.plan.Summary(), v.plan.Warnings()
+	}
+	return report
+}
+
+func contentOf(p *plan.Plan) (c store.Content, err error) {
+	c.Mesh, c.Edits = p.Mesh().AxesText(), len(p.Spec().Overrides)
+	if c.Blobs, err = p.Parts(); err != nil {
+		return c, err
+	}
+	// Every listing reads the head, so it gets the summary without what grows
+	// with the stages and ranks.
+	brief := proto.CloneOf(p.Summary())
+	brief.Mesh, brief.Stages = c.Mesh, nil
+	spec := proto.CloneOf(p.Spec())
+	spec.Lines = nil
+	if c.Summary, err = compactJSON(brief); err != nil {
+		return c, err
+	}
+	if c.PlanFile, err = compactJSON(spec); err != nil {
+		return c, err
+	}
+	type line struct {
+		Name     string  `json:"name"`
+		DType    string  `json:"dtype"`
+		Shape    []int64 `json:"shape"`
+		Sharding string  `json:"sharding"`
+	}
+	var table bytes.Buffer
+	enc := json.NewEncoder(&table)
+	enc.SetEscapeHTML(false)
+	for _, t := range p.Tensors() {
+		if err := enc.Encode(line{t.Name, t.Dtype, append([]int64{}, t.Shape...), t.Sharding}); err != nil {
+			return c, fmt.Errorf("table line of %q: %w", t.Name, err)
+		}
+	}
+	c.Table = table.Bytes()
+	return c, nil
+}
+
+// compactJSON undoes protojson's deliberately unstable spacing.
+func compactJSON(msg proto.Message) ([]byte, error) {
+	text, err := protojson.Marshal(msg)
+	if err != nil {
+		return nil, err
+	}
+	var out bytes.Buffer
+	err = json.Compact(&out, text)
+	return out.Bytes(), err
+}

@@ -1,0 +1,213 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"path"
+	"sync/atomic"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
+	"connectrpc.com/grpcreflect/v2"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/distattr/distattrd/internal/store"
+	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
+)
+
+// service implements ProgramService. Its handlers decode, call the store or
+// the planner, and leave errors for intercept to map.
+type service struct {
+	log      *slog.Logger
+	access   *access
+	store    *store.Store
+	versions *versions
+	metrics  *metrics
+
+	cores              chan struct{}
+	editors            turns
+	planning, watchers gate
+	interrupts         interrupts
+	draining           atomic.Bool
+}
+
+// A policy is what a method needs of its caller and of the server.
+type policy struct {
+	role Role
+	// plans says that it counts against MaxPlanning, and large that one request
+	// can carry a whole program.
+	plans, large bool
+}
+
+// A method that is missing here cannot be called.
+var policies = map[string]policy{
+	rpc.ProgramServicePutProgramProcedure:    {role: Write, plans: true, large: true},
+	rpc.ProgramServiceUploadProgramProcedure: {role: Write, plans: true, large: true},
+	rpc.ProgramServiceUpdateAttrsProcedure:   {role: Write, plans: true},
+	rpc.ProgramServiceActivateProcedure:      {role: Write},
+	rpc.ProgramServiceDeleteProgramProcedure: {role: Write},
+	rpc.ProgramServicePruneProcedure:         {role: Write},
+	rpc.ProgramServiceRepairProcedure:        {role: Write},
+	rpc.ProgramServiceRestoreProcedure:       {role: Write},
+
+	rpc.ProgramServiceClaimRanksProcedure:   {role: Agent},
+	rpc.ProgramServiceReportProcedure:       {role: Agent},
+	rpc.ProgramServiceReleaseRanksProcedure: {role: Agent},
+
+	rpc.ProgramServiceGetHeadProcedure:         {role: Read},
+	rpc.ProgramServiceListProgramsProcedure:    {role: Read},
+	rpc.ProgramServiceListVersionsProcedure:    {role: Read},
+	rpc.ProgramServiceGetPlanProcedure:         {role: Read},
+	rpc.ProgramServiceGetProgramProcedure:      {role: Read, plans: true},
+	rpc.ProgramServiceDownloadProgramProcedure: {role: Read, plans: true},
+	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read},
+	rpc.ProgramServiceGetAttrsProcedure:        {role: Read},
+	rpc.ProgramServiceGetRankProcedure:         {role: Read},
+	rpc.ProgramServiceExplainProcedure:         {role: Read},
+	rpc.ProgramServiceGetTransfersProcedure:    {role: Read},
+	rpc.ProgramServiceDiffProcedure:            {role: Read, plans: true},
+	rpc.ProgramServiceEvaluateProcedure:        {role: Read, plans: true, large: true},
+	rpc.ProgramServicePlanReshardProcedure:     {role: Read},
+	rpc.ProgramServiceWatchProcedure:           {role: Read},
+	rpc.ProgramServiceWaitVersionProcedure:     {role: Read},
+	rpc.ProgramServiceGetStatusProcedure:       {role: Read},
+	rpc.ProgramServiceBackupProcedure:          {role: Read},
+
+	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read},
+	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read},
+	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone},
+}
+
+func (s *service) methods() *connect.Server {
+	methods := connect.NewServer(s.intercept)
+	rpc.RegisterProgramServiceHandler(methods, s)
+	methods.Register(connect.Method{
+		Spec: connect.Spec{
+			Procedure:  grpc_health_v1.Health_Check_FullMethodName,
+			StreamType: connect.StreamTypeUnary,
+			Schema:     grpc_health_v1.File_grpc_health_v1_health_proto.Services().Get(0).Methods().ByName("Check"),
+		},
+		Handler: s.checkHealth,
+	})
+	grpcreflect.Register(methods)
+	return methods
+}
+
+func (s *service) routes(viewer http.Handler) http.Handler {
+	mux := http.NewServeMux()
+	connecthttp.Mount(mux, s.methods(),
+		connecthttp.WithCodecs(codecs()...),
+		connecthttp.WithReadMaxBytes(maxMessageBytes),
+		// gzip costs more than sending all but the largest answers.
+		connecthttp.WithCompressMinBytes(2*pieceBytes),
+		connecthttp.WithConditionalOptions(func(spec connect.Spec) []connecthttp.Option {
+			if policies[spec.Procedure].large {
+				return []connecthttp.Option{connecthttp.WithReadMaxBytes(maxProgramBytes)}
+			}
+			return nil
+		}))
+	errs := connecthttp.NewErrorWriter()
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if err := s.ready(); err != nil {
+			http.Error(w, "not ready; the log says why", http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
+		if _, err := s.access.admit(r.Header.Get("Authorization"), r.TLS, Read, "/metrics"); err != nil {
+			_ = errs.Write(w, r, err)
+			return
+		}
+		s.metrics.handler.ServeHTTP(w, r)
+	})
+	if viewer != nil {
+		mux.Handle("/", viewer)
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := s.access.checkBrowser(r); err != nil {
+			_ = errs.Write(w, r, err)
+			return
+		}
+		mux.ServeHTTP(w, r)
+	})
+}
+
+// intercept surrounds every call. It runs before the request is read, so a
+// refusal costs no decoding.
+func (s *service) intercept(next connect.ServerFunc) connect.ServerFunc {
+	return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
+		start, method := time.Now(), path.Base(spec.Procedure)
+		var who string
+		cause := guarded(func() (err error) {
+			p, listed := policies[spec.Procedure]
+			if !listed {
+				method = "unknown"
+				return connect.Errorf(connect.CodeUnimplemented, "no method %q", spec.Procedure)
+			}
+			if s.access.on() {
+				call, _ := connect.CallInfoForServerContext(ctx)
+				peer, _ := connecthttp.ServerInfoForContext(ctx)
+				if who, err = s.access.admit(call.RequestHeader().Get("Authorization"), peer.TLS(), p.role, method); err != nil {
+					return err
+				}
+				ctx = context.WithValue(ctx, callerKey{}, who)
+			}
+			if p.plans {
+				if err := s.planning.enter(); err != nil {
+					return err
+				}
+				defer s.planning.leave()
+			}
+			return next(ctx, spec, stream)
+		})
+		took := time.Since(start)
+		if cause == nil {
+			s.metrics.observe(method, "ok", took)
+			if policies[spec.Procedure].role == Write {
+				s.log.Info("write", "method", method, "caller", who, "took", took)
+			}
+			return nil
+		}
+		err := toConnect(cause)
+		s.metrics.observe(method, err.Code().String(), took)
+		s.log.Log(ctx, logLevel(err.Code()), "call failed", "method", method, "caller", who, "code", err.Code().String(), "error", cause)
+		return err
+	}
+}
+
+func logLevel(code connect.Code) slog.Level {
+	switch code {
+	case connect.CodeInternal, connect.CodeDataLoss:
+		return slog.LevelError
+	case connect.CodeResourceExhausted, connect.CodeUnauthenticated, connect.CodePermissionDenied:
+		return slog.LevelWarn
+	}
+	return slog.LevelDebug
+}
+
+func (s *service) ready() error {
+	if s.draining.Load() {
+		return connect.NewError(connect.CodeUnavailable, "the server is shutting down")
+	}
+	return s.store.Ready()
+}
+
+func (s *service) checkHealth(_ context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req grpc_health_v1.HealthCheckRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	if req.Service != "" && req.Service != rpc.ProgramServiceName {
+		return connect.Errorf(connect.CodeNotFound, "no service %q; there is %s", req.Service, rpc.ProgramServiceName)
+	}
+	status := grpc_health_v1.HealthCheckResponse_SERVING
+	if s.ready() != nil {
+		status = grpc_health_v1.HealthCheckResponse_NOT_SERVING
+	}
+	return stream.Send(&grpc_health_v1.HealthCheckResponse{Status: status})
+}
