@@ -1,15 +1,19 @@
 package reshard
 
 import (
+	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
 	"sort"
 
 	"github.com/distattr/distattrd/distattr"
-	"github.com/distattr/distattrd/internal/digit"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
+
+// ErrTooMany is wrapped when a list would pass its limit.
+var ErrTooMany = errors.New("too many transfers")
 
 // A Window says where a source lies in its target.
 type Window struct {
@@ -33,223 +37,118 @@ func Whole(rank int) Window {
 // from another. A rank gets each element that it needs once (per term, from a
 // partial source), and from itself if it can. It is not safe for concurrent use.
 type Mover struct {
-	from    *Senders
-	to      *Receivers
-	window  Window
+	from   *Senders
+	to     *Receivers
+	window Window
+	// runs holds the runs of each piece of each target dim, and wanted how many
+	// of a dim's pieces have a run in each cell.
+	runs    [][][]run
+	wanted  []map[int]int
 	holders map[string][][]int // by combination of cells: per term, ascending positions
-}
-
-// Senders indexes a source layout by where each element is held.
-type Senders struct {
-	layout *distattr.Layout
-	shape  []int64
-	shards []distattr.Shard
-	dims   []sourceDim
-	// terms holds each position's term of a partial source.
-	terms     []int
-	termCount int
-	reduce    string
-}
-
-// A sourceDim divides a dim at the edge of every rank's every range.
-type sourceDim struct {
-	edges []int64
-	// cells holds, for the interval after each edge, an index into covers: the pieces that hold it.
-	cells  []int
-	covers [][]int
-	// A piece is a distinct list of ranges. pieceOf is by position, and members its inverse.
-	pieceOf []int
-	members [][]int
-	before  [][]int64 // per piece, the local offset of each range
-}
-
-// distinct numbers the distinct lists of ranges that shards have along a dim.
-func distinct(shards []distattr.Shard, dim int) (pieceOf []int, members [][]int) {
-	pieceOf = make([]int, len(shards))
-	type ends struct{ first, last distattr.Range }
-	alike := map[ends][]int{}
-	for position, shard := range shards {
-		var key ends
-		ranges := shard.Dims[dim]
-		if len(ranges) > 0 {
-			key = ends{ranges[0], ranges[len(ranges)-1]}
-		}
-		i := slices.IndexFunc(alike[key], func(piece int) bool { return slices.Equal(shards[members[piece][0]].Dims[dim], ranges) })
-		if i < 0 {
-			i, alike[key], members = len(alike[key]), append(alike[key], len(members)), append(members, nil)
-		}
-		piece := alike[key][i]
-		pieceOf[position], members[piece] = piece, append(members[piece], position)
-	}
-	return pieceOf, members
-}
-
-// NewSenders indexes a layout, in time proportional to its ranks.
-func NewSenders(l *distattr.Layout) (*Senders, error) {
-	m := l.Mesh()
-	s := &Senders{layout: l, shape: l.Shape(), shards: l.Shards(), terms: make([]int, m.Size()), termCount: 1}
-	for _, p := range (digit.Grid{Mesh: m}).Partials(l.Sharding().Partial) {
-		if s.reduce != "" && s.reduce != p.Op.String() {
-			return nil, errors.New("the source has unfinished reductions of different kinds")
-		}
-		s.reduce = p.Op.String()
-		var size int
-		for position := range s.terms {
-			var coord int
-			coords, _ := m.Coords(m.ID(position))
-			coord, size = p.Coord(m, coords)
-			s.terms[position] = s.terms[position]*size + coord
-		}
-		s.termCount *= size
-	}
-	for dim := range s.shape {
-		s.dims = append(s.dims, s.indexDim(dim))
-	}
-	return s, nil
-}
-
-func (s *Senders) indexDim(dim int) sourceDim {
-	var d sourceDim
-	d.pieceOf, d.members = distinct(s.shards, dim)
-	for _, members := range d.members {
-		var before []int64
-		var offset int64
-		for _, r := range s.shards[members[0]].Dims[dim] {
-			d.edges, before, offset = append(d.edges, r.Start, r.Stop), append(before, offset), offset+r.Len()
-		}
-		d.before = append(d.before, before)
-	}
-	slices.Sort(d.edges)
-	d.edges = slices.Compact(d.edges)
-	// Each piece in turn extends the cover of the intervals that it holds.
-	d.cells, d.covers = make([]int, len(d.edges)), [][]int{nil}
-	for piece, members := range d.members {
-		extended := map[int]int{}
-		for _, r := range s.shards[members[0]].Dims[dim] {
-			for i, _ := slices.BinarySearch(d.edges, r.Start); d.edges[i] < r.Stop; i++ {
-				old := d.cells[i]
-				if extended[old] == 0 {
-					extended[old], d.covers = len(d.covers), append(d.covers, append(slices.Clip(d.covers[old]), piece))
-				}
-				d.cells[i] = extended[old]
-			}
-		}
-	}
-	return d
-}
-
-// local returns where an index lies in the shard at a position that holds it.
-func (s *Senders) local(position, dim int, index int64) int64 {
-	ranges, d := s.shards[position].Dims[dim], &s.dims[dim]
-	i := sort.Search(len(ranges), func(i int) bool { return ranges[i].Stop > index })
-	return d.before[d.pieceOf[position]][i] + index - ranges[i].Start
-}
-
-// Receivers holds a target layout's shards.
-type Receivers struct {
-	layout *distattr.Layout
-	shards []distattr.Shard
-	// turn differs between replicas, and between neighbouring tiles, so that
-	// those who want the same elements ask different holders.
-	turn []int
-}
-
-// NewReceivers indexes a layout, in time proportional to its ranks.
-func NewReceivers(l *distattr.Layout) (*Receivers, error) {
-	if len((digit.Grid{Mesh: l.Mesh()}).Partials(l.Sharding().Partial)) > 0 {
-		return nil, errors.New("transfers cannot make a partial target; use collectives")
-	}
-	r := &Receivers{layout: l, shards: l.Shards(), turn: make([]int, l.Mesh().Size())}
-	tiles := make([]int, len(r.shards))
-	for dim := range l.Shape() {
-		pieceOf, members := distinct(r.shards, dim)
-		for position, piece := range pieceOf {
-			tiles[position] = tiles[position]*len(members) + piece
-		}
-	}
-	order := make([]int, len(tiles))
-	for i := range order {
-		order[i] = i
-	}
-	slices.SortStableFunc(order, func(a, b int) int { return tiles[a] - tiles[b] })
-	for turn, position := range order {
-		r.turn[position] = turn
-	}
-	return r, nil
 }
 
 // NewMover joins a source to a window of a target, which it must fit.
 func NewMover(from *Senders, to *Receivers, w Window) *Mover {
-	return &Mover{from, to, w, map[string][][]int{}}
+	return &Mover{from: from, to: to, window: w, holders: map[string][][]int{}}
 }
 
 // A run is a stretch of a target dim that lies in one range of the receiver and one cell of the source.
 type run struct {
 	start, size, toOffset int64
-	cell                  int
+	// turn counts the earlier pieces of the target dim that want some of the cell.
+	cell, turn int
 }
 
-// runs lists the runs of a receiver along a target dim. If sender is a
-// position, only those that it holds are listed.
-func (m *Mover) runs(receiver, dim, sender int) []run {
+// index cuts every piece of the target into runs.
+func (m *Mover) index() error {
+	m.runs, m.wanted = make([][][]run, len(m.to.dims)), make([]map[int]int, len(m.to.dims))
+	total := 0
+	for dim, p := range m.to.dims {
+		wanted, last := map[int]int{}, map[int]int{}
+		for piece, ranges := range p.ranges {
+			runs := m.cut(ranges, dim)
+			for i, r := range runs {
+				if last[r.cell] != piece+1 {
+					last[r.cell] = piece + 1
+					wanted[r.cell]++
+				}
+				runs[i].turn = wanted[r.cell] - 1
+			}
+			if total += len(runs); total > maxIndexed {
+				return fmt.Errorf("%w: the two layouts cut each other into more than the limit of %d ranges", ErrTooMany, maxIndexed)
+			}
+			m.runs[dim] = append(m.runs[dim], runs)
+		}
+		m.wanted[dim] = wanted
+	}
+	return nil
+}
+
+func (m *Mover) cut(ranges []distattr.Range, dim int) []run {
 	var runs []run
 	var offset int64
 	start, sourceDim := m.window.Start[dim], m.window.SourceDims[dim]
-	for _, r := range m.to.shards[receiver].Dims[dim] {
-		if sourceDim < 0 {
-			if r.Start <= start && start < r.Stop {
-				runs = append(runs, run{start, 1, offset + start - r.Start, 0})
-			}
-		} else {
+	for _, r := range ranges {
+		if sourceDim >= 0 {
 			d := &m.from.dims[sourceDim]
 			at, stop := max(r.Start-start, 0), min(r.Stop-start, m.from.shape[sourceDim])
 			for i := sort.Search(len(d.edges), func(i int) bool { return d.edges[i] > at }) - 1; at < stop; i++ {
 				end := min(stop, d.edges[i+1])
-				if sender < 0 || slices.Contains(d.covers[d.cells[i]], d.pieceOf[sender]) {
-					runs = append(runs, run{start + at, end - at, offset + start + at - r.Start, d.cells[i]})
-				}
+				runs = append(runs, run{start: start + at, size: end - at, toOffset: offset + start + at - r.Start, cell: d.cells[i]})
 				at = end
 			}
+		} else if r.Start <= start && start < r.Stop {
+			runs = append(runs, run{start: start, size: 1, toOffset: offset + start - r.Start})
 		}
 		offset += r.Len()
 	}
 	return runs
 }
 
+// local returns where a run of a target dim starts in the source's shard at a position, if that holds it.
+func (m *Mover) local(position, dim int, r run) (offset int64, held bool) {
+	if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
+		return m.from.dims[sourceDim].local(position, r.start-m.window.Start[dim])
+	}
+	return 0, true
+}
+
+// candidates returns the positions that hold a box along the dim where they are fewest.
+func (m *Mover) candidates(box []run) []int {
+	var best *sourceDim
+	var cell int
+	for dim, r := range box {
+		if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
+			if d := &m.from.dims[sourceDim]; best == nil || d.covers[r.cell].positions < best.covers[cell].positions {
+				best, cell = d, r.cell
+			}
+		}
+	}
+	var positions []int
+	for position := 0; best == nil && position < len(m.from.shards); position++ {
+		positions = append(positions, position)
+	}
+	for ; cell != 0; cell = best.covers[cell].rest {
+		positions = append(positions, best.members[best.covers[cell].piece]...)
+	}
+	slices.Sort(positions)
+	return positions
+}
+
 // holdersOf returns, per term, the positions that hold a box.
 func (m *Mover) holdersOf(box []run) [][]int {
-	var key []byte
+	key := make([]byte, 0, 32)
 	for _, r := range box {
-		key = append(key, byte(r.cell), byte(r.cell>>8), byte(r.cell>>16), byte(r.cell>>24))
+		key = binary.AppendUvarint(key, uint64(r.cell))
 	}
 	if holders, ok := m.holders[string(key)]; ok {
 		return holders
 	}
-	var positions []int
-	narrowed := false
-	for dim, r := range box {
-		if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
-			d := &m.from.dims[sourceDim]
-			if cover := d.covers[r.cell]; !narrowed || len(cover) == 1 && len(d.members[cover[0]]) < len(positions) {
-				positions, narrowed = nil, true
-				for _, piece := range cover {
-					positions = append(positions, d.members[piece]...)
-				}
-			}
-		}
-	}
-	for position := 0; !narrowed && position < len(m.from.shards); position++ {
-		positions = append(positions, position)
-	}
-	slices.Sort(positions)
 	holders := make([][]int, m.from.termCount)
-	for _, position := range positions {
+	for _, position := range m.candidates(box) {
 		holds := true
-		for dim, r := range box {
-			if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
-				d := &m.from.dims[sourceDim]
-				holds = holds && slices.Contains(d.covers[r.cell], d.pieceOf[position])
-			}
+		for dim := 0; holds && dim < len(box); dim++ {
+			_, holds = m.local(position, dim, box[dim])
 		}
 		if term := m.from.terms[position]; holds {
 			holders[term] = append(holders[term], position)
@@ -259,50 +158,93 @@ func (m *Mover) holdersOf(box []run) [][]int {
 	return holders
 }
 
-// ErrTooMany is wrapped when a list would pass its limit.
-var ErrTooMany = errors.New("too many transfers")
+// turn gives consecutive numbers to the receivers that want part of one source
+// shard, so that they ask its replicas in rotation. Each shard starts elsewhere.
+func (m *Mover) turn(receiver int, box []run) uint {
+	var turn uint
+	for _, r := range box {
+		turn += uint(r.cell)
+	}
+	for dim, r := range box {
+		turn = turn*uint(m.wanted[dim][r.cell]) + uint(r.turn)
+	}
+	return turn*uint(m.to.replicas) + uint(m.to.replica[receiver])
+}
 
 // List returns the transfers that a process sends or receives, or all of them
 // if rank is negative, in the order of the receivers' positions. It refuses to
 // look at more than limit.
-func (m *Mover) List(rank int, limit int64) ([]*distattrv1.Transfer, error) {
+func (m *Mover) List(ctx context.Context, rank int, limit int64) ([]*distattrv1.Transfer, error) {
+	if err := m.index(); err != nil {
+		return nil, err
+	}
 	self, sends := m.from.layout.Mesh().Position(rank)
 	var list []*distattrv1.Transfer
-	runs := make([][]run, len(m.window.Start))
-	box := make([]run, len(runs))
+	runs, box := make([][]run, len(m.runs)), make([]run, len(m.runs))
+	offered := make([]map[int][]run, len(m.runs)) // by dim and piece: the runs that self holds
 	budget := limit
 	for receiver, shard := range m.to.shards {
-		sender := -1
-		if rank >= 0 && shard.Rank != rank {
-			if sender = self; !sends {
-				continue
-			}
+		onlySelf := rank >= 0 && shard.Rank != rank
+		if onlySelf && !sends {
+			continue
 		}
-		count := int64(m.from.termCount)
+		boxes := int64(1)
 		for dim := range runs {
-			runs[dim] = m.runs(receiver, dim, sender)
-			count = min(count*int64(len(runs[dim])), limit+1)
+			piece := m.to.dims[dim].pieceOf[receiver]
+			if runs[dim] = m.runs[dim][piece]; onlySelf {
+				runs[dim] = m.offered(&offered[dim], self, dim, piece)
+			}
+			boxes = min(boxes*int64(len(runs[dim])), limit+1)
 		}
-		if budget -= count; budget < 0 {
+		cost := boxes
+		if !onlySelf {
+			cost *= int64(m.from.termCount)
+		}
+		if budget -= cost; budget < 0 {
 			return nil, fmt.Errorf("%w: the limit is %d; ask for one rank at a time", ErrTooMany, limit)
 		}
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
 		own, isHolder := m.from.layout.Mesh().Position(shard.Rank)
-		for i := range int(count) / m.from.termCount {
+		for i := range int(boxes) {
 			for dim := len(runs) - 1; dim >= 0; dim-- {
 				box[dim], i = runs[dim][i%len(runs[dim])], i/len(runs[dim])
 			}
-			for _, holders := range m.holdersOf(box) {
-				from := holders[m.to.turn[receiver]%len(holders)]
+			terms, turn := m.holdersOf(box), m.turn(receiver, box)
+			if onlySelf {
+				terms = terms[m.from.terms[self]:][:1]
+			}
+			for _, holders := range terms {
+				from := holders[turn%uint(len(holders))]
 				if _, has := slices.BinarySearch(holders, own); has && isHolder {
 					from = own
 				}
-				if sender < 0 || from == sender {
+				if !onlySelf || from == self {
 					list = append(list, m.transfer(from, shard.Rank, box))
 				}
 			}
 		}
 	}
 	return list, nil
+}
+
+// offered returns the runs of a target piece that a sender holds, through a cache.
+func (m *Mover) offered(cache *map[int][]run, sender, dim, piece int) []run {
+	runs, ok := (*cache)[piece]
+	if ok {
+		return runs
+	}
+	for _, r := range m.runs[dim][piece] {
+		if _, held := m.local(sender, dim, r); held {
+			runs = append(runs, r)
+		}
+	}
+	if *cache == nil {
+		*cache = map[int][]run{}
+	}
+	(*cache)[piece] = runs
+	return runs
 }
 
 func (m *Mover) transfer(from, to int, box []run) *distattrv1.Transfer {
@@ -314,7 +256,8 @@ func (m *Mover) transfer(from, to int, box []run) *distattrv1.Transfer {
 	for dim, r := range box {
 		t.Start[dim], t.Shape[dim], t.ToOffset[dim] = r.start, r.size, r.toOffset
 		if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
-			t.FromOffset[sourceDim], t.FromShape[sourceDim] = m.from.local(from, sourceDim, r.start-m.window.Start[dim]), r.size
+			t.FromOffset[sourceDim], _ = m.local(from, dim, r)
+			t.FromShape[sourceDim] = r.size
 		}
 	}
 	return t
@@ -324,7 +267,7 @@ func (m *Mover) transfer(from, to int, box []run) *distattrv1.Transfer {
 func (m *Mover) Missing(visit func(rank int, elements int64)) {
 	for _, shard := range m.to.shards {
 		own, isHolder := m.from.layout.Mesh().Position(shard.Rank)
-		needed, held := int64(m.from.termCount), int64(0)
+		needed, held := int64(1), int64(0)
 		if isHolder {
 			held = 1
 		}
@@ -339,7 +282,12 @@ func (m *Mover) Missing(visit func(rank int, elements int64)) {
 			}
 			needed, held = needed*overlap(ranges, all, start), held*overlap(ranges, mine, start)
 		}
-		visit(shard.Rank, needed-held)
+		// The count saturates where a tensor's size does, so that its bytes cannot overflow.
+		terms := int64(m.from.termCount)
+		if needed > distattr.MaxElements/terms {
+			needed, terms = distattr.MaxElements, 1
+		}
+		visit(shard.Rank, needed*terms-held)
 	}
 }
 
