@@ -64,6 +64,12 @@ func (d *draft) annotate() error {
 
 // meshIndex returns the index of a stated mesh, where none means the plan's.
 func (d *draft) meshIndex(m mesh.Mesh) int32 {
+	// A pipeline decides the stages itself, so a stage's mesh stands for the whole.
+	if axes, whole := m.Axes(), d.cfg.mesh.Axes(); d.cfg.stageAxis >= 0 && len(axes) == len(whole) {
+		if axes[d.cfg.stageAxis].Size = d.cfg.stages(); slices.Equal(axes, whole) {
+			return 0
+		}
+	}
 	known := len(d.meshes)
 	i := d.meshes.Index(m)
 	d.foreign = d.foreign || len(d.meshes) > known
@@ -127,7 +133,7 @@ func (d *draft) state(v int32, st *statement, origin int32) error {
 		if err := original.Check(m, d.originalShape(v)); err != nil {
 			return fmt.Errorf("tensor %q: %w", d.name(v), err)
 		}
-		if st.mesh == 0 && d.cfg.stageAxis >= 0 && axesOf(st.sharding)&(1<<d.cfg.stageAxis) != 0 {
+		if d.staged(v) && axesOf(st.sharding)&(1<<d.cfg.stageAxis) != 0 {
 			return fmt.Errorf("tensor %q: axis %q is the pipeline's, so it cannot also cut a tensor", d.name(v), d.cfg.Pipeline.Axis)
 		}
 	}

@@ -117,10 +117,7 @@ func (c *config) declare(t *DeclaredTensor) (*program.Var, error) {
 	if err != nil {
 		return nil, err
 	}
-	v := &program.Var{Name: t.Name, DType: dtype, Role: program.State}
-	if m[1] != "" {
-		v.Role = program.Role(m[1])
-	}
+	v := &program.Var{Name: t.Name, DType: dtype, Role: program.Role(m[1])}
 	for size := range strings.SplitSeq(m[3], ",") {
 		if strings.TrimSpace(m[3]) == "" {
 			break

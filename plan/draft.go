@@ -1,7 +1,9 @@
 package plan
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -43,7 +45,12 @@ type draft struct {
 	stageMeshes []int32
 	// foreign says that a stated attribute brought a mesh of its own.
 	foreign bool
-	completion
+	// uncounted counts the tensors whose size is not known.
+	uncounted      int
+	firstUncounted int32
+	routeIDs       map[[2]int32]int32
+	// completion is set once the program is completed.
+	*completion
 }
 
 func newDraft(ctx context.Context, g *Graph, cfg *config, complete bool) *draft {
@@ -51,7 +58,8 @@ func newDraft(ctx context.Context, g *Graph, cfg *config, complete bool) *draft 
 		Mesh: cfg.mesh.String(), Ops: int32(len(g.flat.Ops)), MemoryBytes: cfg.memory, ReserveBytes: cfg.reserve,
 	}}
 	p := &Plan{graph: g, frozen: frozen, meshes: distattr.Meshes{cfg.mesh}, extraNames: map[string]int32{}}
-	return &draft{Plan: p, ctx: ctx, cfg: cfg, opAttrs: map[int32]*distattr.OpAttr{}, placeIDs: map[string]int32{}}
+	return &draft{Plan: p, ctx: ctx, cfg: cfg, opAttrs: map[int32]*distattr.OpAttr{}, placeIDs: map[string]int32{},
+		routeIDs: map[[2]int32]int32{}}
 }
 
 func (d *draft) warn(format string, args ...any) {
@@ -67,8 +75,13 @@ func (d *draft) notCounted(what string) {
 // declare adds the plan file's own tensors.
 func (d *draft) declare() error {
 	d.kinds = make([]tensorKind, len(d.graph.flat.Vars), len(d.graph.flat.Vars)+len(d.cfg.declared))
+	// With no model they are the model; beside one, they are its caches.
+	usual := program.State
+	if len(d.kinds) == 0 {
+		usual = program.Parameter
+	}
 	for i, v := range d.cfg.declared {
-		if _, err := d.addExtra(v.Name, v.Role.String(), nil, tensorKind{dtype: v.DType, shape: v.Shape}); err != nil {
+		if _, err := d.addExtra(v.Name, cmp.Or(v.Role, usual).String(), nil, tensorKind{dtype: v.DType, shape: v.Shape}); err != nil {
 			return at(d.cfg.Spec, "tensors", i, err)
 		}
 	}
@@ -157,7 +170,7 @@ func (d *draft) place(kind tensorKind, m int32, s distattr.Sharding) (int32, err
 // placeAsStated places each variable as stated, or replicated.
 func (d *draft) placeAsStated() error {
 	if d.cfg.Pipeline != nil {
-		return at(d.cfg.Spec, "pipeline", -1, fmt.Errorf("stages are assigned by completing the program; it cannot be stored as stated"))
+		return at(d.cfg.Spec, "pipeline", -1, errors.New("stages are assigned by completing the program; it cannot be stored as stated"))
 	}
 	if len(d.graph.flat.Ops) > 0 {
 		d.notCounted("activations and communication: the program is stored as stated")

@@ -70,8 +70,8 @@ func (d *draft) layOut() error {
 		}
 		return pl.layout == nil
 	})
-	buffers := d.graphBuffers()
-	for _, class := range d.rankClasses() {
+	region := d.graphBuffers()
+	for i, class := range d.rankClasses() {
 		stage := &distattrv1.FrozenStage{Meshes: class.meshes}
 		figures := &distattrv1.Stage{Ranks: class.whole.IDsText(), PeakOpIndex: -1}
 		if class.ids != nil {
@@ -81,7 +81,7 @@ func (d *draft) layOut() error {
 		if err := d.variableRegion(class, persistent, stage, figures); err != nil {
 			return err
 		}
-		if err := d.graphRegion(class, buffers, stage, figures); err != nil {
+		if err := d.graphRegion(i, class, region, stage, figures); err != nil {
 			return err
 		}
 		figures.PeakBytes = figures.VariableRegionBytes + figures.GraphRegionBytes + d.cfg.reserve

@@ -27,6 +27,9 @@ type Plan struct {
 	editsOnce   sync.Once
 	tensorEdits map[int32]*distattr.TensorAttr
 	opEdits     map[int32]*distattr.OpAttr
+
+	readersOnce sync.Once
+	readers     [][]int32 // per variable, the ops that read it
 }
 
 // A place is a type with a sharding on a mesh. Plans have few distinct ones.

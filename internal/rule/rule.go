@@ -99,6 +99,8 @@ type Rule struct {
 	Converts bool
 	// Elementwise says that the first output may overwrite an input of its shape and width.
 	Elementwise bool
+	// Random says that two runs give different outputs.
+	Random bool
 	// Missing says that nothing is known of the op, which then runs replicated.
 	Missing bool
 }

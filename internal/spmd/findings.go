@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/digit"
 )
 
@@ -106,4 +107,19 @@ func (s *pass) findings() []Finding {
 		found = append(found, Finding{int32(i), 1, strings.NewReplacer(names...).Replace(d.finding)})
 	}
 	return found
+}
+
+// CutUnit reports a layout that keeps units whole in one cut of a dim and goes
+// through them in another, or returns "".
+func CutUnit(l *distattr.Layout) string {
+	g, shape := digit.Grid{Mesh: l.Mesh()}, l.Shape()
+	least, most := l.Bounds()
+	for i, d := range l.Sharding().Dims {
+		for _, c := range d.Cuts {
+			if unit := c.Unit; unit > 1 && shape[i] > 0 && shape[i]%unit == 0 && (least[i]%unit != 0 || most[i]%unit != 0) {
+				return unitAdvice(g, g.Spans(digit.Dim{Odd: &d}), shape[i]/unit, unit, most[i], "unit", "in dim "+strconv.Itoa(i))
+			}
+		}
+	}
+	return ""
 }

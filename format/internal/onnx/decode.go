@@ -8,18 +8,12 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/format/internal/wire"
+	"github.com/distattr/distattrd/internal/onnxtype"
 	"github.com/distattr/distattrd/program"
 )
 
 // keptBytes is the size of the largest constant whose value is kept.
 const keptBytes = 4096
-
-var dtypes = []program.DType{
-	1: program.Float32, program.Uint8, program.Int8, program.Uint16, program.Int16, program.Int32, program.Int64,
-	program.String, program.Bool, program.Float16, program.Float64, program.Uint32, program.Uint64, program.Complex64,
-	program.Complex128, program.BFloat16, program.Float8E4M3FN, program.Float8E4M3FNUZ, program.Float8E5M2,
-	program.Float8E5M2FNUZ, program.Uint4, program.Int4, program.Float4E2M1, program.Float8E8M0, program.Uint2, program.Int2,
-}
 
 // The types below hold ONNX's messages, less what planning has no use for.
 
@@ -261,12 +255,11 @@ func (d *decoder) attribute() attribute {
 }
 
 func (d *decoder) dtype() program.DType {
-	n := d.Int()
-	if n < 0 || n >= int64(len(dtypes)) {
-		d.Fail("element type %d is newer than this release knows (1 to %d)", n, len(dtypes)-1)
-		return ""
+	t, ok := onnxtype.DType(d.Int())
+	if !ok {
+		d.Fail("element type %d is newer than this release knows", d.Int())
 	}
-	return dtypes[n]
+	return t
 }
 
 func (d *decoder) tensor() *tensor {

@@ -1362,7 +1362,8 @@ func (x *OpInfo) GetReshards() []*OpReshard {
 	return nil
 }
 
-// A reshard before an op, or after it.
+// A reshard before an op, or after it. It starts from the variable, or from a
+// copy that an earlier op left; with no steps, that copy is used as it is.
 type OpReshard struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tensor        string                 `protobuf:"bytes,1,opt,name=tensor,proto3" json:"tensor,omitempty"`

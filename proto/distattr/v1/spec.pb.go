@@ -501,7 +501,8 @@ func (x *Optimizer) GetShard() []string {
 type DeclaredTensor struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// "bfloat16[32,seq,128]", optionally after "parameter" or "buffer"; else it is state.
+	// "bfloat16[32,seq,128]", optionally after "parameter", "buffer" or "state".
+	// The default is state, or parameter if there is no model.
 	Type          string `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
