@@ -1,0 +1,18 @@
+.PHONY: soak test-etcd bench-service
+
+FAULTS ?= 200
+SEED ?= 1
+# Debian's etcd-server package installs this one.
+ETCD ?= /usr/bin/etcd
+
+soak:
+	go test -count=1 -timeout 60m -v -run '^TestFaults$$' ./server -faults $(FAULTS) -seed $(SEED)
+
+# The store's tests, against another etcd server's binary.
+test-etcd:
+	$(ETCD) --version
+	DISTATTR_TEST_ETCD="$(ETCD)" go test -count=1 ./internal/store
+
+# Those on the 405B graph need DISTATTR_CORPUS. Each does its own rounds.
+bench-service:
+	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./server
