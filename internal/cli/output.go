@@ -27,7 +27,11 @@ func wantsJSON(cmd *cobra.Command) bool {
 
 // printJSON writes a message on one line, zero values included.
 func printJSON(w io.Writer, msg proto.Message) error {
-	data, err := protojson.MarshalOptions{EmitDefaultValues: true}.Marshal(msg)
+	return writeJSON(w, protojson.MarshalOptions{EmitDefaultValues: true}, msg)
+}
+
+func writeJSON(w io.Writer, options protojson.MarshalOptions, msg proto.Message) error {
+	data, err := options.Marshal(msg)
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package ops
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
@@ -205,9 +206,16 @@ func (c *call) pool(x int, spatial []int64) []dim {
 	return dims
 }
 
-// perChannel binds each of the inputs, which may be omitted, to one dim.
+// perChannel binds each of the inputs, which may be omitted, to one dim. One of
+// another length has no bearing on the shapes, and exporters do write such
+// biases, so it is reported and the dim stays whole.
 func (c *call) perChannel(channel dim, inputs ...int) {
 	for _, k := range inputs {
+		if c.has(k) && c.rank(k) == 1 && c.shape(k)[0] != 1 && c.shape(k)[0] != c.size(channel) {
+			c.keepWhole(channel)
+			c.Flaw = fmt.Sprintf("it cannot run as written: {%d} has %d elements for %d channels", k, c.shape(k)[0], c.size(channel))
+			continue
+		}
 		c.bindBroadcast(k, channel)
 	}
 }

@@ -99,6 +99,9 @@ type Rule struct {
 	Converts bool
 	// Elementwise says that the first output may overwrite an input of its shape and width.
 	Elementwise bool
+	// Flaw says what is wrong with an op whose outputs are nonetheless known,
+	// or is "". In it, {k} stands for the name of input k.
+	Flaw string
 	// Random says that two runs give different outputs.
 	Random bool
 	// Missing says that nothing is known of the op, which then runs replicated.

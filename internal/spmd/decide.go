@@ -1,6 +1,7 @@
 package spmd
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -143,7 +144,7 @@ func (c *chooser) choose() *decision {
 			best, stays.couldMove = stays, true
 		}
 	}
-	if best.finding = c.cutUnit(best); bestScore.broken > 0 || c.rule.Missing {
+	if best.finding = cmp.Or(c.rule.Flaw, c.cutUnit(best)); bestScore.broken > 0 || c.rule.Missing {
 		c.keepEntries(best)
 	}
 	return best

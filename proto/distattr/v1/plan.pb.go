@@ -2396,6 +2396,182 @@ func (x *TensorChange) GetMovedBytes() int64 {
 	return 0
 }
 
+// The parameters' shardings as another framework writes them.
+type ShardingTable struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "torch", "jax", "shardy" or "paddle".
+	Spelling      string               `protobuf:"bytes,1,opt,name=spelling,proto3" json:"spelling,omitempty"`
+	Tensors       []*ShardingTable_Row `protobuf:"bytes,2,rep,name=tensors,proto3" json:"tensors,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShardingTable) Reset() {
+	*x = ShardingTable{}
+	mi := &file_distattr_v1_plan_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShardingTable) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShardingTable) ProtoMessage() {}
+
+func (x *ShardingTable) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_plan_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShardingTable.ProtoReflect.Descriptor instead.
+func (*ShardingTable) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_plan_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *ShardingTable) GetSpelling() string {
+	if x != nil {
+		return x.Spelling
+	}
+	return ""
+}
+
+func (x *ShardingTable) GetTensors() []*ShardingTable_Row {
+	if x != nil {
+		return x.Tensors
+	}
+	return nil
+}
+
+// A plan's communication in execution order.
+type Collectives struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Collectives   []*Collective          `protobuf:"bytes,1,rep,name=collectives,proto3" json:"collectives,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Collectives) Reset() {
+	*x = Collectives{}
+	mi := &file_distattr_v1_plan_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Collectives) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Collectives) ProtoMessage() {}
+
+func (x *Collectives) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_plan_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Collectives.ProtoReflect.Descriptor instead.
+func (*Collectives) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_plan_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *Collectives) GetCollectives() []*Collective {
+	if x != nil {
+		return x.Collectives
+	}
+	return nil
+}
+
+type ShardingTable_Row struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Dtype string                 `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
+	Shape []int64                `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
+	// With its process ids, if they are not 0..n-1.
+	Mesh          string `protobuf:"bytes,4,opt,name=mesh,proto3" json:"mesh,omitempty"`
+	Sharding      string `protobuf:"bytes,5,opt,name=sharding,proto3" json:"sharding,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShardingTable_Row) Reset() {
+	*x = ShardingTable_Row{}
+	mi := &file_distattr_v1_plan_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShardingTable_Row) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShardingTable_Row) ProtoMessage() {}
+
+func (x *ShardingTable_Row) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_plan_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShardingTable_Row.ProtoReflect.Descriptor instead.
+func (*ShardingTable_Row) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_plan_proto_rawDescGZIP(), []int{27, 0}
+}
+
+func (x *ShardingTable_Row) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ShardingTable_Row) GetDtype() string {
+	if x != nil {
+		return x.Dtype
+	}
+	return ""
+}
+
+func (x *ShardingTable_Row) GetShape() []int64 {
+	if x != nil {
+		return x.Shape
+	}
+	return nil
+}
+
+func (x *ShardingTable_Row) GetMesh() string {
+	if x != nil {
+		return x.Mesh
+	}
+	return ""
+}
+
+func (x *ShardingTable_Row) GetSharding() string {
+	if x != nil {
+		return x.Sharding
+	}
+	return ""
+}
+
 var File_distattr_v1_plan_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_plan_proto_rawDesc = "" +
@@ -2624,7 +2800,18 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\x04from\x18\x03 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x04 \x01(\tR\x02to\x12\x1f\n" +
 	"\vmoved_bytes\x18\x05 \x01(\x03R\n" +
-	"movedBytesB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
+	"movedBytes\"\xdc\x01\n" +
+	"\rShardingTable\x12\x1a\n" +
+	"\bspelling\x18\x01 \x01(\tR\bspelling\x128\n" +
+	"\atensors\x18\x02 \x03(\v2\x1e.distattr.v1.ShardingTable.RowR\atensors\x1au\n" +
+	"\x03Row\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x14\n" +
+	"\x05shape\x18\x03 \x03(\x03R\x05shape\x12\x12\n" +
+	"\x04mesh\x18\x04 \x01(\tR\x04mesh\x12\x1a\n" +
+	"\bsharding\x18\x05 \x01(\tR\bsharding\"H\n" +
+	"\vCollectives\x129\n" +
+	"\vcollectives\x18\x01 \x03(\v2\x17.distattr.v1.CollectiveR\vcollectivesB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
 
 var (
 	file_distattr_v1_plan_proto_rawDescOnce sync.Once
@@ -2638,38 +2825,41 @@ func file_distattr_v1_plan_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_plan_proto_rawDescData
 }
 
-var file_distattr_v1_plan_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_distattr_v1_plan_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_distattr_v1_plan_proto_goTypes = []any{
-	(*Summary)(nil),         // 0: distattr.v1.Summary
-	(*CollectiveTotal)(nil), // 1: distattr.v1.CollectiveTotal
-	(*Stage)(nil),           // 2: distattr.v1.Stage
-	(*Buffer)(nil),          // 3: distattr.v1.Buffer
-	(*Range)(nil),           // 4: distattr.v1.Range
-	(*DimRanges)(nil),       // 5: distattr.v1.DimRanges
-	(*Shard)(nil),           // 6: distattr.v1.Shard
-	(*Shards)(nil),          // 7: distattr.v1.Shards
-	(*TensorView)(nil),      // 8: distattr.v1.TensorView
-	(*Stored)(nil),          // 9: distattr.v1.Stored
-	(*RankView)(nil),        // 10: distattr.v1.RankView
-	(*Report)(nil),          // 11: distattr.v1.Report
-	(*TensorInfo)(nil),      // 12: distattr.v1.TensorInfo
-	(*OpInfo)(nil),          // 13: distattr.v1.OpInfo
-	(*OpReshard)(nil),       // 14: distattr.v1.OpReshard
-	(*Reshard)(nil),         // 15: distattr.v1.Reshard
-	(*Step)(nil),            // 16: distattr.v1.Step
-	(*Transfer)(nil),        // 17: distattr.v1.Transfer
-	(*TensorTransfers)(nil), // 18: distattr.v1.TensorTransfers
-	(*Collective)(nil),      // 19: distattr.v1.Collective
-	(*Explanation)(nil),     // 20: distattr.v1.Explanation
-	(*Chain)(nil),           // 21: distattr.v1.Chain
-	(*Link)(nil),            // 22: distattr.v1.Link
-	(*Candidate)(nil),       // 23: distattr.v1.Candidate
-	(*Sweep)(nil),           // 24: distattr.v1.Sweep
-	(*Diff)(nil),            // 25: distattr.v1.Diff
-	(*TensorChange)(nil),    // 26: distattr.v1.TensorChange
-	(*TensorAttr)(nil),      // 27: distattr.v1.TensorAttr
-	(*OpAttr)(nil),          // 28: distattr.v1.OpAttr
-	(*Spec)(nil),            // 29: distattr.v1.Spec
+	(*Summary)(nil),           // 0: distattr.v1.Summary
+	(*CollectiveTotal)(nil),   // 1: distattr.v1.CollectiveTotal
+	(*Stage)(nil),             // 2: distattr.v1.Stage
+	(*Buffer)(nil),            // 3: distattr.v1.Buffer
+	(*Range)(nil),             // 4: distattr.v1.Range
+	(*DimRanges)(nil),         // 5: distattr.v1.DimRanges
+	(*Shard)(nil),             // 6: distattr.v1.Shard
+	(*Shards)(nil),            // 7: distattr.v1.Shards
+	(*TensorView)(nil),        // 8: distattr.v1.TensorView
+	(*Stored)(nil),            // 9: distattr.v1.Stored
+	(*RankView)(nil),          // 10: distattr.v1.RankView
+	(*Report)(nil),            // 11: distattr.v1.Report
+	(*TensorInfo)(nil),        // 12: distattr.v1.TensorInfo
+	(*OpInfo)(nil),            // 13: distattr.v1.OpInfo
+	(*OpReshard)(nil),         // 14: distattr.v1.OpReshard
+	(*Reshard)(nil),           // 15: distattr.v1.Reshard
+	(*Step)(nil),              // 16: distattr.v1.Step
+	(*Transfer)(nil),          // 17: distattr.v1.Transfer
+	(*TensorTransfers)(nil),   // 18: distattr.v1.TensorTransfers
+	(*Collective)(nil),        // 19: distattr.v1.Collective
+	(*Explanation)(nil),       // 20: distattr.v1.Explanation
+	(*Chain)(nil),             // 21: distattr.v1.Chain
+	(*Link)(nil),              // 22: distattr.v1.Link
+	(*Candidate)(nil),         // 23: distattr.v1.Candidate
+	(*Sweep)(nil),             // 24: distattr.v1.Sweep
+	(*Diff)(nil),              // 25: distattr.v1.Diff
+	(*TensorChange)(nil),      // 26: distattr.v1.TensorChange
+	(*ShardingTable)(nil),     // 27: distattr.v1.ShardingTable
+	(*Collectives)(nil),       // 28: distattr.v1.Collectives
+	(*ShardingTable_Row)(nil), // 29: distattr.v1.ShardingTable.Row
+	(*TensorAttr)(nil),        // 30: distattr.v1.TensorAttr
+	(*OpAttr)(nil),            // 31: distattr.v1.OpAttr
+	(*Spec)(nil),              // 32: distattr.v1.Spec
 }
 var file_distattr_v1_plan_proto_depIdxs = []int32{
 	1,  // 0: distattr.v1.Summary.collectives:type_name -> distattr.v1.CollectiveTotal
@@ -2684,8 +2874,8 @@ var file_distattr_v1_plan_proto_depIdxs = []int32{
 	0,  // 9: distattr.v1.Report.summary:type_name -> distattr.v1.Summary
 	8,  // 10: distattr.v1.Report.tensors:type_name -> distattr.v1.TensorView
 	9,  // 11: distattr.v1.TensorInfo.stored:type_name -> distattr.v1.Stored
-	27, // 12: distattr.v1.TensorInfo.attr:type_name -> distattr.v1.TensorAttr
-	28, // 13: distattr.v1.OpInfo.attr:type_name -> distattr.v1.OpAttr
+	30, // 12: distattr.v1.TensorInfo.attr:type_name -> distattr.v1.TensorAttr
+	31, // 13: distattr.v1.OpInfo.attr:type_name -> distattr.v1.OpAttr
 	14, // 14: distattr.v1.OpInfo.reshards:type_name -> distattr.v1.OpReshard
 	15, // 15: distattr.v1.OpReshard.reshard:type_name -> distattr.v1.Reshard
 	16, // 16: distattr.v1.Reshard.steps:type_name -> distattr.v1.Step
@@ -2694,15 +2884,17 @@ var file_distattr_v1_plan_proto_depIdxs = []int32{
 	16, // 19: distattr.v1.Collective.step:type_name -> distattr.v1.Step
 	21, // 20: distattr.v1.Explanation.chains:type_name -> distattr.v1.Chain
 	22, // 21: distattr.v1.Chain.links:type_name -> distattr.v1.Link
-	29, // 22: distattr.v1.Candidate.spec:type_name -> distattr.v1.Spec
+	32, // 22: distattr.v1.Candidate.spec:type_name -> distattr.v1.Spec
 	0,  // 23: distattr.v1.Candidate.summary:type_name -> distattr.v1.Summary
 	23, // 24: distattr.v1.Sweep.candidates:type_name -> distattr.v1.Candidate
 	26, // 25: distattr.v1.Diff.tensors:type_name -> distattr.v1.TensorChange
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	29, // 26: distattr.v1.ShardingTable.tensors:type_name -> distattr.v1.ShardingTable.Row
+	19, // 27: distattr.v1.Collectives.collectives:type_name -> distattr.v1.Collective
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_plan_proto_init() }
@@ -2719,7 +2911,7 @@ func file_distattr_v1_plan_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_plan_proto_rawDesc), len(file_distattr_v1_plan_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   27,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

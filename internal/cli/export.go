@@ -1,0 +1,99 @@
+package cli
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/format"
+	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+var exportFormats = []string{"torch", "jax", "shardy", "paddle", "json", "protobuf", "spec"}
+
+func init() { register(newExportCommand) }
+
+func newExportCommand() *cobra.Command {
+	var kind, output string
+	cmd := &cobra.Command{
+		Use:   "export (MODEL --spec FILE | NAME[@VERSION]) --format FORMAT",
+		Short: "Write a plan in a framework's spelling, or as a program",
+		Long: `Write a plan out. The formats are
+
+  torch, jax, shardy, paddle   a table of the parameters' shardings in that spelling
+  json, protobuf               the program with its attributes, which plan and push read back
+  spec                         the plan file, with the edits made through the API
+
+` + sourceHelp,
+		Example: `  distattrd export model.onnx --spec plan.yaml --format torch
+  distattrd export llama@3 --format protobuf --output llama.pb`,
+		Args: cobra.MaximumNArgs(1),
+	}
+	cmd.Flags().StringVar(&kind, "format", "", "torch, jax, shardy, paddle, json, protobuf or spec")
+	cmd.Flags().StringVarP(&output, "output", "o", "", "the `file` to write, in place of standard output")
+	_ = cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(exportFormats, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
+	require(cmd, "format")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if !slices.Contains(exportFormats, kind) {
+			return usageError("no format %q; use one of %q", kind, exportFormats)
+		}
+		return nil
+	}
+	withPlan(cmd, func(p *plan.Plan, _ []string) error {
+		// Nothing is written until all of it is known to be right.
+		var out bytes.Buffer
+		if err := export(&out, p, kind, wantsJSON(cmd)); err != nil {
+			return err
+		}
+		if output != "" {
+			return os.WriteFile(output, out.Bytes(), 0o666)
+		}
+		_, err := out.WriteTo(cmd.OutOrStdout())
+		return err
+	})
+	return cmd
+}
+
+func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
+	var data []byte
+	switch kind {
+	case "protobuf":
+		if data, err = (proto.MarshalOptions{Deterministic: true}).Marshal(p.Program().Proto()); err == nil {
+			_, err = w.Write(data)
+		}
+		return err
+	case "json":
+		return writeJSON(w, protojson.MarshalOptions{}, p.Program().Proto())
+	case "spec":
+		return writeJSON(w, protojson.MarshalOptions{UseProtoNames: true}, p.Spec())
+	}
+	table := &distattrv1.ShardingTable{Spelling: kind}
+	var rows [][]any
+	for _, t := range p.Tensors() {
+		if t.Role != program.Parameter.String() {
+			continue
+		}
+		row := &distattrv1.ShardingTable_Row{Name: t.Name, Dtype: t.Dtype, Shape: t.Shape, Mesh: t.Mesh}
+		layout, err := p.Layout(t.Name)
+		if err == nil {
+			row.Sharding, err = format.Spell(layout, format.Spelling(kind))
+		}
+		if err != nil {
+			return fmt.Errorf("tensor %q: %w", t.Name, err)
+		}
+		table.Tensors, rows = append(table.Tensors, row), append(rows, []any{t.Name, t.Dtype + shapeText(t.Shape), shorten(t.Mesh, 60), row.Sharding})
+	}
+	if asJSON {
+		return printJSON(w, table)
+	}
+	printTable(w, []string{"tensor", "type", "mesh", "sharding"}, rows)
+	return nil
+}
