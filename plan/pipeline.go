@@ -209,7 +209,7 @@ func (s *staging) anchors() []anchor {
 	var crossing int64
 	for i, next := int32(0), 0; next < len(anchors); i++ {
 		a := &anchors[next]
-		if crossing += change[i]; g.Ops[i].Owner < 0 && (a.cut == 0 || crossing < a.crossing) {
+		if crossing += change[i]; g.Ops[i].Owner < 0 && (a.cut == 0 || crossing <= a.crossing) {
 			a.cut, a.crossing = i, crossing
 		}
 		if i == a.index {

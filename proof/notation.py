@@ -83,7 +83,7 @@ class Sharding:
         return result
 
     def shard(self, whole, rank):
-        return whole[np.ix_(*self.indexes(whole.shape, rank))] if whole.ndim else whole
+        return whole[np.ix_(*self.indexes(whole.shape, rank))] if whole.ndim and self.is_cut else whole
 
     def scatter(self, whole, rng):
         """Each rank's local tensor. The terms of a partial value are random."""
@@ -111,7 +111,7 @@ class Sharding:
                 others[name] -= self.mesh.digit(part, rank)[0] * below
             groups.setdefault(tuple(others.values()), (rank, []))[1].append(tensor)
         for rank, terms in groups.values():
-            want = self.shard(whole, rank) if self.is_cut else whole
+            want = self.shard(whole, rank)
             assert all(term.shape == want.shape for term in terms), f"local shapes {[t.shape for t in terms]}, not {want.shape}"
             if want.dtype.kind in "OUS":
                 assert (terms[0] == want).all()

@@ -88,6 +88,7 @@ func init() {
 		dims := c.fresh(0)
 		samples := drop(dims, []int{1}, false)
 		c.keepWhole(dims[1])
+		c.keepNonEmpty(samples...)
 		c.bind(1, samples...)
 		c.give(1, c.dtype(0), dims...)
 		switch reduction := c.attrText("reduction", "mean"); {
@@ -169,7 +170,7 @@ func onnxAttention(c *call) {
 	}
 	h := c.heads(q[0], q[1], k[1])
 	queries, keys, inner, width := c.factor(q[2]), c.whole(k[2]), c.unit("head", q[3]), c.unit("head", v[3])
-	if c.flag("is_causal") || c.has(6) {
+	if c.keepNonEmpty(queries); c.flag("is_causal") || c.has(6) {
 		c.keepWhole(queries)
 	}
 	layout := func(heads, length, inside dim) []dim {

@@ -98,14 +98,15 @@ func (s *search) remaining(st *state) int64 {
 func (s *search) recv(kind Kind, from, to *state, moved atoms) int64 {
 	in, out := s.bytes(s.local(from)), s.bytes(s.local(to))
 	switch kind {
-	case AllGather:
-		// The rank with the least of each gathered lane lacks the most.
+	case AllGather, AllToAll:
+		// A rank keeps the smaller of its old and new share of each lane. Under
+		// even cuts this is the ring model; under others it bounds the busiest rank.
 		held := s.spare
 		for i := range s.lanes {
-			if n := &s.nodes[from.lanes[i]]; from.lanes[i] == to.lanes[i] {
-				held *= n.most
+			if a, b := &s.nodes[from.lanes[i]], &s.nodes[to.lanes[i]]; a == b {
+				held *= a.most
 			} else {
-				held *= n.least
+				held *= min(a.least, b.least)
 			}
 		}
 		return out - s.bytes(held)
@@ -113,8 +114,6 @@ func (s *search) recv(kind Kind, from, to *state, moved atoms) int64 {
 		return out * (s.size(moved) - 1)
 	case AllReduce:
 		return 2 * share(in, s.size(moved))
-	case AllToAll:
-		return share(max(in, out), s.size(moved))
 	case Permute:
 		return in
 	}

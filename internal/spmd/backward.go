@@ -232,7 +232,7 @@ func (s *pass) solution() *Solution {
 				if l = s.of[s.class[v]]; l.mesh != d.assignment.mesh {
 					l = s.on(l, d.assignment.mesh)
 				}
-				if r := s.rules[i]; r.Impl != "" && d.impl == distattr.Default && l.bytes != s.replicated(l.mesh, l.kind).bytes {
+				if r := s.rules[i]; r.Impl != "" && d.impl == distattr.Default && s.reduced(l) != s.replicated(l.mesh, l.kind) {
 					out.Impls[i] = r.Impl
 				}
 			}

@@ -1,0 +1,148 @@
+package plan_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
+)
+
+const mib = 1 << 20
+
+func buffers(p *plan.Plan) (all []string) {
+	for _, b := range must(p.Buffers(0)) {
+		all = append(all, fmt.Sprintf("%s %s %d-%d", b.Kind, b.Name, b.Start, b.End))
+	}
+	return all
+}
+
+func TestViewsShareAndElementwiseOpsReuse(t *testing.T) {
+	g := newGraph().input("x", 16, 16).ints("flat", 256).op("a = Relu x").op("b = Neg a").op("v = Reshape b flat").op("y = Exp v")
+	expect(t, buffers(complete(t, g.Program, "mesh: x=1")), "[activation x 0-5 activation a 4-15]",
+		buffers(complete(t, g.Program, "{mesh: x=1, reuse_inputs: false}")), "[activation x 0-5 activation a 4-8 activation b 7-14 activation y 13-15]")
+	// Writing over a tensor while reading its transpose would be wrong, and a reshape of a transpose is a copy.
+	g = newGraph().input("x", 16, 16).ints("flat", 256).op("a = Relu x").op("t = Transpose a").op("b = Add a t").op("u = Transpose b").op("y = Reshape u flat")
+	expect(t, buffers(complete(t, g.Program, "mesh: x=1")), "[activation x 0-5 activation a 4-11 activation b 10-17 activation y 16-18]")
+}
+
+func TestGatheredWeightsDoNotLast(t *testing.T) {
+	g := newGraph().input("x", 4, 16).weight("w", 16, 16).op("h = MatMul x w").op("t = Transpose w").op("y = MatMul h t")
+	p := complete(t, g.Program, "{mesh: dp=2, fsdp: [dp], shard: {x: [dp, _], w: [dp, _]}}")
+	expect(t, communication(p), "all_gather w; all_gather t", sharding(p, "t"), "[_, dp]",
+		buffers(p), "[activation x 0-2 copy w 0-2 activation h 1-8 copy t 6-8 activation y 7-9]")
+}
+
+func layers(n int) graph {
+	g := newGraph().input("h0", 8, 512)
+	for i := range n {
+		g.weight(fmt.Sprintf("layers.%d.w", i), 512, 512).op(fmt.Sprintf("m%d = MatMul h%d layers.%d.w", i, i, i)).op(fmt.Sprintf("h%d = Add m%d h%d", i+1, i, i))
+	}
+	return g
+}
+
+func stageParameters(p *plan.Plan) (all []int64) {
+	for _, s := range p.Summary().Stages {
+		all = append(all, s.ParameterBytes/mib)
+	}
+	return all
+}
+
+func TestTheHeaviestStageMustFit(t *testing.T) {
+	const spec = "mesh: pp=4\nmemory: 2.5MiB\npipeline: {axis: pp, split_before: [layers.1.*, layers.3.*, layers.5.*]}\n"
+	p := complete(t, layers(8).Program, spec)
+	s := p.Summary()
+	expect(t, stageParameters(p), "[1 2 2 3]", s.ParameterBytes, 3*mib, s.Fits, "no", s.OverBytes, s.Stages[3].PeakBytes-5*mib/2,
+		communication(p), "send h1; send h3; send h5", must(p.Op("7")).Attr.ProcessMesh.ProcessIds, "[2]")
+	declared := spec + "tensors:\n"
+	for i := range 8 {
+		declared += fmt.Sprintf("  layers.%d.w: float32[512,512]\n", i)
+	}
+	expect(t, stageParameters(complete(t, nil, declared)), "[1 2 2 3]",
+		stageParameters(complete(t, layers(8).Program, "{mesh: pp=4, memory: 2.5MiB, pipeline: pp}")), "[2 2 2 2]")
+	refused(t, layers(8).Program, strings.Replace(spec, "layers.3.*", "layer.3.*", 1), "line 3", `"layer.3.*" matches no parameter`, `"layers.3.w"`)
+	refused(t, layers(8).Program, strings.Replace(spec, "layers.5.*", "layers.2.*", 1), "order of execution")
+	refused(t, layers(8).Program, strings.Replace(spec, "pp=4", "pp=3", 1), "3 stages need 2")
+	refused(t, layers(2).Program, "{mesh: pp=4, pipeline: pp}", "there are 2")
+	refused(t, layers(2).Program, "{mesh: pp=2, pipeline: pp, shard: {h0: [pp, _]}}", "is the pipeline's")
+}
+
+func TestATiedWeightLivesOnEachStageThatUsesIt(t *testing.T) {
+	g := layers(3).op("t = Transpose layers.0.w").op("y = MatMul h3 t")
+	p := complete(t, g.Program, `{mesh: "tp=2,pp=3", pipeline: {axis: pp, split_before: [layers.1.*, layers.2.*]}, shard: {h0: [tp, _]}}`)
+	expect(t, stageParameters(p), "[1 1 2]", must(p.Tensor("layers.0.w")).Mesh, "tp=2,pp=2@0,2-3,5", communication(p), "send h1; send h2")
+}
+
+func TestMicrobatchesInFlight(t *testing.T) {
+	regions := func(microbatches int) (all []int64) {
+		spec := fmt.Sprintf("{mesh: pp=4, pipeline: {axis: pp, microbatches: %d}}", microbatches)
+		for _, s := range complete(t, layers(8).Program, spec).Summary().Stages {
+			all = append(all, s.GraphRegionBytes)
+		}
+		return all
+	}
+	one := regions(1)
+	expect(t, regions(8), []int64{4 * one[0], 3 * one[1], 2 * one[2], one[3]}, regions(2)[0], 2*one[0])
+}
+
+func TestOptimizerState(t *testing.T) {
+	p := complete(t, nil, `
+mesh: dp=2,ep=8
+memory: 80GiB
+tensors: {experts: "bfloat16[8,3,4096,14336]"}
+shard: {experts: [ep, _, _, _]}
+optimizer: {kind: adam, shard: dp}`)
+	s := p.Summary().Stages[0]
+	expect(t, s.ParameterBytes, 336*mib, s.OptimizerBytes, 1008*mib, s.GradientBytes, 336*mib, p.Summary().Fits, "unknown",
+		communication(p), "reduce_scatter experts.grad; all_gather experts")
+	s = complete(t, layers(2).Program, "{mesh: dp=2, optimizer: sgd}").Summary().Stages[0]
+	expect(t, s.OptimizerBytes, 2*mib, s.GradientBytes, 2*mib)
+}
+
+func TestGradientsAreReducedInBuckets(t *testing.T) {
+	const spec = "mesh: dp=4\nmemory: 1GiB\noptimizer: adam\nshard: {h0: [dp, _]}\n"
+	p := complete(t, layers(8).Program, spec+"bucket: 3MiB")
+	total := p.Summary().Collectives[0]
+	expect(t, totals(p), "8 all_reduce", total.Calls, 3, p.Summary().Fits, "unknown", len(p.Summary().NotCounted), 1,
+		complete(t, layers(8).Program, spec+"bucket: 0").Summary().Collectives[0].Calls, 8)
+
+	// A bucket's fields lie as a scope's do.
+	g := newGraph().input("x", 4, 3).weight("a", 3, 3).weight("b", 3, 17).weight("c", 17, 1).op("h = MatMul x a").op("i = MatMul h b").op("y = MatMul i c")
+	fields, _, err := gpu.LayOutFields(0, []int64{17 * 4, 51 * 4, 9 * 4})
+	for i, c := range complete(t, g.Program, "{mesh: dp=2, optimizer: sgd, shard: {x: [dp, _]}}").Collectives() {
+		expect(t, err, nil, c.Bucket, 1, c.BucketOffset, fields[i].Offset)
+	}
+}
+
+func TestCollectivesThatCannotWaitAreNotFused(t *testing.T) {
+	g := newGraph().input("x", 4, 4).op("a = ReduceSum x").op("b = ReduceSumSquare x").op("d = Pow x a").op("c = ReduceSum d").op("e = Pow b c")
+	var buckets []int32
+	for _, c := range complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}").Collectives() {
+		buckets = append(buckets, c.Bucket)
+	}
+	expect(t, buckets, "[1 1 0]")
+}
+
+func TestTheHeaviestRankIsFound(t *testing.T) {
+	p := complete(t, nil, `{mesh: x=2, reserve: 1KiB, memory: 2KiB, tensors: {a: "int4[9]", b: "int8[10]"}, shard: {a: [x], b: [x(sizes=1+9)]}}`)
+	view := must(p.Rank(0))
+	expect(t, p.Summary().ParameterBytes, 11, p.Summary().PeakBytes, 2048, p.Summary().Fits, "yes", view.Tensors[0].Bytes, 3, view.Tensors[1].Offset, 512)
+}
+
+func TestAsStatedCountsOnlyWhatItCan(t *testing.T) {
+	g := layers(1)
+	g.AddVar("cache", program.State, program.Float32, -1)
+	s := must(must(plan.Prepare(g.Program)).AsStated(t.Context(), &plan.Spec{Mesh: "x=2", Memory: "1GiB"})).Summary()
+	expect(t, s.ParameterBytes, mib, s.Fits, "unknown", len(s.NotCounted), 2)
+}
+
+func TestSweep(t *testing.T) {
+	spec := must(plan.ParseSpec([]byte("mesh: dp=1,tp=1\nmemory: 420KiB\nshard:\n  input_ids: [dp, _]" + tensorParallel)))
+	var got []string
+	for _, c := range must(must(plan.Prepare(tinyLlama())).Sweep(t.Context(), spec, 4)) {
+		got = append(got, fmt.Sprintf("%s %.5s", c.Spec.Mesh, c.Rejected))
+	}
+	expect(t, strings.Join(got, "; "), "dp=2,tp=2 ; dp=4,tp=1 needs; dp=1,tp=4 stric")
+}
