@@ -71,6 +71,9 @@ func (c *Client) Claim(ctx context.Context, name string, ranks []int, ttl time.D
 	return &Claim{c, req}, nil
 }
 
+// ID returns the name by which the server's status knows the agent.
+func (c *Claim) ID() string { return c.request.Agent }
+
 // Report records r and renews the claim. Call it on every change, and at least
 // every third of the ttl. If the claim has expired, during an outage perhaps,
 // Report makes it again; ErrClaimed then means that another agent came first.

@@ -37,8 +37,8 @@ type differ struct {
 
 // Diff says what changes from one plan to another, how many bytes must move
 // between ranks, and how much memory a rank needs while it holds both.
-// Persistent tensors match by name, or through the sources of to. They travel
-// in the dtype of from.
+// Persistent tensors match by name, or through the sources of to. One that is
+// cast travels in the narrower dtype, unless it has yet to be reduced.
 func Diff(ctx context.Context, from, to *Plan) (*distattrv1.Diff, error) {
 	m, err := newMapper(ctx, from, to)
 	if err != nil {
@@ -163,7 +163,10 @@ func (d *differ) count(v int32, a *assembly, change *distattrv1.TensorChange) er
 			if err != nil {
 				return err
 			}
-			mv = &move{mover: mover, bytes: d.from.placeOf(part.v).dtype.Bytes}
+			before, after := d.from.placeOf(part.v), d.to.placeOf(v)
+			if mv = (&move{mover: mover, bytes: before.dtype.Bytes}); after.dtype.Bits() < before.dtype.Bits() && len(before.sharding.Partial) == 0 {
+				mv.bytes = after.dtype.Bytes
+			}
 			mover.Missing(func(_ int, elements int64) { mv.total = min(mv.total+mv.bytes(elements), maxRegion) })
 			d.moves[key] = mv
 		}

@@ -146,7 +146,7 @@ func TestSourcesRefused(t *testing.T) {
 }
 
 func TestOnlyParametersNeedASource(t *testing.T) {
-	to := statedPlan(t, nil, `{mesh: y=2, tensors: {cache: "f32[4]", b: "buffer f32[2,3]", p: "parameter f32[4]"}, sources: {p: ignore}}`)
+	to := statedPlan(t, nil, `{mesh: y=2, tensors: {cache: "state f32[4]", b: "buffer f32[2,3]", p: "parameter f32[4]"}, sources: {p: ignore}}`)
 	lists, err := to.TransfersFrom(t.Context(), statedPlan(t, nil, sourcePlan), 0)
 	if err != nil || len(lists) != 1 || lists[0].Tensor != "b" {
 		t.Errorf("got %v, %v; want only b", lists, err)
@@ -189,10 +189,10 @@ func TestDiff(t *testing.T) {
 		got = append(got, fmt.Sprint(c.Name, " ", c.Kind, " ", c.MovedBytes))
 	}
 	// Of qk, rank 0 lacks rows 4 and 5 of q, and rank 1 rows 0 and 1 of k.
-	if want := []string{"turned resharded 128", "qk mapped 128", "new added 0", "grown replaced 0", "gone removed 0"}; !slices.Equal(got, want) {
+	if want := []string{"turned resharded 128", "qk mapped 64", "new added 0", "grown replaced 0", "gone removed 0"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
-	if diff.Unchanged != 1 || diff.MovedBytes != 256 || diff.RecvBytes != 128 || diff.ChangeoverBytes != 11*512 ||
+	if diff.Unchanged != 1 || diff.MovedBytes != 192 || diff.RecvBytes != 96 || diff.ChangeoverBytes != 11*512 ||
 		!strings.Contains(diff.Notes[len(diff.Notes)-1], "do not fit in 4 KiB") {
 		t.Errorf("got %v", diff)
 	}

@@ -1,0 +1,163 @@
+package agent_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/distattr/distattrd/client"
+	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/gpu/cuda"
+	"github.com/distattr/distattrd/gpu/gputest"
+	"github.com/distattr/distattrd/gpu/host"
+	"github.com/distattr/distattrd/internal/agent"
+	"github.com/distattr/distattrd/internal/weights/weightstest"
+	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/server"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// A node is a server, a checkpoint of the tensors a and b, and the settings of an agent for them.
+type node struct {
+	*testing.T
+	agent.Config
+	ctx        context.Context
+	stopServer func()
+	standIn    *gputest.StandIn
+	events     chan client.Report
+}
+
+func newNode(t *testing.T, device string) *node {
+	if runtime.GOOS != "linux" {
+		t.Skip("agents need Linux")
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	t.Cleanup(cancel)
+	dir := t.TempDir()
+	s := must(server.Start(ctx, server.Config{Listen: "127.0.0.1:0", DataDir: filepath.Join(dir, "data")}))
+	n := &node{T: t, ctx: ctx, events: make(chan client.Report, 1000), stopServer: sync.OnceFunc(func() { must(0, s.Shutdown(context.Background())) })}
+	t.Cleanup(n.stopServer)
+	n.Config = agent.Config{Client: must(client.New(s.URL(), client.Options{})), Name: "m", Ranks: []int{0, 1}, Device: device,
+		Weights: filepath.Join(dir, "w.safetensors"), SocketDir: filepath.Join(dir, strings.Repeat("long", 30)),
+		Log: slog.New(slog.DiscardHandler), Events: func(r client.Report) { n.events <- r }}
+	t.Cleanup(n.Client.Close)
+	if device == "cuda" {
+		n.standIn = gputest.NewStandIn(t, gputest.Options{Devices: 2})
+		n.Driver = n.standIn.Path
+	}
+	n.save(0)
+	return n
+}
+
+func eachDevice(t *testing.T, test func(n *node)) {
+	for _, device := range []string{"host", "cuda"} {
+		t.Run(device, func(t *testing.T) { test(newNode(t, device)) })
+	}
+}
+
+// save writes a checkpoint in which a counts from first, and b from first+10.
+func (n *node) save(first int64) {
+	weightstest.Write(n.T, n.Weights, weightstest.Counting("a", first, 2, 2), weightstest.Counting("b", first+10, 2, 2))
+}
+
+// push stores a version with a cut by rows, b as given, and a cache of so many bytes.
+func (n *node) push(b string, cache int) {
+	spec := must(plan.ParseSpec(fmt.Appendf(nil, `{mesh: tp=2, shard: {a: [tp, _], b: %s},
+tensors: {cache: "state uint8[%d]", a: "parameter int32[2,2]", b: "parameter int32[2,2]"}}`, b, cache)))
+	must(n.Client.Push(n.ctx, n.Config.Name, client.Any, nil, spec, nil))
+}
+
+// start runs the agent until stop is called, or the test ends.
+func (n *node) start() (stop func()) {
+	ctx, cancel := context.WithCancel(n.ctx)
+	done := make(chan error)
+	go func(c agent.Config) { done <- agent.Run(ctx, c) }(n.Config)
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-done; err != nil {
+			n.Errorf("the agent failed: %v", err)
+		}
+	})
+	n.Cleanup(stop)
+	return stop
+}
+
+// expect waits for the agent to reach a state, whose detail must hold some text.
+func (n *node) expect(version int64, state, detail string) client.Report {
+	n.Helper()
+	for {
+		select {
+		case r := <-n.events:
+			if r.Version != version || r.State == "loading" {
+				continue
+			}
+			if r.State != state || !strings.Contains(r.Detail, detail) {
+				n.Fatalf("got %+v, want %s with %q", r, state, detail)
+			}
+			return r
+		case <-n.ctx.Done():
+			n.Fatalf("version %d never became %s", version, state)
+		}
+	}
+}
+
+// A worker has rank 1 mapped.
+type worker struct {
+	*client.Attachment
+	n       *node
+	manager *gpu.Manager
+	region  *gpu.Region
+	close   func()
+}
+
+func (n *node) attach(opts client.AttachOptions) *worker {
+	opts.SocketDir = n.SocketDir
+	w := &worker{Attachment: must(client.Attach(n.ctx, n.Config.Name, 1, &opts)), n: n}
+	var dev gpu.Device
+	if w.Host {
+		dev = must(host.Open(0, 1))
+	} else if dev = must(must(cuda.Load(n.Driver)).Open(1)); dev.Info().UUID != w.UUID {
+		n.Fatalf("rank 1 is on %s, not on GPU 1", w.UUID)
+	}
+	w.manager = must(gpu.NewManager(dev, nil))
+	w.region = must(w.manager.Import(w.Variables))
+	w.close = sync.OnceFunc(func() { must(0, w.manager.Close()); must(0, dev.Close()); must(0, w.Close()) })
+	n.Cleanup(w.close)
+	return w
+}
+
+func (w *worker) addr(name string) gpu.Ptr {
+	for _, t := range w.View.Tensors {
+		if t.Name == name {
+			return w.region.Addr().Add(t.Offset)
+		}
+	}
+	panic("no tensor " + name)
+}
+
+// has checks the first elements of a tensor.
+func (w *worker) has(name string, values ...int64) {
+	w.n.Helper()
+	want := weightstest.Int32s(values)
+	got := make([]byte, len(want))
+	if must(0, w.manager.Read(got, w.addr(name))); !bytes.Equal(got, want) {
+		w.n.Errorf("version %d: %s starts with %v, want %v", w.Version, name, got, want)
+	}
+}
+
+func (w *worker) set(name string, values ...int64) {
+	must(0, w.manager.Write(w.addr(name), weightstest.Int32s(values)))
+}

@@ -1,0 +1,140 @@
+// Package weights fills ranks' device memory from a safetensors checkpoint.
+//
+// A checkpoint is seen as a plan with one rank, so that loading follows the
+// same transfer lists, and the same sources, as a move between two programs.
+package weights
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+
+	"github.com/distattr/distattrd/internal/safetensors"
+	"github.com/distattr/distattrd/plan"
+)
+
+// A Checkpoint is a set of open files whose headers have been checked. A file
+// that is replaced under its name after Open does not affect it.
+type Checkpoint struct {
+	tensors map[string]safetensors.Tensor
+	files   map[string]*file
+	graph   *plan.Graph
+}
+
+type file struct {
+	*os.File
+	opened os.FileInfo
+}
+
+// Open opens one file, an index or a folder.
+func Open(path string) (_ *Checkpoint, err error) {
+	tensors, err := safetensors.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	c := &Checkpoint{tensors: map[string]safetensors.Tensor{}, files: map[string]*file{}}
+	defer func() {
+		if err != nil {
+			c.Close()
+		}
+	}()
+	headers := map[[2]string]safetensors.Tensor{}
+	for _, t := range tensors {
+		if c.files[t.File] == nil {
+			if err := c.openFile(t.File, headers); err != nil {
+				return nil, err
+			}
+		}
+		h, ok := headers[[2]string{t.File, t.Name}]
+		if !ok || h.DType != t.DType || h.Offset != t.Offset || !slices.Equal(h.Shape, t.Shape) {
+			return nil, fmt.Errorf("%s changed while it was being opened", t.File)
+		}
+		c.tensors[t.Name] = t
+	}
+	if c.graph, err = plan.Prepare(safetensors.Program(tensors)); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return c, nil
+}
+
+// openFile keeps a file open, and reads its header through that descriptor.
+func (c *Checkpoint) openFile(path string, headers map[[2]string]safetensors.Tensor) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	info, err := f.Stat()
+	if c.files[path] = (&file{f, info}); err != nil {
+		return err
+	}
+	tensors, err := safetensors.ReadHeader(f, info.Size())
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	for _, t := range tensors {
+		headers[[2]string{path, t.Name}] = t
+	}
+	return nil
+}
+
+// Close closes the files. It may be called on nil.
+func (c *Checkpoint) Close() {
+	if c != nil {
+		for _, f := range c.files {
+			_ = f.Close() // Nothing was written.
+		}
+	}
+}
+
+// unchanged fails if a file was written to since Open, as by a trainer that saves in place.
+func (c *Checkpoint) unchanged() error {
+	for path, f := range c.files {
+		now, err := f.Stat()
+		if err != nil {
+			return err
+		}
+		if now.Size() != f.opened.Size() || !now.ModTime().Equal(f.opened.ModTime()) {
+			return fmt.Errorf("%s changed while it was being read", path)
+		}
+	}
+	return nil
+}
+
+// Fills returns, for each of the ranks and by tensor name, what it needs from
+// the checkpoint. It refuses a checkpoint that cannot fill p, and reads no weights.
+func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.RankView) ([]map[string]Fill, error) {
+	// The checkpoint's rank must be none of the plan's, or that one would also send.
+	ranks, spare := p.Ranks(), 0
+	for spare < len(ranks) && ranks[spare] == spare {
+		spare++
+	}
+	source, err := c.graph.AsStated(ctx, &plan.Spec{Mesh: "file=1", ProcessIds: strconv.Itoa(spare)})
+	if err != nil {
+		return nil, err
+	}
+	fills := make([]map[string]Fill, len(views))
+	for i, view := range views {
+		lists, err := p.TransfersFrom(ctx, source, int(view.Rank))
+		if err != nil {
+			return nil, err
+		}
+		byName := make(map[string]int, len(view.Tensors))
+		for k, t := range view.Tensors {
+			byName[t.Name] = k
+		}
+		fills[i] = map[string]Fill{}
+		for _, list := range lists {
+			if len(list.Transfers) == 0 {
+				continue
+			}
+			part, err := newPart(c.tensors[list.Source], view.Tensors[byName[list.Tensor]], list)
+			if err != nil {
+				return nil, fmt.Errorf("tensor %q: %w", list.Tensor, err)
+			}
+			fills[i][list.Tensor] = append(fills[i][list.Tensor], part)
+		}
+	}
+	return fills, nil
+}
