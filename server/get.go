@@ -122,6 +122,14 @@ func (s *service) GetAttrs(ctx context.Context, req *pb.GetAttrsRequest) (*pb.Ge
 	if err != nil {
 		return nil, err
 	}
+	if len(req.Tensors) != 1 || len(req.Ops) != 0 || !speaksBinary(ctx) {
+		return attrsOf(v, req)
+	}
+	res := &pb.GetAttrsResponse{}
+	return res, s.encodeOnce(ctx, res, answerKey{commit: v.Commit, tensor: req.Tensors[0]}, func() (proto.Message, error) { return attrsOf(v, req) })
+}
+
+func attrsOf(v *version, req *pb.GetAttrsRequest) (*pb.GetAttrsResponse, error) {
 	res := &pb.GetAttrsResponse{Version: v.Version}
 	for _, name := range req.Tensors {
 		info, err := v.plan.Tensor(name)
@@ -146,5 +154,13 @@ func (s *service) GetRank(ctx context.Context, req *pb.GetRankRequest) (*pb.GetR
 		return nil, err
 	}
 	view, err := v.plan.Rank(int(req.Rank))
-	return &pb.GetRankResponse{Version: v.Version, View: view}, refused(err)
+	if err != nil || !speaksBinary(ctx) {
+		return &pb.GetRankResponse{Version: v.Version, View: view}, refused(err)
+	}
+	res := &pb.GetRankResponse{Version: v.Version, View: &pb.RankView{
+		Rank: view.Rank, Stage: view.Stage, VariableRegionBytes: view.VariableRegionBytes, GraphRegionBytes: view.GraphRegionBytes,
+	}}
+	return res, s.encodeOnce(ctx, res.View, answerKey{commit: v.Commit, shards: shardsDigest(view)}, func() (proto.Message, error) {
+		return &pb.RankView{Tensors: view.Tensors}, nil
+	})
 }

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/plan"
@@ -105,6 +106,21 @@ func (s *service) prepare(ctx context.Context, msg *pb.Program, packed []byte) (
 	})
 }
 
+// prepareFile readies the program in a model file.
+func (s *service) prepareFile(ctx context.Context, data []byte) (*plan.Graph, error) {
+	return onCore(ctx, s.cores, func() (*plan.Graph, error) {
+		p, err := format.Read(data)
+		if err != nil {
+			return nil, refused(fmt.Errorf("model_file: %w", err))
+		}
+		if err := checkCounts(countProgram(p)); err != nil {
+			return nil, err
+		}
+		g, err := plan.Prepare(p)
+		return g, refused(err)
+	})
+}
+
 func specOf(req *pb.PutProgramRequest) (*plan.Spec, error) {
 	switch {
 	case req.PlanFile == "":
@@ -122,6 +138,10 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 		return nil, err
 	}
 	given := req.Program != nil || packed != nil
+	if given && len(req.ModelFile) > 0 {
+		return nil, invalidf("give either a program or model_file, not both")
+	}
+	given = given || len(req.ModelFile) > 0
 	if !given && spec == nil {
 		return nil, invalidf("there is nothing to store: give a program, a plan file (spec or plan_file), or both")
 	}
@@ -144,7 +164,12 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 			}
 			g = base.plan.Graph()
 		} else if !given || g == nil {
-			if g, err = s.prepare(ctx, req.Program, packed); err != nil {
+			if len(req.ModelFile) > 0 {
+				g, err = s.prepareFile(ctx, req.ModelFile)
+			} else {
+				g, err = s.prepare(ctx, req.Program, packed)
+			}
+			if err != nil {
 				return nil, err
 			}
 		}

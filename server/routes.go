@@ -25,6 +25,7 @@ type service struct {
 	access   *access
 	store    *store.Store
 	versions *versions
+	answers  *cache[answerKey, []byte]
 	metrics  *metrics
 
 	cores              chan struct{}

@@ -115,6 +115,7 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 	svc := &service{
 		log:      c.Log,
 		access:   access,
+		answers:  newCache[answerKey, []byte](answerCacheBytes),
 		cores:    make(chan struct{}, runtime.GOMAXPROCS(0)),
 		planning: gate{what: "calls that plan at once (--max-planning)", limit: int64(cmp.Or(c.MaxPlanning, 64))},
 		watchers: gate{what: "watchers (--max-watchers)", limit: int64(cmp.Or(c.MaxWatchers, 100_000))},
