@@ -87,6 +87,12 @@ int cuCtxSetCurrent(device *ctx) {
 	return OK;
 }
 
+int cuCtxGetCurrent(device **ctx) {
+	ENTER;
+	*ctx = context;
+	return OK;
+}
+
 int cuCtxSynchronize(void) {
 	ENTER;
 	REQUIRE_CONTEXT;

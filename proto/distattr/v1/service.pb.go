@@ -45,7 +45,9 @@ type PutProgramRequest struct {
 	// `failed_precondition`, with a Report as its detail.
 	Force bool `protobuf:"varint,11,opt,name=force,proto3" json:"force,omitempty"`
 	// Allows dropping the edits that the latest version has.
-	Replace       bool `protobuf:"varint,12,opt,name=replace,proto3" json:"replace,omitempty"`
+	Replace bool `protobuf:"varint,12,opt,name=replace,proto3" json:"replace,omitempty"`
+	// In place of program: the contents of a model file, which may be gzipped.
+	ModelFile     []byte `protobuf:"bytes,13,opt,name=model_file,json=modelFile,proto3" json:"model_file,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -162,6 +164,13 @@ func (x *PutProgramRequest) GetReplace() bool {
 		return x.Replace
 	}
 	return false
+}
+
+func (x *PutProgramRequest) GetModelFile() []byte {
+	if x != nil {
+		return x.ModelFile
+	}
+	return nil
 }
 
 type PutProgramResponse struct {
@@ -3596,7 +3605,7 @@ var File_distattr_v1_service_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_service_proto_rawDesc = "" +
 	"\n" +
-	"\x19distattr/v1/service.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x17distattr/v1/store.proto\"\x87\x03\n" +
+	"\x19distattr/v1/service.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x17distattr/v1/store.proto\"\xa6\x03\n" +
 	"\x11PutProgramRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\aprogram\x18\x02 \x01(\v2\x14.distattr.v1.ProgramR\aprogram\x12%\n" +
@@ -3612,7 +3621,9 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\binactive\x18\n" +
 	" \x01(\bR\binactive\x12\x14\n" +
 	"\x05force\x18\v \x01(\bR\x05force\x12\x18\n" +
-	"\areplace\x18\f \x01(\bR\areplaceB\r\n" +
+	"\areplace\x18\f \x01(\bR\areplace\x12\x1d\n" +
+	"\n" +
+	"model_file\x18\r \x01(\fR\tmodelFileB\r\n" +
 	"\v_if_version\"z\n" +
 	"\x12PutProgramResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +

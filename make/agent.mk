@@ -1,0 +1,9 @@
+.PHONY: bench-load bench-transfers
+
+# Writes a checkpoint of over 2 GB to a temporary folder, and needs about 8 GB of memory.
+bench-load: build peers
+	$(PYTHON_ENV) $(PYTHON) bench/load.py
+
+# Needs DISTATTR_CORPUS.
+bench-transfers:
+	go test -run '^$$' -bench TransfersFrom ./plan

@@ -1,0 +1,36 @@
+"""Client for distattrd.
+
+`Client` calls the service, and `attach` maps a rank's weights from the agent on
+this machine. `publish`, `apply` and `reshard` work on PyTorch's DTensors.
+PyTorch is imported only when one of its tensors is needed.
+"""
+
+from ._apply import apply
+from ._attach import Attachment, attach
+from ._client import ACTIVE, LATEST, Client
+from ._errors import AttachError, Conflict, Error, InvalidArgument, LayoutError, NotFound, Unavailable
+from ._publish import publish
+from ._reshard import reshard
+from ._views import Head, RankView, Ref, TensorView
+
+__all__ = [
+    "ACTIVE",
+    "LATEST",
+    "AttachError",
+    "Attachment",
+    "Client",
+    "Conflict",
+    "Error",
+    "Head",
+    "InvalidArgument",
+    "LayoutError",
+    "NotFound",
+    "RankView",
+    "Ref",
+    "TensorView",
+    "Unavailable",
+    "apply",
+    "attach",
+    "publish",
+    "reshard",
+]
