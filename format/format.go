@@ -1,21 +1,32 @@
-// Package format reads programs from the files that frameworks write. It tells
-// formats apart by content, and any of them may be gzipped. Weights are never
-// loaded.
+// Package format reads programs from the files that frameworks write, and
+// spells shardings as they do.
+//
+// It reads ONNX, torch.export (a .pt2 archive or its graph JSON), Paddle
+// (ProgramDesc or PIR JSON), safetensors, and the Program message as protobuf
+// or JSON. Formats are told apart by content, and all but archives may be
+// gzipped. Weights are never loaded, and nothing is unpickled.
 package format
 
 import (
 	"bufio"
 	"bytes"
+	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 
 	"github.com/klauspost/compress/gzip"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/format/internal/onnx"
+	"github.com/distattr/distattrd/format/internal/paddle"
+	"github.com/distattr/distattrd/format/internal/torch"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/program"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // ReadFile reads and verifies the program in a file, or in a folder of safetensors.
@@ -30,8 +41,14 @@ func ReadFile(path string) (*program.Program, error) {
 		return nil, err
 	}
 	var p *program.Program
-	if !info.IsDir() {
+	switch {
+	case info.Mode().IsRegular():
 		p, err = read(f, info.Size())
+	case !info.IsDir():
+		var data []byte
+		if data, err = readAll(f, maxBudget); err == nil {
+			p, err = Read(data)
+		}
 	}
 	if info.IsDir() || errors.Is(err, errIndex) {
 		tensors, err := safetensors.Open(path)
@@ -52,47 +69,130 @@ func Read(data []byte) (*program.Program, error) {
 	return read(bytes.NewReader(data), int64(len(data)))
 }
 
+// maxBudget bounds the memory that reading any file may take.
+const maxBudget = 4 << 30
+
 var errIndex = errors.New("a safetensors index can be read only beside the files that it names")
 
-func read(file io.Reader, size int64) (*program.Program, error) {
-	// Real graphs take up to 40 times their gzipped size in memory.
-	budget := min(64<<20+200*size, 4<<30)
-	in := bufio.NewReader(file)
-	if head, _ := in.Peek(2); string(head) == "\x1f\x8b" {
-		unzipped, err := gzip.NewReader(in)
-		if err != nil {
-			return nil, fmt.Errorf("gzip: %w", err)
-		}
-		in, size = bufio.NewReader(unzipped), -1
-	}
-	p, err := sniff(in, size, budget)
-	if err == nil {
-		err = p.Verify()
+func read(file io.ReaderAt, size int64) (*program.Program, error) {
+	// Real graphs take up to 60 times their gzipped size in memory.
+	budget := min(64<<20+200*size, maxBudget)
+	in := bufio.NewReader(io.NewSectionReader(file, 0, size))
+	var unpacked io.ReadCloser
+	var err error
+	if head, _ := in.Peek(4); bytes.HasPrefix(head, []byte("\x1f\x8b\x08")) {
+		unpacked, err = gzip.NewReader(in)
+	} else if string(head) == "PK\x03\x04" {
+		unpacked, err = torch.OpenArchive(file, size)
 	}
 	if err != nil {
 		return nil, err
 	}
+	if unpacked != nil {
+		defer unpacked.Close()
+		in, size = bufio.NewReader(unpacked), -1
+	}
+	name, p, err := sniff(in, size, budget)
+	if err == nil {
+		err = p.Verify()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s%w", name, err)
+	}
 	return p, nil
 }
 
-func sniff(in *bufio.Reader, size, budget int64) (*program.Program, error) {
+// sniff reads a program, and returns what it took the format for, as the start of a message.
+func sniff(in *bufio.Reader, size, budget int64) (name string, p *program.Program, err error) {
 	head, _ := in.Peek(4096)
+	// A ProgramDesc and a Program both start with a message in field 1: a block,
+	// whose first field is a number, or a mesh, whose first field is text.
+	var inner byte
+	if _, n := binary.Uvarint(head[min(1, len(head)):]); n > 0 && n+1 < len(head) {
+		inner = head[n+1]
+	}
 	switch {
 	case len(head) == 0:
-		return nil, errors.New("the file is empty")
+		return "", nil, errors.New("the file is empty")
 	case safetensors.Is(head):
 		tensors, err := safetensors.ReadHeader(in, size)
-		return safetensors.Program(tensors), err
+		return "safetensors: ", safetensors.Program(tensors), err
 	case head[0] == 0x08:
-		p, err := onnx.Read(in, budget)
+		p, err = onnx.Read(in, budget)
+		return "ONNX: ", p, err
+	case head[0] == 0x0a && inner == 0x08:
+		p, err = paddle.ReadDesc(in, budget)
+		return "Paddle ProgramDesc: ", p, err
+	case isJSON(head):
+		data, err := readAll(in, budget)
 		if err != nil {
-			return nil, fmt.Errorf("ONNX: %w", err)
+			return "", nil, err
 		}
-		return p, nil
-	case bytes.Contains(head, []byte(`"weight_map"`)):
-		return nil, errIndex
+		return readJSON(bytes.TrimPrefix(data, []byte("\ufeff")))
+	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
+		data, err := readAll(in, budget)
+		if err == nil {
+			p, err = readProgram(data, proto.Unmarshal)
+		}
+		return "Program message: ", p, err
 	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
-		return nil, errors.New("it is a Git LFS pointer, not the model; run git lfs pull")
+		return "", nil, errors.New("it is a Git LFS pointer, not the model; run git lfs pull")
 	}
-	return nil, fmt.Errorf("it starts with %q, which is no known format; use ONNX or safetensors", head[:min(len(head), 12)])
+	return "", nil, fmt.Errorf("it starts with %q, which is no known format; use ONNX, torch.export, Paddle, safetensors or an exported program", head[:min(len(head), 12)])
+}
+
+func isJSON(head []byte) bool {
+	const space = "\ufeff \t\r\n"
+	rest, opens := bytes.CutPrefix(bytes.TrimLeft(head, space), []byte("{"))
+	rest = bytes.TrimLeft(rest, space)
+	return opens && (len(rest) == 0 || rest[0] == '"' || rest[0] == '}')
+}
+
+// readAll reads a format that is parsed in memory, which takes several times its size.
+func readAll(in io.Reader, budget int64) ([]byte, error) {
+	limit := budget / 4
+	data, err := io.ReadAll(io.LimitReader(in, limit+1))
+	if errors.Is(err, io.ErrUnexpectedEOF) {
+		return nil, errors.New("the file is truncated")
+	}
+	if int64(len(data)) > limit {
+		return nil, fmt.Errorf("it expands past %d MiB, the limit for a file of its size; if it is real, uncompress it first", limit>>20)
+	}
+	return data, err
+}
+
+// readJSON goes by the first key that belongs to just one format.
+func readJSON(data []byte) (name string, p *program.Program, err error) {
+	dec := json.NewDecoder(bytes.NewReader(data))
+	for _, err = dec.Token(); err == nil && dec.More(); {
+		var key json.Token
+		switch key, err = dec.Token(); key {
+		case "graph_module", "schema_version":
+			p, err = torch.Read(data)
+			return "torch.export: ", p, err
+		case "base_code", "program":
+			p, err = paddle.ReadPIR(data)
+			return "Paddle PIR: ", p, err
+		case "weight_map":
+			return "", nil, errIndex
+		case "meshes", "vars":
+			p, err = readProgram(data, protojson.Unmarshal)
+			return "Program message: ", p, err
+		}
+		if err == nil {
+			err = dec.Decode(new(json.RawMessage))
+		}
+	}
+	if err != nil {
+		return "", nil, fmt.Errorf("its JSON is truncated or malformed: %w", err)
+	}
+	return "", nil, errors.New("it is JSON, but has none of the keys graph_module (torch.export), base_code (Paddle PIR), weight_map (safetensors) and vars (an exported program)")
+}
+
+func readProgram(data []byte, unmarshal func([]byte, proto.Message) error) (*program.Program, error) {
+	msg := &distattrv1.Program{}
+	if err := unmarshal(data, msg); err != nil {
+		return nil, err
+	}
+	return program.FromProto(msg)
 }

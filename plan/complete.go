@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/spmd"
 )
 
@@ -127,6 +128,9 @@ func (d *draft) complete() (err error) {
 		return err
 	}
 	d.warnOfMissingRules()
+	if slices.Contains(d.frozen.ImplTypes, rule.GlobalStats) {
+		d.warn("ops with impl_type %s exchange statistics themselves; those bytes are not among the collectives", rule.GlobalStats)
+	}
 	return d.report(d.solution.Findings)
 }
 

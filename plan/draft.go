@@ -101,6 +101,16 @@ func (d *draft) addExtra(name, role string, originalDims []int, kind tensorKind)
 // bind gives each variable its declared type, with the plan file's dims and shapes filled in.
 func (d *draft) bind() error {
 	g := d.graph.flat
+	// An input's whole shape also binds the names of its dims.
+	for _, s := range d.cfg.Shapes {
+		if v, ok := d.graph.find(s.GetName()); ok && len(g.Vars[v].DimNames) == len(s.GetShape()) {
+			for dim, name := range g.Vars[v].DimNames {
+				if _, bound := d.cfg.dims[name]; !bound && name != "" && s.Shape[dim] >= 0 {
+					d.cfg.dims[name] = s.Shape[dim]
+				}
+			}
+		}
+	}
 	sizes := map[string]int64{}
 	for i, v := range g.Vars {
 		kind := tensorKind{v.DType, v.Shape, v.Unranked}

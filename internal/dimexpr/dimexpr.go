@@ -139,7 +139,7 @@ func apply(op string, a, b *big.Rat) *big.Rat {
 	}
 	quotient := new(big.Rat).Quo(a, b)
 	switch op {
-	case "/", "inttruediv":
+	case "/", "inttruediv", "rational":
 		return quotient
 	case "<<", "floordiv":
 		return floor(quotient)

@@ -19,6 +19,9 @@ type call struct {
 	opset int
 	// in, out and declared are nil for omitted operands.
 	in, out, declared []*value
+	// Under slots, outer is the call with the op's own order of operands, and order holds each input's place in it.
+	outer *call
+	order []int
 	// looseShapes says that the outputs' declared shapes are not to be trusted.
 	looseShapes bool
 }
@@ -220,7 +223,7 @@ func ruleDims(dims []dim) []rule.Dim {
 func (c *call) bind(k int, dims ...dim) {
 	shape := c.shape(k)
 	if !slices.EqualFunc(dims, shape, func(d dim, size int64) bool { return c.size(d) == size }) {
-		c.fail("input %q has shape %v, but its other operands call for %v", c.op.InputNames()[k], shape, c.shapeOf(dims))
+		c.fail("input %q has shape %v, but its other operands call for %v", c.op.InputNames()[c.inputIndex(k)], shape, c.shapeOf(dims))
 	}
 	c.In[k].Dims = ruleDims(dims)
 }

@@ -213,7 +213,7 @@ func (c *call) perChannel(channel dim, inputs ...int) {
 	for _, k := range inputs {
 		if c.has(k) && c.rank(k) == 1 && c.shape(k)[0] != 1 && c.shape(k)[0] != c.size(channel) {
 			c.keepWhole(channel)
-			c.Flaw = fmt.Sprintf("it cannot run as written: {%d} has %d elements for %d channels", k, c.shape(k)[0], c.size(channel))
+			c.Flaw = fmt.Sprintf("it cannot run as written: {%d} has %d elements for %d channels", c.inputIndex(k), c.shape(k)[0], c.size(channel))
 			continue
 		}
 		c.bindBroadcast(k, channel)
@@ -304,4 +304,43 @@ func (c *call) scatter(x int, dims, only []dim, adds bool) {
 		c.reduceOver(distattr.Sum, only...)
 		c.Addends = append(c.Addends, x)
 	}
+}
+
+// giveGrad gives output k the dims of the input that it is the gradient of.
+func (c *call) giveGrad(k, input int) {
+	if !c.has(input) {
+		return
+	}
+	dims := make([]dim, len(c.In[input].Dims))
+	for i, d := range c.In[input].Dims {
+		dims[i] = d.Factors
+	}
+	c.give(k, c.dtype(input), dims...)
+}
+
+// convolutionGrad gives the gradients of inputs 0 and 1, from that of the result.
+func (c *call) convolutionGrad(v convolution, grad int) {
+	c.bind(grad, v.out...)
+	c.giveGrad(0, 0)
+	c.giveGrad(1, 1)
+	c.sumOverAll()
+}
+
+// batchNorm describes a batch norm of x [N, C, ...], and returns x's dims.
+func (c *call) batchNorm(x int, training bool, perChannel ...int) []dim {
+	dims := c.along(x)
+	c.keepNonEmpty(dims[1])
+	if c.perChannel(dims[1], perChannel...); training {
+		c.exchangesOver(drop(dims, []int{1}, false)...)
+	}
+	return dims
+}
+
+// batchNormGrad has the inputs (x, the result's gradient, ...), and gives the gradients of x, scale and bias.
+func (c *call) batchNormGrad(training bool, perChannel ...int) {
+	dims := c.batchNorm(0, training, perChannel...)
+	c.bind(1, dims...)
+	c.give(1, c.dtype(0), dims[1])
+	c.give(2, c.dtype(0), dims[1])
+	c.sumOverAll()
 }

@@ -118,10 +118,26 @@ func onnxIf(b *body) error {
 	return b.branches(taken)
 }
 
-// loop infers a body that gets inputs first and then its own results, as
-// args. Where a result's shape differs, all are left to their declarations.
-func (b *body) loop(block flat.Block, inputs, args, results []int32) error {
+// loop describes a body whose args are the op's inputs from first on, and then
+// its own results. The last results are the op's first outputs.
+func (b *body) loop(block flat.Block, first int, args, results []int32) error {
 	b.Loops = append(b.Loops, b.index)
+	if err := b.rounds(block, b.In[first:], args, results); err != nil {
+		return err
+	}
+	for k, result := range results {
+		b.yield(k, b.value(args[k]).plain)
+		if b.value(b.In[first+k]).plain != b.value(result).plain {
+			b.keepWhole(args[k], result, b.Out[k])
+		} else if b.tie(b.In[first+k], args[k], result, b.Out[k]) {
+			b.rule.In[first+k].Use = rule.Any
+		}
+	}
+	return nil
+}
+
+// rounds infers a loop's body. Where a result's shape is not its input's, all args are left to their declarations.
+func (b *body) rounds(block flat.Block, inputs, args, results []int32) error {
 	for i, v := range args {
 		b.values[v] = b.value(inputs[i]).plain
 	}
@@ -159,23 +175,10 @@ func onnxLoop(b *body) error {
 			b.values[block.In[i]] = b.intern(&value{Type: t})
 		}
 	}
-	if err := b.loop(block, b.In[2:], block.In[2:], block.Out[1:carried+1]); err != nil {
-		return err
-	}
 	b.keepWhole(block.In[0], block.In[1], block.Out[0])
-	for k, out := range b.Out {
-		result := block.Out[k+1]
-		if k >= carried {
-			b.yield(k, nil)
-			b.keepWhole(result, out)
-			continue
-		}
-		b.yield(k, b.value(block.In[k+2]).plain)
-		if b.value(b.In[k+2]).plain != b.value(result).plain {
-			b.keepWhole(block.In[k+2], result, out)
-		} else if b.tie(b.In[k+2], block.In[k+2], result, out) {
-			b.rule.In[k+2].Use = rule.Any
-		}
+	for k := carried; k < len(b.Out); k++ {
+		b.yield(k, nil)
+		b.keepWhole(block.Out[k+1], b.Out[k])
 	}
-	return nil
+	return b.loop(block, 2, block.In[2:], block.Out[1:carried+1])
 }

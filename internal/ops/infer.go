@@ -77,6 +77,8 @@ func Infer(ctx context.Context, g *flat.Graph, declared []Type, custom map[strin
 	if err := n.block(g.Root); err != nil {
 		return nil, err
 	}
+	n.dropStaleRules()
+	n.guardMutations()
 	n.TypeOf, n.Static = make([]int32, len(g.Vars)), make([]bool, len(g.Vars))
 	index := map[*value]int32{}
 	for v := range g.Vars {
@@ -87,6 +89,52 @@ func Infer(ctx context.Context, g *flat.Graph, declared []Type, custom map[strin
 		n.TypeOf[v], n.Static[v] = index[val.plain], val.nums != nil
 	}
 	return n.Result, nil
+}
+
+// dropStaleRules takes the rule from each op that gave a shape to a variable which, in the end, has none.
+func (n *inferrer) dropStaleRules() {
+	for i := range n.graph.Ops {
+		op := &n.graph.Ops[i]
+		for k, v := range op.Out {
+			if v >= 0 && n.Rules[i].Out[k].Dims != nil && !n.value(v).Known() {
+				n.Rules[i] = n.number(n.newCall(op).Rule)
+				n.Rules[i].Missing = true
+			}
+		}
+	}
+}
+
+// guardMutations looks after ops that write into their first input under a
+// new name. The two names are one value. If that has views, a write to a
+// resharded copy would not reach them, so all of them stay whole.
+func (n *inferrer) guardMutations() {
+	ops := n.graph.Ops
+	if !slices.ContainsFunc(ops, func(op flat.Op) bool { return mutates(op.Type) }) {
+		return
+	}
+	base, viewed, written := map[int32]int32{}, map[int32]bool{}, map[int32]bool{}
+	for i, op := range ops {
+		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || op.Out[0] < 0 || n.Rules[i].View == rule.Copies && !mutates(op.Type) {
+			continue
+		}
+		root, ok := base[op.In[0]]
+		if !ok {
+			root = op.In[0]
+		}
+		for _, v := range append(slices.Clip(op.Out), root) {
+			base[v] = root
+		}
+		if !mutates(op.Type) {
+			viewed[root] = true
+		} else if written[root] = written[root] || viewed[root]; n.value(op.In[0]).plain == n.value(op.Out[0]).plain {
+			n.Ties = append(n.Ties, [2]int32{op.In[0], op.Out[0]})
+		}
+	}
+	for v := range int32(len(n.graph.Vars)) {
+		if root, ok := base[v]; ok && written[root] {
+			n.Whole = append(n.Whole, v)
+		}
+	}
 }
 
 type inferrer struct {
@@ -198,7 +246,9 @@ func (n *inferrer) write(v int32, val *value) error {
 		if old == nil && source.Role != program.Activation {
 			old = n.declared[v]
 		}
-		if old != nil && (old.Known() != val.Known() || !slices.Equal(old.Shape, val.Shape)) {
+		if old != nil && (!old.Known() || !val.Known()) {
+			val = old
+		} else if old != nil && !slices.Equal(old.Shape, val.Shape) {
 			return fmt.Errorf("it writes %q with shape %v, but that has shape %v; a variable keeps one shape", source.Name, val.Shape, old.Shape)
 		}
 	}
@@ -228,9 +278,10 @@ func (n *inferrer) number(r *rule.Rule) *rule.Rule {
 
 func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 	c, b := n.newCall(op), table[op.Type]
-	custom := n.custom[op.Type]
-	if custom != nil {
+	if custom := n.custom[op.Type]; custom != nil {
 		b = custom.build
+	} else if b == nil {
+		b = atenBuilder(op.Type)
 	}
 	var err error = unknown("")
 	if b != nil {

@@ -61,6 +61,10 @@ func (c *call) reshape(target []int64) {
 	left, right := slices.Clone(from), slices.Clone(to)
 	for i, j := 0, 0; i < len(left) && j < len(right); {
 		switch g := digit.GCD(left[i], right[j]); {
+		case from[i] == 1 && to[j] == 1:
+			// A cut of one element leaves the other ranks nothing, on both sides alike.
+			in[i] = c.factor(1)
+			out[j], c.Factors[in[i][0]].Whole, i, j = in[i], false, i+1, j+1
 		case left[i] == 1:
 			i++
 		case right[j] == 1:
@@ -92,21 +96,25 @@ func (c *call) reshape(target []int64) {
 	c.keepElements()
 }
 
-// squeeze drops the given dims of size 1, or all of them for nil.
+// squeeze drops the given dims, which must have size 1, or for nil all that do.
 func (c *call) squeeze(axes []int) {
-	dims := c.fresh(0)
-	all := axes == nil
-	for i, d := range dims {
-		if all && c.size(d) == 1 {
-			axes = append(axes, i)
-		} else if all {
-			// Locally, a dim cut down to one element would go too.
-			c.keepWhole(d)
-		} else if slices.Contains(axes, i) && c.size(d) != 1 {
-			c.fail("it cannot squeeze dim %d of shape %v", i, c.shape(0))
+	for _, a := range axes {
+		if c.shape(0)[a] != 1 {
+			c.fail("it cannot squeeze dim %d of shape %v", a, c.shape(0))
 		}
 	}
-	c.moved(rule.Same, drop(dims, axes, false))
+	if axes == nil {
+		axes = span(0, c.rank(0))
+	}
+	c.squeezeAmong(axes)
+}
+
+// squeezeAmong drops those of the given dims that have size 1.
+func (c *call) squeezeAmong(axes []int) {
+	dims := c.fresh(0)
+	// Cut down to one element, the others would go too.
+	c.keepWhole(pick(dims, axes)...)
+	c.moved(rule.Same, drop(dims, slices.DeleteFunc(axes, func(a int) bool { return c.size(dims[a]) != 1 }), false))
 	c.keepElements()
 }
 
@@ -315,4 +323,27 @@ func (c *call) measure(dtype program.DType, shape []int64, sizes ...int64) {
 	}
 	c.constant(dtype, shape, nums)
 	c.In[0].Use, c.Impl = rule.Any, rule.GlobalShape
+}
+
+// stack joins all the inputs along a new dim.
+func (c *call) stack(at int64) {
+	dims := c.fresh(0)
+	for _, k := range c.present() {
+		c.bind(k, dims...)
+	}
+	axis := c.axis(at, len(dims)+1)
+	c.give(0, c.dtype(0), slices.Insert(dims, axis, c.whole(int64(len(c.present()))))...)
+	c.linear(c.present()...)
+	c.fold(0, c.present(), func(index []int64) num {
+		return c.in[c.present()[index[axis]]].at(slices.Delete(slices.Clone(index), axis, axis+1))
+	})
+}
+
+// unstack gives each output one index of an axis.
+func (c *call) unstack(axis int) {
+	dims := drop(c.fresh(0), []int{axis}, false)
+	for k := range c.out {
+		c.give(k, c.dtype(0), dims...)
+	}
+	c.View = rule.Strided
 }

@@ -53,11 +53,9 @@ func init() {
 	})
 
 	define("BatchNormalization", func(c *call) {
-		dims := c.along(0)
-		channel := dims[min(1, len(dims)-1)]
-		c.perChannel(channel, 1, 2, 3, 4)
+		dims := c.batchNorm(0, false, 1, 2, 3, 4)
 		for k := range c.out[1:] {
-			c.give(k+1, c.dtype(3), channel)
+			c.give(k+1, c.dtype(3), dims[1])
 		}
 		if c.flag("training_mode") || !c.since(7) && !c.flag("is_test") {
 			c.keepWhole(drop(dims, []int{1}, false)...)

@@ -17,6 +17,9 @@ const (
 	Masked = "masked"
 	// GlobalShape uses the sizes of the whole tensor where the op would use its operand's.
 	GlobalShape = "global_shape"
+	// GlobalStats combines the op's statistics (a batch's mean, a softmax's
+	// sum) with the other ranks' inside the op, as a synchronised batch norm does.
+	GlobalStats = "global_stats"
 )
 
 // A Factor is a loop of the op.

@@ -276,7 +276,7 @@ func (c *chooser) evaluate(a *assignment) (*decision, score) {
 		if o.entry != nil && gives != o.entry {
 			s.broken++
 		}
-		s.local += gives.bytes
+		s.local += d.results[k].bytes
 		switch {
 		case o.want.layout != nil:
 			s.price = s.price.plus(c.price(gives, d.results[k]))
