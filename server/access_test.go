@@ -50,7 +50,7 @@ var allowed = map[string]string{
 	"GetHead": "raw", "ListPrograms": "raw", "ListVersions": "raw", "GetProgram": "raw", "DownloadProgram": "raw",
 	"GetPlan": "raw", "DownloadPlan": "raw", "GetAttrs": "raw", "GetRank": "raw", "Evaluate": "raw", "Explain": "raw",
 	"Diff": "raw", "GetTransfers": "raw", "PlanReshard": "raw", "Watch": "raw", "WaitVersion": "raw", "GetStatus": "raw",
-	"Backup": "raw",
+	"Backup": "raw", "ConvertPaddle": "raw",
 
 	"ClaimRanks": "aw", "Report": "aw", "ReleaseRanks": "aw",
 

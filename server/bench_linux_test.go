@@ -76,7 +76,8 @@ func spread(n int, call func(i int)) {
 // answer, and a relay of one etcd watch. It has no interceptor and does not compress.
 type bare struct {
 	rpc.UnimplementedProgramServiceHandler
-	streams sync.Map
+	mu      sync.Mutex
+	streams []chan *pb.WatchResponse
 	attrs   atomic.Pointer[pb.GetAttrsResponse]
 }
 
@@ -90,7 +91,9 @@ func (*bare) ReleaseRanks(context.Context, *pb.ReleaseRanksRequest) (*pb.Release
 
 func (s *bare) Watch(ctx context.Context, _ *pb.WatchRequest, stream rpc.ProgramServiceWatchServerStream) error {
 	events := make(chan *pb.WatchResponse, 16)
-	s.streams.Store(events, nil)
+	s.mu.Lock()
+	s.streams = append(s.streams, events)
+	s.mu.Unlock()
 	for event := (&pb.WatchResponse{}); stream.Send(event) == nil; {
 		select {
 		case event = <-events:
@@ -156,10 +159,11 @@ func BenchmarkWatchers(b *testing.B) {
 		for change := range changes {
 			for _, e := range change.Events {
 				event := &pb.WatchResponse{Kind: string(e.Kv.Value), Version: e.Kv.Version}
-				relay.streams.Range(func(events, _ any) bool {
-					events.(chan *pb.WatchResponse) <- event
-					return true
-				})
+				relay.mu.Lock()
+				for _, events := range relay.streams {
+					events <- event
+				}
+				relay.mu.Unlock()
 			}
 		}
 	}()
@@ -194,7 +198,7 @@ func BenchmarkWatchers(b *testing.B) {
 	}
 	// The writer is at another server, so the version arrives through etcd's watch.
 	writer := dial(b, start(b, config).URL())
-	got := alternate(21,
+	got := alternate(11,
 		fanOut(s.URL(), func() { must(writer.Put(ctx, "m", client.Any, nil, oneTensor("w"), nil)) }),
 		fanOut(relayURL, func() { must(kv.Put(ctx, key, strings.Repeat("x", 42))) })) // About the size of our event.
 	b.ReportMetric(got[0], "ms")

@@ -72,6 +72,7 @@ var policies = map[string]policy{
 	rpc.ProgramServiceDiffProcedure:            {role: Read, plans: true},
 	rpc.ProgramServiceEvaluateProcedure:        {role: Read, plans: true, large: true},
 	rpc.ProgramServicePlanReshardProcedure:     {role: Read},
+	rpc.ProgramServiceConvertPaddleProcedure:   {role: Read},
 	rpc.ProgramServiceWatchProcedure:           {role: Read},
 	rpc.ProgramServiceWaitVersionProcedure:     {role: Read},
 	rpc.ProgramServiceGetStatusProcedure:       {role: Read},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect/v2"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/internal/store"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
@@ -93,18 +94,32 @@ func (s *service) supersede(ctx context.Context, seen *store.Sighting) (*store.S
 	}
 }
 
-// latestEvent announces a state's latest version. All watchers share it.
-func latestEvent(seen *store.Sighting) *pb.WatchResponse {
+// A sharedEvent is made once for all watchers. encoded is the same event as
+// unknown fields, which the binary codec copies out as they are.
+type sharedEvent struct {
+	*pb.WatchResponse
+	encoded *pb.WatchResponse
+}
+
+// latestEvent announces a state's latest version.
+func latestEvent(seen *store.Sighting) sharedEvent {
 	return seen.Memo(func() any {
 		h := seen.Head
 		h.Summary = nil
-		return &pb.WatchResponse{Kind: "committed", Version: h.Latest, Head: headProto(h)}
-	}).(*pb.WatchResponse)
+		event := &pb.WatchResponse{Kind: "committed", Version: h.Latest, Head: headProto(h)}
+		wire, err := proto.Marshal(event)
+		if err != nil {
+			return sharedEvent{event, event} // Sending it reports the error.
+		}
+		encoded := &pb.WatchResponse{}
+		encoded.ProtoReflect().SetUnknown(wire)
+		return sharedEvent{event, encoded}
+	}).(sharedEvent)
 }
 
 // announce tells a watcher, who has heard of every version up to *heard, about
 // a state. Versions are consecutive, so it names those that it slept through.
-func announce(stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, heard *int64, first bool) error {
+func announce(stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, heard *int64, first, binary bool) error {
 	latest := latestEvent(seen)
 	if seen.Latest > *heard {
 		for v := max(*heard+1, seen.First); v < seen.Latest; v++ {
@@ -112,8 +127,10 @@ func announce(stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, 
 				return err
 			}
 		}
-		*heard = seen.Latest
-		return stream.Send(latest)
+		if *heard = seen.Latest; binary {
+			return stream.Send(latest.encoded)
+		}
+		return stream.Send(latest.WatchResponse)
 	}
 	event := &pb.WatchResponse{Head: latest.Head}
 	switch {
@@ -145,8 +162,9 @@ func (s *service) Watch(ctx context.Context, req *pb.WatchRequest, stream rpc.Pr
 		if req.AfterVersion != nil {
 			heard = max(0, *req.AfterVersion)
 		}
+		binary := speaksBinary(ctx)
 		for first := true; err == nil; first = false {
-			if err = announce(stream, seen, &heard, first); err == nil {
+			if err = announce(stream, seen, &heard, first, binary); err == nil {
 				seen, err = s.supersede(ctx, seen)
 			}
 		}
@@ -170,7 +188,7 @@ func (s *service) watchAll(ctx context.Context, stream rpc.ProgramServiceWatchSe
 			if first && seen.Deleted {
 				continue
 			}
-			if err := announce(stream, seen, &version, first); err != nil {
+			if err := announce(stream, seen, &version, first, speaksBinary(ctx)); err != nil {
 				return err
 			}
 			heard[seen.Name] = version

@@ -2727,6 +2727,255 @@ func (x *PlanReshardResponse) GetReshard() *Reshard {
 	return nil
 }
 
+// A mesh or an attribute, in our form or Paddle's.
+type AttrForm struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Our attributes hold their mesh themselves, in process_mesh.
+	//
+	// Types that are valid to be assigned to Form:
+	//
+	//	*AttrForm_Mesh
+	//	*AttrForm_Tensor
+	//	*AttrForm_Op
+	//	*AttrForm_PaddleMesh
+	//	*AttrForm_PaddleTensor
+	//	*AttrForm_PaddleOp
+	Form          isAttrForm_Form `protobuf_oneof:"form"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AttrForm) Reset() {
+	*x = AttrForm{}
+	mi := &file_distattr_v1_service_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AttrForm) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AttrForm) ProtoMessage() {}
+
+func (x *AttrForm) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_service_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AttrForm.ProtoReflect.Descriptor instead.
+func (*AttrForm) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *AttrForm) GetForm() isAttrForm_Form {
+	if x != nil {
+		return x.Form
+	}
+	return nil
+}
+
+func (x *AttrForm) GetMesh() *Mesh {
+	if x != nil {
+		if x, ok := x.Form.(*AttrForm_Mesh); ok {
+			return x.Mesh
+		}
+	}
+	return nil
+}
+
+func (x *AttrForm) GetTensor() *TensorAttr {
+	if x != nil {
+		if x, ok := x.Form.(*AttrForm_Tensor); ok {
+			return x.Tensor
+		}
+	}
+	return nil
+}
+
+func (x *AttrForm) GetOp() *OpAttr {
+	if x != nil {
+		if x, ok := x.Form.(*AttrForm_Op); ok {
+			return x.Op
+		}
+	}
+	return nil
+}
+
+func (x *AttrForm) GetPaddleMesh() []byte {
+	if x != nil {
+		if x, ok := x.Form.(*AttrForm_PaddleMesh); ok {
+			return x.PaddleMesh
+		}
+	}
+	return nil
+}
+
+func (x *AttrForm) GetPaddleTensor() []byte {
+	if x != nil {
+		if x, ok := x.Form.(*AttrForm_PaddleTensor); ok {
+			return x.PaddleTensor
+		}
+	}
+	return nil
+}
+
+func (x *AttrForm) GetPaddleOp() []byte {
+	if x != nil {
+		if x, ok := x.Form.(*AttrForm_PaddleOp); ok {
+			return x.PaddleOp
+		}
+	}
+	return nil
+}
+
+type isAttrForm_Form interface {
+	isAttrForm_Form()
+}
+
+type AttrForm_Mesh struct {
+	Mesh *Mesh `protobuf:"bytes,1,opt,name=mesh,proto3,oneof"`
+}
+
+type AttrForm_Tensor struct {
+	Tensor *TensorAttr `protobuf:"bytes,2,opt,name=tensor,proto3,oneof"`
+}
+
+type AttrForm_Op struct {
+	Op *OpAttr `protobuf:"bytes,3,opt,name=op,proto3,oneof"`
+}
+
+type AttrForm_PaddleMesh struct {
+	// An encoded ProcessMeshProto, TensorDistAttrProto or OperatorDistAttrProto.
+	PaddleMesh []byte `protobuf:"bytes,4,opt,name=paddle_mesh,json=paddleMesh,proto3,oneof"`
+}
+
+type AttrForm_PaddleTensor struct {
+	PaddleTensor []byte `protobuf:"bytes,5,opt,name=paddle_tensor,json=paddleTensor,proto3,oneof"`
+}
+
+type AttrForm_PaddleOp struct {
+	PaddleOp []byte `protobuf:"bytes,6,opt,name=paddle_op,json=paddleOp,proto3,oneof"`
+}
+
+func (*AttrForm_Mesh) isAttrForm_Form() {}
+
+func (*AttrForm_Tensor) isAttrForm_Form() {}
+
+func (*AttrForm_Op) isAttrForm_Form() {}
+
+func (*AttrForm_PaddleMesh) isAttrForm_Form() {}
+
+func (*AttrForm_PaddleTensor) isAttrForm_Form() {}
+
+func (*AttrForm_PaddleOp) isAttrForm_Form() {}
+
+type ConvertPaddleRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	From          *AttrForm              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConvertPaddleRequest) Reset() {
+	*x = ConvertPaddleRequest{}
+	mi := &file_distattr_v1_service_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConvertPaddleRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConvertPaddleRequest) ProtoMessage() {}
+
+func (x *ConvertPaddleRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_service_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConvertPaddleRequest.ProtoReflect.Descriptor instead.
+func (*ConvertPaddleRequest) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *ConvertPaddleRequest) GetFrom() *AttrForm {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+type ConvertPaddleResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The same thing in the other form.
+	To *AttrForm `protobuf:"bytes,1,opt,name=to,proto3" json:"to,omitempty"`
+	// What Paddle's message has no field for. Whatever would put other elements
+	// on the ranks is an error instead.
+	Lost          []string `protobuf:"bytes,2,rep,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConvertPaddleResponse) Reset() {
+	*x = ConvertPaddleResponse{}
+	mi := &file_distattr_v1_service_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConvertPaddleResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConvertPaddleResponse) ProtoMessage() {}
+
+func (x *ConvertPaddleResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_service_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConvertPaddleResponse.ProtoReflect.Descriptor instead.
+func (*ConvertPaddleResponse) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *ConvertPaddleResponse) GetTo() *AttrForm {
+	if x != nil {
+		return x.To
+	}
+	return nil
+}
+
+func (x *ConvertPaddleResponse) GetLost() []string {
+	if x != nil {
+		return x.Lost
+	}
+	return nil
+}
+
 type WatchRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty watches every program; with none, no event comes at once.
@@ -2739,7 +2988,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[43]
+	mi := &file_distattr_v1_service_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2751,7 +3000,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[43]
+	mi := &file_distattr_v1_service_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2764,7 +3013,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{43}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *WatchRequest) GetName() string {
@@ -2797,7 +3046,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[44]
+	mi := &file_distattr_v1_service_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2809,7 +3058,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[44]
+	mi := &file_distattr_v1_service_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2822,7 +3071,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{44}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *WatchResponse) GetKind() string {
@@ -2861,7 +3110,7 @@ type WaitVersionRequest struct {
 
 func (x *WaitVersionRequest) Reset() {
 	*x = WaitVersionRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[45]
+	mi := &file_distattr_v1_service_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2873,7 +3122,7 @@ func (x *WaitVersionRequest) String() string {
 func (*WaitVersionRequest) ProtoMessage() {}
 
 func (x *WaitVersionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[45]
+	mi := &file_distattr_v1_service_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2886,7 +3135,7 @@ func (x *WaitVersionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitVersionRequest.ProtoReflect.Descriptor instead.
 func (*WaitVersionRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{45}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *WaitVersionRequest) GetName() string {
@@ -2929,7 +3178,7 @@ type WaitVersionResponse struct {
 
 func (x *WaitVersionResponse) Reset() {
 	*x = WaitVersionResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[46]
+	mi := &file_distattr_v1_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2941,7 +3190,7 @@ func (x *WaitVersionResponse) String() string {
 func (*WaitVersionResponse) ProtoMessage() {}
 
 func (x *WaitVersionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[46]
+	mi := &file_distattr_v1_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2954,7 +3203,7 @@ func (x *WaitVersionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitVersionResponse.ProtoReflect.Descriptor instead.
 func (*WaitVersionResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{46}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *WaitVersionResponse) GetVersion() int64 {
@@ -2993,7 +3242,7 @@ type ClaimRanksRequest struct {
 
 func (x *ClaimRanksRequest) Reset() {
 	*x = ClaimRanksRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[47]
+	mi := &file_distattr_v1_service_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3005,7 +3254,7 @@ func (x *ClaimRanksRequest) String() string {
 func (*ClaimRanksRequest) ProtoMessage() {}
 
 func (x *ClaimRanksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[47]
+	mi := &file_distattr_v1_service_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3018,7 +3267,7 @@ func (x *ClaimRanksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRanksRequest.ProtoReflect.Descriptor instead.
 func (*ClaimRanksRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{47}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *ClaimRanksRequest) GetName() string {
@@ -3065,7 +3314,7 @@ type ClaimRanksResponse struct {
 
 func (x *ClaimRanksResponse) Reset() {
 	*x = ClaimRanksResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[48]
+	mi := &file_distattr_v1_service_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3077,7 +3326,7 @@ func (x *ClaimRanksResponse) String() string {
 func (*ClaimRanksResponse) ProtoMessage() {}
 
 func (x *ClaimRanksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[48]
+	mi := &file_distattr_v1_service_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3090,7 +3339,7 @@ func (x *ClaimRanksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRanksResponse.ProtoReflect.Descriptor instead.
 func (*ClaimRanksResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{48}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *ClaimRanksResponse) GetTtlSeconds() int32 {
@@ -3111,7 +3360,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[49]
+	mi := &file_distattr_v1_service_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3123,7 +3372,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[49]
+	mi := &file_distattr_v1_service_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3136,7 +3385,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{49}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *ReportRequest) GetName() string {
@@ -3168,7 +3417,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[50]
+	mi := &file_distattr_v1_service_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3180,7 +3429,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[50]
+	mi := &file_distattr_v1_service_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3193,7 +3442,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{50}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{53}
 }
 
 type ReleaseRanksRequest struct {
@@ -3206,7 +3455,7 @@ type ReleaseRanksRequest struct {
 
 func (x *ReleaseRanksRequest) Reset() {
 	*x = ReleaseRanksRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[51]
+	mi := &file_distattr_v1_service_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3218,7 +3467,7 @@ func (x *ReleaseRanksRequest) String() string {
 func (*ReleaseRanksRequest) ProtoMessage() {}
 
 func (x *ReleaseRanksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[51]
+	mi := &file_distattr_v1_service_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3231,7 +3480,7 @@ func (x *ReleaseRanksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRanksRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRanksRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{51}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *ReleaseRanksRequest) GetName() string {
@@ -3256,7 +3505,7 @@ type ReleaseRanksResponse struct {
 
 func (x *ReleaseRanksResponse) Reset() {
 	*x = ReleaseRanksResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[52]
+	mi := &file_distattr_v1_service_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3268,7 +3517,7 @@ func (x *ReleaseRanksResponse) String() string {
 func (*ReleaseRanksResponse) ProtoMessage() {}
 
 func (x *ReleaseRanksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[52]
+	mi := &file_distattr_v1_service_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3281,7 +3530,7 @@ func (x *ReleaseRanksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRanksResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseRanksResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{52}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{55}
 }
 
 type GetStatusRequest struct {
@@ -3294,7 +3543,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[53]
+	mi := &file_distattr_v1_service_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3306,7 +3555,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[53]
+	mi := &file_distattr_v1_service_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3319,7 +3568,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{53}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *GetStatusRequest) GetName() string {
@@ -3353,7 +3602,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[54]
+	mi := &file_distattr_v1_service_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3365,7 +3614,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[54]
+	mi := &file_distattr_v1_service_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3378,7 +3627,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{54}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *GetStatusResponse) GetName() string {
@@ -3431,7 +3680,7 @@ type BackupRequest struct {
 
 func (x *BackupRequest) Reset() {
 	*x = BackupRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[55]
+	mi := &file_distattr_v1_service_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3443,7 +3692,7 @@ func (x *BackupRequest) String() string {
 func (*BackupRequest) ProtoMessage() {}
 
 func (x *BackupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[55]
+	mi := &file_distattr_v1_service_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3456,7 +3705,7 @@ func (x *BackupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupRequest.ProtoReflect.Descriptor instead.
 func (*BackupRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{55}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{58}
 }
 
 type BackupResponse struct {
@@ -3469,7 +3718,7 @@ type BackupResponse struct {
 
 func (x *BackupResponse) Reset() {
 	*x = BackupResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[56]
+	mi := &file_distattr_v1_service_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3481,7 +3730,7 @@ func (x *BackupResponse) String() string {
 func (*BackupResponse) ProtoMessage() {}
 
 func (x *BackupResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[56]
+	mi := &file_distattr_v1_service_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3494,7 +3743,7 @@ func (x *BackupResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupResponse.ProtoReflect.Descriptor instead.
 func (*BackupResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{56}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *BackupResponse) GetData() []byte {
@@ -3514,7 +3763,7 @@ type RestoreRequest struct {
 
 func (x *RestoreRequest) Reset() {
 	*x = RestoreRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[57]
+	mi := &file_distattr_v1_service_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3526,7 +3775,7 @@ func (x *RestoreRequest) String() string {
 func (*RestoreRequest) ProtoMessage() {}
 
 func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[57]
+	mi := &file_distattr_v1_service_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3539,7 +3788,7 @@ func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreRequest.ProtoReflect.Descriptor instead.
 func (*RestoreRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{57}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *RestoreRequest) GetData() []byte {
@@ -3559,7 +3808,7 @@ type RestoreResponse struct {
 
 func (x *RestoreResponse) Reset() {
 	*x = RestoreResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[58]
+	mi := &file_distattr_v1_service_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3571,7 +3820,7 @@ func (x *RestoreResponse) String() string {
 func (*RestoreResponse) ProtoMessage() {}
 
 func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[58]
+	mi := &file_distattr_v1_service_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3584,7 +3833,7 @@ func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreResponse.ProtoReflect.Descriptor instead.
 func (*RestoreResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{58}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *RestoreResponse) GetPrograms() int32 {
@@ -3811,7 +4060,21 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x0emax_peak_bytes\x18\t \x01(\x03R\fmaxPeakBytesB\a\n" +
 	"\x05_rank\"E\n" +
 	"\x13PlanReshardResponse\x12.\n" +
-	"\areshard\x18\x01 \x01(\v2\x14.distattr.v1.ReshardR\areshard\"^\n" +
+	"\areshard\x18\x01 \x01(\v2\x14.distattr.v1.ReshardR\areshard\"\xfe\x01\n" +
+	"\bAttrForm\x12'\n" +
+	"\x04mesh\x18\x01 \x01(\v2\x11.distattr.v1.MeshH\x00R\x04mesh\x121\n" +
+	"\x06tensor\x18\x02 \x01(\v2\x17.distattr.v1.TensorAttrH\x00R\x06tensor\x12%\n" +
+	"\x02op\x18\x03 \x01(\v2\x13.distattr.v1.OpAttrH\x00R\x02op\x12!\n" +
+	"\vpaddle_mesh\x18\x04 \x01(\fH\x00R\n" +
+	"paddleMesh\x12%\n" +
+	"\rpaddle_tensor\x18\x05 \x01(\fH\x00R\fpaddleTensor\x12\x1d\n" +
+	"\tpaddle_op\x18\x06 \x01(\fH\x00R\bpaddleOpB\x06\n" +
+	"\x04form\"A\n" +
+	"\x14ConvertPaddleRequest\x12)\n" +
+	"\x04from\x18\x01 \x01(\v2\x15.distattr.v1.AttrFormR\x04from\"R\n" +
+	"\x15ConvertPaddleResponse\x12%\n" +
+	"\x02to\x18\x01 \x01(\v2\x15.distattr.v1.AttrFormR\x02to\x12\x12\n" +
+	"\x04lost\x18\x02 \x03(\tR\x04lost\"^\n" +
 	"\fWatchRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\rafter_version\x18\x02 \x01(\x03H\x00R\fafterVersion\x88\x01\x01B\x10\n" +
@@ -3866,7 +4129,7 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x04data\x18\x01 \x01(\fR\x04data\"I\n" +
 	"\x0fRestoreResponse\x12\x1a\n" +
 	"\bprograms\x18\x01 \x01(\x05R\bprograms\x12\x1a\n" +
-	"\bversions\x18\x02 \x01(\x05R\bversions2\x87\x12\n" +
+	"\bversions\x18\x02 \x01(\x05R\bversions2\xe4\x12\n" +
 	"\x0eProgramService\x12M\n" +
 	"\n" +
 	"PutProgram\x12\x1e.distattr.v1.PutProgramRequest\x1a\x1f.distattr.v1.PutProgramResponse\x12X\n" +
@@ -3890,7 +4153,8 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\aExplain\x12\x1b.distattr.v1.ExplainRequest\x1a\x1c.distattr.v1.ExplainResponse\"\x03\x90\x02\x01\x12@\n" +
 	"\x04Diff\x12\x18.distattr.v1.DiffRequest\x1a\x19.distattr.v1.DiffResponse\"\x03\x90\x02\x01\x12X\n" +
 	"\fGetTransfers\x12 .distattr.v1.GetTransfersRequest\x1a!.distattr.v1.GetTransfersResponse\"\x03\x90\x02\x01\x12U\n" +
-	"\vPlanReshard\x12\x1f.distattr.v1.PlanReshardRequest\x1a .distattr.v1.PlanReshardResponse\"\x03\x90\x02\x01\x12@\n" +
+	"\vPlanReshard\x12\x1f.distattr.v1.PlanReshardRequest\x1a .distattr.v1.PlanReshardResponse\"\x03\x90\x02\x01\x12[\n" +
+	"\rConvertPaddle\x12!.distattr.v1.ConvertPaddleRequest\x1a\".distattr.v1.ConvertPaddleResponse\"\x03\x90\x02\x01\x12@\n" +
 	"\x05Watch\x12\x19.distattr.v1.WatchRequest\x1a\x1a.distattr.v1.WatchResponse0\x01\x12U\n" +
 	"\vWaitVersion\x12\x1f.distattr.v1.WaitVersionRequest\x1a .distattr.v1.WaitVersionResponse\"\x03\x90\x02\x01\x12M\n" +
 	"\n" +
@@ -3913,7 +4177,7 @@ func file_distattr_v1_service_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_service_proto_rawDescData
 }
 
-var file_distattr_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
+var file_distattr_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 62)
 var file_distattr_v1_service_proto_goTypes = []any{
 	(*PutProgramRequest)(nil),       // 0: distattr.v1.PutProgramRequest
 	(*PutProgramResponse)(nil),      // 1: distattr.v1.PutProgramResponse
@@ -3958,139 +4222,152 @@ var file_distattr_v1_service_proto_goTypes = []any{
 	(*GetTransfersResponse)(nil),    // 40: distattr.v1.GetTransfersResponse
 	(*PlanReshardRequest)(nil),      // 41: distattr.v1.PlanReshardRequest
 	(*PlanReshardResponse)(nil),     // 42: distattr.v1.PlanReshardResponse
-	(*WatchRequest)(nil),            // 43: distattr.v1.WatchRequest
-	(*WatchResponse)(nil),           // 44: distattr.v1.WatchResponse
-	(*WaitVersionRequest)(nil),      // 45: distattr.v1.WaitVersionRequest
-	(*WaitVersionResponse)(nil),     // 46: distattr.v1.WaitVersionResponse
-	(*ClaimRanksRequest)(nil),       // 47: distattr.v1.ClaimRanksRequest
-	(*ClaimRanksResponse)(nil),      // 48: distattr.v1.ClaimRanksResponse
-	(*ReportRequest)(nil),           // 49: distattr.v1.ReportRequest
-	(*ReportResponse)(nil),          // 50: distattr.v1.ReportResponse
-	(*ReleaseRanksRequest)(nil),     // 51: distattr.v1.ReleaseRanksRequest
-	(*ReleaseRanksResponse)(nil),    // 52: distattr.v1.ReleaseRanksResponse
-	(*GetStatusRequest)(nil),        // 53: distattr.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),       // 54: distattr.v1.GetStatusResponse
-	(*BackupRequest)(nil),           // 55: distattr.v1.BackupRequest
-	(*BackupResponse)(nil),          // 56: distattr.v1.BackupResponse
-	(*RestoreRequest)(nil),          // 57: distattr.v1.RestoreRequest
-	(*RestoreResponse)(nil),         // 58: distattr.v1.RestoreResponse
-	(*Program)(nil),                 // 59: distattr.v1.Program
-	(*Spec)(nil),                    // 60: distattr.v1.Spec
-	(*Summary)(nil),                 // 61: distattr.v1.Summary
-	(*Edit)(nil),                    // 62: distattr.v1.Edit
-	(*Head)(nil),                    // 63: distattr.v1.Head
-	(*VersionInfo)(nil),             // 64: distattr.v1.VersionInfo
-	(*TensorInfo)(nil),              // 65: distattr.v1.TensorInfo
-	(*Collective)(nil),              // 66: distattr.v1.Collective
-	(*OpInfo)(nil),                  // 67: distattr.v1.OpInfo
-	(*RankView)(nil),                // 68: distattr.v1.RankView
-	(*Candidate)(nil),               // 69: distattr.v1.Candidate
-	(*Explanation)(nil),             // 70: distattr.v1.Explanation
-	(*Diff)(nil),                    // 71: distattr.v1.Diff
-	(*TensorTransfers)(nil),         // 72: distattr.v1.TensorTransfers
-	(*Reshard)(nil),                 // 73: distattr.v1.Reshard
-	(*AgentReport)(nil),             // 74: distattr.v1.AgentReport
-	(*Agent)(nil),                   // 75: distattr.v1.Agent
+	(*AttrForm)(nil),                // 43: distattr.v1.AttrForm
+	(*ConvertPaddleRequest)(nil),    // 44: distattr.v1.ConvertPaddleRequest
+	(*ConvertPaddleResponse)(nil),   // 45: distattr.v1.ConvertPaddleResponse
+	(*WatchRequest)(nil),            // 46: distattr.v1.WatchRequest
+	(*WatchResponse)(nil),           // 47: distattr.v1.WatchResponse
+	(*WaitVersionRequest)(nil),      // 48: distattr.v1.WaitVersionRequest
+	(*WaitVersionResponse)(nil),     // 49: distattr.v1.WaitVersionResponse
+	(*ClaimRanksRequest)(nil),       // 50: distattr.v1.ClaimRanksRequest
+	(*ClaimRanksResponse)(nil),      // 51: distattr.v1.ClaimRanksResponse
+	(*ReportRequest)(nil),           // 52: distattr.v1.ReportRequest
+	(*ReportResponse)(nil),          // 53: distattr.v1.ReportResponse
+	(*ReleaseRanksRequest)(nil),     // 54: distattr.v1.ReleaseRanksRequest
+	(*ReleaseRanksResponse)(nil),    // 55: distattr.v1.ReleaseRanksResponse
+	(*GetStatusRequest)(nil),        // 56: distattr.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),       // 57: distattr.v1.GetStatusResponse
+	(*BackupRequest)(nil),           // 58: distattr.v1.BackupRequest
+	(*BackupResponse)(nil),          // 59: distattr.v1.BackupResponse
+	(*RestoreRequest)(nil),          // 60: distattr.v1.RestoreRequest
+	(*RestoreResponse)(nil),         // 61: distattr.v1.RestoreResponse
+	(*Program)(nil),                 // 62: distattr.v1.Program
+	(*Spec)(nil),                    // 63: distattr.v1.Spec
+	(*Summary)(nil),                 // 64: distattr.v1.Summary
+	(*Edit)(nil),                    // 65: distattr.v1.Edit
+	(*Head)(nil),                    // 66: distattr.v1.Head
+	(*VersionInfo)(nil),             // 67: distattr.v1.VersionInfo
+	(*TensorInfo)(nil),              // 68: distattr.v1.TensorInfo
+	(*Collective)(nil),              // 69: distattr.v1.Collective
+	(*OpInfo)(nil),                  // 70: distattr.v1.OpInfo
+	(*RankView)(nil),                // 71: distattr.v1.RankView
+	(*Candidate)(nil),               // 72: distattr.v1.Candidate
+	(*Explanation)(nil),             // 73: distattr.v1.Explanation
+	(*Diff)(nil),                    // 74: distattr.v1.Diff
+	(*TensorTransfers)(nil),         // 75: distattr.v1.TensorTransfers
+	(*Reshard)(nil),                 // 76: distattr.v1.Reshard
+	(*Mesh)(nil),                    // 77: distattr.v1.Mesh
+	(*TensorAttr)(nil),              // 78: distattr.v1.TensorAttr
+	(*OpAttr)(nil),                  // 79: distattr.v1.OpAttr
+	(*AgentReport)(nil),             // 80: distattr.v1.AgentReport
+	(*Agent)(nil),                   // 81: distattr.v1.Agent
 }
 var file_distattr_v1_service_proto_depIdxs = []int32{
-	59, // 0: distattr.v1.PutProgramRequest.program:type_name -> distattr.v1.Program
-	60, // 1: distattr.v1.PutProgramRequest.spec:type_name -> distattr.v1.Spec
-	61, // 2: distattr.v1.PutProgramResponse.summary:type_name -> distattr.v1.Summary
+	62, // 0: distattr.v1.PutProgramRequest.program:type_name -> distattr.v1.Program
+	63, // 1: distattr.v1.PutProgramRequest.spec:type_name -> distattr.v1.Spec
+	64, // 2: distattr.v1.PutProgramResponse.summary:type_name -> distattr.v1.Summary
 	0,  // 3: distattr.v1.UploadProgramRequest.request:type_name -> distattr.v1.PutProgramRequest
-	59, // 4: distattr.v1.UploadProgramRequest.part:type_name -> distattr.v1.Program
-	61, // 5: distattr.v1.UploadProgramResponse.summary:type_name -> distattr.v1.Summary
-	62, // 6: distattr.v1.UpdateAttrsRequest.edits:type_name -> distattr.v1.Edit
-	61, // 7: distattr.v1.UpdateAttrsResponse.summary:type_name -> distattr.v1.Summary
-	63, // 8: distattr.v1.GetHeadResponse.head:type_name -> distattr.v1.Head
-	63, // 9: distattr.v1.ListProgramsResponse.programs:type_name -> distattr.v1.Head
-	64, // 10: distattr.v1.ListVersionsResponse.versions:type_name -> distattr.v1.VersionInfo
-	59, // 11: distattr.v1.GetProgramResponse.program:type_name -> distattr.v1.Program
-	59, // 12: distattr.v1.DownloadProgramResponse.part:type_name -> distattr.v1.Program
-	61, // 13: distattr.v1.GetPlanResponse.summary:type_name -> distattr.v1.Summary
-	60, // 14: distattr.v1.GetPlanResponse.spec:type_name -> distattr.v1.Spec
-	65, // 15: distattr.v1.GetPlanResponse.tensors:type_name -> distattr.v1.TensorInfo
-	66, // 16: distattr.v1.GetPlanResponse.collectives:type_name -> distattr.v1.Collective
-	65, // 17: distattr.v1.GetAttrsResponse.tensors:type_name -> distattr.v1.TensorInfo
-	67, // 18: distattr.v1.GetAttrsResponse.ops:type_name -> distattr.v1.OpInfo
-	68, // 19: distattr.v1.GetRankResponse.view:type_name -> distattr.v1.RankView
-	59, // 20: distattr.v1.EvaluateRequest.program:type_name -> distattr.v1.Program
-	60, // 21: distattr.v1.EvaluateRequest.specs:type_name -> distattr.v1.Spec
-	69, // 22: distattr.v1.EvaluateResponse.candidates:type_name -> distattr.v1.Candidate
-	70, // 23: distattr.v1.ExplainResponse.explanation:type_name -> distattr.v1.Explanation
+	62, // 4: distattr.v1.UploadProgramRequest.part:type_name -> distattr.v1.Program
+	64, // 5: distattr.v1.UploadProgramResponse.summary:type_name -> distattr.v1.Summary
+	65, // 6: distattr.v1.UpdateAttrsRequest.edits:type_name -> distattr.v1.Edit
+	64, // 7: distattr.v1.UpdateAttrsResponse.summary:type_name -> distattr.v1.Summary
+	66, // 8: distattr.v1.GetHeadResponse.head:type_name -> distattr.v1.Head
+	66, // 9: distattr.v1.ListProgramsResponse.programs:type_name -> distattr.v1.Head
+	67, // 10: distattr.v1.ListVersionsResponse.versions:type_name -> distattr.v1.VersionInfo
+	62, // 11: distattr.v1.GetProgramResponse.program:type_name -> distattr.v1.Program
+	62, // 12: distattr.v1.DownloadProgramResponse.part:type_name -> distattr.v1.Program
+	64, // 13: distattr.v1.GetPlanResponse.summary:type_name -> distattr.v1.Summary
+	63, // 14: distattr.v1.GetPlanResponse.spec:type_name -> distattr.v1.Spec
+	68, // 15: distattr.v1.GetPlanResponse.tensors:type_name -> distattr.v1.TensorInfo
+	69, // 16: distattr.v1.GetPlanResponse.collectives:type_name -> distattr.v1.Collective
+	68, // 17: distattr.v1.GetAttrsResponse.tensors:type_name -> distattr.v1.TensorInfo
+	70, // 18: distattr.v1.GetAttrsResponse.ops:type_name -> distattr.v1.OpInfo
+	71, // 19: distattr.v1.GetRankResponse.view:type_name -> distattr.v1.RankView
+	62, // 20: distattr.v1.EvaluateRequest.program:type_name -> distattr.v1.Program
+	63, // 21: distattr.v1.EvaluateRequest.specs:type_name -> distattr.v1.Spec
+	72, // 22: distattr.v1.EvaluateResponse.candidates:type_name -> distattr.v1.Candidate
+	73, // 23: distattr.v1.ExplainResponse.explanation:type_name -> distattr.v1.Explanation
 	36, // 24: distattr.v1.DiffRequest.from:type_name -> distattr.v1.VersionRef
 	36, // 25: distattr.v1.DiffRequest.to:type_name -> distattr.v1.VersionRef
-	71, // 26: distattr.v1.DiffResponse.diff:type_name -> distattr.v1.Diff
+	74, // 26: distattr.v1.DiffResponse.diff:type_name -> distattr.v1.Diff
 	36, // 27: distattr.v1.GetTransfersRequest.from:type_name -> distattr.v1.VersionRef
 	36, // 28: distattr.v1.GetTransfersRequest.to:type_name -> distattr.v1.VersionRef
-	72, // 29: distattr.v1.GetTransfersResponse.tensors:type_name -> distattr.v1.TensorTransfers
-	73, // 30: distattr.v1.PlanReshardResponse.reshard:type_name -> distattr.v1.Reshard
-	63, // 31: distattr.v1.WatchResponse.head:type_name -> distattr.v1.Head
-	63, // 32: distattr.v1.WaitVersionResponse.head:type_name -> distattr.v1.Head
-	74, // 33: distattr.v1.ReportRequest.report:type_name -> distattr.v1.AgentReport
-	75, // 34: distattr.v1.GetStatusResponse.agents:type_name -> distattr.v1.Agent
-	0,  // 35: distattr.v1.ProgramService.PutProgram:input_type -> distattr.v1.PutProgramRequest
-	2,  // 36: distattr.v1.ProgramService.UploadProgram:input_type -> distattr.v1.UploadProgramRequest
-	4,  // 37: distattr.v1.ProgramService.UpdateAttrs:input_type -> distattr.v1.UpdateAttrsRequest
-	6,  // 38: distattr.v1.ProgramService.Activate:input_type -> distattr.v1.ActivateRequest
-	8,  // 39: distattr.v1.ProgramService.DeleteProgram:input_type -> distattr.v1.DeleteProgramRequest
-	10, // 40: distattr.v1.ProgramService.Prune:input_type -> distattr.v1.PruneRequest
-	12, // 41: distattr.v1.ProgramService.Repair:input_type -> distattr.v1.RepairRequest
-	14, // 42: distattr.v1.ProgramService.GetHead:input_type -> distattr.v1.GetHeadRequest
-	16, // 43: distattr.v1.ProgramService.ListPrograms:input_type -> distattr.v1.ListProgramsRequest
-	18, // 44: distattr.v1.ProgramService.ListVersions:input_type -> distattr.v1.ListVersionsRequest
-	20, // 45: distattr.v1.ProgramService.GetProgram:input_type -> distattr.v1.GetProgramRequest
-	22, // 46: distattr.v1.ProgramService.DownloadProgram:input_type -> distattr.v1.DownloadProgramRequest
-	24, // 47: distattr.v1.ProgramService.GetPlan:input_type -> distattr.v1.GetPlanRequest
-	26, // 48: distattr.v1.ProgramService.DownloadPlan:input_type -> distattr.v1.DownloadPlanRequest
-	28, // 49: distattr.v1.ProgramService.GetAttrs:input_type -> distattr.v1.GetAttrsRequest
-	30, // 50: distattr.v1.ProgramService.GetRank:input_type -> distattr.v1.GetRankRequest
-	32, // 51: distattr.v1.ProgramService.Evaluate:input_type -> distattr.v1.EvaluateRequest
-	34, // 52: distattr.v1.ProgramService.Explain:input_type -> distattr.v1.ExplainRequest
-	37, // 53: distattr.v1.ProgramService.Diff:input_type -> distattr.v1.DiffRequest
-	39, // 54: distattr.v1.ProgramService.GetTransfers:input_type -> distattr.v1.GetTransfersRequest
-	41, // 55: distattr.v1.ProgramService.PlanReshard:input_type -> distattr.v1.PlanReshardRequest
-	43, // 56: distattr.v1.ProgramService.Watch:input_type -> distattr.v1.WatchRequest
-	45, // 57: distattr.v1.ProgramService.WaitVersion:input_type -> distattr.v1.WaitVersionRequest
-	47, // 58: distattr.v1.ProgramService.ClaimRanks:input_type -> distattr.v1.ClaimRanksRequest
-	49, // 59: distattr.v1.ProgramService.Report:input_type -> distattr.v1.ReportRequest
-	51, // 60: distattr.v1.ProgramService.ReleaseRanks:input_type -> distattr.v1.ReleaseRanksRequest
-	53, // 61: distattr.v1.ProgramService.GetStatus:input_type -> distattr.v1.GetStatusRequest
-	55, // 62: distattr.v1.ProgramService.Backup:input_type -> distattr.v1.BackupRequest
-	57, // 63: distattr.v1.ProgramService.Restore:input_type -> distattr.v1.RestoreRequest
-	1,  // 64: distattr.v1.ProgramService.PutProgram:output_type -> distattr.v1.PutProgramResponse
-	3,  // 65: distattr.v1.ProgramService.UploadProgram:output_type -> distattr.v1.UploadProgramResponse
-	5,  // 66: distattr.v1.ProgramService.UpdateAttrs:output_type -> distattr.v1.UpdateAttrsResponse
-	7,  // 67: distattr.v1.ProgramService.Activate:output_type -> distattr.v1.ActivateResponse
-	9,  // 68: distattr.v1.ProgramService.DeleteProgram:output_type -> distattr.v1.DeleteProgramResponse
-	11, // 69: distattr.v1.ProgramService.Prune:output_type -> distattr.v1.PruneResponse
-	13, // 70: distattr.v1.ProgramService.Repair:output_type -> distattr.v1.RepairResponse
-	15, // 71: distattr.v1.ProgramService.GetHead:output_type -> distattr.v1.GetHeadResponse
-	17, // 72: distattr.v1.ProgramService.ListPrograms:output_type -> distattr.v1.ListProgramsResponse
-	19, // 73: distattr.v1.ProgramService.ListVersions:output_type -> distattr.v1.ListVersionsResponse
-	21, // 74: distattr.v1.ProgramService.GetProgram:output_type -> distattr.v1.GetProgramResponse
-	23, // 75: distattr.v1.ProgramService.DownloadProgram:output_type -> distattr.v1.DownloadProgramResponse
-	25, // 76: distattr.v1.ProgramService.GetPlan:output_type -> distattr.v1.GetPlanResponse
-	27, // 77: distattr.v1.ProgramService.DownloadPlan:output_type -> distattr.v1.DownloadPlanResponse
-	29, // 78: distattr.v1.ProgramService.GetAttrs:output_type -> distattr.v1.GetAttrsResponse
-	31, // 79: distattr.v1.ProgramService.GetRank:output_type -> distattr.v1.GetRankResponse
-	33, // 80: distattr.v1.ProgramService.Evaluate:output_type -> distattr.v1.EvaluateResponse
-	35, // 81: distattr.v1.ProgramService.Explain:output_type -> distattr.v1.ExplainResponse
-	38, // 82: distattr.v1.ProgramService.Diff:output_type -> distattr.v1.DiffResponse
-	40, // 83: distattr.v1.ProgramService.GetTransfers:output_type -> distattr.v1.GetTransfersResponse
-	42, // 84: distattr.v1.ProgramService.PlanReshard:output_type -> distattr.v1.PlanReshardResponse
-	44, // 85: distattr.v1.ProgramService.Watch:output_type -> distattr.v1.WatchResponse
-	46, // 86: distattr.v1.ProgramService.WaitVersion:output_type -> distattr.v1.WaitVersionResponse
-	48, // 87: distattr.v1.ProgramService.ClaimRanks:output_type -> distattr.v1.ClaimRanksResponse
-	50, // 88: distattr.v1.ProgramService.Report:output_type -> distattr.v1.ReportResponse
-	52, // 89: distattr.v1.ProgramService.ReleaseRanks:output_type -> distattr.v1.ReleaseRanksResponse
-	54, // 90: distattr.v1.ProgramService.GetStatus:output_type -> distattr.v1.GetStatusResponse
-	56, // 91: distattr.v1.ProgramService.Backup:output_type -> distattr.v1.BackupResponse
-	58, // 92: distattr.v1.ProgramService.Restore:output_type -> distattr.v1.RestoreResponse
-	64, // [64:93] is the sub-list for method output_type
-	35, // [35:64] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	75, // 29: distattr.v1.GetTransfersResponse.tensors:type_name -> distattr.v1.TensorTransfers
+	76, // 30: distattr.v1.PlanReshardResponse.reshard:type_name -> distattr.v1.Reshard
+	77, // 31: distattr.v1.AttrForm.mesh:type_name -> distattr.v1.Mesh
+	78, // 32: distattr.v1.AttrForm.tensor:type_name -> distattr.v1.TensorAttr
+	79, // 33: distattr.v1.AttrForm.op:type_name -> distattr.v1.OpAttr
+	43, // 34: distattr.v1.ConvertPaddleRequest.from:type_name -> distattr.v1.AttrForm
+	43, // 35: distattr.v1.ConvertPaddleResponse.to:type_name -> distattr.v1.AttrForm
+	66, // 36: distattr.v1.WatchResponse.head:type_name -> distattr.v1.Head
+	66, // 37: distattr.v1.WaitVersionResponse.head:type_name -> distattr.v1.Head
+	80, // 38: distattr.v1.ReportRequest.report:type_name -> distattr.v1.AgentReport
+	81, // 39: distattr.v1.GetStatusResponse.agents:type_name -> distattr.v1.Agent
+	0,  // 40: distattr.v1.ProgramService.PutProgram:input_type -> distattr.v1.PutProgramRequest
+	2,  // 41: distattr.v1.ProgramService.UploadProgram:input_type -> distattr.v1.UploadProgramRequest
+	4,  // 42: distattr.v1.ProgramService.UpdateAttrs:input_type -> distattr.v1.UpdateAttrsRequest
+	6,  // 43: distattr.v1.ProgramService.Activate:input_type -> distattr.v1.ActivateRequest
+	8,  // 44: distattr.v1.ProgramService.DeleteProgram:input_type -> distattr.v1.DeleteProgramRequest
+	10, // 45: distattr.v1.ProgramService.Prune:input_type -> distattr.v1.PruneRequest
+	12, // 46: distattr.v1.ProgramService.Repair:input_type -> distattr.v1.RepairRequest
+	14, // 47: distattr.v1.ProgramService.GetHead:input_type -> distattr.v1.GetHeadRequest
+	16, // 48: distattr.v1.ProgramService.ListPrograms:input_type -> distattr.v1.ListProgramsRequest
+	18, // 49: distattr.v1.ProgramService.ListVersions:input_type -> distattr.v1.ListVersionsRequest
+	20, // 50: distattr.v1.ProgramService.GetProgram:input_type -> distattr.v1.GetProgramRequest
+	22, // 51: distattr.v1.ProgramService.DownloadProgram:input_type -> distattr.v1.DownloadProgramRequest
+	24, // 52: distattr.v1.ProgramService.GetPlan:input_type -> distattr.v1.GetPlanRequest
+	26, // 53: distattr.v1.ProgramService.DownloadPlan:input_type -> distattr.v1.DownloadPlanRequest
+	28, // 54: distattr.v1.ProgramService.GetAttrs:input_type -> distattr.v1.GetAttrsRequest
+	30, // 55: distattr.v1.ProgramService.GetRank:input_type -> distattr.v1.GetRankRequest
+	32, // 56: distattr.v1.ProgramService.Evaluate:input_type -> distattr.v1.EvaluateRequest
+	34, // 57: distattr.v1.ProgramService.Explain:input_type -> distattr.v1.ExplainRequest
+	37, // 58: distattr.v1.ProgramService.Diff:input_type -> distattr.v1.DiffRequest
+	39, // 59: distattr.v1.ProgramService.GetTransfers:input_type -> distattr.v1.GetTransfersRequest
+	41, // 60: distattr.v1.ProgramService.PlanReshard:input_type -> distattr.v1.PlanReshardRequest
+	44, // 61: distattr.v1.ProgramService.ConvertPaddle:input_type -> distattr.v1.ConvertPaddleRequest
+	46, // 62: distattr.v1.ProgramService.Watch:input_type -> distattr.v1.WatchRequest
+	48, // 63: distattr.v1.ProgramService.WaitVersion:input_type -> distattr.v1.WaitVersionRequest
+	50, // 64: distattr.v1.ProgramService.ClaimRanks:input_type -> distattr.v1.ClaimRanksRequest
+	52, // 65: distattr.v1.ProgramService.Report:input_type -> distattr.v1.ReportRequest
+	54, // 66: distattr.v1.ProgramService.ReleaseRanks:input_type -> distattr.v1.ReleaseRanksRequest
+	56, // 67: distattr.v1.ProgramService.GetStatus:input_type -> distattr.v1.GetStatusRequest
+	58, // 68: distattr.v1.ProgramService.Backup:input_type -> distattr.v1.BackupRequest
+	60, // 69: distattr.v1.ProgramService.Restore:input_type -> distattr.v1.RestoreRequest
+	1,  // 70: distattr.v1.ProgramService.PutProgram:output_type -> distattr.v1.PutProgramResponse
+	3,  // 71: distattr.v1.ProgramService.UploadProgram:output_type -> distattr.v1.UploadProgramResponse
+	5,  // 72: distattr.v1.ProgramService.UpdateAttrs:output_type -> distattr.v1.UpdateAttrsResponse
+	7,  // 73: distattr.v1.ProgramService.Activate:output_type -> distattr.v1.ActivateResponse
+	9,  // 74: distattr.v1.ProgramService.DeleteProgram:output_type -> distattr.v1.DeleteProgramResponse
+	11, // 75: distattr.v1.ProgramService.Prune:output_type -> distattr.v1.PruneResponse
+	13, // 76: distattr.v1.ProgramService.Repair:output_type -> distattr.v1.RepairResponse
+	15, // 77: distattr.v1.ProgramService.GetHead:output_type -> distattr.v1.GetHeadResponse
+	17, // 78: distattr.v1.ProgramService.ListPrograms:output_type -> distattr.v1.ListProgramsResponse
+	19, // 79: distattr.v1.ProgramService.ListVersions:output_type -> distattr.v1.ListVersionsResponse
+	21, // 80: distattr.v1.ProgramService.GetProgram:output_type -> distattr.v1.GetProgramResponse
+	23, // 81: distattr.v1.ProgramService.DownloadProgram:output_type -> distattr.v1.DownloadProgramResponse
+	25, // 82: distattr.v1.ProgramService.GetPlan:output_type -> distattr.v1.GetPlanResponse
+	27, // 83: distattr.v1.ProgramService.DownloadPlan:output_type -> distattr.v1.DownloadPlanResponse
+	29, // 84: distattr.v1.ProgramService.GetAttrs:output_type -> distattr.v1.GetAttrsResponse
+	31, // 85: distattr.v1.ProgramService.GetRank:output_type -> distattr.v1.GetRankResponse
+	33, // 86: distattr.v1.ProgramService.Evaluate:output_type -> distattr.v1.EvaluateResponse
+	35, // 87: distattr.v1.ProgramService.Explain:output_type -> distattr.v1.ExplainResponse
+	38, // 88: distattr.v1.ProgramService.Diff:output_type -> distattr.v1.DiffResponse
+	40, // 89: distattr.v1.ProgramService.GetTransfers:output_type -> distattr.v1.GetTransfersResponse
+	42, // 90: distattr.v1.ProgramService.PlanReshard:output_type -> distattr.v1.PlanReshardResponse
+	45, // 91: distattr.v1.ProgramService.ConvertPaddle:output_type -> distattr.v1.ConvertPaddleResponse
+	47, // 92: distattr.v1.ProgramService.Watch:output_type -> distattr.v1.WatchResponse
+	49, // 93: distattr.v1.ProgramService.WaitVersion:output_type -> distattr.v1.WaitVersionResponse
+	51, // 94: distattr.v1.ProgramService.ClaimRanks:output_type -> distattr.v1.ClaimRanksResponse
+	53, // 95: distattr.v1.ProgramService.Report:output_type -> distattr.v1.ReportResponse
+	55, // 96: distattr.v1.ProgramService.ReleaseRanks:output_type -> distattr.v1.ReleaseRanksResponse
+	57, // 97: distattr.v1.ProgramService.GetStatus:output_type -> distattr.v1.GetStatusResponse
+	59, // 98: distattr.v1.ProgramService.Backup:output_type -> distattr.v1.BackupResponse
+	61, // 99: distattr.v1.ProgramService.Restore:output_type -> distattr.v1.RestoreResponse
+	70, // [70:100] is the sub-list for method output_type
+	40, // [40:70] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_service_proto_init() }
@@ -4112,15 +4389,23 @@ func file_distattr_v1_service_proto_init() {
 	}
 	file_distattr_v1_service_proto_msgTypes[39].OneofWrappers = []any{}
 	file_distattr_v1_service_proto_msgTypes[41].OneofWrappers = []any{}
-	file_distattr_v1_service_proto_msgTypes[43].OneofWrappers = []any{}
-	file_distattr_v1_service_proto_msgTypes[45].OneofWrappers = []any{}
+	file_distattr_v1_service_proto_msgTypes[43].OneofWrappers = []any{
+		(*AttrForm_Mesh)(nil),
+		(*AttrForm_Tensor)(nil),
+		(*AttrForm_Op)(nil),
+		(*AttrForm_PaddleMesh)(nil),
+		(*AttrForm_PaddleTensor)(nil),
+		(*AttrForm_PaddleOp)(nil),
+	}
+	file_distattr_v1_service_proto_msgTypes[46].OneofWrappers = []any{}
+	file_distattr_v1_service_proto_msgTypes[48].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_service_proto_rawDesc), len(file_distattr_v1_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   59,
+			NumMessages:   62,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

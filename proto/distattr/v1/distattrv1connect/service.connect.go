@@ -73,6 +73,9 @@ const (
 	ProgramServiceGetTransfersProcedure = "/distattr.v1.ProgramService/GetTransfers"
 	// ProgramServicePlanReshardProcedure is the procedure name of the ProgramService's PlanReshard RPC.
 	ProgramServicePlanReshardProcedure = "/distattr.v1.ProgramService/PlanReshard"
+	// ProgramServiceConvertPaddleProcedure is the procedure name of the ProgramService's ConvertPaddle
+	// RPC.
+	ProgramServiceConvertPaddleProcedure = "/distattr.v1.ProgramService/ConvertPaddle"
 	// ProgramServiceWatchProcedure is the procedure name of the ProgramService's Watch RPC.
 	ProgramServiceWatchProcedure = "/distattr.v1.ProgramService/Watch"
 	// ProgramServiceWaitVersionProcedure is the procedure name of the ProgramService's WaitVersion RPC.
@@ -252,6 +255,14 @@ var (
 			IdempotencyLevel: connect.IdempotencyNoSideEffects,
 		}
 	})
+	programServiceConvertPaddleSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType:       connect.StreamTypeUnary,
+			Schema:           v1.File_distattr_v1_service_proto.Services().ByName("ProgramService").Methods().ByName("ConvertPaddle"),
+			Procedure:        ProgramServiceConvertPaddleProcedure,
+			IdempotencyLevel: connect.IdempotencyNoSideEffects,
+		}
+	})
 	programServiceWatchSpec = sync.OnceValue(func() connect.Spec {
 		return connect.Spec{
 			StreamType: connect.StreamTypeServer,
@@ -351,6 +362,8 @@ type ProgramServiceClient interface {
 	GetTransfers(context.Context, *v1.GetTransfersRequest) (*v1.GetTransfersResponse, error)
 	// Takes a single tensor from one layout to another.
 	PlanReshard(context.Context, *v1.PlanReshardRequest) (*v1.PlanReshardResponse, error)
+	// Converts one attribute between our messages and Paddle's.
+	ConvertPaddle(context.Context, *v1.ConvertPaddleRequest) (*v1.ConvertPaddleResponse, error)
 	// Announces changes as they happen. The first event comes at once.
 	Watch(context.Context, *v1.WatchRequest) (ProgramServiceWatchClientStream, error)
 	// Answers when there is a newer version: a watch by long poll.
@@ -555,6 +568,8 @@ type ProgramServiceHandler interface {
 	GetTransfers(context.Context, *v1.GetTransfersRequest) (*v1.GetTransfersResponse, error)
 	// Takes a single tensor from one layout to another.
 	PlanReshard(context.Context, *v1.PlanReshardRequest) (*v1.PlanReshardResponse, error)
+	// Converts one attribute between our messages and Paddle's.
+	ConvertPaddle(context.Context, *v1.ConvertPaddleRequest) (*v1.ConvertPaddleResponse, error)
 	// Announces changes as they happen. The first event comes at once.
 	Watch(context.Context, *v1.WatchRequest, ProgramServiceWatchServerStream) error
 	// Answers when there is a newer version: a watch by long poll.
@@ -599,6 +614,7 @@ func RegisterProgramServiceHandler(server *connect.Server, svc ProgramServiceHan
 		connect.Method{Spec: programServiceDiffSpec(), Handler: adapter.diff},
 		connect.Method{Spec: programServiceGetTransfersSpec(), Handler: adapter.getTransfers},
 		connect.Method{Spec: programServicePlanReshardSpec(), Handler: adapter.planReshard},
+		connect.Method{Spec: programServiceConvertPaddleSpec(), Handler: adapter.convertPaddle},
 		connect.Method{Spec: programServiceWatchSpec(), Handler: adapter.watch},
 		connect.Method{Spec: programServiceWaitVersionSpec(), Handler: adapter.waitVersion},
 		connect.Method{Spec: programServiceClaimRanksSpec(), Handler: adapter.claimRanks},
@@ -786,6 +802,10 @@ func (UnimplementedProgramServiceHandler) GetTransfers(context.Context, *v1.GetT
 
 func (UnimplementedProgramServiceHandler) PlanReshard(context.Context, *v1.PlanReshardRequest) (*v1.PlanReshardResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "distattr.v1.ProgramService.PlanReshard is not implemented")
+}
+
+func (UnimplementedProgramServiceHandler) ConvertPaddle(context.Context, *v1.ConvertPaddleRequest) (*v1.ConvertPaddleResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "distattr.v1.ProgramService.ConvertPaddle is not implemented")
 }
 
 func (UnimplementedProgramServiceHandler) Watch(context.Context, *v1.WatchRequest, ProgramServiceWatchServerStream) error {
@@ -987,6 +1007,14 @@ func (c *programServiceClient) GetTransfers(ctx context.Context, req *v1.GetTran
 func (c *programServiceClient) PlanReshard(ctx context.Context, req *v1.PlanReshardRequest) (*v1.PlanReshardResponse, error) {
 	var res v1.PlanReshardResponse
 	if err := c.client.CallUnary(ctx, programServicePlanReshardSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *programServiceClient) ConvertPaddle(ctx context.Context, req *v1.ConvertPaddleRequest) (*v1.ConvertPaddleResponse, error) {
+	var res v1.ConvertPaddleResponse
+	if err := c.client.CallUnary(ctx, programServiceConvertPaddleSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1292,6 +1320,18 @@ func (h programServiceHandler) planReshard(ctx context.Context, _ connect.Spec, 
 		return err
 	}
 	res, err := h.svc.PlanReshard(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h programServiceHandler) convertPaddle(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.ConvertPaddleRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ConvertPaddle(ctx, &req)
 	if err != nil {
 		return err
 	}
