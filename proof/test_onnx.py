@@ -200,4 +200,4 @@ def test_single_ops(complete, tmp_path):
                 break
     print(f"{plans} plans proved; {len(exercised)} op types ran cut")
     assert not failures, "\n".join(failures)
-    assert not set(EXERCISED) - exercised
+    assert sorted(set(EXERCISED) - exercised) == []

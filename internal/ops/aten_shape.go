@@ -47,6 +47,13 @@ func init() {
 	aten("transpose", func(c *call) { c.transpose(swapped(c.rank(0), c.dimArg("dim0", 0), c.dimArg("dim1", 0))) })
 	aten("t", func(c *call) { c.transpose(swapped(c.rank(0), 0, 1)) })
 	aten("expand broadcast_to", func(c *call) { c.expand(c.declaredShape(0)) })
+	aten("broadcast_tensors", func(c *call) {
+		dims := c.elementwise(c.dtype(0), c.present()...)
+		for k := range c.out {
+			c.give(k, c.dtype(k), dims...)
+		}
+		c.Elementwise = false
+	})
 	aten("repeat", func(c *call) {
 		shape, dims := c.declaredShape(0), c.fresh(0)
 		lead := len(shape) - len(dims)
