@@ -119,21 +119,24 @@ func TestLlamaInAPipeline(t *testing.T) {
 	}
 }
 
-// BenchmarkPlan plans a graph that is already prepared; "cold" prepares it too.
+// BenchmarkPlan goes from a program in memory to its whole plan: checks, shapes, propagation and packing.
 func BenchmarkPlan(b *testing.B) {
 	model, spec := corpusModel(b, "llama-3.1-405b.onnx.gz"), must(plan.ParseSpec([]byte(corpusSpec(b, "llama"))))
-	b.Run("cold", func(b *testing.B) {
-		for b.Loop() {
-			must(plan.New(b.Context(), model, spec))
-		}
-	})
-	g := must(plan.Prepare(model))
+	for b.Loop() {
+		must(plan.New(b.Context(), model, spec))
+	}
+	b.ReportMetric(float64(len(model.Ops)), "ops")
+}
+
+// BenchmarkRanks plans a batch that both meshes divide.
+func BenchmarkRanks(b *testing.B) {
+	model, spec := corpusModel(b, "llama-3.2-1b.dynamic.onnx.gz"), must(plan.ParseSpec([]byte(corpusSpec(b, "llama"))))
+	spec.Dims = []*plan.DimValue{{Name: "batch", Value: 4096}, {Name: "seq", Value: 512}}
 	for _, dp := range []int{2, 2048} {
 		spec.Mesh = fmt.Sprintf("dp=%d,tp=8", dp)
-		b.Run(fmt.Sprint("ranks=", 8*dp), func(b *testing.B) {
-			must(g.Plan(b.Context(), spec))
+		b.Run(fmt.Sprint(8*dp), func(b *testing.B) {
 			for b.Loop() {
-				must(g.Plan(b.Context(), spec))
+				must(plan.New(b.Context(), model, spec))
 			}
 		})
 	}
@@ -165,7 +168,7 @@ func BenchmarkScaling(b *testing.B) {
 	model := corpusModel(b, "llama-3.1-405b.onnx.gz")
 	spec := must(plan.ParseSpec([]byte(strings.NewReplacer("input_ids", `"*input_ids"`, "lm_head.weight", `"*lm_head.weight"`).Replace(corpusSpec(b, "llama")))))
 	for _, n := range []int{1, 10} {
-		b.Run(fmt.Sprint("copies=", n), func(b *testing.B) {
+		b.Run(fmt.Sprint(n), func(b *testing.B) {
 			p := copies(model, n)
 			for b.Loop() {
 				must(plan.New(b.Context(), p, spec))

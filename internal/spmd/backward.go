@@ -58,7 +58,7 @@ func (s *pass) open(v int32) target {
 	if s.stated[c].layout != nil {
 		t.open = s.stated[c].open
 	}
-	if s.pinned[c] || s.whole[c] || s.hints[c] != nil || s.graph.Vars[v].GradientOf != "" {
+	if _, isGradient := s.gradients[v]; isGradient || s.pinned[c] || s.whole[c] || s.hints[c] != nil {
 		t.open = 0
 	}
 	return t

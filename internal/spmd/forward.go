@@ -70,11 +70,9 @@ func (s *pass) wanted(v int32) target {
 	if s.stated[c].layout == nil && s.whole[c] {
 		return target{layout: s.replicated(s.Base, s.typeOf[v])}
 	}
-	if name := s.graph.Vars[v].GradientOf; name != "" && s.stated[c].layout == nil {
-		if p := s.graph.Names[name]; sameShape(s.types[s.typeOf[v]], s.types[s.typeOf[p]]) {
-			l := s.read(p, s.Base)
-			return target{layout: s.intern(l.mesh, s.typeOf[v], slices.Clone(l.dims), nil)}
-		}
+	if p, isGradient := s.gradients[v]; isGradient && s.stated[c].layout == nil {
+		l := s.read(p, s.Base)
+		return target{layout: s.intern(l.mesh, s.typeOf[v], slices.Clone(l.dims), nil)}
 	}
 	return s.stated[c]
 }
@@ -278,8 +276,8 @@ func (s *pass) learn(hints map[int32]*layout) (learnt bool) {
 			hints[c], learnt = l, true
 		}
 	}
-	for _, pair := range s.gradients {
-		gradient, p := s.class[pair[0]], s.class[pair[1]]
+	for gradient, p := range s.gradients {
+		gradient, p = s.class[gradient], s.class[p]
 		if s.stated[gradient].layout == nil && !slices.EqualFunc(s.of[gradient].dims, s.of[p].dims, identical) {
 			hints[p], learnt = s.of[p], true
 		}

@@ -37,8 +37,8 @@ type Structure struct {
 	readers []int32
 	// weight marks parameters and views of them.
 	weight []bool
-	// gradients pairs each finished gradient with its parameter.
-	gradients [][2]int32
+	// gradients maps each finished gradient to its parameter.
+	gradients map[int32]int32
 }
 
 // NewStructure takes a rule per op and a type per variable. Each of ties joins
@@ -47,7 +47,7 @@ type Structure struct {
 func NewStructure(g *flat.Graph, rules []*rule.Rule, typeOf []int32, types []rule.Type, ties [][2]int32, whole []int32) *Structure {
 	n := len(g.Vars)
 	s := &Structure{graph: g, rules: rules, typeOf: typeOf, types: types, class: make([]int32, n),
-		pinned: make([]bool, n), whole: make([]bool, n), readers: make([]int32, n), weight: make([]bool, n)}
+		pinned: make([]bool, n), whole: make([]bool, n), readers: make([]int32, n), weight: make([]bool, n), gradients: map[int32]int32{}}
 	for v := range s.class {
 		s.class[v] = int32(v)
 	}
@@ -67,8 +67,14 @@ func NewStructure(g *flat.Graph, rules []*rule.Rule, typeOf []int32, types []rul
 		s.pinned[c] = s.pinned[c] || v.Writes > 1 || v.Writes == 1 && v.Role != program.Activation
 		s.whole[c] = s.whole[c] || !types[typeOf[i]].Known
 		if p, ok := g.Names[v.GradientOf]; ok && types[typeOf[i]].Known && sameShape(types[typeOf[i]], types[typeOf[p]]) {
-			s.gradients = append(s.gradients, [2]int32{int32(i), p})
+			s.gradients[int32(i)] = p
 		}
+	}
+	for v, c := range s.class {
+		s.weight[c] = s.weight[c] || s.weight[v]
+	}
+	for v, c := range s.class {
+		s.weight[v] = s.weight[c]
 	}
 	for _, v := range whole {
 		s.whole[s.class[v]] = true
