@@ -25,7 +25,7 @@ def root():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    command = [DISTATTRD, "serve", "--json", "--listen", "127.0.0.1:0", "--data-dir", tmp_path_factory.mktemp("etcd")]
+    command = [DISTATTRD, "serve", "--json", "--listen", "127.0.0.1:0", "--etcd-listen", "", "--data-dir", tmp_path_factory.mktemp("etcd")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             yield json.loads(process.stdout.readline())["url"]

@@ -69,6 +69,11 @@ def test_an_exported_program_is_sent_as_its_saved_graph(tmp_path):
     assert json.loads(_model_bytes(program)) == saved
 
 
+def test_pushes_an_exported_program(client):
+    ref = client.push("exported", exported(), {"mesh": "tp=2", "shard": {"0.weight": "[tp, _]"}})
+    assert client.rank(ref, 1).tensors["0.weight"].ranges == (((8, 16),), ((0, 8),))
+
+
 def test_installs_and_needs_only_the_standard_library(root, tmp_path):
     source = shutil.copytree(root / "python", tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-build-isolation", "--target", tmp_path / "site", source]

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package weights
+
+func makeHuge([]byte) bool { return false }
