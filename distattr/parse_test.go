@@ -53,7 +53,7 @@ func TestRefusals(t *testing.T) {
 		"dp":                                 `expected "["`,
 		"[dp, _":                             "at column 7",
 		"[dp, _] x":                          "expected the end",
-		"[modle, _]":                         `no axis "modle" in mesh dp=2,tp=4`,
+		"[model, _]":                         `no axis "model" in mesh dp=2,tp=4`,
 		"[dp]":                               "it has 1 dims, but the tensor has 2",
 		"[dp, dp]":                           "axis dp is used twice: dim 0 already has dp",
 		"[tp, tp:2]":                         "used twice",

@@ -177,7 +177,9 @@ func (p *Plan) chain(hops map[int32]hop, v int32, origin string) *distattrv1.Cha
 	chain := &distattrv1.Chain{Origin: origin}
 	for op := ""; v >= 0; v = hops[v].from {
 		chain.Links = append(chain.Links, &distattrv1.Link{Tensor: p.name(v), Sharding: p.shardingText(v), Op: op})
-		op = p.opTitle(hops[v].op)
+		if op = "being trained"; hops[v].op >= 0 {
+			op = p.opTitle(hops[v].op)
+		}
 	}
 	slices.Reverse(chain.Links)
 	return chain

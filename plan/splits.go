@@ -132,4 +132,3 @@ func balance(anchors []anchor, stages int) []int {
 	firsts, _ := split(lightest(limit), limit)
 	return firsts
 }
-

@@ -14,7 +14,7 @@ import (
 // Proto returns a verified program as a message, which may share slices with it.
 func (p *Program) Proto() *distattrv1.Program {
 	meshes := slices.Clone(p.Meshes)
-	b := p.Block.proto(&meshes)
+	b := p.proto(&meshes)
 	return &distattrv1.Program{Meshes: convert(meshes, mesh.Mesh.Proto), Vars: b.Vars, Ops: b.Ops,
 		Inputs: b.Inputs, Outputs: b.Outputs, OnnxOpset: int32(p.ONNXOpset)}
 }

@@ -114,7 +114,8 @@ def test_tiny_llama(file, plan, testdata, complete):
 
 
 def test_fused_weights_and_sequences(complete, tmp_path):
-    model = onnx.parser.parse_model("""
+    model = onnx.parser.parse_model(
+        """
         <ir_version: 10, opset_import: ["": 20]>
         g (float[4,6] x, float[6,24] qkv, float[6,16] gate_up) => (q, k, v, first, both) <int64[3] sizes = {12, 8, 4},
                 int64 half = {8}, int64 zero = {0}, int64 one = {1}, int64[1] from = {12}, int64[1] to = {20}, int64[1] axis = {1}> {
@@ -126,7 +127,8 @@ def test_fused_weights_and_sequences(complete, tmp_path):
             gate = SequenceAt(pieces, zero)
             up = SequenceAt(pieces, one)
             both = Concat<axis=1>(gate, up, q)
-        }""".replace("(q, k, v, first, both)", "(float[?,?] q, float[?,?] k, float[?,?] v, float[?,?] first, float[?,?] both)"))
+        }""".replace("(q, k, v, first, both)", "(float[?,?] q, float[?,?] k, float[?,?] v, float[?,?] first, float[?,?] both)")
+    )
     onnx.save(model, tmp_path / "m.onnx")
     shard = {"qkv": "[_, 12@tp + 8@tp + 4@tp:2]", "gate_up": "[_, tp(blocks=2)]"}
     program, report = complete(tmp_path / "m.onnx", {"mesh": "tp=4", "shard": shard})

@@ -62,7 +62,13 @@ def feeds(graph, rng):
     for name in names(graph["inputs"]):
         meta = graph["tensor_values"][name]
         shape = [size["as_int"] for size in meta["sizes"]]
-        data = rng.integers(0, 4, shape) if meta["dtype"] == 5 else np.abs(rng.normal(0, 0.2, shape)) if "var" in name else rng.normal(0, 0.2, shape)
+        data = (
+            rng.integers(0, 4, shape)
+            if meta["dtype"] == 5
+            else np.abs(rng.normal(0, 0.2, shape))
+            if "var" in name
+            else rng.normal(0, 0.2, shape)
+        )
         values[name] = torch.tensor(data, dtype=DTYPES[meta["dtype"]])
     return values
 
@@ -237,7 +243,8 @@ for rank in range(6):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=6)
     mesh = init_device_mesh("cpu", (2, 3))
     wholes = [torch.arange(12 * int(row["shape"][1])).reshape(12, -1) for row in rows]
-    held.append([distribute_tensor(w, mesh, eval(row["sharding"]), src_data_rank=None).to_local().flatten().tolist() for w, row in zip(wholes, rows)])
+    tensors = [distribute_tensor(w, mesh, eval(row["sharding"]), src_data_rank=None) for w, row in zip(wholes, rows)]
+    held.append([t.to_local().flatten().tolist() for t in tensors])
     dist.destroy_process_group()
 print(json.dumps(held))
 """
@@ -266,7 +273,9 @@ def test_exported_spellings(spelling, script, columns, shardings, distattrd, tmp
     done = subprocess.run([sys.executable, "-c", script], input=json.dumps(rows), capture_output=True, text=True, env=env, check=True)
     whole, mesh = np.arange(12 * columns).reshape(12, columns), Mesh(spec["mesh"])
     for rank, held in enumerate(json.loads(done.stdout)):
-        for tensor, text, theirs in zip(distattrd("plan", "--spec", tmp_path / "plan.json", "--rank", rank)["tensors"], shardings, held, strict=True):
+        for tensor, text, theirs in zip(
+            distattrd("plan", "--spec", tmp_path / "plan.json", "--rank", rank)["tensors"], shardings, held, strict=True
+        ):
             indexes = [[i for r in dim["ranges"] for i in range(int(r["start"]), int(r["stop"]))] for dim in tensor["dims"]]
             ours = whole[np.ix_(*[np.array(i, dtype=int) for i in indexes])].flatten().tolist()
             assert ours == theirs == Sharding(text, mesh).shard(whole, mesh.ranks[rank]).flatten().tolist(), text

@@ -192,9 +192,10 @@ func UnmarshalOp(data []byte) (*distattr.OpAttr, error) {
 		case 1, 2:
 			e := entry{output: r.Field == 2}
 			r.Message(func() {
-				if r.Field == 1 {
+				switch r.Field {
+				case 1:
 					e.name = r.Text()
-				} else if r.Field == 2 {
+				case 2:
 					e.data = r.Bytes()
 				}
 			})

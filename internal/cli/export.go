@@ -17,7 +17,7 @@ import (
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-var exportFormats = []string{"torch", "jax", "shardy", "paddle", "json", "protobuf", "spec"}
+var exportFormats = []string{"torch", "jax", "shardy", "paddle", "json", "protobuf"}
 
 func init() { register(newExportCommand) }
 
@@ -30,14 +30,13 @@ func newExportCommand() *cobra.Command {
 
   torch, jax, shardy, paddle   a table of the parameters' shardings in that spelling
   json, protobuf               the program with its attributes, which plan and push read back
-  spec                         the plan file, with the edits made through the API
 
 ` + sourceHelp,
 		Example: `  distattrd export model.onnx --spec plan.yaml --format torch
   distattrd export llama@3 --format protobuf --output llama.pb`,
 		Args: cobra.MaximumNArgs(1),
 	}
-	cmd.Flags().StringVar(&kind, "format", "", "torch, jax, shardy, paddle, json, protobuf or spec")
+	cmd.Flags().StringVar(&kind, "format", "", "torch, jax, shardy, paddle, json or protobuf")
 	cmd.Flags().StringVarP(&output, "output", "o", "", "the `file` to write, in place of standard output")
 	_ = cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(exportFormats, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
 	require(cmd, "format")
@@ -72,8 +71,6 @@ func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
 		return err
 	case "json":
 		return writeJSON(w, protojson.MarshalOptions{}, p.Program().Proto())
-	case "spec":
-		return writeJSON(w, protojson.MarshalOptions{UseProtoNames: true}, p.Spec())
 	}
 	table := &distattrv1.ShardingTable{Spelling: kind}
 	var rows [][]any

@@ -262,7 +262,7 @@ func (c *chooser) evaluate(a *assignment) (*decision, score) {
 		if o.copied != nil && c.price(o.copied, need).less(p) {
 			p = c.price(o.copied, need)
 		}
-		if s.price = s.price.plus(p); o.flags&isWeight != 0 {
+		if s.price = s.plus(p); o.flags&isWeight != 0 {
 			s.weights += p.cost
 		}
 		s.drops = s.drops || !slices.ContainsFunc(c.lies[k], func(l *layout) bool { return c.contains(need, l) })
@@ -279,10 +279,10 @@ func (c *chooser) evaluate(a *assignment) (*decision, score) {
 		s.local += d.results[k].bytes
 		switch {
 		case o.want.layout != nil:
-			s.price = s.price.plus(c.price(gives, d.results[k]))
+			s.price = s.plus(c.price(gives, d.results[k]))
 		case len(gives.partial) > 0 && !slices.Equal(gives.partial, a.passed):
 			// A new partial value will have to be reduced. One that passes through had to be anyway.
-			s.price = s.price.plus(c.price(gives, c.reduced(gives)))
+			s.price = s.plus(c.price(gives, c.reduced(gives)))
 		}
 	}
 	return d, s

@@ -8,8 +8,11 @@ import (
 	"strings"
 )
 
-// compared bounds the bytes of a name that count, and so the cost of a comparison.
-const compared = 96
+// These bound the cost of a hint: the bytes of a name that count, and the names that are looked at.
+const (
+	compared   = 96
+	considered = 30_000
+)
 
 // Hint returns ` (nearest: "a", "b")`, or "" if there are no names.
 func Hint(wanted string, names []string) string {
@@ -29,6 +32,7 @@ func hint(wanted string, names []string, within bool) string {
 	if len(names) == 0 {
 		return ""
 	}
+	names = names[:min(len(names), considered)]
 	all := make([]scored, len(names))
 	row := make([]int, compared+1)
 	for i, name := range names {

@@ -88,9 +88,10 @@ func (d *decoder) model() *model {
 			var domain string
 			var version int64
 			d.Message(func() {
-				if d.Field == 1 {
+				switch d.Field {
+				case 1:
 					domain = d.Text()
-				} else if d.Field == 2 {
+				case 2:
 					version = d.Int()
 				}
 			})
@@ -156,9 +157,10 @@ func (d *decoder) graph() *graph {
 func (d *decoder) metadata(visit func(key string)) {
 	var key string
 	d.Message(func() {
-		if d.Field == 1 {
+		switch d.Field {
+		case 1:
 			key = d.intern()
-		} else if d.Field == 2 {
+		case 2:
 			visit(key)
 		}
 	})
@@ -318,10 +320,11 @@ func (d *decoder) tensor() *tensor {
 func (d *decoder) sparseTensor() *tensor {
 	t := &tensor{}
 	d.Message(func() {
-		if d.Field == 1 {
+		switch d.Field {
+		case 1:
 			values := d.tensor()
 			t.name, t.DType = values.name, values.DType
-		} else if d.Field == 3 {
+		case 3:
 			t.Shape = d.Ints(t.Shape)
 		}
 	})
@@ -375,9 +378,10 @@ func (d *decoder) tensorType(v *program.Var) {
 			}
 			size, name := int64(-1), ""
 			d.Message(func() {
-				if d.Field == 1 {
+				switch d.Field {
+				case 1:
 					size = max(d.Int(), -1)
-				} else if d.Field == 2 {
+				case 2:
 					name, named = d.intern(), true
 				}
 			})

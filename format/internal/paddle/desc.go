@@ -107,9 +107,10 @@ func (r descReader) variable() *program.Var {
 	tensor := func() {
 		v.Opaque, v.Unranked, v.DType = false, false, program.Bool
 		r.Message(func() {
-			if r.Field == 2 {
+			switch r.Field {
+			case 2:
 				v.Shape = r.Ints(v.Shape)
-			} else if r.Field == 1 {
+			case 1:
 				if v.DType = paddletype.DType(r.Int()); v.DType == "" {
 					v.Opaque = true
 				}
@@ -123,9 +124,10 @@ func (r descReader) variable() *program.Var {
 			v.Name = r.Text()
 		case 2:
 			r.Message(func() {
-				if r.Field == 2 {
+				switch r.Field {
+				case 2:
 					tensor()
-				} else if r.Field == 3 {
+				case 3:
 					r.Message(func() {
 						if r.Field == 1 {
 							tensor()
@@ -150,9 +152,10 @@ func (r descReader) op(b *descBlock) {
 	op := b.AddOp("")
 	slot := func() (s program.Slot) {
 		r.Message(func() {
-			if r.Field == 1 {
+			switch r.Field {
+			case 1:
 				s.Name = r.Text()
-			} else if r.Field == 2 {
+			case 2:
 				s.Vars = append(s.Vars, strings.TrimPrefix(r.Text(), "@EMPTY@"))
 			}
 		})
@@ -249,9 +252,10 @@ func (r descReader) attribute() (name string, value any, blocks []int64) {
 
 func (r descReader) scalar() (value float64) {
 	r.Message(func() {
-		if r.Field == 2 || r.Field == 3 {
+		switch r.Field {
+		case 2, 3:
 			value = float64(r.Int())
-		} else if r.Field == 4 {
+		case 4:
 			value = r.Float()
 		}
 	})

@@ -273,15 +273,16 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 	for k, result := range results {
 		label, _ := op.Attrs["name"].(string)
 		// The results of these two are only other names for their operands.
-		if op.Type == "builtin.combine" || op.Type == "pd_op.fetch" {
+		switch op.Type {
+		case "builtin.combine", "pd_op.fetch":
 			op.Out("0", r.declare(b, pirValue{result.ID, tagged{}}, "")...)
 			r.values[result.ID] = elements
-		} else if op.Type == "pd_op.data" || op.Type == "pd_op.feed" {
+		case "pd_op.data", "pd_op.feed":
 			b.Inputs = append(b.Inputs, op.Out("0", r.declare(b, result, label)...).OutputNames()...)
 			for _, v := range r.values[result.ID] {
 				v.Role = program.Input
 			}
-		} else {
+		default:
 			op.Out(strconv.Itoa(k), r.declare(b, result, "")...)
 		}
 	}
