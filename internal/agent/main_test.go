@@ -77,7 +77,7 @@ func (n *node) save(first int64) {
 func (n *node) push(b string, cache int) {
 	spec := must(plan.ParseSpec(fmt.Appendf(nil, `{mesh: tp=2, shard: {a: [tp, _], b: %s},
 tensors: {cache: "state uint8[%d]", a: "parameter int32[2,2]", b: "parameter int32[2,2]"}}`, b, cache)))
-	must(n.Client.Push(n.ctx, n.Config.Name, client.Any, nil, spec, nil))
+	must(n.Client.Push(n.ctx, "m", client.Any, nil, spec, nil))
 }
 
 // start runs the agent until stop is called, or the test ends.
@@ -125,7 +125,7 @@ type worker struct {
 
 func (n *node) attach(opts client.AttachOptions) *worker {
 	opts.SocketDir = n.SocketDir
-	w := &worker{Attachment: must(client.Attach(n.ctx, n.Config.Name, 1, &opts)), n: n}
+	w := &worker{Attachment: must(client.Attach(n.ctx, "m", 1, &opts)), n: n}
 	var dev gpu.Device
 	if w.Host {
 		dev = must(host.Open(0, 1))
