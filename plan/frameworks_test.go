@@ -133,4 +133,6 @@ func TestAWriteThroughAViewKeepsItsTensorWhole(t *testing.T) {
 	g.op("a = aten.neg.default x").op("view = aten.alias.default a").op("written = aten.relu_.default view").op("y = aten.neg.default a")
 	p := complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}")
 	expect(t, sharding(p, "a"), "[_, _]", sharding(p, "written"), "[_, _]", p.Summary().OpsWithoutRule, 0)
+	g.Ops[3].Inputs[0].Vars[0] = "written"
+	expect(t, sharding(complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}"), "y"), "[dp, _]")
 }

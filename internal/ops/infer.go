@@ -104,39 +104,6 @@ func (n *inferrer) dropStaleRules() {
 	}
 }
 
-// guardMutations looks after ops that write into their first input under a
-// new name. The two names are one value. If that has views, a write to a
-// resharded copy would not reach them, so all of them stay whole.
-func (n *inferrer) guardMutations() {
-	ops := n.graph.Ops
-	if !slices.ContainsFunc(ops, func(op flat.Op) bool { return mutates(op.Type) }) {
-		return
-	}
-	base, viewed, written := map[int32]int32{}, map[int32]bool{}, map[int32]bool{}
-	for i, op := range ops {
-		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || op.Out[0] < 0 || n.Rules[i].View == rule.Copies && !mutates(op.Type) {
-			continue
-		}
-		root, ok := base[op.In[0]]
-		if !ok {
-			root = op.In[0]
-		}
-		for _, v := range append(slices.Clip(op.Out), root) {
-			base[v] = root
-		}
-		if !mutates(op.Type) {
-			viewed[root] = true
-		} else if written[root] = written[root] || viewed[root]; n.value(op.In[0]).plain == n.value(op.Out[0]).plain {
-			n.Ties = append(n.Ties, [2]int32{op.In[0], op.Out[0]})
-		}
-	}
-	for v := range int32(len(n.graph.Vars)) {
-		if root, ok := base[v]; ok && written[root] {
-			n.Whole = append(n.Whole, v)
-		}
-	}
-}
-
 type inferrer struct {
 	*Result
 	ctx              context.Context
