@@ -16,9 +16,9 @@ $(PYTHON):
 
 test-peers: build $(PYTHON)
 	$(PYTHON_ENV) $(PYTHON) -m pytest -q python/tests
-	$(if $(wildcard proof),$(PYTHON_ENV) $(PYTHON) -m pytest -q proof)
+	$(PYTHON_ENV) $(PYTHON) -m pytest -q proof
 
 lint-python: $(PYTHON)
 	$(PYTHON) -m ruff check .
-	$(PYTHON) -m ruff format --check python examples bench/load.py
-	$(PYTHON) -m mypy --config-file python/pyproject.toml python/distattr $(wildcard examples/*/*.py) bench/load.py
+	$(PYTHON) -m ruff format --check python examples bench proof
+	$(PYTHON) -m mypy --config-file python/pyproject.toml python/distattr $(wildcard examples/*/*.py) bench/*.py

@@ -101,7 +101,7 @@ def run_local(node, impl, local, held, whole, shapes):
         return masked(node, args, held)
     assert impl == "default"
     args.update({name: list(shapes[0]) for name in SIZES if name in args})
-    if kind == "slice" and len(held[args.get("dim", 0)]) != whole.shape[args.get("dim", 0)]:
+    if kind in ("slice", "slice_scatter") and len(held[args.get("dim", 0)]) != whole.shape[args.get("dim", 0)]:
         bounds = slice(args.get("start"), args.get("end")).indices(whole.shape[args.get("dim", 0)])[:2]
         args["start"], args["end"] = map(int, np.searchsorted(held[args.get("dim", 0)], bounds))
     elif kind in ("split", "split_with_sizes", "chunk"):
@@ -188,14 +188,36 @@ MODELS = {
 }
 
 
+class Fused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(8, 16, bias=False)
+
+    def forward(self, x):
+        y = self.qkv(x)
+        return (y[:, :8].unflatten(1, (4, 2)) * (y[:, 8:12] + y[:, 12:]).unsqueeze(2)).sum()
+
+
+def save(exported, path):
+    """Writes an archive, and returns its graph."""
+    torch.export.save(exported, path)
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read(next(n for n in archive.namelist() if n.endswith("models/model.json"))))
+
+
+def test_the_gradient_of_a_fused_weight_stays_in_segments(complete, tmp_path):
+    graph = save(_export_forward_backward(torch.export.export(Fused(), (torch.zeros(6, 8),))), tmp_path / "m.pt2")
+    program, report = complete(tmp_path / "m.pt2", {"mesh": "tp=2", "shard": {"qkv.weight": "[8@tp + 4@tp + 4@tp, _]"}})
+    assert [(c["kind"], c["count"]) for c in report["summary"]["collectives"]] == [("all_reduce", 1)]  # the loss
+    assert prove(graph, program, np.random.default_rng(6)).count("slice_scatter") == 3
+
+
 @pytest.mark.parametrize("joint", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_other_models_under_random_shardings(name, joint, complete, tmp_path):
     module, inputs = MODELS[name]
     exported = torch.export.export(module(), inputs())
-    torch.export.save(_export_forward_backward(exported) if joint else exported, tmp_path / "m.pt2")
-    with zipfile.ZipFile(tmp_path / "m.pt2") as archive:
-        graph = json.loads(archive.read(next(n for n in archive.namelist() if n.endswith("models/model.json"))))
+    graph = save(_export_forward_backward(exported) if joint else exported, tmp_path / "m.pt2")
     variables = complete(tmp_path / "m.pt2", {"mesh": "x=1"})[0]["vars"]
     rng, cut = np.random.default_rng(4), set()
     for mesh in ["x=2", "x=3", "x=2,y=2", "x=2,y=3"] * 6:

@@ -278,6 +278,9 @@ func (g Grid) Meet(a, b Dim, n int64) Dim {
 		if g.Equal(a, b, n) {
 			return a
 		}
+		if d, ok := g.bySegment(a, b, n, g.Meet); ok {
+			return d
+		}
 		x, y := g.Dim(a, n).Cuts, g.Dim(b, n).Cuts
 		common := 0
 		for common < min(len(x), len(y)) && g.Equal(g.Of(distattr.Dim{Cuts: x[:common+1]}, n), g.Of(distattr.Dim{Cuts: y[:common+1]}, n), n) {
@@ -305,6 +308,9 @@ func (g Grid) Union(a, b Dim, n int64, taken []Span) Dim {
 	if a.Odd != nil || b.Odd != nil {
 		if g.Contains(b, a, n) && !AnyOverlap(g.Spans(b), taken) {
 			return b
+		}
+		if d, ok := g.bySegment(a, b, n, func(a, b Dim, n int64) Dim { return g.Union(a, b, n, taken) }); ok {
+			return d
 		}
 		return a
 	}

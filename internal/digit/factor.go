@@ -229,3 +229,34 @@ func (g Grid) Concat(parts []Dim, sizes []int64) (Dim, bool) {
 	d := g.ofSegments(segments)
 	return d, d.Odd == nil || g.layout(d, n) != nil
 }
+
+// bySegment combines two dims segment by segment. It reports false unless one
+// has segments, and both can be said exactly in the same ones.
+func (g Grid) bySegment(a, b Dim, n int64, combine func(a, b Dim, n int64) Dim) (Dim, bool) {
+	var edges, sizes []int64
+	for _, d := range []Dim{a, b} {
+		var at int64
+		for _, seg := range g.segments(d, n) {
+			at += seg.Size
+			edges = append(edges, at)
+		}
+	}
+	slices.Sort(edges)
+	var last int64
+	for _, edge := range slices.Compact(edges) {
+		sizes, last = append(sizes, edge-last), edge
+	}
+	if len(sizes) < 2 {
+		return Dim{}, false
+	}
+	parts := [][]Dim{g.Slice(a, sizes), g.Slice(b, sizes)}
+	for i, d := range []Dim{a, b} {
+		if again, ok := g.Concat(parts[i], sizes); !ok || !g.Equal(again, d, n) {
+			return Dim{}, false
+		}
+	}
+	for i, size := range sizes {
+		parts[0][i] = combine(parts[0][i], parts[1][i], size)
+	}
+	return g.Concat(parts[0], sizes)
+}

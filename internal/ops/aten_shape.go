@@ -112,9 +112,21 @@ func init() {
 			return i < len(pads) && (pads[i] != 0 || pads[i+1] != 0)
 		})
 	})
-	aten("slice_scatter slice_backward", func(c *call) {
+	aten("slice_backward", func(c *call) {
 		c.share(0, except(c.rank(0), c.dimArg("dim", 0))...)
-		linearInAll(c)
+		c.linear(0)
+	})
+	aten("slice_scatter", func(c *call) {
+		axis := c.dimArg("dim", 0)
+		if linearInAll(c); c.symbolic("start", "end", "step") || c.attrInt("step", 1) != 1 {
+			c.share(0, except(c.rank(0), axis)...)
+			return
+		}
+		s := c.clamp(axis, c.attrInt("start", 0), c.attrInt("end", math.MaxInt64), 1)
+		dims, parts := c.divide(axis, []int64{s.start, s.count, c.shape(0)[axis] - s.start - s.count})
+		c.bind(1, with(dims, axis, parts[1])...)
+		c.give(0, c.dtype(0), dims...)
+		c.Out[0].Dims = c.In[0].Dims
 	})
 	aten("select_scatter", func(c *call) {
 		axis := c.dimArg("dim", 0)

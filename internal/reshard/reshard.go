@@ -116,6 +116,9 @@ func Plan(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, er
 		}
 		return nil, errors.New("it has unfinished reductions of different kinds, whose order is not known")
 	}
+	if step, ok := slicedSegments(from, to, o); ok {
+		return []Step{step}, nil
+	}
 	// Each level searches less than the one before, for layouts with very many axes.
 	for level := range searchLevels {
 		s, ok := newSearch(from, to, o, level)
@@ -135,6 +138,22 @@ func Plan(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, er
 		return nil, fmt.Errorf("no sequence of collectives stays within %d bytes; point-to-point transfers need no more than source and target", o.MaxPeak)
 	}
 	return steps, nil
+}
+
+// slicedSegments returns the one slice that cuts segments further, if that is all
+// that there is to do. The search cannot find it, since it takes segments as one cut.
+func slicedSegments(from, to *distattr.Layout, o Options) (Step, bool) {
+	g, a, b := digit.Grid{Mesh: from.Mesh()}, from.Sharding(), to.Sharding()
+	if !slices.ContainsFunc(a.Dims, func(d distattr.Dim) bool { return len(d.Segments) > 0 }) ||
+		!slices.Equal(g.Partials(a.Partial), g.Partials(b.Partial)) || from.Equal(to) {
+		return Step{}, false
+	}
+	for i, n := range from.Shape() {
+		if !g.Contains(g.Of(b.Dims[i], n), g.Of(a.Dims[i], n), n) {
+			return Step{}, false
+		}
+	}
+	return Step{Kind: Slice, Mesh: g.Mesh, Sharding: b, Group: 1, Local: o.LocalBytes(to)}, true
 }
 
 // mixed reports whether l has partial axes whose reductions do not commute.
