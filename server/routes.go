@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/distattr/distattrd/internal/store"
+	"github.com/distattr/distattrd/internal/web"
 	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
 )
 
@@ -129,6 +130,18 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 	})
 	if viewer != nil {
 		mux.Handle("/", viewer)
+		mux.HandleFunc("GET "+web.PlanPath, func(w http.ResponseWriter, r *http.Request) {
+			encoded, cause := s.viewerPlan(r)
+			if cause != nil {
+				err := toConnect(cause)
+				s.log.Log(r.Context(), logLevel(err.Code()), "call failed", "method", web.PlanPath, "code", err.Code().String(), "error", cause)
+				_ = errs.Write(w, r, err)
+				return
+			}
+			w.Header().Set("Content-Type", "application/gzip")
+			w.Header().Set("Cache-Control", "no-store")
+			_, _ = w.Write(encoded)
+		})
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if err := s.access.checkBrowser(r); err != nil {

@@ -1,8 +1,13 @@
 package cli
 
 import (
+	"cmp"
+	"os"
+	"path/filepath"
+
 	"github.com/spf13/cobra"
 
+	"github.com/distattr/distattrd/internal/web"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -11,6 +16,7 @@ func init() { register(newPlanCommand) }
 func newPlanCommand() *cobra.Command {
 	var spec specFlags
 	var rank int32
+	var htmlFile string
 	cmd := &cobra.Command{
 		Use:     "plan [MODEL] --spec FILE",
 		GroupID: groupOffline,
@@ -18,7 +24,8 @@ func newPlanCommand() *cobra.Command {
 		Long: `Plan a model without a server. Without MODEL, the plan file's own tensors are planned.
 The exit status is 3 if the plan does not fit the plan file's memory.`,
 		Example: `  distattrd plan examples/llama/llama-3-8b.onnx.gz --spec examples/llama/plan.yaml
-  distattrd plan model.onnx --spec plan.yaml --mesh dp=4,tp=4 --rank 3 --json`,
+  distattrd plan model.onnx --spec plan.yaml --mesh dp=4,tp=4 --rank 3 --json
+  distattrd plan model.onnx --spec plan.yaml --html plan.html`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			p, err := spec.plan(cmd, optionalArg(args, 0))
@@ -33,6 +40,16 @@ The exit status is 3 if the plan does not fit the plan file's memory.`,
 				}
 				report.Rank, report.Tensors = &rank, view.Tensors
 			}
+			if htmlFile != "" {
+				title := filepath.Base(cmp.Or(optionalArg(args, 0), cmd.Flag("spec").Value.String()))
+				page, err := web.Report(cmd.Context(), title, p)
+				if err != nil {
+					return err
+				}
+				if err := os.WriteFile(htmlFile, page, 0o666); err != nil {
+					return err
+				}
+			}
 			if err := showReport(cmd, report); err != nil {
 				return err
 			}
@@ -41,5 +58,6 @@ The exit status is 3 if the plan does not fit the plan file's memory.`,
 	}
 	spec.add(cmd)
 	cmd.Flags().Int32Var(&rank, "rank", 0, "also list what this `process` holds")
+	cmd.Flags().StringVar(&htmlFile, "html", "", "also write the viewer with this plan in it, as one self-contained `file`")
 	return cmd
 }

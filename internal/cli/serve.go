@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/distattr/distattrd/internal/units"
+	"github.com/distattr/distattrd/internal/web"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 	"github.com/distattr/distattrd/server"
 )
@@ -38,6 +39,7 @@ func newServeCommand() *cobra.Command {
 		Short:   "Run the server, on an embedded etcd or a cluster",
 		Long: `Run the server. It starts an etcd of its own unless --etcd names a cluster, which any
 number of servers can share. Beyond loopback it needs TLS and an access file, or --insecure.
+A browser pointed at it shows the viewer.
 
 Each line of an access file is "ROLE NAME TOKEN", or "ROLE NAME" for a client certificate with
 that common name. The roles are read, agent and write.
@@ -110,6 +112,7 @@ Any flag can be set in the environment: DISTATTR_DATA_DIR for --data-dir, and so
 
 func (f *serveFlags) resolve(cmd *cobra.Command) (err error) {
 	c := &f.config
+	c.Viewer = web.Handler()
 	var level slog.Level
 	if level.UnmarshalText([]byte(f.logLevel)) != nil {
 		return usageError("--log-level %q: want debug, info, warn or error", f.logLevel)

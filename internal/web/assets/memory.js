@@ -1,0 +1,93 @@
+// Memory: each stage against the device, and one stage over the step.
+
+function stageParts(stage, summary) {
+  const parts = [["parameters", stage.parameterBytes], ["gradients", stage.gradientBytes], ["optimizer", stage.optimizerBytes],
+    ["state", stage.stateBytes], ["constants", stage.constantBytes]].map(([name, n]) => [name, Number(n)]);
+  const padding = stage.variableRegionBytes - parts.reduce((sum, [, n]) => sum + n, 0);
+  return [...parts, ["padding", padding], ["graph region", Number(stage.graphRegionBytes)], ["reserve", Number(summary.reserveBytes)]].filter(([, n]) => n > 0);
+}
+
+function stageBar(stage, summary) {
+  const device = Number(summary.memoryBytes), scale = Math.max(device, summary.peakBytes);
+  return h("span.bar", null,
+    stageParts(stage, summary).map(([name, n]) => h("span", { "data-part": name, title: `${name}: ${bytes(n)}`, style: { width: percent(n, scale) } })),
+    device > 0 && h("span.limit", { title: `device: ${bytes(device)}`, style: { left: percent(device, scale) } }));
+}
+
+function timeline(plan, stage, buffers) {
+  if (!buffers.names) return note("This stage has no graph region: it has no ops, or the program is stored as stated.");
+  const all = buffers.names.map((_, i) => i), { starts, ticks } = buffers;
+  const first = starts.reduce((a, b) => Math.min(a, b)), last = all.reduce((end, i) => Math.max(end, starts[i] + ticks[i]), first + 1);
+  const changes = new Array(last - first + 1).fill(0);
+  for (const i of all) {
+    changes[starts[i] - first] += buffers.bytes[i];
+    changes[starts[i] + ticks[i] - first] -= buffers.bytes[i];
+  }
+  const alive = runningSum(changes).slice(0, -1), peak = alive.reduce((best, n, t) => (n > alive[best] ? t : best), 0);
+  const top = Math.max(alive[peak], stage.graphRegionBytes, 1), LEFT = 76, list = h("div");
+  const slider = h("input", { type: "range", min: 0, max: alive.length - 1, value: peak, "aria-label": "Point in the step", oninput: () => go(Number(slider.value)) });
+  const zoom = h("select", { onchange: () => ((centre = now), chart.redraw()) }, [1, 4, 16, 64, 256].map((n) => h("option", { value: n }, `×${n}`)));
+  let now = peak, centre = peak;
+  const inView = () => {
+    const span = Math.ceil(alive.length / zoom.value);
+    return [clamp(centre - (span >> 1), 0, alive.length - span), span];
+  };
+
+  const chart = picture("Bytes alive in the graph region over the step", (c, width, height, theme) => {
+    const [from, span] = inView(), w = width - LEFT, floor = height - 20, muted = theme("muted");
+    const y = (n) => floor - (n / top) * (floor - 22), x = (t) => LEFT + ((t - from + 0.5) / span) * w;
+    for (let i = 0; i <= 4; i++) {
+      c.fillStyle = theme("line");
+      c.fillRect(LEFT, Math.round(y((top * i) / 4)), w, 1);
+      write(c, bytes((top * i) / 4), LEFT - 8, y((top * i) / 4), muted, "right");
+      write(c, `op ${Math.floor((first + from + ((span - 1) * i) / 4) / 3)}`, LEFT + (w * i) / 4, height - 8, muted, ["left", "center", "center", "center", "right"][i]);
+    }
+    // A column shows the most of its ticks, so that no peak falls between pixels.
+    c.fillStyle = theme("graph");
+    for (let column = 0; column < w; column++) {
+      const start = from + Math.floor((column * span) / w), stop = Math.max(start + 1, from + Math.floor(((column + 1) * span) / w));
+      const most = y(alive.slice(start, stop).reduce((a, b) => Math.max(a, b), 0));
+      c.fillRect(LEFT + column, most, 1, floor - most);
+    }
+    c.fillStyle = theme("ink");
+    c.fillRect(x(now) - 1, 18, 2, floor - 18);
+    if (peak >= from && peak < from + span) write(c, `peak ${bytes(alive[peak])}`, clamp(x(peak), LEFT + 50, width - 50), 8, theme("ink"));
+  });
+  chart.style.height = "210px";
+  chart.onclick = (e) => {
+    const [from, span] = inView();
+    go(clamp(from + Math.floor(((e.offsetX - LEFT) / (chart.clientWidth - LEFT)) * span), from, from + span - 1));
+  };
+
+  function go(t) {
+    const [from, span] = inView(), tick = first + t, op = Math.floor(tick / 3);
+    if (t < from || t >= from + span) centre = t;
+    slider.value = now = t;
+    const here = all.filter((i) => starts[i] <= tick && tick < starts[i] + ticks[i]).sort((a, b) => buffers.bytes[b] - buffers.bytes[a]);
+    fill(list,
+      h("h3.alive", null, `${bytes(alive[t])} alive${alive[t] === alive[peak] ? " at the peak," : ""} ${["before", "during", "after"][tick % 3]} op ${op} `, code(plan.ops?.[op] ?? "")),
+      table(["Buffer", "Kind", "#Size", "#Offset", "#Alive for ops"], here, (i) => [code(buffers.names[i]), buffers.kinds[i], bytes(buffers.bytes[i]),
+        count(buffers.offsets[i]), `${Math.floor(starts[i] / 3)}–${Math.floor((starts[i] + ticks[i] - 1) / 3)}`], 20));
+    chart.redraw();
+  }
+
+  go(peak);
+  return [chart, h(".controls", null, slider, h("label", null, "Zoom", zoom), h("button", { onclick: () => go(peak) }, "Go to the peak")),
+    stage.microbatchesInFlight > 1 && note(`${stage.microbatchesInFlight} microbatches are in flight on this stage.`), list];
+}
+
+function memoryTab(plan) {
+  const { summary } = plan, device = Number(summary.memoryBytes), legend = h("p.legend"), step = h("div");
+  if (!summary.stages.length) return card("Memory", note("The plan has no stages."));
+  const buttons = summary.stages.map((stage, i) => h("button.stage", { onclick: () => choose(i) },
+    h("span", null, `ranks ${stage.ranks}`), stageBar(stage, summary),
+    h(device && stage.peakBytes > device ? "span.number.bad" : "span.number", null, bytes(stage.peakBytes), device > 0 && ` of ${bytes(device)}`)));
+  function choose(i) {
+    const stage = summary.stages[i];
+    buttons.forEach((b, k) => b.setAttribute("aria-pressed", k === i));
+    fill(legend, stageParts(stage, summary).map(([name, n]) => h("span", null, h("i", { "data-part": name }), `${name} ${bytes(n)}`)));
+    fill(step, card(`The graph region of ranks ${stage.ranks} over the step`, timeline(plan, stage, plan.stages[i])));
+  }
+  choose(Math.max(0, summary.stages.findIndex((s) => s.peakBytes === summary.peakBytes)));
+  return [card("Memory on each rank, by stage", h(".stages", null, buttons), legend, summary.notCounted.map((text) => note(`Not counted: ${text}`))), step];
+}

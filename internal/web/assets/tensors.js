@@ -1,0 +1,93 @@
+// The tensor list. Only the rows in sight exist, so its length does not matter.
+
+const ROW = 44;
+
+function tensorsTab(plan, state) {
+  const groups = plan.tensors ?? [], open = new Set();
+  let rows = [], at = 0;
+  const sheet = h(".sheet"), detail = h(".detail"), total = h("span.note", { "aria-live": "polite" });
+  const list = h(".list", { role: "tree", tabindex: 0, "aria-label": "Tensors", onscroll: paint, onkeydown: key }, sheet);
+  const search = h("input", {
+    id: "search", type: "search", placeholder: "Search names, shardings, traits  ( / )", "aria-label": "Search tensors", value: state.query,
+    oninput: () => ((state.query = search.value), filter(), select(0)),
+    onkeydown: (e) => (e.key === "ArrowDown" || e.key === "Enter") && (e.preventDefault(), list.focus()),
+  });
+  const role = h("select", { "aria-label": "Role", onchange: () => (filter(), select(0)) },
+    h("option", { value: "" }, "all roles"), [...new Set(groups.map((g) => g.role))].map((r) => h("option", null, r)));
+  const typeOf = (g) => `${g.dtype}[${(plan.layouts[g.layout].shape ?? []).join(", ")}]`;
+
+  function filter() {
+    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    let found = 0;
+    rows = groups.flatMap((group) => {
+      if (role.value && group.role !== role.value) return [];
+      const layout = plan.layouts[group.layout];
+      group.text ??= [group.role, typeOf(group), layout.sharding, ...traits(layout).map((t) => t?.textContent ?? "")].join(" ").toLowerCase();
+      group.lower ??= group.names.map((name) => name.toLowerCase());
+      const rest = words.filter((word) => !group.text.includes(word));
+      const members = group.lower.flatMap((name, i) => (rest.every((word) => name.includes(word)) ? [i] : []));
+      found += members.length;
+      if (members.length < 2) return members.map((member) => ({ group, member }));
+      return [{ group, member: members[0], folded: members.length }, ...(open.has(group) ? members.map((member) => ({ group, member, child: true })) : [])];
+    });
+    total.textContent = `${count(found)} tensors in ${count(rows.length)} rows`;
+    sheet.style.height = `${rows.length * ROW}px`;
+  }
+
+  function paint() {
+    const first = Math.max(0, Math.floor(list.scrollTop / ROW) - 4);
+    fill(sheet, rows.slice(first, first + Math.ceil(list.clientHeight / ROW) + 8).map(({ group, member, folded, child }, k) => {
+      const i = first + k, name = folded ? group.label : group.names[member];
+      return h(".row", {
+        id: `row-${i}`, role: "treeitem", title: name, "aria-level": child ? 2 : 1, "aria-selected": String(i === at),
+        "aria-expanded": folded && String(open.has(group)), style: { top: `${i * ROW}px` },
+        onclick: (e) => (folded && (i === at || e.clientX - list.getBoundingClientRect().left < 26) ? toggle(i) : select(i)),
+      }, h("code.name", null, name), h("span.note", null, folded ? `×${folded}` : ""),
+      h("span.note", null, h("code.sharding", null, plan.layouts[group.layout].sharding), " ", typeOf(group)), h("span.note", null, bytes(group.shardBytes)));
+    }));
+    list.setAttribute("aria-activedescendant", `row-${at}`);
+  }
+
+  function toggle(i) {
+    if (!open.delete(rows[i].group)) open.add(rows[i].group);
+    filter();
+    select(i);
+  }
+
+  function reveal() {
+    list.scrollTop = clamp(list.scrollTop, (at + 1) * ROW - list.clientHeight, at * ROW);
+    paint();
+  }
+
+  function select(i) {
+    at = clamp(i, 0, rows.length - 1);
+    reveal();
+    if (!rows.length) return fill(detail, card("No tensor matches"));
+    const { group, member } = rows[at], layout = plan.layouts[group.layout];
+    state.tensor = group.names[member];
+    fill(detail,
+      card(code(state.tensor),
+        h("p.facts", null, h("code.sharding", null, layout.sharding), code(typeOf(group)), h("span.note", null, `${group.role}, up to ${bytes(group.shardBytes)} a rank`), traits(layout)),
+        layout.undrawn ? note(`No tiles are drawn: ${layout.undrawn}.`) : tilesView(plan, layout, openMesh(plan.meshes[group.meshes[member]]), state)),
+      card(member ? "Why, for the first of its kind" : "Why", explanation(group.why, "distattrd explain")));
+  }
+
+  function key(e) {
+    const row = rows[at], page = Math.floor(list.clientHeight / ROW);
+    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, Home: -Infinity, End: Infinity }[e.key];
+    if (step) select(at + step);
+    else if (row?.folded && ["Enter", " ", open.has(row.group) ? "ArrowLeft" : "ArrowRight"].includes(e.key)) toggle(at);
+    else if (row?.child && e.key === "ArrowLeft") select(rows.findIndex((r) => r.group === row.group));
+    else return;
+    e.preventDefault();
+  }
+
+  // Start at the tensor that was in view, or else at the largest parameter that is cut.
+  const known = groups.find((g) => g.names.includes(state.tensor));
+  if (known && known.names[0] !== state.tensor) open.add(known);
+  filter();
+  const weight = ({ group: g }) => (g.role === "parameter" && plan.layouts[g.layout].dims?.some((d) => plan.dims[d].axes) ? g.shardBytes * g.names.length : 0);
+  select(known ? rows.findIndex((r) => r.group.names[r.member] === state.tensor) : rows.reduce((best, r, i) => (weight(r) > weight(rows[best]) ? i : best), 0));
+  new ResizeObserver(reveal).observe(list);
+  return h(".tensors", null, h("section.card.finder", null, h(".controls", null, search, role), list, total), detail);
+}

@@ -1,0 +1,229 @@
+package web
+
+import (
+	"bytes"
+	"cmp"
+	"compress/gzip"
+	"context"
+	"encoding/json"
+	"slices"
+	"strconv"
+	"strings"
+
+	"google.golang.org/protobuf/encoding/protojson"
+
+	"github.com/distattr/distattrd/plan"
+)
+
+const (
+	// Each explanation searches the graph, so only the first rows of a list get one.
+	maxExplained = 1000
+	// A longer chain keeps this many links at each end.
+	chainEnds = 4
+	// Past this many ops, the timeline calls them by number.
+	maxNamedOps = 200_000
+)
+
+// A view is all that the page shows of one plan.
+type view struct {
+	Summary  json.RawMessage `json:"summary"`
+	Warnings []string        `json:"warnings"`
+	geometry
+	Tensors     []*tensorGroup     `json:"tensors"`
+	Collectives []*collectiveGroup `json:"collectives"`
+	Stages      []buffers          `json:"stages"`
+	Ops         []string           `json:"ops"`
+}
+
+// A tensorGroup is tensors that differ only in their meshes and the numbers in their names.
+type tensorGroup struct {
+	Label      string   `json:"label"`
+	Role       string   `json:"role"`
+	Dtype      string   `json:"dtype"`
+	Origin     string   `json:"origin"`
+	ShardBytes int64    `json:"shardBytes"`
+	Layout     int      `json:"layout"`
+	Names      []string `json:"names"`
+	Meshes     []int    `json:"meshes"`
+	// Why explains the first name.
+	Why *explanation `json:"why"`
+}
+
+// A collectiveGroup is equal steps on tensors, and for ops, that are named alike.
+type collectiveGroup struct {
+	Label     string   `json:"label"`
+	Op        string   `json:"op"`
+	Kind      string   `json:"kind"`
+	Axes      string   `json:"axes"`
+	From      string   `json:"from"`
+	To        string   `json:"to"`
+	GroupSize int32    `json:"groupSize"`
+	EachBytes int64    `json:"eachBytes"`
+	Seconds   float64  `json:"seconds"`
+	Indexes   []int32  `json:"indexes"`
+	Tensors   []string `json:"tensors"`
+	ops       []string
+	// Why explains the first index.
+	Why *explanation `json:"why"`
+}
+
+type explanation struct {
+	Subject string  `json:"subject"`
+	Reason  string  `json:"reason"`
+	Chains  []chain `json:"chains"`
+}
+
+type chain struct {
+	Axis   string `json:"axis"`
+	Origin string `json:"origin"`
+	// Each link is a tensor, its sharding and an op. Skipped more lie after the first chainEnds.
+	Links   [][3]string `json:"links"`
+	Skipped int         `json:"skipped"`
+}
+
+// buffers is a stage's graph region by column, which compresses better than by row.
+type buffers struct {
+	Names   []string `json:"names"`
+	Kinds   []string `json:"kinds"`
+	Offsets []int64  `json:"offsets"`
+	Bytes   []int64  `json:"bytes"`
+	Starts  []int32  `json:"starts"`
+	Ticks   []int32  `json:"ticks"`
+}
+
+// Encode returns what the page needs to show p, as gzipped JSON.
+func Encode(ctx context.Context, p *plan.Plan) ([]byte, error) {
+	v, err := newView(ctx, p)
+	if err != nil {
+		return nil, err
+	}
+	var out bytes.Buffer
+	zip := gzip.NewWriter(&out)
+	if err := json.NewEncoder(zip).Encode(v); err != nil {
+		return nil, err
+	}
+	err = zip.Close()
+	return out.Bytes(), err
+}
+
+func newView(ctx context.Context, p *plan.Plan) (v *view, err error) {
+	v = &view{Warnings: p.Warnings(), geometry: newGeometry(p.Mesh())}
+	if v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary()); err != nil {
+		return nil, err
+	}
+	for _, add := range []func(context.Context, *plan.Plan) error{v.addTensors, v.addCollectives, v.addMemory} {
+		if err := add(ctx, p); err != nil {
+			return nil, err
+		}
+	}
+	return v, nil
+}
+
+func (v *view) addTensors(ctx context.Context, p *plan.Plan) error {
+	type key struct {
+		pattern, role, dtype, origin string
+		layout                       int
+	}
+	groups := map[key]*tensorGroup{}
+	for _, t := range slices.Concat(p.Tensors(), p.Activations()) {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		m, layout := v.place(p, t)
+		k := key{pattern(t.Name), t.Role, t.Dtype, t.Origin, layout}
+		g := groups[k]
+		if g == nil {
+			g = &tensorGroup{Role: t.Role, Dtype: t.Dtype, Origin: t.Origin, ShardBytes: t.ShardBytes, Layout: layout}
+			if len(groups) < maxExplained {
+				e, err := p.Explain(t.Name)
+				if err != nil {
+					return err
+				}
+				g.Why = shorten(e)
+			}
+			groups[k], v.Tensors = g, append(v.Tensors, g)
+		}
+		g.Names, g.Meshes = append(g.Names, t.Name), append(g.Meshes, m)
+	}
+	for _, g := range v.Tensors {
+		g.Label = fold(g.Names)
+	}
+	return nil
+}
+
+func (v *view) addCollectives(ctx context.Context, p *plan.Plan) error {
+	type key struct {
+		tensor, op, kind, axes, from, to string
+		size                             int32
+		bytes                            int64
+	}
+	groups := map[key]*collectiveGroup{}
+	for _, c := range p.Collectives() {
+		s := c.Step
+		k := key{pattern(c.Tensor), pattern(c.Op), s.Kind, strings.Join(s.Axes, ", "), c.From, s.Sharding, s.GroupSize, s.RecvBytes}
+		g := groups[k]
+		if g == nil {
+			g = &collectiveGroup{Kind: k.kind, Axes: k.axes, From: k.from, To: k.to, GroupSize: k.size, EachBytes: k.bytes}
+			groups[k], v.Collectives = g, append(v.Collectives, g)
+		}
+		g.Indexes, g.Tensors, g.ops = append(g.Indexes, c.Index), append(g.Tensors, c.Tensor), append(g.ops, c.Op)
+		g.Seconds += c.Seconds
+	}
+	received := func(g *collectiveGroup) float64 { return float64(g.EachBytes) * float64(len(g.Indexes)) }
+	slices.SortStableFunc(v.Collectives, func(a, b *collectiveGroup) int {
+		return cmp.Or(cmp.Compare(b.Seconds, a.Seconds), cmp.Compare(received(b), received(a)))
+	})
+	for i, g := range v.Collectives {
+		g.Label, g.Op = fold(g.Tensors), fold(g.ops)
+		if i < maxExplained {
+			e, err := p.ExplainCollective(int(g.Indexes[0]))
+			if err = cmp.Or(err, ctx.Err()); err != nil {
+				return err
+			}
+			g.Why = shorten(e)
+		}
+	}
+	return nil
+}
+
+func (v *view) addMemory(ctx context.Context, p *plan.Plan) error {
+	v.Stages = make([]buffers, len(p.Summary().Stages))
+	for i := range v.Stages {
+		all, err := p.Buffers(i)
+		if err != nil {
+			return err
+		}
+		s := &v.Stages[i]
+		for _, b := range all {
+			s.Names, s.Kinds = append(s.Names, b.Name), append(s.Kinds, b.Kind)
+			s.Offsets, s.Bytes = append(s.Offsets, b.Offset), append(s.Bytes, b.Bytes)
+			s.Starts, s.Ticks = append(s.Starts, b.Start), append(s.Ticks, b.End-b.Start)
+		}
+	}
+	for i := range min(int(p.Summary().Ops), maxNamedOps) {
+		op, err := p.Op(strconv.Itoa(i))
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		title := op.Type
+		if op.Scope != "" {
+			title += " in " + op.Scope
+		}
+		v.Ops = append(v.Ops, title)
+	}
+	return nil
+}
+
+func shorten(e *plan.Explanation) *explanation {
+	out := &explanation{Subject: e.Subject, Reason: e.Reason}
+	for _, c := range e.Chains {
+		short := chain{Axis: c.Axis, Origin: c.Origin, Skipped: max(0, len(c.Links)-2*chainEnds)}
+		for i, l := range c.Links {
+			if i < chainEnds || i >= chainEnds+short.Skipped {
+				short.Links = append(short.Links, [3]string{l.Tensor, l.Sharding, l.Op})
+			}
+		}
+		out.Chains = append(out.Chains, short)
+	}
+	return out
+}

@@ -1,0 +1,35 @@
+package server
+
+import (
+	"cmp"
+	"net/http"
+	"strconv"
+
+	"github.com/distattr/distattrd/internal/web"
+)
+
+// viewerPlan returns a version as the viewer's page reads it. The form changes
+// with the page, so it is kept out of the schema.
+func (s *service) viewerPlan(r *http.Request) (encoded []byte, err error) {
+	if _, err := s.access.admit(r.Header.Get("Authorization"), r.TLS, Read, "the viewer"); err != nil {
+		return nil, err
+	}
+	query := r.URL.Query()
+	number, err := strconv.ParseInt(cmp.Or(query.Get("version"), "0"), 10, 64)
+	if err != nil {
+		return nil, invalidf("version %.40q is not a number", query.Get("version"))
+	}
+	if err := s.planning.enter(); err != nil {
+		return nil, err
+	}
+	defer s.planning.leave()
+	err = guarded(func() error {
+		v, err := s.versions.get(r.Context(), query.Get("name"), number)
+		if err != nil {
+			return err
+		}
+		encoded, err = onCore(r.Context(), s.cores, func() ([]byte, error) { return web.Encode(r.Context(), v.plan) })
+		return err
+	})
+	return encoded, err
+}
