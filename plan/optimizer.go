@@ -154,48 +154,79 @@ func unreduced(g digit.Grid, pl place, spans []digit.Span) distattr.Sharding {
 	return s
 }
 
-// spreadOver returns, per parameter, the spans along which ranks use the same
-// elements of it on different data, so that their gradients must be summed.
+// spreadOver returns, per parameter, the spans along which ranks use it, or what
+// is made of it and constants alone, on different data, so that their gradients
+// must be summed.
 func (d *draft) spreadOver() map[int32][]digit.Span {
 	spread := map[int32][]digit.Span{}
 	if d.completion == nil {
 		return spread
 	}
-	g := d.graph.flat
-	behind := map[int32]int32{} // the parameter that a variable is a view of
-	for _, v := range d.graph.persistent {
-		behind[v] = v
-	}
-	cuts := func(id int32) (spans []digit.Span) {
-		pl := &d.places[id]
-		for _, dim := range pl.sharding.Dims {
-			for _, p := range dim.Parts() {
-				spans = append(spans, digit.Grid{Mesh: d.meshes[pl.mesh]}.Span(p))
-			}
-		}
-		return spans
-	}
-	for i, op := range g.Ops {
+	g, free := d.graph.flat, d.freeOfInputs()
+	// A span means nothing on a mesh of other axes.
+	alike := func(a, b int32) bool { return d.stages != nil || d.places[a].mesh == d.places[b].mesh }
+	for i, op := range slices.Backward(g.Ops) {
+		places := d.frozen.OperandPlaces[op.First:]
 		for k, v := range op.In {
-			p, ok := behind[v]
-			if !ok || d.Rules[i].In[k].Use != rule.Data {
+			if v < 0 || !free[v] || d.Rules[i].In[k].Use != rule.Data || !alike(places[k], d.frozen.VarPlaces[v]) {
 				continue
 			}
-			places := d.frozen.OperandPlaces[op.First:]
-			for j, out := range op.Out {
-				if out < 0 || d.places[places[k]].mesh != d.placeOf(p).mesh && d.stages == nil {
-					continue
-				}
-				if k == 0 && (d.Rules[i].View != rule.Copies || d.Rules[i].Converts) {
-					behind[out] = p
-				}
-				for _, span := range cuts(places[len(op.In)+j]) {
-					if span.Size() > 1 && !slices.ContainsFunc(cuts(places[k]), span.Overlaps) && !slices.Contains(spread[p], span) {
-						spread[p] = append(spread[p], span)
+			add := func(spans, except []digit.Span) {
+				for _, span := range spans {
+					if span.Size() > 1 && !slices.ContainsFunc(except, span.Overlaps) && !slices.Contains(spread[v], span) {
+						spread[v] = append(spread[v], span)
 					}
 				}
 			}
+			// Ranks that use slices of what they all hold each get a part of its gradient.
+			used := d.cutSpans(places[k])
+			add(used, d.cutSpans(d.frozen.VarPlaces[v]))
+			for j, out := range op.Out {
+				if out < 0 {
+					continue
+				}
+				if add(d.cutSpans(places[len(op.In)+j]), used); alike(places[k], d.frozen.VarPlaces[out]) {
+					add(spread[out], nil)
+				}
+			}
+		}
+	}
+	for _, v := range d.graph.persistent {
+		if d.stages != nil && len(d.stages.vars[v]) > 1 {
+			spread[v] = append(spread[v], digit.Grid{Mesh: d.meshes[d.placeOf(v).mesh]}.Span(distattr.Part{Axis: d.cfg.stageAxis}))
 		}
 	}
 	return spread
+}
+
+// freeOfInputs marks the variables whose elements depend only on persistent tensors and shapes.
+func (d *draft) freeOfInputs() []bool {
+	g := d.graph.flat
+	free := make([]bool, len(g.Vars))
+	for _, v := range d.graph.persistent {
+		free[v] = true
+	}
+	for i, op := range g.Ops {
+		all := len(op.Bodies) == 0
+		for k, v := range op.In {
+			all = all && (v < 0 || free[v] || d.Rules[i].In[k].Use != rule.Data)
+		}
+		for _, v := range op.Out {
+			if v >= 0 && all {
+				free[v] = true
+			}
+		}
+	}
+	return free
+}
+
+// cutSpans lists the spans that cut a place.
+func (d *draft) cutSpans(id int32) (spans []digit.Span) {
+	pl := &d.places[id]
+	for _, dim := range pl.sharding.Dims {
+		for _, p := range dim.Parts() {
+			spans = append(spans, digit.Grid{Mesh: d.meshes[pl.mesh]}.Span(p))
+		}
+	}
+	return spans
 }
