@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+
+	"github.com/distattr/distattrd/program"
 )
 
 // fieldAlignment is that of the fields in a bucket, as gpu.LayOutFields has it.
@@ -73,6 +75,11 @@ func (d *draft) firstReads() []int32 {
 				first[v] = d.outermost(int32(i))
 			}
 		}
+		for _, body := range op.Bodies {
+			for _, v := range body.Out {
+				first[v] = d.outermost(int32(i))
+			}
+		}
 	}
 	return first
 }
@@ -97,7 +104,7 @@ func (d *draft) window(index int32, firstRead []int32) (ready, due int32, ok boo
 	}
 	// A weight is gathered as late as can be, which is the point of cutting it.
 	source, op := g.Vars[r.Var], g.Ops[r.Op]
-	if source.Writes != 1 || source.Role.Persistent() || op.Owner >= 0 || g.Ops[source.Writer].Owner >= 0 || len(g.Ops[source.Writer].Bodies) > 0 ||
+	if source.Writes != 1 || source.Role != program.Activation || op.Owner >= 0 || g.Ops[source.Writer].Owner >= 0 || len(g.Ops[source.Writer].Bodies) > 0 ||
 		d.sources[index] >= 0 || !r.Output && d.solution.Gathered[op.First+r.Operand] {
 		return 0, 0, false
 	}

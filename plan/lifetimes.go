@@ -46,13 +46,15 @@ type tracer struct {
 	vars, copies []location
 	reuses       []reuse
 	firstRead    []int32
-	at           int32 // the current op
+	// carried holds the variables that a body reads as its last round left them.
+	carried map[int32]bool
+	at      int32 // the current op
 }
 
 // graphBuffers returns the buffers of all graph regions.
 func (d *draft) graphBuffers() []buffer {
 	buckets := d.fuse()
-	t := &tracer{draft: d, buffers: []buffer{{}}, copies: make([]location, len(d.frozen.Reshards))}
+	t := &tracer{draft: d, buffers: []buffer{{}}, copies: make([]location, len(d.frozen.Reshards)), carried: map[int32]bool{}}
 	end := 3 * int32(len(d.graph.flat.Ops))
 	if d.completion != nil && end > 0 {
 		t.trace()
@@ -68,6 +70,11 @@ func (d *draft) graphBuffers() []buffer {
 			if result := t.copies[member].buffer; result != 0 {
 				t.buffers[result].start, t.buffers[result].end = min(t.buffers[result].start, b.issue), max(t.buffers[result].end, stop)
 			}
+		}
+	}
+	for v, l := range t.vars {
+		if d.graph.flat.Vars[v].Result && !t.keepsGradient(int32(v)) {
+			t.keep(l, end)
 		}
 	}
 	if d.cfg.ReuseInputs == nil || *d.cfg.ReuseInputs {
@@ -89,16 +96,12 @@ func (t *tracer) trace() {
 		t.at = i
 		t.run(i)
 	}
-	for _, op := range g.Ops {
+	for i, op := range g.Ops {
+		t.at = int32(i)
 		for _, body := range op.Bodies {
 			for _, v := range body.Out {
-				t.keep(t.vars[v], 3*op.End)
+				t.use(t.vars[v], 3*op.End-1)
 			}
-		}
-	}
-	for v, source := range g.Vars {
-		if source.Result && !t.keepsGradient(int32(v)) {
-			t.keep(t.vars[v], 3*int32(len(g.Ops)))
 		}
 	}
 }
@@ -164,6 +167,9 @@ func (t *tracer) run(i int32) {
 	for k, v := range op.In {
 		var l location
 		if v >= 0 && (r.In[k].Use != rule.Any || len(op.Bodies) > 0) {
+			if op.Owner >= 0 && g.Vars[v].Writer >= i && t.vars[v].buffer == 0 {
+				t.carried[v] = true
+			}
 			if l = t.vars[v]; t.reads[int(op.First)+k] >= 0 {
 				index := t.reads[int(op.First)+k]
 				if source := t.sources[index]; source >= 0 {
@@ -194,13 +200,14 @@ func (t *tracer) write(i int32, k int, inputs []location) {
 	op := &g.Ops[i]
 	v, operand := op.Out[k], int(op.First)+len(op.In)+k
 	source, index, place := g.Vars[v], t.reads[operand], t.frozen.OperandPlaces[operand]
-	// A variable that is written again, or from inside a body, has one home for its whole life.
-	fixed := source.Writes > 1 || source.Role != program.Activation || !source.Nested && op.Owner >= 0 || len(op.Bodies) > 0
+	// A variable that is written again, from inside a body or for its next round has one home for its whole life.
+	fixed := source.Writes > 1 || source.Role != program.Activation || len(op.Bodies) > 0 ||
+		op.Owner >= 0 && (v < g.Ops[op.Owner].Bodies[0].Vars || t.carried[v])
 	if fixed && t.vars[v].buffer == 0 && !source.Role.Persistent() {
 		t.vars[v] = t.allocate(v, activationBuffer, t.frozen.VarPlaces[v], 3*t.outermost(i)+1)
 	}
 	var made location
-	switch views := r.View != rule.Copies && (k == 0 || r.View == rule.Strided) && g.Vars[op.In[0]].Writes <= 1; {
+	switch views := r.View != rule.Copies && (k == 0 || r.View == rule.Strided) && g.Vars[op.In[0]].SettledBefore(i); {
 	case fixed && index < 0:
 	case views && (r.View != rule.Reshaped || !inputs[0].strided) && !t.Static[op.In[0]]:
 		made = location{inputs[0].buffer, inputs[0].strided || r.View == rule.Strided}

@@ -146,3 +146,68 @@ func TestSweep(t *testing.T) {
 	}
 	expect(t, strings.Join(got, "; "), "dp=2,tp=2 ; dp=4,tp=1 needs; dp=1,tp=4 stric")
 }
+
+func TestEveryGradientThatRanksShareIsReduced(t *testing.T) {
+	const spec = "{mesh: dp=2, optimizer: sgd, shard: {%s}}"
+	// Only what is made of the weight meets the batch, as with a table of positions.
+	g := newGraph().input("x", 4, 2, 16).weight("w", 8, 16).ints("at", 0, 1).op("rows = Gather w at").op("y = Add x rows")
+	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [dp, _, _]"))), "all_reduce w.grad")
+	g = newGraph().input("x", 4, 16).weight("w", 16).op("y = Mul x w")
+	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [_, dp], w: [_]"))), "all_reduce w.grad",
+		communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [_, dp]"))), "")
+	// Under tensor parallelism it is the activation's gradient that is reduced.
+	g.weight("m", 16, 16).op("z = MatMul y m")
+	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "m: [_, dp]"))), "")
+
+	g = layers(3).op("t = Transpose layers.0.w").op("y = MatMul h3 t")
+	p := complete(t, g.Program, "{mesh: pp=3, optimizer: sgd, pipeline: {axis: pp, split_before: [layers.1.*, layers.2.*]}}")
+	expect(t, communication(p), "send h1; send h2; all_reduce layers.0.w.grad", p.Collectives()[2].Step.GroupSize, 2)
+}
+
+func TestAnInputThatIsWrittenLaterIsReadInTime(t *testing.T) {
+	g := newGraph().input("x", 16, 16).op("old = Identity x").op("x = Neg x").op("y = Add old x")
+	expect(t, buffers(complete(t, g.Program, "mesh: dp=2")), "[activation x 0-8 activation old 1-9]")
+
+	// The gather of x cannot wait for that of a until after x has changed.
+	g = newGraph().input("x", 16, 16).input("z", 16, 16).op("a = Relu z").op("b = Neg x").op("x = Exp z").op("c = Neg a")
+	p := complete(t, g.Program, "{mesh: dp=2, rules: {Neg: 'a b -> a b; whole a; whole b'}, shard: {x: [dp, _], z: [dp, _]}}")
+	expect(t, communication(p), "all_gather x; all_gather a", p.Summary().Collectives[0].Calls, 2)
+}
+
+// lifetime returns the ticks of a variable's first buffer.
+func lifetime(p *plan.Plan, name string) string {
+	for _, b := range must(p.Buffers(0)) {
+		if b.Name == name {
+			return fmt.Sprintf("%d-%d", b.Start, b.End)
+		}
+	}
+	return "none"
+}
+
+func TestResultsOutlastTheOptimizer(t *testing.T) {
+	p := complete(t, layers(2).Program, "{mesh: dp=2, optimizer: sgd, reuse_inputs: false, shard: {h0: [dp, _]}}")
+	expect(t, lifetime(p, "h2"), "10-13", lifetime(p, "layers.1.w.grad"), "12-13")
+}
+
+func TestWhatALaterRoundNeedsLastsThroughTheLoop(t *testing.T) {
+	g := newGraph().input("x", 16, 16).op("outer = Softmax x").op(" = my.repeat x")
+	body := g.Ops[1].AddBlock("body")
+	for _, name := range []string{"last", "seen"} {
+		body.AddVar(name, program.Activation, program.Float32, 16, 16)
+	}
+	addOp(body, "a = Softmax last")
+	inner := addOp(body, " = my.maybe a").AddBlock("body")
+	inner.AddOp("Softmax").In("", "a").Out("", "seen")
+	inner.Outputs = []string{"outer"}
+	addOp(body, "last = Softmax seen")
+	addOp(body, "b = Softmax x")
+	p := complete(t, g.Program, "mesh: dp=2")
+	expect(t, lifetime(p, "last"), "4-21", lifetime(p, "seen"), "4-21", lifetime(p, "outer"), "1-21")
+}
+
+func TestAnUnreadOpIsOnItsWeightsStage(t *testing.T) {
+	g := layers(2).op("t = Transpose layers.1.w")
+	g.Outputs = []string{"h2"}
+	p := complete(t, g.Program, "{mesh: pp=2, pipeline: pp}")
+	expect(t, must(p.Op("4")).Attr.ProcessMesh.ProcessIds, "[1]", stageParameters(p), "[1 1]", communication(p), "send h1")
+}

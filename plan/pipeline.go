@@ -201,7 +201,7 @@ func (s *staging) placeOps(stageAt func(int32) stageSet) {
 		}
 	}
 	s.sinkViews()
-	s.placeShared()
+	s.placeShared(home)
 }
 
 // sinkViews moves each view in the backward pass to the stage of its readers,
@@ -233,7 +233,7 @@ func (s *staging) writes(i int32) []int32 {
 }
 
 // placeShared puts weights, inputs and floating ops wherever they are used.
-func (s *staging) placeShared() {
+func (s *staging) placeShared(home []stageSet) {
 	g := s.graph.flat
 	for index, op := range slices.Backward(g.Ops) {
 		i := int32(index)
@@ -243,6 +243,9 @@ func (s *staging) placeShared() {
 		if s.floating[i] {
 			for _, v := range s.writes(i) {
 				s.ops[i] = s.ops[i].with(s.vars[v])
+			}
+			if len(s.ops[i]) == 0 {
+				s.ops[i] = s.besideInputs(i, home)
 			}
 			for _, v := range s.writes(i) {
 				s.vars[v] = s.ops[i]
@@ -259,4 +262,18 @@ func (s *staging) placeShared() {
 			s.vars[v] = s.vars[p]
 		}
 	}
+}
+
+// besideInputs returns a stage for a floating op whose outputs nothing reads:
+// one that has a weight of it anyway, or else the first.
+func (s *staging) besideInputs(i int32, home []stageSet) stageSet {
+	stage := stageSet{0}
+	s.eachInput(i, func(v int32) {
+		for _, w := range append([]int32{v}, s.weights[v]...) {
+			if len(home[w]) > 0 {
+				stage = home[w][:1:1]
+			}
+		}
+	})
+	return stage
 }

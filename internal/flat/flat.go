@@ -33,6 +33,9 @@ type Var struct {
 	Nested bool
 }
 
+// SettledBefore reports whether the variable has one value, and has it before op i.
+func (v Var) SettledBefore(i int32) bool { return v.Writes <= 1 && v.Writer < i }
+
 // An Op is an op with its operands resolved; -1 is an omitted operand.
 type Op struct {
 	*program.Op
