@@ -106,7 +106,7 @@ func (d *draft) applyPattern(i int, entry *ShardPattern) error {
 			parsed[rank] = &statement{sharding: s}
 		}
 		st := parsed[rank]
-		if order := d.originalDims(v); order != nil && (d.variable(v).OriginalName == "" || matchesOriginal(pattern, d.variable(v))) {
+		if order := d.originalDims(v); order != nil && (!d.renamed(v) || matchesOriginal(pattern, d.variable(v))) {
 			st = &statement{sharding: distattr.Sharding{Dims: toStored(st.sharding.Dims, order), Partial: st.sharding.Partial}}
 		}
 		if err := d.state(v, st, int32(byPattern+i)); err != nil {
@@ -117,6 +117,12 @@ func (d *draft) applyPattern(i int, entry *ShardPattern) error {
 		d.warn("shard: pattern %q has no effect, since earlier patterns match all that it does", entry.Match)
 	}
 	return nil
+}
+
+// renamed reports whether reports give v its original name. Its stored name then stands for the stored dim order.
+func (p *Plan) renamed(v int32) bool {
+	source := p.variable(v)
+	return source.OriginalName != source.Name && source.OriginalName == p.name(v)
 }
 
 func (d *draft) originalShape(v int32) []int64 {
@@ -217,7 +223,7 @@ func (p *Plan) editedTensor(e *Edit, v int32, kind tensorKind) (*distattr.Tensor
 		return nil, fmt.Errorf("tensor %q: %w", e.Tensor, err)
 	}
 	var order []int
-	if source.OriginalName == "" || e.Tensor != source.Name {
+	if !p.renamed(v) || e.Tensor != source.Name {
 		order = p.originalDims(v)
 	}
 	shape := toOriginal(kind.shape, order)

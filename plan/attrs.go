@@ -123,13 +123,20 @@ func (p *Plan) Program() *program.Program {
 	return out
 }
 
-// Tensor describes one tensor, found by any of its names.
+// Tensor describes one tensor, found by any of its names. Under a name that an
+// exporter gave it, it has the stored dim order, as an edit by that name does.
 func (p *Plan) Tensor(name string) (*TensorInfo, error) {
 	v, err := p.lookup(name)
 	if err != nil {
 		return nil, err
 	}
 	info := p.tensorInfo(v, p.meshes[p.placeOf(v).mesh].String())
+	if len(p.originalDims(v)) > 0 && p.renamed(v) && name == p.variable(v).Name {
+		info.Aliases = append([]string{info.Name}, info.Aliases...)
+		info.Name, info.Shape, info.Sharding, info.Stored = name, slices.Clone(p.placeOf(v).shape), info.Stored.Sharding, nil
+		info.Attr = p.tensorAttr(v).Proto(nil)
+		return info, nil
+	}
 	info.Attr = reorderAttr(p.tensorAttr(v), inverse(p.originalDims(v))).Proto(nil)
 	return info, nil
 }

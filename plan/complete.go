@@ -214,7 +214,7 @@ func (d *draft) placeOperands() (err error) {
 			case v < 0:
 				*at = -1
 			case entry != nil:
-				*at, err = d.place(d.kinds[v], f.OpMeshes[i], asWritten(*entry, distattr.Sharding{}))
+				*at, err = d.placeEntry(i, k, *entry)
 			case layout == d.solution.Vars[v] && d.placeOf(v).mesh == f.OpMeshes[i]:
 				*at = f.VarPlaces[v]
 			default:
@@ -226,6 +226,29 @@ func (d *draft) placeOperands() (err error) {
 		}
 	}
 	return nil
+}
+
+// placeEntry returns the place of an operand whose sharding is stated.
+func (d *draft) placeEntry(i int32, k int, entry distattr.Sharding) (int32, error) {
+	v, m, op := d.operand(i, k), d.frozen.OpMeshes[i], &d.graph.flat.Ops[i]
+	if !d.kinds[v].known() && !d.variable(v).Opaque && axesOf(entry) != 0 {
+		return 0, errors.New("it must stay whole, since its shape is not known; declare the shape")
+	}
+	id, err := d.place(d.kinds[v], m, asWritten(entry, distattr.Sharding{}))
+	if err != nil || len(op.Bodies) == 0 || slices.Concat(d.Rules[i].In, d.Rules[i].Out)[k].Use != rule.Any {
+		return id, err
+	}
+	// What passes to or from a body lies as the body has it, whatever the entry says.
+	inside, err := d.placeLayout(v, d.solution.Vars[v], m)
+	if err != nil {
+		return 0, err
+	}
+	route, err := d.route(inside, id)
+	if err == nil && len(d.steps(route)) > 0 {
+		d.solution.Findings = append(d.solution.Findings, spmd.Finding{Op: i, Count: 1, Text: fmt.Sprintf(
+			"its stated attribute does not agree with its body: %q must be %s, not %s", d.name(v), d.frozen.Places[inside].Sharding, d.frozen.Places[id].Sharding)})
+	}
+	return id, err
 }
 
 func (d *draft) warnOfMissingRules() {

@@ -232,6 +232,9 @@ func (s *pass) solution() *Solution {
 				if l = s.of[s.class[v]]; l.mesh != d.assignment.mesh {
 					l = s.on(l, d.assignment.mesh)
 				}
+				if stated := s.Ops[int32(i)]; stated != nil && stated.Entries[k] != nil {
+					l = s.target(&Statement{stated.Mesh, *stated.Entries[k]}, s.typeOf[v]).layout
+				}
 				if r := s.rules[i]; r.Impl != "" && d.impl == distattr.Default && s.reduced(l) != s.replicated(l.mesh, l.kind) {
 					out.Impls[i] = r.Impl
 				}

@@ -177,7 +177,16 @@ func (t *layouts) target(st *Statement, kind int32) target {
 			open |= 1 << i
 		}
 	}
-	return target{t.intern(st.Mesh, kind, dims, st.Sharding.Partial), open}
+	l := t.intern(st.Mesh, kind, dims, st.Sharding.Partial)
+	// A cut of no elements leaves no trace in the layout, but its axis is still taken.
+	for _, d := range st.Sharding.Dims {
+		for _, p := range d.Parts() {
+			if span := t.grid(st.Mesh).Span(p); open != 0 && span.Size() > 1 && !slices.ContainsFunc(t.spans(l), span.Overlaps) {
+				open = 0
+			}
+		}
+	}
+	return target{l, open}
 }
 
 // fill returns the target's layout with those of offer's cuts that fit its open dims.
