@@ -33,11 +33,16 @@ type view struct {
 	Collectives []*collectiveGroup `json:"collectives"`
 	Stages      []buffers          `json:"stages"`
 	Ops         []string           `json:"ops"`
+	// writers has the title of the op that first writes each tensor. Exporters
+	// number activations, so this is often all that tells two kinds apart.
+	writers map[string]string
 }
 
-// A tensorGroup is tensors that differ only in their meshes and the numbers in their names.
+// A tensorGroup is tensors that differ only in their meshes, and in the numbers
+// in their names and their writers'.
 type tensorGroup struct {
 	Label      string   `json:"label"`
+	Writer     string   `json:"writer"`
 	Role       string   `json:"role"`
 	Dtype      string   `json:"dtype"`
 	Origin     string   `json:"origin"`
@@ -111,7 +116,7 @@ func newView(ctx context.Context, p *plan.Plan) (v *view, err error) {
 	if v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary()); err != nil {
 		return nil, err
 	}
-	for _, add := range []func(context.Context, *plan.Plan) error{v.addTensors, v.addCollectives, v.addMemory} {
+	for _, add := range []func(context.Context, *plan.Plan) error{v.addOps, v.addTensors, v.addCollectives, v.addMemory} {
 		if err := add(ctx, p); err != nil {
 			return nil, err
 		}
@@ -121,8 +126,8 @@ func newView(ctx context.Context, p *plan.Plan) (v *view, err error) {
 
 func (v *view) addTensors(ctx context.Context, p *plan.Plan) error {
 	type key struct {
-		pattern, role, dtype, origin string
-		layout                       int
+		name, writer, role, dtype, origin string
+		layout                            int
 	}
 	groups := map[key]*tensorGroup{}
 	for _, t := range slices.Concat(p.Tensors(), p.Activations()) {
@@ -130,7 +135,7 @@ func (v *view) addTensors(ctx context.Context, p *plan.Plan) error {
 			return err
 		}
 		m, layout := v.place(p, t)
-		k := key{pattern(t.Name), t.Role, t.Dtype, t.Origin, layout}
+		k := key{pattern(t.Name), pattern(v.writers[t.Name]), t.Role, t.Dtype, t.Origin, layout}
 		g := groups[k]
 		if g == nil {
 			g = &tensorGroup{Role: t.Role, Dtype: t.Dtype, Origin: t.Origin, ShardBytes: t.ShardBytes, Layout: layout}
@@ -146,21 +151,25 @@ func (v *view) addTensors(ctx context.Context, p *plan.Plan) error {
 		g.Names, g.Meshes = append(g.Names, t.Name), append(g.Meshes, m)
 	}
 	for _, g := range v.Tensors {
-		g.Label = fold(g.Names)
+		writers := make([]string, len(g.Names))
+		for i, name := range g.Names {
+			writers[i] = v.writers[name]
+		}
+		g.Label, g.Writer = fold(g.Names), fold(writers)
 	}
 	return nil
 }
 
 func (v *view) addCollectives(ctx context.Context, p *plan.Plan) error {
 	type key struct {
-		tensor, op, kind, axes, from, to string
-		size                             int32
-		bytes                            int64
+		tensor, writer, op, kind, axes, from, to string
+		size                                     int32
+		bytes                                    int64
 	}
 	groups := map[key]*collectiveGroup{}
 	for _, c := range p.Collectives() {
 		s := c.Step
-		k := key{pattern(c.Tensor), pattern(c.Op), s.Kind, strings.Join(s.Axes, ", "), c.From, s.Sharding, s.GroupSize, s.RecvBytes}
+		k := key{pattern(c.Tensor), pattern(v.writers[c.Tensor]), pattern(c.Op), s.Kind, strings.Join(s.Axes, ", "), c.From, s.Sharding, s.GroupSize, s.RecvBytes}
 		g := groups[k]
 		if g == nil {
 			g = &collectiveGroup{Kind: k.kind, Axes: k.axes, From: k.from, To: k.to, GroupSize: k.size, EachBytes: k.bytes}
@@ -186,7 +195,7 @@ func (v *view) addCollectives(ctx context.Context, p *plan.Plan) error {
 	return nil
 }
 
-func (v *view) addMemory(ctx context.Context, p *plan.Plan) error {
+func (v *view) addMemory(_ context.Context, p *plan.Plan) error {
 	v.Stages = make([]buffers, len(p.Summary().Stages))
 	for i := range v.Stages {
 		all, err := p.Buffers(i)
@@ -200,8 +209,14 @@ func (v *view) addMemory(ctx context.Context, p *plan.Plan) error {
 			s.Starts, s.Ticks = append(s.Starts, b.Start), append(s.Ticks, b.End-b.Start)
 		}
 	}
+	return nil
+}
+
+func (v *view) addOps(ctx context.Context, p *plan.Plan) error {
+	v.writers = map[string]string{}
 	for i := range min(int(p.Summary().Ops), maxNamedOps) {
-		op, err := p.Op(strconv.Itoa(i))
+		// The sign keeps an index from being taken for an op that is named by a number.
+		op, err := p.Op("+" + strconv.Itoa(i))
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return err
 		}
@@ -210,6 +225,9 @@ func (v *view) addMemory(ctx context.Context, p *plan.Plan) error {
 			title += " in " + op.Scope
 		}
 		v.Ops = append(v.Ops, title)
+		for _, name := range op.Outputs {
+			v.writers[name] = cmp.Or(v.writers[name], title)
+		}
 	}
 	return nil
 }

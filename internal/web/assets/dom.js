@@ -7,7 +7,7 @@ function h(spec, attrs, ...children) {
   const el = document.createElement(tag || "div");
   el.classList.add(...classes);
   for (const [key, value] of Object.entries(attrs ?? {})) {
-    if (key.startsWith("on")) el[key] = value;
+    if (key.startsWith("on")) el.addEventListener(key.slice(2), value);
     else if (key === "style") Object.assign(el.style, value);
     else if (value !== false && value != null) el.setAttribute(key, value);
   }
@@ -27,6 +27,7 @@ function bytes(value) {
 
 const seconds = (s) => (s >= 1 ? `${s.toFixed(2)} s` : s >= 1e-3 ? `${(s * 1e3).toFixed(2)} ms` : `${(s * 1e6).toFixed(1)} µs`);
 const count = (n) => Number(n).toLocaleString("en");
+const some = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 const clamp = (n, low, high) => Math.max(low, Math.min(high, n));
 const percent = (part, whole) => `${whole ? (100 * part) / whole : 0}%`;
 const badge = (text, kind = text) => h("span.badge", { "data-kind": kind }, text);

@@ -28,7 +28,7 @@ async function watch(signal, changed) {
 
 function diffView({ diff }) {
   return [
-    h("p", null, `${count(diff.tensors.length)} tensors change and ${count(diff.unchanged)} do not. ${bytes(diff.movedBytes)} move between ranks, at most ${bytes(diff.recvBytes)} to one. `,
+    h("p", null, `${some(diff.tensors.length, "tensor")} changed, ${count(diff.unchanged)} unchanged. ${bytes(diff.movedBytes)} move between ranks, at most ${bytes(diff.recvBytes)} to one. `,
       `A rank holds up to ${bytes(diff.changeoverBytes)} during the change.`),
     h("ul", null, diff.notes.map((text) => h("li", null, text))),
     diff.tensors.length > 0 && table(["Tensor", "Change", "From", "To", "#Moved"], diff.tensors,

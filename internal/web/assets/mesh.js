@@ -30,7 +30,7 @@ function meshPicture(outer, inner, chosen, choose) {
   const size = outer.ids.length;
   // A row is whole minor axes, as many as keep the grid wide and low.
   let columns = outer.minor;
-  for (const stride of [size, ...outer.strides].reverse()) if (stride > columns && stride <= Math.sqrt(size * 8)) columns = stride;
+  for (const stride of outer.strides.toReversed()) if (stride > columns && stride <= Math.sqrt(size * 8)) columns = stride;
   while (size / columns > columns && columns * 2 <= size) columns *= 2;
   if (columns > 64) columns = Math.min(columns, 2 ** Math.ceil(Math.log2(Math.sqrt(size * 4))));
   const rows = Math.ceil(size / columns), height = Math.min(rows * 30, 180);

@@ -7,10 +7,10 @@ function figures({ summary: s }) {
   const heaviest = s.stages.find((stage) => stage.peakBytes === s.peakBytes), calls = s.collectives.reduce((n, t) => n + t.count, 0);
   const verdict = { yes: "fits", no: `over by ${bytes(s.overBytes)}` }[s.fits] ?? "fit unknown";
   return h(".figures", null,
-    figure("Mesh", s.mesh || "none", `${count(s.ranks)} ranks, ${count(s.ops)} ops`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
+    figure("Mesh", s.mesh || "none", `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
     figure(["Peak on a rank ", badge(verdict, s.fits)], bytes(s.peakBytes) + (s.memoryBytes > 0 ? ` of ${bytes(s.memoryBytes)}` : ""), heaviest && stageBar(heaviest, s)),
     figure("Parameters on a rank", bytes(s.parameterBytes), `and ${bytes(s.activationBytes)} of activations`),
-    figure("Received in one pass", bytes(s.recvBytes), `in ${count(calls)} collectives`, s.commSeconds > 0 && `, ${seconds(s.commSeconds)}`));
+    figure("Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${seconds(s.commSeconds)}`));
 }
 
 // planView shows a plan. state outlives it, so that another version opens at the same place.

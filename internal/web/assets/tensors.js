@@ -22,7 +22,7 @@ function tensorsTab(plan, state) {
     rows = groups.flatMap((group) => {
       if (role.value && group.role !== role.value) return [];
       const layout = plan.layouts[group.layout];
-      group.text ??= [group.role, typeOf(group), layout.sharding, ...traits(layout).map((t) => t?.textContent ?? "")].join(" ").toLowerCase();
+      group.text ??= [group.role, group.writer, typeOf(group), layout.sharding, ...traits(layout).map((t) => t?.textContent ?? "")].join(" ").toLowerCase();
       group.lower ??= group.names.map((name) => name.toLowerCase());
       const rest = words.filter((word) => !group.text.includes(word));
       const members = group.lower.flatMap((name, i) => (rest.every((word) => name.includes(word)) ? [i] : []));
@@ -30,7 +30,7 @@ function tensorsTab(plan, state) {
       if (members.length < 2) return members.map((member) => ({ group, member }));
       return [{ group, member: members[0], folded: members.length }, ...(open.has(group) ? members.map((member) => ({ group, member, child: true })) : [])];
     });
-    total.textContent = `${count(found)} tensors in ${count(rows.length)} rows`;
+    total.textContent = `${some(found, "tensor")} in ${some(rows.length, "row")}`;
     sheet.style.height = `${rows.length * ROW}px`;
   }
 
@@ -42,7 +42,7 @@ function tensorsTab(plan, state) {
         id: `row-${i}`, role: "treeitem", title: name, "aria-level": child ? 2 : 1, "aria-selected": String(i === at),
         "aria-expanded": folded && String(open.has(group)), style: { top: `${i * ROW}px` },
         onclick: (e) => (folded && (i === at || e.clientX - list.getBoundingClientRect().left < 26) ? toggle(i) : select(i)),
-      }, h("code.name", null, name), h("span.note", null, folded ? `×${folded}` : ""),
+      }, h("span", null, code(name), group.writer && h("span.note", null, ` ${group.writer}`)), h("span.note", null, folded ? `×${folded}` : ""),
       h("span.note", null, h("code.sharding", null, plan.layouts[group.layout].sharding), " ", typeOf(group)), h("span.note", null, bytes(group.shardBytes)));
     }));
     list.setAttribute("aria-activedescendant", `row-${at}`);
@@ -68,6 +68,7 @@ function tensorsTab(plan, state) {
     fill(detail,
       card(code(state.tensor),
         h("p.facts", null, h("code.sharding", null, layout.sharding), code(typeOf(group)), h("span.note", null, `${group.role}, up to ${bytes(group.shardBytes)} a rank`), traits(layout)),
+        group.writer && note(`Written by ${group.writer}`),
         layout.undrawn ? note(`No tiles are drawn: ${layout.undrawn}.`) : tilesView(plan, layout, openMesh(plan.meshes[group.meshes[member]]), state)),
       card(member ? "Why, for the first of its kind" : "Why", explanation(group.why, "distattrd explain")));
   }

@@ -12,7 +12,7 @@ function openDim(dim) {
 const pieceAt = (dim, mesh, position) => dim.index[(dim.axes ?? []).reduce((at, a) => at * mesh.sizes[a] + coordinate(mesh, position, a), 0)];
 
 // bands splits a dim wherever a range starts or stops, and lists the pieces that
-// cover each part. Of the parts that start in one pixel, the first stands for all.
+// cover each part. Of the parts within one pixel, one stands for all.
 function bands(dim, size, pixels) {
   const edges = [...new Set([0, size, ...dim.ranges.flat(2)])].sort((a, b) => a - b), at = new Map(edges.map((e, i) => [e, i]));
   const all = edges.slice(1).map((stop, i) => ({
@@ -92,11 +92,17 @@ function tilesView(plan, layout, mesh, state) {
       if (w > 16 && tall > 14) labelTile(c, box, (layout.terms > 1 ? "Σ " : "") + idsText(holders.map((p) => mesh.ids[p]), 4));
     }
     c.globalAlpha = 1;
+    // The chosen shard is outlined from its own ranges, since it may be thinner than a pixel.
+    if (chosen !== undefined && inSlice.every((has, d) => has[pieces[d][chosen]])) {
+      const spans = (d, pixels) => (d < 0 ? [[0, pixels]] : dims[d].ranges[pieces[d][chosen]].slice(0, 256).map((r) => r.map((n) => Math.round((n / shape[d]) * pixels))));
+      c.strokeStyle = theme("ink");
+      for (const [y0, y1] of spans(down, height - TOP - 8)) for (const [x0, x1] of spans(across, width - LEFT)) c.strokeRect(LEFT + x0 - 0.5, TOP + y0 - 0.5, Math.max(1, x1 - x0 - 1), Math.max(1, y1 - y0 - 1));
+    }
     let free = 0;
-    for (const row of down < 0 ? [] : rows) if (row.from >= free && row.from < height - TOP - 22) write(c, row.start, LEFT - 8, TOP + row.from, muted, "right"), (free = row.from + 14);
+    for (const row of down < 0 ? [] : rows) if (row.from >= free && row.from < height - TOP - 22) write(c, row.from && row.start, LEFT - 8, TOP + row.from, muted, "right"), (free = row.from + 14);
     if (down >= 0) write(c, shape[down], LEFT - 8, height - 8, muted, "right");
     free = 0;
-    for (const column of across < 0 ? [] : columns) if (column.from >= free && column.from < width - LEFT - 90) write(c, column.start, LEFT + column.from, 8, muted, "left"), (free = column.from + 56);
+    for (const column of across < 0 ? [] : columns) if (column.from >= free && column.from < width - LEFT - 90) write(c, column.from && column.start, LEFT + column.from, 8, muted, "left"), (free = column.from + 56);
     if (across >= 0) write(c, shape[across], width - 2, 8, muted, "right");
     tileAt = (e) => {
       const find = (list, pixel) => list.find((band) => band.from <= pixel && pixel < band.to);
