@@ -26,6 +26,8 @@ type statement struct {
 	sharding distattr.Sharding
 	// mesh indexes the draft's meshes. It is -1 where the attribute has none and nothing supplies one.
 	mesh int32
+	// named is the mesh that an attribute gave, which a pipeline may overrule.
+	named mesh.Mesh
 }
 
 // annotate gathers what is stated, from the weakest source to the strongest.
@@ -161,7 +163,7 @@ func axesOf(s distattr.Sharding) (axes uint32) {
 }
 
 func (d *draft) stateAttr(v int32, attr *distattr.TensorAttr, origin int32) error {
-	st := &statement{attr.Sharding, d.meshIndex(attr.Mesh)}
+	st := &statement{attr.Sharding, d.meshIndex(attr.Mesh), attr.Mesh}
 	if attr.Mesh.IsZero() && d.cfg.Mesh == "" && !d.frozen.Completed {
 		st.mesh = -1
 		if axesOf(attr.Sharding) != 0 {

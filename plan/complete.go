@@ -27,7 +27,7 @@ type completion struct {
 func (d *draft) problem(known *inference, base int32) *spmd.Problem {
 	g := d.graph.flat
 	p := &spmd.Problem{Structure: known.structure, Base: base, Vars: make([]*spmd.Statement, len(g.Vars)),
-		Ops: map[int32]*spmd.StatedOp{}, FSDP: d.cfg.fsdp, Rates: d.cfg.rates}
+		Ops: map[int32]*spmd.StatedOp{}}
 	converted := map[*statement]*spmd.Statement{}
 	for v, st := range d.stated[:len(g.Vars)] {
 		if st == nil {
@@ -47,6 +47,9 @@ func (d *draft) problem(known *inference, base int32) *spmd.Problem {
 		p.Ops[i] = stated
 	}
 	p.Meshes = d.meshes
+	for _, m := range d.meshes {
+		p.FSDP, p.Rates = append(p.FSDP, d.cfg.fsdpOn(m)), append(p.Rates, d.cfg.ratesOn(m))
+	}
 	return p
 }
 
@@ -123,6 +126,7 @@ func (d *draft) complete() (err error) {
 		if err := d.placeVariables(); err != nil {
 			return err
 		}
+		d.warnOfMovedTensors()
 	}
 	if err := d.placeOperands(); err != nil {
 		return err
@@ -249,6 +253,21 @@ func (d *draft) placeEntry(i int32, k int, entry distattr.Sharding) (int32, erro
 			"its stated attribute does not agree with its body: %q must be %s, not %s", d.name(v), d.frozen.Places[inside].Sharding, d.frozen.Places[id].Sharding)})
 	}
 	return id, err
+}
+
+// warnOfMovedTensors reports the tensors that name one stage's mesh and are put on another's.
+func (d *draft) warnOfMovedTensors() {
+	var moved []int32
+	for v, st := range d.stated {
+		if st != nil && !st.named.IsZero() && !st.named.Equal(d.cfg.mesh) && !st.named.Equal(d.meshes[d.placeOf(int32(v)).mesh]) {
+			moved = append(moved, int32(v))
+		}
+	}
+	if len(moved) > 0 {
+		v := moved[0]
+		d.warn("the pipeline moves %d tensor(s) off their stated meshes, such as %q from ranks %.60s to %.60s",
+			len(moved), d.name(v), d.stated[v].named.IDsText(), d.meshes[d.placeOf(v).mesh].IDsText())
+	}
 }
 
 func (d *draft) warnOfMissingRules() {

@@ -24,10 +24,8 @@ type config struct {
 	memory, reserve, bucket int64
 	dims                    map[string]int64
 	declared                []*program.Var
-	fsdp                    uint32    // a bit per axis
 	rates                   []float64 // bytes per second on each axis; nil if none is given
 	stageAxis               int       // -1 without a pipeline
-	optimizerAxes           []int
 }
 
 // at wraps an error with the place of a key, or of one of its entries.
@@ -173,11 +171,32 @@ func (c *config) axes(names []string) ([]int, error) {
 }
 
 func (c *config) readFSDP() error {
-	axes, err := c.axes(c.Fsdp)
-	for _, axis := range axes {
-		c.fsdp |= 1 << axis
-	}
+	_, err := c.axes(c.Fsdp)
 	return at(c.Spec, "fsdp", -1, err)
+}
+
+// fsdpOn returns a bit for each axis of m that has the name of an fsdp axis.
+func (c *config) fsdpOn(m mesh.Mesh) (axes uint32) {
+	for axis := range m.NumAxes() {
+		if slices.Contains(c.Fsdp, m.Axis(axis).Name) {
+			axes |= 1 << axis
+		}
+	}
+	return axes
+}
+
+// ratesOn returns the rates of m's axes, which are found by name, or nil if none is given.
+func (c *config) ratesOn(m mesh.Mesh) []float64 {
+	if c.rates == nil {
+		return nil
+	}
+	rates := slices.Repeat([]float64{slices.Min(c.rates)}, max(m.NumAxes(), len(c.rates)))
+	for axis := range m.NumAxes() {
+		if own, err := c.mesh.Index(m.Axis(axis).Name); err == nil {
+			rates[axis] = c.rates[own]
+		}
+	}
+	return rates
 }
 
 // optimizerMoments names the float32 tensors that each optimiser keeps per parameter.
@@ -189,7 +208,7 @@ func (c *config) readOptimizer() (err error) {
 	if c.Optimizer == nil {
 		return nil
 	}
-	if c.optimizerAxes, err = c.axes(c.Optimizer.Shard); optimizerMoments[strings.ToLower(c.Optimizer.Kind)] == nil {
+	if _, err = c.axes(c.Optimizer.Shard); optimizerMoments[strings.ToLower(c.Optimizer.Kind)] == nil {
 		err = fmt.Errorf("no kind %q; use adam, adamw or sgd (with momentum)", c.Optimizer.Kind)
 	}
 	return at(c.Spec, "optimizer", -1, err)

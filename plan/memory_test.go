@@ -211,3 +211,28 @@ func TestAnUnreadOpIsOnItsWeightsStage(t *testing.T) {
 	p := complete(t, g.Program, "{mesh: pp=2, pipeline: pp}")
 	expect(t, must(p.Op("4")).Attr.ProcessMesh.ProcessIds, "[1]", stageParameters(p), "[1 1]", communication(p), "send h1")
 }
+
+func TestAParameterIsSteppedOnItsStage(t *testing.T) {
+	g := layers(2)
+	g.AddVar("step", program.State, program.Float32)
+	forward := g.Ops
+	g.Ops = nil
+	g.op("step = Neg step").op("rate = Exp step")
+	g.Ops = append(g.Ops, forward...)
+	for _, w := range []string{"layers.1.w", "layers.0.w"} {
+		addOp(&g.Block, w+" = Mul "+w+" rate").Phase = program.Optimizer
+	}
+	p := complete(t, g.Program, "{mesh: pp=2, pipeline: pp}")
+	expect(t, stageParameters(p), "[1 1]", communication(p), "send h1; send rate")
+}
+
+func TestAWriteInPlaceMustReachEveryStagesCopy(t *testing.T) {
+	g := layers(2)
+	g.AddVar("cache", program.State, program.Float32, 8, 512)
+	g.AddVar("written", program.Activation, program.Float32, 8, 512)
+	g.op("written = aten.add_.Tensor cache h2")
+	const spec = "{mesh: pp=2, pipeline: pp}"
+	expect(t, must(complete(t, g.Program, spec).Tensor("cache")).Mesh, "pp=1@1")
+	g.Ops[1].Inputs[0].Vars[1] = "cache"
+	refused(t, g.Program, spec, `writes into "cache" on stage [1]`, "stages [0 1]")
+}

@@ -64,8 +64,8 @@ func (d *draft) train(v int32, pl place, spread []digit.Span, joint bool) (*dist
 	}
 	own := distattr.Sharding{Dims: pl.sharding.Dims}
 	finer := own
-	for _, axis := range d.cfg.optimizerAxes {
-		if axis < grid.NumAxes() && grid.Axis(axis).Name == d.cfg.mesh.Axis(axis).Name && axesOf(finer)&(1<<axis) == 0 {
+	for _, name := range d.cfg.Optimizer.Shard {
+		if axis, err := grid.Index(name); err == nil && axesOf(finer)&(1<<axis) == 0 {
 			finer = cutFurther(grid, pl.shape, finer, axis)
 			// Cutting the state over an axis says that the batch is spread over it.
 			spread = append(spread, grid.Span(distattr.Part{Axis: axis}))

@@ -111,7 +111,7 @@ func (d *draft) assignStages() error {
 		return nil
 	}
 	s.placeOps(stageAt)
-	return nil
+	return s.checkMutations()
 }
 
 // eachInput visits the variables whose elements op i or its bodies use.
@@ -181,6 +181,8 @@ func (s *staging) placeOps(stageAt func(int32) stageSet) {
 			})
 		} else if own := scopes[g.Ops[i].Scope]; len(own) == 1 && g.Ops[i].Scope != "" {
 			stage = own
+		} else if own := s.ofLargestInput(i, home); own != nil && g.Ops[i].Phase == program.Optimizer {
+			stage = own
 		} else {
 			// Gradients flow towards the first stage, so the earliest of its inputs' stages is the op's.
 			s.eachInput(i, func(v int32) {
@@ -202,6 +204,55 @@ func (s *staging) placeOps(stageAt func(int32) stageSet) {
 	}
 	s.sinkViews()
 	s.placeShared(home)
+}
+
+// ofLargestInput returns the first stage of the parameter that op i reads, or
+// else of its largest input, or nil. A rate that all steps share decides nothing.
+func (s *staging) ofLargestInput(i int32, home []stageSet) (stage stageSet) {
+	most := int64(-1)
+	s.eachInput(i, func(v int32) {
+		bytes := s.placeOf(v).bytes
+		if s.graph.flat.Vars[v].Role == program.Parameter {
+			bytes += maxRegion
+		}
+		if len(home[v]) > 0 && bytes > most {
+			stage, most = home[v][:1:1], bytes
+		}
+	})
+	return stage
+}
+
+// checkMutations refuses a write in place that would not reach every stage's copy of a persistent tensor.
+func (s *staging) checkMutations() error {
+	g := s.graph.flat
+	tied := map[[2]int32]bool{}
+	for _, tie := range s.Ties {
+		tied[tie] = true
+	}
+	behind := map[int32]int32{} // the persistent tensor whose memory a variable shares
+	for _, v := range s.graph.persistent {
+		behind[v] = v
+	}
+	for i, op := range g.Ops {
+		if len(tied) == 0 || len(op.In) == 0 || len(op.Out) == 0 || len(op.Bodies) > 0 {
+			continue
+		}
+		v, ok := behind[op.In[0]]
+		mutates := tied[[2]int32{op.In[0], op.Out[0]}] && op.Owner < 0
+		if !ok || !mutates && s.Rules[i].View == rule.Copies {
+			continue
+		}
+		if mutates && !s.ops[i].has(s.vars[v]) {
+			return fmt.Errorf("%s writes into %q on stage %v, but that lives on stages %v; split where one stage has all its uses",
+				op.Label(i), s.name(v), s.ops[i], s.vars[v])
+		}
+		for _, out := range op.Out {
+			if out >= 0 {
+				behind[out] = v
+			}
+		}
+	}
+	return nil
 }
 
 // sinkViews moves each view in the backward pass to the stage of its readers,

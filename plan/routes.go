@@ -23,7 +23,7 @@ func (d *draft) route(from, to int32) (int32, error) {
 			route.Reshard.Steps, route.Seconds = []*distattrv1.Step{{Kind: "send", Sharding: text, GroupSize: 2, ToMesh: d.meshes[b.mesh].String()}}, []float64{0}
 		}
 	} else {
-		msg, steps, err := planReshard(d.ctx, a.layout, b.layout, reshard.Options{Bits: a.dtype.Bits(), Rates: d.cfg.rates})
+		msg, steps, err := planReshard(d.ctx, a.layout, b.layout, reshard.Options{Bits: a.dtype.Bits(), Rates: d.cfg.ratesOn(d.meshes[a.mesh])})
 		if err != nil {
 			return 0, err
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
 )
@@ -56,4 +58,29 @@ func TestAnAttributeCanBeWrittenBackAsItWasRead(t *testing.T) {
 		edited := must(p.Update(t.Context(), &plan.Edit{Tensor: name, TensorAttr: info.Attr}))
 		expect(t, info.Name, name, sharding(edited, name), info.Sharding)
 	}
+}
+
+// on states a variable's mesh and sharding in the program.
+func (g graph) on(name, axes, text string) graph {
+	v, m := g.Var(name), mesh.MustParse(axes)
+	v.DistAttr = distattr.NewTensorAttr(len(v.Shape))
+	v.DistAttr.Mesh, v.DistAttr.Sharding = m, must(distattr.Parse(text, m, len(v.Shape)))
+	return g
+}
+
+func TestAxesOfOtherMeshesAreFoundByName(t *testing.T) {
+	const w, own, spec = "layers.0.w", "tp=2,dp=2@4-7", "mesh: dp=2,tp=2\n"
+	expect(t, communication(complete(t, layers(1).on(w, own, "[_, tp]").Program, spec+"fsdp: [dp]")), "",
+		communication(complete(t, layers(1).on(w, own, "[_, dp]").Program, spec+"fsdp: [dp]")), "all_gather "+w)
+	p := complete(t, layers(1).on(w, own, "[tp, _]").Program, spec+"bandwidth: {dp: 1GB/s, tp: 100GB/s}")
+	expect(t, fmt.Sprintf("%.4g", p.Summary().CommSeconds), "1.638e-07")
+	p = complete(t, layers(1).on(w, own, "[_, tp]").Program, spec+"optimizer: {kind: sgd, shard: dp}")
+	expect(t, sharding(p, w+".momentum"), "[dp, tp]")
+}
+
+func TestAPipelineSaysWhatItMoves(t *testing.T) {
+	warnings := func(ids string) []string {
+		return complete(t, layers(2).on("layers.0.w", "pp=1,tp=2@"+ids, "[_, tp]").Program, "{mesh: 'pp=2,tp=2', pipeline: pp}").Warnings()
+	}
+	expect(t, warnings("0-1"), "[]", warnings("2-3"), `[the pipeline moves 1 tensor(s) off their stated meshes, such as "layers.0.w" from ranks 2-3 to 0-1]`)
 }

@@ -198,7 +198,7 @@ func (s *pass) total() float64 {
 		d := s.decided[i]
 		for k, v := range op.In {
 			if need := d.operands[k]; need != nil && need != s.of[s.class[v]] && !paid[[2]int32{v, need.id}] {
-				paid[[2]int32{v, need.id}] = !s.gathers(int32(i), v)
+				paid[[2]int32{v, need.id}] = !s.gathers(int32(i), d.assignment.mesh, v)
 				total += s.price(s.of[s.class[v]], need).cost
 			}
 		}
@@ -224,7 +224,7 @@ func (s *pass) solution() *Solution {
 			var v int32
 			if k < len(op.In) {
 				v = op.In[k]
-				out.Gathered[len(out.Operands)] = v >= 0 && s.gathers(int32(i), v)
+				out.Gathered[len(out.Operands)] = v >= 0 && s.gathers(int32(i), d.assignment.mesh, v)
 			} else {
 				v = op.Out[k-len(op.In)]
 			}

@@ -120,7 +120,7 @@ func (c *chooser) choose() *decision {
 		for _, l := range []*layout{o.entry, o.have, o.copied, o.want.layout} {
 			if l != nil && (o.entry == nil || l == o.entry) {
 				if l = c.on(l, c.mesh); o.flags&isGathered != 0 && o.entry == nil {
-					l = c.without(l, c.FSDP)
+					l = c.without(l, c.FSDP[c.mesh])
 				}
 				c.lies[k] = append(c.lies[k], l)
 			}
@@ -255,7 +255,7 @@ func (c *chooser) evaluate(a *assignment) (*decision, score) {
 			}
 			continue
 		}
-		if o.flags&isGathered != 0 && c.axes(need)&c.FSDP != 0 && len(need.partial) == 0 {
+		if o.flags&isGathered != 0 && c.axes(need)&c.FSDP[c.mesh] != 0 && len(need.partial) == 0 {
 			s.weights = math.Inf(1)
 		}
 		p := c.price(c.lies[k][0], need)

@@ -124,9 +124,9 @@ func (s *pass) meshOf(i int32) int32 {
 	return m
 }
 
-// gathers reports whether op i gathers its input v for itself alone.
-func (s *pass) gathers(i, v int32) bool {
-	return s.FSDP != 0 && s.weight[v] && !passesOn(s.rules[i]) && s.graph.Ops[i].Phase != program.Optimizer
+// gathers reports whether op i, on mesh m, gathers its input v for itself alone.
+func (s *pass) gathers(i, m, v int32) bool {
+	return s.weight[v] && s.FSDP[m] != 0 && !passesOn(s.rules[i]) && s.graph.Ops[i].Phase != program.Optimizer
 }
 
 func (s *pass) visit(i int32) {
@@ -142,7 +142,7 @@ func (s *pass) visit(i int32) {
 			if s.weight[v] {
 				o.flags |= isWeight
 			}
-			if s.gathers(i, v) {
+			if s.gathers(i, m, v) {
 				o.flags |= isGathered
 			}
 			if s.reduce[v] && len(o.have.partial) > 0 {

@@ -276,7 +276,7 @@ func (t *layouts) price(from, to *layout) price {
 	b, errTo := distattr.NewLayout(t.e.Meshes[to.mesh], t.shape(to), t.sharding(to))
 	// What cannot be planned is priced out here, and reported if it is needed all the same.
 	if p = (price{cost: 1e30}); errFrom == nil && errTo == nil {
-		if steps, err := reshard.Plan(t.e.ctx, a, b, reshard.Options{Bits: t.e.types[from.kind].Bits, Rates: t.e.Rates}); err == nil {
+		if steps, err := reshard.Plan(t.e.ctx, a, b, reshard.Options{Bits: t.e.types[from.kind].Bits, Rates: t.e.Rates[from.mesh]}); err == nil {
 			p = price{}
 			for _, step := range steps {
 				if step.Kind.Moves() {

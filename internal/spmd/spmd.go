@@ -121,10 +121,10 @@ type Problem struct {
 	Base int32
 	Vars []*Statement
 	Ops  map[int32]*StatedOp
-	// FSDP holds a bit for each axis over which weights are gathered for each use.
-	FSDP uint32
-	// Rates holds each axis's bytes per second, or is nil.
-	Rates []float64
+	// FSDP holds, per mesh, a bit for each axis over which weights are gathered for each use.
+	FSDP []uint32
+	// Rates holds, per mesh, each axis's bytes per second, or nil.
+	Rates [][]float64
 }
 
 // A Solution gives every variable and operand an index into Layouts.
