@@ -43,6 +43,7 @@ done
 url=$(sed 's/.*"url": *"\([^"]*\)".*/\1/' ready)
 venv/bin/python -I - "$url" <<'PYTHON'
 import sys
+import urllib.request
 from pathlib import Path
 
 import distattr
@@ -52,6 +53,8 @@ client = distattr.Client(sys.argv[1])
 client.push("llama", model=example / "llama-3-8b.onnx.gz", plan=example / "plan.yaml", if_version=0)
 assert client.head("llama").active == 1
 assert client.rank("llama", 11).tensors
+with urllib.request.urlopen(sys.argv[1]) as viewer:
+    assert b"<title>distattrd" in viewer.read()
 PYTHON
 echo "ok: the wheel, in an empty environment"
 

@@ -2,6 +2,8 @@ package web_test
 
 import (
 	"fmt"
+	"io"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -9,13 +11,20 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
+	"github.com/distattr/distattrd/internal/cli"
 	"github.com/distattr/distattrd/internal/corpus"
 )
 
 func TestReportByKeyboard(t *testing.T) {
-	b := newTab(t)
-	p := planOf(t, "../../examples/llama/llama-3-8b.onnx.gz", readFile(t, "../../examples/llama/plan.yaml"))
-	b.open("llama-3-8b.onnx.gz", p)
+	const model, planFile = "../../examples/llama/llama-3-8b.onnx.gz", "../../examples/llama/plan.yaml"
+	b, p := newTab(t), planOf(t, model, readFile(t, planFile))
+	file := filepath.Join(t.TempDir(), "plan.html")
+	if status := cli.Run(t.Context(), []string{"plan", model, "--spec", planFile, "--html", file}, io.Discard, t.Output()); status != 0 {
+		t.Fatal("exit status", status)
+	}
+	b.do(chromedp.Navigate("file://" + file))
+	b.painted()
+	b.sees("header", "llama-3-8b.onnx.gz")
 	b.sees(".figure", "dp=2,tp=8", "of 80 GiB")
 	b.shoot("plan")
 
@@ -138,6 +147,18 @@ func TestNamesStayText(t *testing.T) {
 	}
 	if n := b.text(`document.querySelectorAll("img, b").length`); n != "0" {
 		t.Errorf("the name made %s elements", n)
+	}
+}
+
+func TestTooFineToDraw(t *testing.T) {
+	for reason, planFile := range map[string]string{
+		"too many ranges":        `{mesh: tp=2, tensors: {w: "int8[4000000]"}, shard: {w: "[tp(blocks=1000000)]"}}`,
+		"more than 131072 ranks": `{mesh: tp=262144, tensors: {w: "int8[4000000]"}, shard: {w: "[tp]"}}`,
+	} {
+		b := newTab(t)
+		url, _ := writeReport(t, "fine", planOf(t, "", planFile))
+		b.do(chromedp.Navigate(url))
+		b.sees(".detail", "No tiles are drawn", reason)
 	}
 }
 

@@ -65,7 +65,7 @@ function timeline(plan, stage, buffers) {
     slider.value = now = t;
     const here = all.filter((i) => starts[i] <= tick && tick < starts[i] + ticks[i]).sort((a, b) => buffers.bytes[b] - buffers.bytes[a]);
     fill(list,
-      h("h3.alive", null, `${bytes(alive[t])} alive${alive[t] === alive[peak] ? " at the peak," : ""} ${["before", "during", "after"][tick % 3]} op ${op} `, code(plan.ops?.[op] ?? "")),
+      h("h3.alive", null, `${bytes(alive[t])} alive${alive[t] === alive[peak] ? " at the peak," : ""} ${op < plan.summary.ops ? `${["before", "during", "after"][tick % 3]} op ${op}` : "after the last op"} `, code(plan.ops?.[op] ?? "")),
       table(["Buffer", "Kind", "#Size", "#Offset", "#Alive for ops"], here, (i) => [code(buffers.names[i]), buffers.kinds[i], bytes(buffers.bytes[i]),
         count(buffers.offsets[i]), `${Math.floor(starts[i] / 3)}–${Math.floor((starts[i] + ticks[i] - 1) / 3)}`], 20));
     chart.redraw();

@@ -24,6 +24,7 @@ function rankColour(mesh, position) {
 }
 
 const RANK_INK = "#151a23";
+let paintedMesh = {};
 
 // meshPicture draws outer, and colours those of its ranks that are in inner.
 function meshPicture(outer, inner, chosen, choose) {
@@ -38,12 +39,19 @@ function meshPicture(outer, inner, chosen, choose) {
   const canvas = picture(`Mesh ${outer.text}. The arrow keys choose a rank.`, (c, _, __, theme) => {
     const w = cellWidth(), tall = height / rows, gap = Math.min(w, tall) > 12 ? 3 : Math.min(w, tall) > 4 ? 1 : 0;
     const [absent, muted, ink] = ["line", "muted", "ink"].map(theme);
-    outer.ids.forEach((id, i) => {
-      const x = (i % columns) * w, y = Math.floor(i / columns) * tall, position = inner.positions.get(id);
-      c.fillStyle = position === undefined ? absent : rankColour(inner, position);
-      c.fillRect(x, y, w - gap, tall - gap);
-      if (tall >= 14 && w > 8 * String(id).length + 4) write(c, id, x + (w - gap) / 2, y + (tall - gap) / 2 + 1, position === undefined ? muted : RANK_INK);
-    });
+    // Colouring thousands of ranks takes longer than a frame, and most tensors share a mesh.
+    const { width: across, height: down } = canvas, key = [across, down, ink].join();
+    if (paintedMesh.inner === inner && paintedMesh.key === key) {
+      c.putImageData(paintedMesh.image, 0, 0);
+    } else {
+      outer.ids.forEach((id, i) => {
+        const x = (i % columns) * w, y = Math.floor(i / columns) * tall, position = inner.positions.get(id);
+        c.fillStyle = position === undefined ? absent : rankColour(inner, position);
+        c.fillRect(x, y, w - gap, tall - gap);
+        if (tall >= 14 && w > 8 * String(id).length + 4) write(c, id, x + (w - gap) / 2, y + (tall - gap) / 2 + 1, position === undefined ? muted : RANK_INK);
+      });
+      paintedMesh = { inner, key, image: c.getImageData(0, 0, across, down) };
+    }
     const i = outer.positions.get(chosen());
     if (i === undefined) return;
     c.strokeStyle = ink;
