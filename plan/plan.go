@@ -113,6 +113,9 @@ func (p *Plan) Update(ctx context.Context, edits ...*Edit) (*Plan, error) {
 		if err != nil {
 			return nil, err
 		}
+		if extra := p.extra(id); extra != nil && (extra.Role == roleGradient || extra.Role == roleOptimizer) {
+			return nil, fmt.Errorf("edit %d: tensor %q is the optimizer's, and follows its parameter; edit that, or the plan file's optimizer", i, e.Tensor)
+		}
 		spec.Overrides = slices.DeleteFunc(spec.Overrides, func(old *Edit) bool {
 			other, _ := target(old)
 			return other == id

@@ -2,6 +2,7 @@ package plan_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/distattr/distattrd/distattr"
@@ -83,4 +84,11 @@ func TestAPipelineSaysWhatItMoves(t *testing.T) {
 		return complete(t, layers(2).on("layers.0.w", "pp=1,tp=2@"+ids, "[_, tp]").Program, "{mesh: 'pp=2,tp=2', pipeline: pp}").Warnings()
 	}
 	expect(t, warnings("0-1"), "[]", warnings("2-3"), `[the pipeline moves 1 tensor(s) off their stated meshes, such as "layers.0.w" from ranks 2-3 to 0-1]`)
+}
+
+func TestTheOptimizersTensorsCannotBeEdited(t *testing.T) {
+	const name = "layers.0.w.momentum"
+	p := complete(t, layers(1).Program, "{mesh: dp=2, optimizer: sgd}")
+	_, err := p.Update(t.Context(), &plan.Edit{Tensor: name, TensorAttr: must(p.Tensor(name)).Attr})
+	expect(t, strings.Contains(fmt.Sprint(err), "follows its parameter"), true)
 }
