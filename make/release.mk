@@ -1,5 +1,8 @@
 .PHONY: dist test-dist lint-api api-baseline bench-viewer
 
+# Asked of git once, so that an edit during the build cannot give it two names.
+VERSION := $(VERSION)
+
 # The archive is for the machine that builds it, since CUDA is reached through cgo.
 RELEASE = distattrd-$(VERSION)-$(shell go env GOOS)-$(shell go env GOARCH)
 
