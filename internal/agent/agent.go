@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"sync"
 	"time"
@@ -47,6 +48,8 @@ type Config struct {
 	SocketDir string
 	// TTL is how long the claim outlives the agent. Default: 10 seconds.
 	TTL time.Duration
+	// Metrics, if set, answers GET /metrics once the devices are open.
+	Metrics net.Listener
 	// Log gets warnings, and Events each change of state, one at a time. Both are required.
 	Log    *slog.Logger
 	Events func(client.Report)
@@ -121,6 +124,9 @@ func Run(ctx context.Context, c Config) (err error) {
 	}
 	if err := a.assign(b, first); err != nil {
 		return err
+	}
+	if a.Metrics != nil {
+		defer a.serveMetrics()()
 	}
 	for _, rank := range a.Ranks {
 		l, err := attach.Listen(a.SocketDir, a.Name, rank)

@@ -2,8 +2,10 @@ package cli
 
 import (
 	"cmp"
+	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"slices"
 	"strings"
 	"time"
@@ -20,7 +22,7 @@ func init() { register(newAgentCommand) }
 
 type agentFlags struct {
 	agent.Config
-	ranks, devices, memoryLimit, regions string
+	ranks, devices, memoryLimit, regions, metrics string
 	version                              versionFlag
 }
 
@@ -50,6 +52,7 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 	flags.Var(&f.version, "version", "a number to stay on, or active or latest to follow")
 	flags.BoolVar(&f.Once, "once", false, "place the version, report, free it and exit")
 	flags.DurationVar(&f.TTL, "ttl", 10*time.Second, "how long the claim on the ranks outlives a dead agent")
+	flags.StringVar(&f.metrics, "metrics-listen", "", "the `address` to serve Prometheus metrics on, to anyone who can reach it (default: none)")
 	nodeFlags(cmd, &f.Driver, &f.SocketDir)
 	cmd.MarkFlagsOneRequired("ranks", "node-rank")
 	cmd.MarkFlagsMutuallyExclusive("ranks", "node-rank")
@@ -59,6 +62,17 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 			return err
 		}
 		f.Client, f.Name, f.Log = c, args[0], slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+		if wantsJSON(cmd) {
+			f.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
+		}
+		if f.metrics != "" {
+			l, err := net.Listen("tcp", f.metrics)
+			if err != nil {
+				return fmt.Errorf("--metrics-listen: %w", err)
+			}
+			defer l.Close()
+			f.Metrics = l
+		}
 		var last client.Report
 		f.Events = func(r client.Report) {
 			switch last = r; {
@@ -103,6 +117,8 @@ func (f *agentFlags) parse(cmd *cobra.Command) (err error) {
 		return usageError("--node-rank and --ranks-per-node cannot be negative")
 	case !slices.Contains([]string{"cuda", "host", "auto"}, f.Device):
 		return usageError("--device is %q; use cuda, host or auto", f.Device)
+	case f.Device == "host" && f.Ranks == nil && f.RanksPerNode == 0 && len(f.Devices) == 0:
+		return usageError("with host memory, --node-rank needs --ranks-per-node")
 	case !f.GraphRegion && f.regions != "variable":
 		return usageError("--regions is %q; use variable or all", f.regions)
 	case f.TTL < 2*time.Second || f.TTL > time.Hour:
