@@ -9,6 +9,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/suggest"
+	"github.com/distattr/distattrd/internal/symbols"
 )
 
 // MaxDepth bounds how deep blocks nest.
@@ -16,13 +17,14 @@ const MaxDepth = 32
 
 // A scope resolves names in a block and those around it.
 type scope struct {
-	vars  map[string]*Var
+	vars  []*Var
+	names *symbols.Table
 	outer *scope
 	depth int
 }
 
 func newScope(vars []*Var, outer *scope) (*scope, error) {
-	s := &scope{vars: make(map[string]*Var, len(vars)), outer: outer}
+	s := &scope{vars: vars, names: symbols.New(len(vars)), outer: outer}
 	if outer != nil {
 		s.depth = outer.depth + 1
 	}
@@ -33,7 +35,7 @@ func newScope(vars []*Var, outer *scope) (*scope, error) {
 		if v == nil || v.Name == "" {
 			return nil, fmt.Errorf("variable %d has no name", i)
 		}
-		if s.vars[v.Name] = v; len(s.vars) != i+1 {
+		if !s.names.Add(v.Name) {
 			return nil, fmt.Errorf("variable %q is declared twice in one block", v.Name)
 		}
 	}
@@ -42,8 +44,8 @@ func newScope(vars []*Var, outer *scope) (*scope, error) {
 
 func (s *scope) find(name string) *Var {
 	for ; s != nil; s = s.outer {
-		if v := s.vars[name]; v != nil {
-			return v
+		if i := s.names.Find(name); i >= 0 {
+			return s.vars[i]
 		}
 	}
 	return nil
@@ -55,7 +57,7 @@ func (s *scope) require(what string, names []string) error {
 		if name != "" && s.find(name) == nil {
 			var known []string
 			for t := s; t != nil; t = t.outer {
-				known = append(known, slices.Sorted(maps.Keys(t.vars))...)
+				known = append(known, slices.Sorted(maps.Keys(t.names.Index))...)
 			}
 			return fmt.Errorf("%s %q is not declared in this block or one around it%s", what, name, suggest.Hint(name, known))
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/symbols"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -82,17 +83,23 @@ func New(p *program.Program) *Graph {
 	return g
 }
 
-func (g *Graph) add(b *program.Block, scopes []map[string]int32, owner int32) Block {
+// A scope has the names of the variables numbered from first.
+type scope struct {
+	names *symbols.Table
+	first int32
+}
+
+func (g *Graph) add(b *program.Block, scopes []scope, owner int32) Block {
 	out := Block{Name: b.Name, Start: int32(len(g.Ops)), Vars: int32(len(g.Vars))}
-	names := make(map[string]int32, len(b.Vars))
+	names := symbols.New(len(b.Vars))
 	for _, v := range b.Vars {
-		names[v.Name] = int32(len(g.Vars))
+		names.Add(v.Name)
 		g.Vars = append(g.Vars, Var{Var: v, Writer: -1, Nested: owner >= 0})
 	}
 	if owner < 0 {
-		g.Names = names
+		g.Names = names.Index
 	}
-	scopes = append(scopes, names)
+	scopes = append(scopes, scope{names, out.Vars})
 	var arena []int32
 	resolve := func(names []string) []int32 {
 		if cap(arena)-len(arena) < len(names) {
@@ -101,9 +108,9 @@ func (g *Graph) add(b *program.Block, scopes []map[string]int32, owner int32) Bl
 		start := len(arena)
 		for _, name := range names {
 			id := int32(-1)
-			for _, scope := range slices.Backward(scopes) {
-				if v, ok := scope[name]; ok {
-					id = v
+			for _, s := range slices.Backward(scopes) {
+				if v := s.names.Find(name); v >= 0 {
+					id = s.first + v
 					break
 				}
 			}
