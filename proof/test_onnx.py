@@ -171,7 +171,19 @@ def load_single_op(folder):
             feeds[info.name] = value
     for output in graph.output:
         output.type.tensor_type.ClearField("shape")  # so that it has to be inferred
+    if graph.node[0].op_type == "Resize" and feeds["X"].shape[:2] == (1, 1):
+        add_images(graph, feeds)
     return model, feeds
+
+
+def add_images(graph, feeds):
+    """Turns a Resize of one image with one channel, which leaves nothing to cut, into one of six distinct planes."""
+    feeds["X"] = feeds["X"] * np.arange(1, 7, dtype=np.float32).reshape(3, 2, 1, 1)
+    for dim, size in zip(graph.input[0].type.tensor_type.shape.dim, (3, 2), strict=False):
+        dim.dim_value = size
+    for stored in graph.initializer:
+        if stored.name == "sizes" and stored.dims[0] == 4:
+            stored.CopyFrom(numpy_helper.from_array(np.array([3, 2, *numpy_helper.to_array(stored)[2:]]), "sizes"))
 
 
 def test_single_ops(complete, tmp_path):
