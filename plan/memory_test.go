@@ -236,3 +236,17 @@ func TestAWriteInPlaceMustReachEveryStagesCopy(t *testing.T) {
 	g.Ops[1].Inputs[0].Vars[1] = "cache"
 	refused(t, g.Program, spec, `writes into "cache" on stage [1]`, "stages [0 1]")
 }
+
+func TestAWriteToAReshardedCopyIsReported(t *testing.T) {
+	g := layers(1)
+	g.AddVar("cache", program.State, program.Float32, 8, 512)
+	g.AddVar("written", program.Activation, program.Float32, 8, 512)
+	addOp(&g.Block, "written = aten.cumsum_.default cache").Attrs = map[string]any{"dim": int64(0)}
+	warnings := func(sharding string) string {
+		return strings.Join(complete(t, g.Program, "{mesh: tp=2, shard: {cache: "+sharding+"}}").Warnings(), "; ")
+	}
+	expect(t, warnings("[_, tp]"), "")
+	if got := warnings("[tp, _]"); !strings.Contains(got, `a resharded copy of "cache"; copy "written" back`) {
+		t.Errorf("the warnings are %q", got)
+	}
+}

@@ -224,32 +224,10 @@ func (s *staging) ofLargestInput(i int32, home []stageSet) (stage stageSet) {
 
 // checkMutations refuses a write in place that would not reach every stage's copy of a persistent tensor.
 func (s *staging) checkMutations() error {
-	g := s.graph.flat
-	tied := map[[2]int32]bool{}
-	for _, tie := range s.Ties {
-		tied[tie] = true
-	}
-	behind := map[int32]int32{} // the persistent tensor whose memory a variable shares
-	for _, v := range s.graph.persistent {
-		behind[v] = v
-	}
-	for i, op := range g.Ops {
-		if len(tied) == 0 || len(op.In) == 0 || len(op.Out) == 0 || len(op.Bodies) > 0 {
-			continue
-		}
-		v, ok := behind[op.In[0]]
-		mutates := tied[[2]int32{op.In[0], op.Out[0]}] && op.Owner < 0
-		if !ok || !mutates && s.Rules[i].View == rule.Copies {
-			continue
-		}
-		if mutates && !s.ops[i].has(s.vars[v]) {
+	for i, v := range s.mutations() {
+		if !s.ops[i].has(s.vars[v]) {
 			return fmt.Errorf("%s writes into %q on stage %v, but that lives on stages %v; split where one stage has all its uses",
-				op.Label(i), s.name(v), s.ops[i], s.vars[v])
-		}
-		for _, out := range op.Out {
-			if out >= 0 {
-				behind[out] = v
-			}
+				s.graph.flat.Label(i), s.name(v), s.ops[i], s.vars[v])
 		}
 	}
 	return nil

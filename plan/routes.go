@@ -102,6 +102,7 @@ func (d *draft) placeReshards() error {
 	if inLoop {
 		d.warn("collectives inside a loop are counted for one round")
 	}
+	d.warnOfWritesToCopies()
 	return nil
 }
 
