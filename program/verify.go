@@ -130,7 +130,9 @@ func (v *Var) verify(s *scope) error {
 	if n := len(v.DimNames); n != 0 && n != len(v.Shape) {
 		return fmt.Errorf("it has %d dim names for %d dims; give none or one per dim", n, len(v.Shape))
 	}
-	for i, d := range slices.Sorted(slices.Values(v.OriginalDims)) {
+	order := slices.Clone(v.OriginalDims)
+	slices.Sort(order)
+	for i, d := range order {
 		if d != i || len(v.OriginalDims) != len(v.Shape) {
 			return fmt.Errorf("original dims %v are no order of its %d dims", v.OriginalDims, len(v.Shape))
 		}

@@ -23,7 +23,7 @@ func init() { register(newAgentCommand) }
 type agentFlags struct {
 	agent.Config
 	ranks, devices, memoryLimit, regions, metrics string
-	version                              versionFlag
+	version                                       versionFlag
 }
 
 func newAgentCommand() *cobra.Command {
