@@ -250,3 +250,20 @@ func TestAWriteToAReshardedCopyIsReported(t *testing.T) {
 		t.Errorf("the warnings are %q", got)
 	}
 }
+
+func TestABranchReturnsOnlyWhatItsStageHas(t *testing.T) {
+	g := layers(2)
+	g.AddVar("c", program.Input, program.Bool)
+	g.op("y = If c")
+	branch := g.Ops[len(g.Ops)-1]
+	then, otherwise := branch.AddBlock("then_branch"), branch.AddBlock("else_branch")
+	then.Outputs, otherwise.Outputs = []string{"h2"}, []string{"h0"}
+	const spec = "{mesh: pp=2, pipeline: pp}"
+	expect(t, must(complete(t, g.Program, spec).Tensor("h0")).Mesh, "pp=2")
+
+	otherwise.Outputs = []string{"m0"}
+	refused(t, g.Program, spec, `on stage [1] returns "m0" from stage [0]`)
+	addOp(otherwise, "r = Identity m0")
+	otherwise.Outputs = []string{"r"}
+	expect(t, strings.Contains(communication(complete(t, g.Program, spec)), "send m0"), true)
+}

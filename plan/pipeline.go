@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -111,7 +112,7 @@ func (d *draft) assignStages() error {
 		return nil
 	}
 	s.placeOps(stageAt)
-	return s.checkMutations()
+	return cmp.Or(s.checkMutations(), s.checkReturns())
 }
 
 // eachInput visits the variables whose elements op i or its bodies use.
@@ -123,7 +124,32 @@ func (s *staging) eachInput(i int32, visit func(v int32)) {
 				visit(v)
 			}
 		}
+		s.eachReturned(j, visit)
 	}
+}
+
+// eachReturned visits the variables from around op i that its bodies return as they are.
+func (s *staging) eachReturned(i int32, visit func(v int32)) {
+	for _, b := range s.graph.flat.Ops[i].Bodies {
+		for _, v := range b.Out {
+			if v < b.Vars {
+				visit(v)
+			}
+		}
+	}
+}
+
+// checkReturns refuses a body that returns another stage's value. Only an op's operand can be sent.
+func (s *staging) checkReturns() (err error) {
+	for i := range int32(len(s.ops)) {
+		s.eachReturned(i, func(v int32) {
+			if err == nil && !s.holds(v, i) {
+				err = fmt.Errorf("a body of %s on stage %v returns %q from stage %v; pass it through an Identity in the body, or split elsewhere",
+					s.graph.flat.Label(i), s.ops[i], s.name(v), s.vars[v])
+			}
+		})
+	}
+	return err
 }
 
 func (s *staging) findFloating() {
