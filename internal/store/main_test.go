@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"strings"
@@ -27,10 +28,12 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-func freeAddr() string {
-	l := must(net.Listen("tcp", "127.0.0.1:0"))
-	defer l.Close()
-	return l.Addr().String()
+// freeAddrs returns two loopback addresses that nothing listens on, for now.
+func freeAddrs() (string, string) {
+	a, b := must(net.Listen("tcp", "127.0.0.1:0")), must(net.Listen("tcp", "127.0.0.1:0"))
+	defer a.Close()
+	defer b.Close()
+	return a.Addr().String(), b.Addr().String()
 }
 
 // startEtcd returns the endpoint of a new, empty etcd.
@@ -39,15 +42,42 @@ func startEtcd(dir string, quota int64) (endpoint string, stop func()) {
 		e := must(Embed(context.Background(), EmbedOptions{Dir: dir, Listen: "127.0.0.1:0", Quota: quota}))
 		return e.Endpoint, e.Close
 	}
-	endpoint, peer := freeAddr(), "http://"+freeAddr()
+	// A port can be taken between choosing it and etcd's start.
+	for attempt := 1; ; attempt++ {
+		endpoint, stop, err := launchEtcd(dir, quota)
+		if err == nil {
+			return endpoint, stop
+		} else if fmt.Fprintln(os.Stderr, err); attempt == 3 {
+			panic("etcd does not start")
+		}
+	}
+}
+
+// launchEtcd runs etcdBinary until it answers, or returns its log.
+func launchEtcd(dir string, quota int64) (endpoint string, stop func(), err error) {
+	endpoint, peer := freeAddrs()
+	peer = "http://" + peer
 	cmd := exec.Command(etcdBinary, "--data-dir", dir, "--listen-client-urls", "http://"+endpoint, "--advertise-client-urls", "http://"+endpoint,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer,
 		"--heartbeat-interval", "10", "--election-timeout", "100", "--quota-backend-bytes", fmt.Sprint(quota))
+	var log strings.Builder
+	cmd.Stderr = &log
 	must(0, cmd.Start())
-	return endpoint, func() {
+	running, exited := context.WithCancelCause(context.Background())
+	go func() { exited(cmd.Wait()) }()
+	stop = func() {
 		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
+		<-running.Done()
 	}
+	patience, cancel := context.WithTimeout(running, 30*time.Second)
+	defer cancel()
+	for ; patience.Err() == nil; time.Sleep(20 * time.Millisecond) {
+		if answer, err := http.DefaultClient.Do(must(http.NewRequestWithContext(patience, "GET", "http://"+endpoint+"/version", nil))); err == nil {
+			return endpoint, stop, answer.Body.Close()
+		}
+	}
+	stop()
+	return "", nil, fmt.Errorf("etcd did not answer: %w\n%s", context.Cause(patience), log.String())
 }
 
 var sharedEndpoint string
