@@ -93,34 +93,30 @@ func (l *Layout) Shards() []Shard {
 	for i := range shards {
 		shards[i] = Shard{m.ID(i), dims[i*rank : (i+1)*rank : (i+1)*rank]}
 	}
-	all := make([]Part, m.NumAxes())
-	for a := range all {
-		all[a].Axis = a
-	}
+	coords := make([]int, m.NumAxes())
 	for i, d := range l.sharding.Dims {
-		// A process that is not first on an axis which d ignores repeats the
-		// one before it on that axis, back[a] positions earlier.
-		back := make([]int, m.NumAxes())
-		for a, step := len(back)-1, 1; a >= 0; a-- {
-			back[a] = step
-			step *= m.Axis(a).Size
-		}
+		used := make([]bool, len(coords))
 		for _, p := range d.Parts() {
-			back[p.Axis] = 0
+			used[p.Axis] = true
 		}
-		position := 0
-		for coords := range eachCoord(m, all) {
-			twin := 0
-			for a, c := range coords {
-				twin += c * back[a]
+		// fill covers the n processes from first, which share their coordinates before axis a.
+		var fill func(a, first, n int)
+		fill = func(a, first, n int) {
+			if a == len(coords) {
+				dims[first*rank+i] = d.ranges(m, l.shape[i], coords)
+				return
 			}
-			if twin > 0 {
-				shards[position].Dims[i] = shards[position-twin].Dims[i]
-			} else {
-				shards[position].Dims[i] = d.ranges(m, l.shape[i], coords)
+			step, done := n/m.Axis(a).Size, 0
+			for ; done < n && (used[a] || done == 0); done += step {
+				coords[a] = done / step
+				fill(a+1, first+done, step)
 			}
-			position++
+			// Along an axis that d ignores, each process repeats the one before it.
+			for p := first + done; p < first+n; p++ {
+				dims[p*rank+i] = dims[(p-step)*rank+i]
+			}
 		}
+		fill(0, 0, len(shards))
 	}
 	return shards
 }
