@@ -3,15 +3,10 @@ package weights
 import (
 	"errors"
 	"slices"
-	"sync"
-	"sync/atomic"
 
 	"github.com/distattr/distattrd/gpu"
-	"github.com/distattr/distattrd/gpu/host"
+	"github.com/distattr/distattrd/internal/hugepage"
 )
-
-// Huge pages are asked for a stretch at a time, since each request waits on every core.
-const hugePage, stretch = 2 << 20, 16 << 20
 
 // fileWrite is the least that goes to a host device through its file. Without
 // huge pages, that spares a fault and the zeroing of every new page.
@@ -20,22 +15,16 @@ const fileWrite = 16 << 10
 // A sink is a target that is open for writing.
 type sink struct {
 	Target
-	// The rest is set for a region in host memory: its files, its bytes, and a
-	// step for each stretch before the first write to it.
-	share     *gpu.Share
-	memory    []byte
-	stretches []sync.Once
-	// small says that the kernel has no huge pages to give.
-	small *atomic.Bool
+	// The rest is set for a region in host memory.
+	share *gpu.Share
+	pages *hugepage.Pages
 }
 
 func openSinks(targets []Target) (sinks []sink, err error) {
-	small := new(atomic.Bool)
 	for _, t := range targets {
-		s := sink{Target: t, small: small}
+		s := sink{Target: t}
 		if t.Manager.Device().Info().Host && t.Region.Size() > 0 {
-			s.stretches = make([]sync.Once, (t.Region.Size()/hugePage*hugePage+stretch-1)/stretch)
-			if s.memory, err = host.Bytes(t.Manager.Device(), t.Region.Addr(), t.Region.Size()/hugePage*hugePage); err != nil {
+			if s.pages, err = hugepage.Of(t.Manager, t.Region); err != nil {
 				break
 			}
 			if s.share, err = t.Region.Export(); err != nil {
@@ -54,17 +43,6 @@ func closeSinks(sinks []sink) (err error) {
 		}
 	}
 	return err
-}
-
-// prepare asks for huge pages under a range that is about to be written.
-func (s sink) prepare(start, stop int64) {
-	for i := start / stretch; i*stretch < stop && i < int64(len(s.stretches)); i++ {
-		s.stretches[i].Do(func() {
-			if !s.small.Load() && !makeHuge(s.memory[i*stretch:min((i+1)*stretch, int64(len(s.memory)))]) {
-				s.small.Store(true)
-			}
-		})
-	}
 }
 
 func (s sink) writeFiles(at int64, data []byte) error {
@@ -138,7 +116,7 @@ func (s *stage) write(target int, at int64, b *buffer, data []byte) (err error) 
 	if at < 0 || at+int64(len(data)) > to.Region.Size() {
 		return errors.New("internal error: a write lies outside its region")
 	}
-	to.prepare(at, at+int64(len(data)))
+	to.pages.Prepare(at, at+int64(len(data)))
 	if to.share != nil && len(data) >= fileWrite {
 		return to.writeFiles(at, data)
 	}

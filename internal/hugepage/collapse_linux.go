@@ -1,4 +1,4 @@
-package weights
+package hugepage
 
 import (
 	"errors"
@@ -6,14 +6,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// makeHuge turns an aligned stretch of shared memory into huge pages, with
+// collapse turns an aligned stretch of shared memory into huge pages, with
 // the same contents. That costs a third of what small pages would, and works
 // even where the system's policy gives shared memory none. It reports whether
 // another try could succeed.
-func makeHuge(memory []byte) bool {
+func collapse(memory []byte) bool {
 	// The kernel collapses only a huge page's worth that has at least one small page.
 	var err error
-	for at := 0; at < len(memory) && err == nil; at += hugePage {
+	for at := 0; at < len(memory) && err == nil; at += pageSize {
 		err = unix.Madvise(memory[at:at+1], unix.MADV_POPULATE_WRITE)
 	}
 	if err == nil {
