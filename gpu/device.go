@@ -26,6 +26,10 @@ type Info struct {
 	// and FileDescriptors (exporting). RDMA says that a network adapter can
 	// reach its allocations.
 	VirtualMemory, FileDescriptors, RDMA bool
+	// Exclusive is set if the GPU is in exclusive-process compute mode. Unless
+	// NVIDIA's Multi-Process Service runs, no other process can then use the GPU,
+	// or import its memory, while this one has it open.
+	Exclusive bool
 }
 
 // A Device offers virtual memory operations. Most programs hand it to
@@ -78,7 +82,8 @@ type Device interface {
 type Stream interface {
 	CopyToDevice(dst Ptr, src []byte) error
 	CopyToHost(dst []byte, src Ptr) error
-	// Copy copies between ranges that do not overlap.
+	// Copy copies between ranges that do not overlap. The source may be on
+	// another device: see [Region.OpenTo].
 	Copy(dst, src Ptr, size int64) error
 	Zero(dst Ptr, size int64) error
 	// Record returns an event, which the caller closes, that happens when the
@@ -90,6 +95,23 @@ type Stream interface {
 	Synchronize() error
 	// Close does not wait: queued work still runs.
 	Close() error
+}
+
+// Rows describes a strided copy: Height rows of Width bytes each. A pitch is the
+// bytes from the start of one row to the start of the next, and is at least Width.
+// With a single row the pitches are ignored.
+type Rows struct{ Width, Height, DstPitch, SrcPitch int64 }
+
+// A RowStream also makes strided copies. The streams of both back ends are RowStreams.
+//
+// The rules of [Stream] apply to each side's whole span, from the start of its
+// first row to the end of its last: it is mapped or pinned, and does not overlap
+// the other side's. A host slice may be longer. The bytes between rows are left alone.
+type RowStream interface {
+	Stream
+	CopyRows(dst, src Ptr, r Rows) error
+	RowsToDevice(dst Ptr, src []byte, r Rows) error
+	RowsToHost(dst []byte, src Ptr, r Rows) error
 }
 
 // An Event is a point in a stream.

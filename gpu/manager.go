@@ -115,6 +115,25 @@ func (m *Manager) room() int64 {
 	return room
 }
 
+// A meter is a Device that knows its free bytes, as those of both back ends do.
+type meter interface{ Available() (int64, error) }
+
+// Available returns how many more bytes could be allocated now, without
+// allocating any: the least of the ledger's room and what the device says is
+// free, rounded down to the granularity. It is an estimate, since other
+// processes may take memory at any time.
+func (m *Manager) Available() (int64, error) {
+	room := m.room()
+	if dev, ok := m.dev.(meter); ok {
+		free, err := dev.Available()
+		if err != nil {
+			return 0, err
+		}
+		room = min(room, free)
+	}
+	return max(room, 0) / m.info.Granularity * m.info.Granularity, nil
+}
+
 // charge counts device memory before the driver is asked for it.
 func (m *Manager) charge(size int64) (*Charge, error) {
 	if size > m.info.Memory {

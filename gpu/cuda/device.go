@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/gpu/internal/checked"
 )
 
 // A device translates calls that package checked has validated.
@@ -16,9 +17,16 @@ type device struct {
 	id         int32
 	context    uintptr
 	properties properties
+	maxPitch   int64
 }
 
 func (d *device) Info() gpu.Info { return d.info }
+
+func (d *device) Available() (int64, error) {
+	var free, total int64
+	err := d.driver.call(d.context, "cuMemGetInfo_v2", uintptr(unsafe.Pointer(&free)), uintptr(unsafe.Pointer(&total)))
+	return free, err
+}
 
 func (d *device) Reserve(size int64) (gpu.Ptr, error) {
 	var at gpu.Ptr
@@ -44,11 +52,38 @@ func (d *device) Map(at gpu.Ptr, size int64, h gpu.Handle) error {
 	if err := d.driver.call(d.context, "cuMemMap", uintptr(at), uintptr(size), 0, uintptr(h), 0); err != nil {
 		return err
 	}
-	a := access{d.properties.location, accessReadWrite}
-	if err := d.driver.call(d.context, "cuMemSetAccess", uintptr(at), uintptr(size), uintptr(unsafe.Pointer(&a)), 1); err != nil {
+	if err := d.allow(at, size, d); err != nil {
 		return errors.Join(err, d.driver.call(d.context, "cuMemUnmap", uintptr(at), uintptr(size)))
 	}
 	return nil
+}
+
+// allow lets user read and write a mapping. Other devices keep the access they had.
+func (d *device) allow(at gpu.Ptr, size int64, user *device) error {
+	a := access{user.properties.location, accessReadWrite}
+	return d.driver.call(d.context, "cuMemSetAccess", uintptr(at), uintptr(size), uintptr(unsafe.Pointer(&a)), 1)
+}
+
+// Lend sets access on the mapping, which cuCtxEnablePeerAccess would not cover.
+func (d *device) Lend(at gpu.Ptr, size int64, reader checked.Backend) (bool, error) {
+	peer, ok := reader.(*device)
+	// Two Drivers are one library if their entry points are the same.
+	if !ok || peer.driver.setContext != d.driver.setContext {
+		return false, nil
+	}
+	if peer.id == d.id {
+		return true, nil
+	}
+	var can int32
+	err := d.driver.call(0, "cuDeviceCanAccessPeer", uintptr(unsafe.Pointer(&can)), uintptr(peer.id), uintptr(d.id))
+	if err != nil || can == 0 {
+		return false, err
+	}
+	err = d.allow(at, size, peer)
+	if hasCode(err, codeNoPeerAccess) || hasCode(err, codeTooManyPeers) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 // Unmap synchronises because the driver does not promise to.
@@ -105,12 +140,15 @@ type object struct {
 }
 
 type (
-	stream object
-	event  object
+	stream struct {
+		object
+		maxPitch int64
+	}
+	event object
 )
 
 func (d *device) NewStream() (gpu.Stream, error) {
-	s := &stream{driver: d.driver, context: d.context}
+	s := &stream{object{driver: d.driver, context: d.context}, d.maxPitch}
 	return s, d.driver.call(d.context, "cuStreamCreate", uintptr(unsafe.Pointer(&s.handle)), streamNonBlock)
 }
 

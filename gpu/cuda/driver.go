@@ -21,11 +21,11 @@ import (
 var symbols = []string{
 	"cuInit", "cuDriverGetVersion", "cuDeviceGetCount", "cuDeviceGet", "cuDeviceGetName", "cuDeviceGetUuid_v2",
 	"cuDeviceTotalMem_v2", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease_v2",
-	"cuCtxSetCurrent", "cuCtxSynchronize",
+	"cuCtxSetCurrent", "cuCtxSynchronize", "cuDeviceCanAccessPeer", "cuMemGetInfo_v2",
 	"cuMemGetAllocationGranularity", "cuMemAddressReserve", "cuMemAddressFree", "cuMemCreate", "cuMemRelease",
 	"cuMemMap", "cuMemUnmap", "cuMemSetAccess", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle",
 	"cuMemHostAlloc", "cuMemFreeHost",
-	"cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2", "cuMemsetD8Async",
+	"cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2", "cuMemcpy2DAsync_v2", "cuMemsetD8Async",
 	"cuStreamCreate", "cuStreamWaitEvent", "cuStreamSynchronize", "cuStreamDestroy_v2",
 	"cuEventCreate", "cuEventRecord", "cuEventQuery", "cuEventSynchronize", "cuEventDestroy_v2",
 	// The baseline that BenchmarkPlaceRank compares with.
@@ -33,9 +33,13 @@ var symbols = []string{
 }
 
 const (
+	attributeMaxPitch        = 11
+	attributeComputeMode     = 20
 	attributeVirtualMemory   = 102
 	attributeFileDescriptors = 103
 	attributeRDMA            = 110
+
+	modeExclusiveProcess = 3
 
 	allocationPinned = 1
 	locationDevice   = 1
@@ -159,16 +163,21 @@ func (d *Driver) describe(ordinal int) (*device, error) {
 	if err := d.call(0, "cuDeviceTotalMem_v2", uintptr(unsafe.Pointer(&info.Memory)), id); err != nil {
 		return nil, err
 	}
-	for _, a := range []struct {
-		attribute uintptr
-		has       *bool
-	}{{attributeVirtualMemory, &info.VirtualMemory}, {attributeFileDescriptors, &info.FileDescriptors}, {attributeRDMA, &info.RDMA}} {
+	values := map[uintptr]int32{}
+	for _, attribute := range []uintptr{
+		attributeMaxPitch, attributeComputeMode, attributeVirtualMemory, attributeFileDescriptors, attributeRDMA,
+	} {
 		var v int32
-		if err := d.call(0, "cuDeviceGetAttribute", uintptr(unsafe.Pointer(&v)), a.attribute, id); err != nil {
+		if err := d.call(0, "cuDeviceGetAttribute", uintptr(unsafe.Pointer(&v)), attribute, id); err != nil {
 			return nil, err
 		}
-		*a.has = v != 0
+		values[attribute] = v
 	}
+	dev.maxPitch = int64(values[attributeMaxPitch])
+	info.Exclusive = values[attributeComputeMode] == modeExclusiveProcess
+	info.VirtualMemory = values[attributeVirtualMemory] != 0
+	info.FileDescriptors = values[attributeFileDescriptors] != 0
+	info.RDMA = values[attributeRDMA] != 0
 	if !info.VirtualMemory || !info.FileDescriptors {
 		return dev, nil
 	}
@@ -205,5 +214,10 @@ func (d *Driver) open(ordinal int) (*device, error) {
 	case !dev.info.FileDescriptors:
 		return nil, fmt.Errorf("%w: %s cannot export memory as file descriptors", gpu.ErrUnavailable, dev.info.Name)
 	}
-	return dev, d.call(0, "cuDevicePrimaryCtxRetain", uintptr(unsafe.Pointer(&dev.context)), uintptr(dev.id))
+	err = d.call(0, "cuDevicePrimaryCtxRetain", uintptr(unsafe.Pointer(&dev.context)), uintptr(dev.id))
+	if err != nil && dev.info.Exclusive {
+		return nil, fmt.Errorf("%w; %s is in exclusive-process compute mode, which admits one process: "+
+			"change that with nvidia-smi --compute-mode=DEFAULT", err, dev.info.Name)
+	}
+	return dev, err
 }

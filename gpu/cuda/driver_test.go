@@ -61,6 +61,55 @@ func TestWhyThereIsNoDevice(t *testing.T) {
 	fails(t, err, gpu.ErrUnavailable, `CUDA_VISIBLE_DEVICES=""`)
 }
 
+func TestExclusiveProcessMode(t *testing.T) {
+	if !gputest.NewStandIn(t, gputest.Options{Exclusive: true}).Open(t, 0).Info().Exclusive {
+		t.Error("the mode is not reported")
+	}
+	driver := must(cuda.Load(gputest.NewStandIn(t, gputest.Options{Exclusive: true, Taken: 1}).Path))
+	_, err := driver.Open(0)
+	fails(t, err, gpu.ErrUnavailable, "exclusive-process compute mode")
+}
+
+func TestRowsTakeOneCallWhereTheDriverAllows(t *testing.T) {
+	s := gputest.NewStandIn(t, gputest.Options{})
+	dev := s.Open(t, 0)
+	m := must(gpu.NewManager(dev, nil))
+	at, pinned := must(m.NewRegion(1<<20)).Addr(), must(m.NewPinned(1<<16)).Bytes()
+	stream := must(dev.NewStream()).(gpu.RowStream)
+	counts := func(what string, strided, plain int64) {
+		t.Helper()
+		gotStrided := s.CallsTo("cuMemcpy2DAsync_v2")
+		gotPlain := s.CallsTo("cuMemcpyDtoDAsync_v2") + s.CallsTo("cuMemcpyHtoDAsync_v2") + s.CallsTo("cuMemcpyDtoHAsync_v2")
+		if gotStrided != strided || gotPlain != plain {
+			t.Errorf("after %s: %d strided and %d plain copies, want %d and %d", what, gotStrided, gotPlain, strided, plain)
+		}
+	}
+	odd := gpu.Rows{Width: 282, Height: 10, DstPitch: 282, SrcPitch: 1000}
+	ok(t, stream.RowsToDevice(at, pinned, odd), stream.RowsToHost(pinned, at, odd))
+	ok(t, stream.CopyRows(at, at+1<<16, gpu.Rows{Width: 282, Height: 10, DstPitch: 512, SrcPitch: 1024}))
+	counts("copies that the driver takes", 3, 0)
+	ok(t, stream.CopyRows(at, at+1<<16, odd))
+	counts("pitches that it refuses", 4, 10)
+	ok(t, stream.CopyRows(at, at+1<<16, gpu.Rows{Width: 8, Height: 10, DstPitch: 8, SrcPitch: 8}))
+	counts("rows with no gaps", 4, 11)
+	s.Fail(1, 1, 700)
+	fails(t, stream.CopyRows(at, at+1<<16, odd), gpu.ErrBroken, "cuMemcpy2DAsync_v2")
+	counts("another failure", 5, 11)
+
+	// A refusal to or from the host gets the same treatment.
+	ok(t, stream.Synchronize())
+	copy(pinned, "ab.cd.........")
+	s.Fail(1, 1, 1)
+	ok(t, stream.RowsToDevice(at, pinned, gpu.Rows{Width: 2, Height: 2, DstPitch: 5, SrcPitch: 3}))
+	s.Fail(1, 1, 1)
+	ok(t, stream.RowsToHost(pinned[6:], at, gpu.Rows{Width: 2, Height: 2, DstPitch: 4, SrcPitch: 5}), stream.Synchronize())
+	if got := string(pinned[:14]); got != "ab.cd.ab..cd.." {
+		t.Errorf("row by row through the device: got %q", got)
+	}
+}
+
+func TestWideRows(t *testing.T) { wideRows(t, gputest.NewStandIn(t, gputest.Options{}).Open(t, 0)) }
+
 func TestVisibleDevices(t *testing.T) {
 	t.Setenv("CUDA_VISIBLE_DEVICES", "3,GPU-01112131,9,0")
 	driver := must(cuda.Load(gputest.NewStandIn(t, gputest.Options{Devices: 4, Memory: 5 << 30}).Path))
@@ -101,7 +150,7 @@ func TestStandInIsStrict(t *testing.T) {
 	const g = 2 << 20
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	s := gputest.NewStandIn(t, gputest.Options{Memory: 4 * g})
+	s := gputest.NewStandIn(t, gputest.Options{Devices: 2, Memory: 4 * g, NoPeerAccess: true})
 	d := must(cuda.Load(s.Path))
 	broken := func(rule string, err error) {
 		t.Helper()
@@ -137,6 +186,13 @@ func TestStandInIsStrict(t *testing.T) {
 	ok(t, d.Call(0, "cuMemSetAccess", at, 2*g, uintptr(unsafe.Pointer(&access)), 1))
 	broken("must be pinned", d.Call(0, "cuMemcpyHtoDAsync_v2", at, uintptr(unsafe.Pointer(&unused)), 8, stream))
 	broken("overlap", d.Call(0, "cuMemcpyDtoDAsync_v2", at, at+4, 8, stream))
+	peer := [3]int32{1, 1, 3}
+	broken("cannot access its peer", d.Call(0, "cuMemSetAccess", at, 2*g, uintptr(unsafe.Pointer(&peer)), 1))
+	for rule, pitch := range map[string]uintptr{"at least the width": 7, "device's limit": 1 << 31, "overlap": 512} {
+		// CUDA_MEMCPY2D, in words of eight bytes: two rows of eight bytes within the device.
+		c := [16]uintptr{2: 2, 4: at, 6: pitch, 9: 2, 11: at + 64, 13: 512, 14: 8, 15: 2}
+		broken(rule, d.Call(0, "cuMemcpy2DAsync_v2", uintptr(unsafe.Pointer(&c)), stream))
+	}
 	ok(t, d.Call(0, "cuMemcpyDtoHAsync_v2", pinned, at, 64, stream))
 	broken("queued work", d.Call(0, "cuMemUnmap", at, 2*g))
 	broken("queued work", d.Call(0, "cuMemFreeHost", pinned))

@@ -7,8 +7,11 @@ import (
 )
 
 const (
+	codeInvalidValue = 1
 	codeNoDevice     = 100
+	codeNoPeerAccess = 217
 	codeNotReady     = 600
+	codeTooManyPeers = 711
 	codeNotSupported = 801
 )
 
@@ -29,6 +32,7 @@ var codes = map[int]struct {
 	101: {"INVALID_DEVICE", gpu.ErrInvalid},
 	201: {"INVALID_CONTEXT", nil},
 	214: {"ECC_UNCORRECTABLE", gpu.ErrBroken},
+	217: {"PEER_ACCESS_UNSUPPORTED", nil},
 	226: {"CONTAINED", gpu.ErrBroken},
 	304: {"OPERATING_SYSTEM", nil},
 	400: {"INVALID_HANDLE", gpu.ErrInvalid},
@@ -37,6 +41,7 @@ var codes = map[int]struct {
 	700: {"ILLEGAL_ADDRESS", gpu.ErrBroken},
 	702: {"LAUNCH_TIMEOUT", gpu.ErrBroken},
 	709: {"CONTEXT_IS_DESTROYED", gpu.ErrBroken},
+	711: {"TOO_MANY_PEERS", nil},
 	714: {"HARDWARE_STACK_ERROR", gpu.ErrBroken},
 	715: {"ILLEGAL_INSTRUCTION", gpu.ErrBroken},
 	716: {"MISALIGNED_ADDRESS", gpu.ErrBroken},

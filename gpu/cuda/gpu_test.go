@@ -41,6 +41,38 @@ func TestGPU(t *testing.T) {
 	}
 }
 
+// TestGPUPeers has each GPU read from the next. A single GPU is opened twice.
+func TestGPUPeers(t *testing.T) {
+	driver := realDriver(t)
+	count := len(must(driver.Devices()))
+	for reader := range count {
+		owner := (reader + 1) % count
+		t.Run(fmt.Sprintf("%d_from_%d", reader, owner), func(t *testing.T) {
+			gputest.TestPeers(t, open(t, driver, owner), open(t, driver, reader))
+		})
+	}
+}
+
+// TestGPUWideRows copies rows whose pitch is above any device's limit, and which
+// lie in different physical allocations.
+func TestGPUWideRows(t *testing.T) { wideRows(t, open(t, realDriver(t), 0)) }
+
+func wideRows(t *testing.T, dev gpu.Device) {
+	m := must(gpu.NewManager(dev, nil))
+	defer func() { ok(t, m.Close()) }()
+	stream := must(dev.NewStream()).(gpu.RowStream)
+	from, to := must(m.NewRegion(1<<31+4)), must(m.NewRegion(8))
+	for _, pitch := range []int64{1 << 30, 1 << 31} {
+		want, got := fmt.Sprintf("%08x", pitch+pitch>>16), make([]byte, 8)
+		ok(t, m.Write(from.Addr(), []byte(want[:4])), m.Write(from.Addr().Add(pitch), []byte(want[4:])))
+		ok(t, stream.CopyRows(to.Addr(), from.Addr(), gpu.Rows{Width: 4, Height: 2, DstPitch: 4, SrcPitch: pitch}))
+		ok(t, stream.Synchronize(), m.Read(got, to.Addr()))
+		if string(got) != want {
+			t.Errorf("pitch %d: got %q, want %q", pitch, got, want)
+		}
+	}
+}
+
 // llamaRank is the sizes of Llama-3-8B's bfloat16 weights on one rank at tp=8,
 // with the embedding table replicated.
 func llamaRank() (sizes []int64, total int64) {
@@ -123,5 +155,31 @@ func BenchmarkCompact(b *testing.B) {
 			ok(b, stream.Copy(r.Addr(), r.Addr()+blocks*size, blocks*size), stream.Synchronize())
 		}
 		ok(b, r.Close())
+	})
+}
+
+// BenchmarkRows gathers 8,192 rows of 282 bytes on a device: as one strided
+// copy, and as one copy for each row.
+func BenchmarkRows(b *testing.B) {
+	rows := gpu.Rows{Width: 282, Height: 8192, DstPitch: 282, SrcPitch: 2256}
+	dev := open(b, realDriver(b), 0)
+	m := must(gpu.NewManager(dev, nil))
+	from := must(m.NewRegion(rows.Height * rows.SrcPitch)).Addr()
+	to := must(m.NewRegion(rows.Height * rows.DstPitch)).Addr()
+	stream := must(dev.NewStream()).(gpu.RowStream)
+	b.Run("strided", func(b *testing.B) {
+		b.SetBytes(rows.Width * rows.Height)
+		for b.Loop() {
+			ok(b, stream.CopyRows(to, from, rows), stream.Synchronize())
+		}
+	})
+	b.Run("each", func(b *testing.B) {
+		b.SetBytes(rows.Width * rows.Height)
+		for b.Loop() {
+			for row := range rows.Height {
+				must(0, stream.Copy(to.Add(row*rows.DstPitch), from.Add(row*rows.SrcPitch), rows.Width))
+			}
+			ok(b, stream.Synchronize())
+		}
 	})
 }

@@ -23,15 +23,9 @@ func TestDevice(t *testing.T, dev gpu.Device) {
 		{"Copies", (*fixture).copies}, {"Events", (*fixture).events}, {"Aliases", (*fixture).aliases},
 		{"Sharing", (*fixture).sharing}, {"Mistakes", (*fixture).mistakes}, {"OutOfMemory", (*fixture).outOfMemory},
 		{"Goroutines", (*fixture).goroutines}, {"Compaction", (*fixture).compaction},
+		{"Rows", (*fixture).rows}, {"RowMistakes", (*fixture).rowMistakes}, {"Available", (*fixture).available},
 	} {
-		t.Run(c.name, func(t *testing.T) {
-			f := &fixture{T: t, dev: dev, granule: dev.Info().Granularity}
-			var err error
-			f.m, err = gpu.NewManager(dev, nil)
-			f.ok(err)
-			defer func() { f.ok(f.m.Close()) }()
-			c.run(f)
-		})
+		t.Run(c.name, func(t *testing.T) { c.run(newFixture(t, dev)) })
 	}
 }
 
@@ -40,6 +34,15 @@ type fixture struct {
 	dev     gpu.Device
 	m       *gpu.Manager
 	granule int64
+}
+
+func newFixture(t *testing.T, dev gpu.Device) *fixture {
+	f := &fixture{T: t, dev: dev, granule: dev.Info().Granularity}
+	var err error
+	f.m, err = gpu.NewManager(dev, nil)
+	f.ok(err)
+	t.Cleanup(func() { f.ok(f.m.Close()) })
+	return f
 }
 
 func (f *fixture) ok(errs ...error) {
@@ -205,6 +208,22 @@ func (f *fixture) outOfMemory() {
 		f.Fatalf("allocating more than the device: got %v", err)
 	}
 	f.region(f.granule)
+}
+
+// available expects no exact figure from the device, which others may be using.
+func (f *fixture) available() {
+	f.region(f.granule)
+	got, err := f.m.Available()
+	f.ok(err)
+	if most := f.dev.Info().Memory - f.granule; got < 3*f.granule || got > most {
+		f.Fatalf("%d bytes are available, want %d to %d", got, 3*f.granule, most)
+	}
+	f.ok(f.m.Ledger().SetLimit(gpu.Account(f.dev.Info().Ordinal), 3*f.granule))
+	got, err = f.m.Available()
+	f.ok(err)
+	if got != 2*f.granule {
+		f.Fatalf("%d bytes are available under a limit, want %d", got, 2*f.granule)
+	}
 }
 
 // goroutines changes threads between calls, which loses a thread's context.

@@ -48,6 +48,7 @@ var library = sync.OnceValues(func() ([]byte, error) {
 // control mirrors the structure of that name in standin.h.
 type control struct {
 	devices, memory, initResult, lacks      int64
+	taken, noPeerAccess, exclusive          int64
 	failFirst, failLast, failCode           atomic.Int64
 	calls, violations, deviceBytes, objects atomic.Int64
 	violation                               [256]byte
@@ -69,6 +70,13 @@ type Options struct {
 	// Lacks, unless 0, is the number of a device attribute that is false: 102
 	// for virtual memory, 103 for file descriptors, 110 for RDMA.
 	Lacks int
+	// Taken is how much of each GPU's memory another process holds.
+	Taken int64
+	// NoPeerAccess keeps the GPUs from reaching each other's memory.
+	NoPeerAccess bool
+	// Exclusive puts the GPUs in exclusive-process compute mode. They cannot be
+	// opened then if Taken says that another process uses them.
+	Exclusive bool
 }
 
 // A StandIn is a private copy of an imitation driver. It refuses whatever the
@@ -113,6 +121,16 @@ func NewStandIn(t testing.TB, opts Options) *StandIn {
 		s.ctl.memory = 80 << 30
 	}
 	s.ctl.initResult, s.ctl.lacks = int64(opts.InitError), int64(opts.Lacks)
+	if opts.Taken < 0 || opts.Taken > s.ctl.memory {
+		t.Fatalf("stand-in options %+v: Taken must be from 0 to the device's %d bytes", opts, s.ctl.memory)
+	}
+	s.ctl.taken = opts.Taken
+	if opts.NoPeerAccess {
+		s.ctl.noPeerAccess = 1
+	}
+	if opts.Exclusive {
+		s.ctl.exclusive = 1
+	}
 	t.Cleanup(func() {
 		if err := s.TakeViolation(); err != nil {
 			t.Errorf("a rule of the driver was broken: %v", err)

@@ -40,6 +40,13 @@ const inaccessible = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_NORESERVE
 
 func (d *device) Info() gpu.Info { return d.info }
 
+func (d *device) Available() (int64, error) { return d.info.Memory - d.used, nil }
+
+// Lend has nothing to do, since host devices share the process's addresses.
+func (d *device) Lend(_ gpu.Ptr, _ int64, reader checked.Backend) (bool, error) {
+	return reader.Info().Host, nil
+}
+
 func (d *device) Reserve(size int64) (gpu.Ptr, error) {
 	// The kernel aligns only to pages: take a granule more and cut both ends off.
 	p, err := unix.MmapPtr(-1, 0, nil, uintptr(size+granularity), unix.PROT_NONE, inaccessible)
@@ -156,6 +163,24 @@ func (stream) CopyToHost(dst []byte, src gpu.Ptr) error {
 
 func (stream) Copy(dst, src gpu.Ptr, size int64) error {
 	copy(view(dst, size), view(src, size))
+	return nil
+}
+
+func (s stream) CopyRows(dst, src gpu.Ptr, r gpu.Rows) error {
+	return s.RowsToDevice(dst, view(src, (r.Height-1)*r.SrcPitch+r.Width), r)
+}
+
+func (stream) RowsToDevice(dst gpu.Ptr, src []byte, r gpu.Rows) error {
+	for row := range r.Height {
+		copy(view(dst.Add(row*r.DstPitch), r.Width), src[row*r.SrcPitch:])
+	}
+	return nil
+}
+
+func (stream) RowsToHost(dst []byte, src gpu.Ptr, r gpu.Rows) error {
+	for row := range r.Height {
+		copy(dst[row*r.DstPitch:], view(src.Add(row*r.SrcPitch), r.Width))
+	}
 	return nil
 }
 

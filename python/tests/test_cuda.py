@@ -43,7 +43,7 @@ def test_stand_in(request, root, client, start_agent, whole, tmp_path, monkeypat
     library, control = tmp_path / "libcuda.so.1", tmp_path / "libcuda.so.1.control"
     source = root / "gpu/gputest/testdata/standin.c"
     subprocess.run([os.environ.get("CC", "cc"), "-std=gnu11", "-shared", "-fPIC", "-pthread", "-o", library, source, "-ldl"], check=True)
-    # standin.h describes the file: two devices of 1 GiB, and in word 8 the rules broken.
+    # standin.h describes the file: two devices of 1 GiB, and in word 11 the rules broken.
     control.write_bytes(struct.pack("qq", 2, 1 << 30).ljust(8192, b"\0"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     client.push("standin", plan=PLAN)
@@ -56,7 +56,7 @@ def test_stand_in(request, root, client, start_agent, whole, tmp_path, monkeypat
     run = worker("1")
     assert (run.stderr, run.stdout.split()) == ("", ["cuda:0", whole["a"][151:].view(torch.uint8).numpy().tobytes().hex()])
     assert "CUDA_VISIBLE_DEVICES hides" in worker("0").stderr
-    assert struct.unpack_from("q", control.read_bytes(), 64) == (0,), control.read_bytes()[88:344]
+    assert struct.unpack_from("q", control.read_bytes(), 88) == (0,), control.read_bytes()[112:368]
 
 
 def test_real_gpu(request, client, start_agent, whole, tmp_path):

@@ -58,14 +58,26 @@ int cuDeviceGetName(char *name, int length, int d) {
 int cuDeviceGetAttribute(int *value, int attribute, int d) {
 	ENTER;
 	REQUIRE_DEVICE(d);
-	REQUIRE(attribute == 102 || attribute == 103 || attribute == 110, "unknown attribute");
-	*value = attribute != ctl->lacks;
+	switch (attribute) {
+	case 11: *value = MAX_PITCH; return OK;
+	case 20: *value = ctl->exclusive ? 3 : 0; return OK;
+	case 102: case 103: case 110: *value = attribute != ctl->lacks; return OK;
+	}
+	return violate(INVALID_VALUE, "unknown attribute");
+}
+
+int cuDeviceCanAccessPeer(int *can, int d, int peer) {
+	ENTER;
+	REQUIRE_DEVICE(d);
+	REQUIRE_DEVICE(peer);
+	*can = d != peer && !ctl->no_peer_access;
 	return OK;
 }
 
 int cuDevicePrimaryCtxRetain(device **ctx, int d) {
 	ENTER;
 	REQUIRE_DEVICE(d);
+	if (ctl->exclusive && ctl->taken) return DEVICE_UNAVAILABLE;
 	(*ctx = &devices[d])->retains++;
 	ADD(objects, 1);
 	return OK;
@@ -97,6 +109,16 @@ int cuCtxSynchronize(void) {
 	ENTER;
 	REQUIRE_CONTEXT;
 	EACH(s, streams) if (s->dev == context) drain(s, s->queued);
+	return OK;
+}
+
+static size_t free_bytes(device *dev) { return ctl->memory - ctl->taken - dev->used; }
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+	ENTER;
+	REQUIRE_CONTEXT;
+	*available = free_bytes(context);
+	*total = ctl->memory;
 	return OK;
 }
 
@@ -160,7 +182,7 @@ static memory *adopt(int fd, size_t size, device *dev) {
 }
 
 static memory *create(size_t size, device *dev) {
-	if (size > (size_t)(ctl->memory - dev->used)) return NULL;
+	if (size > free_bytes(dev)) return NULL;
 	char name[32];
 	snprintf(name, sizeof name, "standin-%d", dev->physical);
 	int fd = memfd_create(name, MFD_CLOEXEC);
@@ -222,7 +244,11 @@ int cuMemSetAccess(uint64_t at, size_t size, const access_desc *list, size_t cou
 	for (const access_desc *a = list; a < list + count; a++) {
 		REQUIRE(a->where.type == 1 && (a->flags == 0 || a->flags == 1 || a->flags == 3), "bad location or access");
 		REQUIRE_DEVICE(a->where.id);
-		EACH(r, mappings) if (overlaps(at, size, r->at, r->size)) r->access[a->where.id] = a->flags;
+		EACH(r, mappings) {
+			if (!overlaps(at, size, r->at, r->size)) continue;
+			REQUIRE(r->mem->dev == &devices[a->where.id] || !ctl->no_peer_access, "the device cannot access its peer");
+			r->access[a->where.id] = a->flags;
+		}
 	}
 	return OK;
 }
@@ -368,6 +394,43 @@ int cuMemcpyDtoHAsync_v2(void *dst, uint64_t src, size_t size, stream *s) {
 int cuMemcpyDtoDAsync_v2(uint64_t dst, uint64_t src, size_t size, stream *s) {
 	ENTER;
 	return submit(s, (op){.kind = WITHIN, .dst = dst, .src = src, .size = size});
+}
+
+static uint64_t first_byte(const copy_side *s) {
+	return (s->type == MEMORY_HOST ? s->host : s->device) + s->y * s->pitch + s->x;
+}
+
+static int check_side(const copy_side *s, size_t width) {
+	REQUIRE(s->type == MEMORY_HOST || s->type == MEMORY_DEVICE, "only host and device memory are offered");
+	REQUIRE(s->pitch >= width + s->x, "a pitch is at least the width and the x offset");
+	REQUIRE(s->pitch <= MAX_PITCH, "a pitch is at most the device's limit");
+	return OK;
+}
+
+int cuMemcpy2DAsync_v2(const copy_2d *c, stream *s) {
+	ENTER;
+	REQUIRE(c->width && c->height, "the copy must not be empty");
+	REQUIRE(c->src.type != MEMORY_HOST || c->dst.type != MEMORY_HOST, "copies within the host are not offered");
+	int result = check_side(&c->src, c->width);
+	if (!result) result = check_side(&c->dst, c->width);
+	if (result) return result;
+	op row = {.kind = WITHIN, .dst = first_byte(&c->dst), .src = first_byte(&c->src), .size = c->width};
+	if (c->src.type == MEMORY_HOST) row.kind = TO_DEVICE;
+	if (c->dst.type == MEMORY_HOST) row.kind = TO_HOST;
+	if (row.kind == WITHIN) {
+		size_t last = c->height - 1;
+		REQUIRE(!overlaps(row.dst, last * c->dst.pitch + c->width, row.src, last * c->src.pitch + c->width),
+			"source and destination overlap");
+		// The driver may refuse pitches that cuMemAllocPitch would not choose. No
+		// caller can tell in advance, so this is no violation.
+		if ((c->src.pitch | c->dst.pitch) % PITCH_UNIT) return INVALID_VALUE;
+	}
+	for (size_t i = 0; i < c->height && !result; i++) {
+		result = submit(s, row);
+		row.dst += c->dst.pitch;
+		row.src += c->src.pitch;
+	}
+	return result;
 }
 
 int cuMemsetD8Async(uint64_t dst, uint8_t value, size_t size, stream *s) {

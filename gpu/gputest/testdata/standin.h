@@ -17,16 +17,17 @@
 #include <unistd.h>
 
 enum {
-	OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101,
-	INVALID_CONTEXT = 201, OPERATING_SYSTEM = 304, INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
-	CONTEXT_IS_DESTROYED = 709, NOT_SUPPORTED = 801,
+	OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
+	INVALID_DEVICE = 101, INVALID_CONTEXT = 201, OPERATING_SYSTEM = 304, INVALID_HANDLE = 400, NOT_READY = 600,
+	ILLEGAL_ADDRESS = 700, CONTEXT_IS_DESTROYED = 709, NOT_SUPPORTED = 801,
 };
 enum { MAX_DEVICES = 16, MAX_ENTRIES = 64, GRANULE = 2 << 20, POISON = 0xa5 };
+enum { MAX_PITCH = INT32_MAX, PITCH_UNIT = 512, MEMORY_HOST = 1, MEMORY_DEVICE = 2 };
 
 // The control block is a file beside the library, mapped by the test and by
 // every process that loads the library. control in standin.go mirrors it.
 typedef struct {
-	int64_t devices, memory, init_result, lacks;
+	int64_t devices, memory, init_result, lacks, taken, no_peer_access, exclusive;
 	int64_t fail_first, fail_last, fail_code; // a range of call numbers
 	int64_t calls, violations, device_bytes, objects;
 	char violation[256];
@@ -36,6 +37,9 @@ typedef struct {
 typedef struct { int32_t type, id; } location;
 typedef struct { int32_t type, handle_types; location where; void *win32; uint8_t compression, rdma, rest[6]; } properties;
 typedef struct { location where; int32_t flags; } access_desc;
+typedef struct { size_t x, y; int32_t type; uint64_t host, device; void *array; size_t pitch; } copy_side;
+typedef struct { copy_side src, dst; size_t width, height; } copy_2d;
+_Static_assert(sizeof(copy_2d) == 128, "CUDA_MEMCPY2D has 128 bytes");
 
 typedef struct { int physical, retains; int64_t used; } device; // also its own primary context
 

@@ -16,9 +16,19 @@ import (
 	"github.com/distattr/distattrd/gpu/internal/ranges"
 )
 
+// A Backend is a device that trusts its arguments. Its streams are
+// [gpu.RowStream]s, and get only rows with gaps between them.
+type Backend interface {
+	gpu.Device
+	// Available returns the bytes that no process has allocated.
+	Available() (int64, error)
+	// Lend gives reader access to a mapping, or reports false if it cannot have any.
+	Lend(at gpu.Ptr, size int64, reader Backend) (bool, error)
+}
+
 // A Device is a back end with its arguments checked.
 type Device struct {
-	raw  gpu.Device
+	raw  Backend
 	info gpu.Info
 
 	// mu is read-locked during a copy, so that its memory stays mapped.
@@ -31,6 +41,9 @@ type Device struct {
 	last    gpu.Handle
 	streams map[*stream]struct{}
 	events  sync.Map // the open ones, as keys
+	// readers has the devices that a mapping is lent to, by its address.
+	readers  map[gpu.Ptr]map[*Device]bool
+	borrowed borrowings
 }
 
 type allocation struct {
@@ -52,10 +65,10 @@ type buffer struct {
 }
 
 // Wrap takes over raw.
-func Wrap(raw gpu.Device) *Device {
+func Wrap(raw Backend) *Device {
 	return &Device{
 		raw: raw, info: raw.Info(), handles: map[gpu.Handle]*allocation{},
-		streams: map[*stream]struct{}{},
+		streams: map[*stream]struct{}{}, readers: map[gpu.Ptr]map[*Device]bool{},
 	}
 }
 
@@ -96,6 +109,16 @@ func (d *Device) adopt(raw gpu.Handle, size int64, err error) (gpu.Handle, error
 }
 
 func (d *Device) Info() gpu.Info { return d.info }
+
+// Available returns the bytes that no process has allocated.
+func (d *Device) Available() (int64, error) {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	if err := d.open(); err != nil {
+		return 0, err
+	}
+	return d.raw.Available()
+}
 
 func (d *Device) Reserve(size int64) (gpu.Ptr, error) {
 	d.mu.Lock()
@@ -185,11 +208,18 @@ func (d *Device) Unmap(at gpu.Ptr, size int64) error {
 	if !ok {
 		return d.invalid("%d bytes at %#x are not one whole mapping", size, at)
 	}
-	if err := d.raw.Unmap(at, size); err != nil {
+	return d.unmap(m)
+}
+
+func (d *Device) unmap(m ranges.Range[gpu.Handle]) error {
+	if err := d.recall(gpu.Ptr(m.At)); err != nil {
+		return err
+	}
+	if err := d.raw.Unmap(gpu.Ptr(m.At), m.Size); err != nil {
 		return err
 	}
 	d.handles[m.Value].mappings--
-	d.mapped.Remove(uint64(at))
+	d.mapped.Remove(m.At)
 	return nil
 }
 
@@ -297,13 +327,13 @@ func (d *Device) Close() error {
 			return err
 		}
 	}
+	if err := d.endBorrowing(); err != nil {
+		return err
+	}
 	for len(d.mapped) > 0 {
-		m := d.mapped[len(d.mapped)-1]
-		if err := d.raw.Unmap(gpu.Ptr(m.At), m.Size); err != nil {
+		if err := d.unmap(d.mapped[len(d.mapped)-1]); err != nil {
 			return err
 		}
-		d.handles[m.Value].mappings--
-		d.mapped.Remove(m.At)
 	}
 	for h, a := range d.handles {
 		if err := d.raw.Release(a.raw); err != nil {

@@ -9,7 +9,7 @@ import (
 // A stream is open while its device lists it.
 type stream struct {
 	d   *Device
-	raw gpu.Stream
+	raw gpu.RowStream
 }
 
 // An event has a lock of its own, taken after the device's, so that recording and
@@ -31,7 +31,7 @@ func (d *Device) NewStream() (gpu.Stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &stream{d, raw}
+	s := &stream{d, raw.(gpu.RowStream)}
 	d.streams[s] = struct{}{}
 	return s, nil
 }
@@ -58,8 +58,8 @@ func (s *stream) on(at gpu.Ptr, size int64, op func() error) error {
 
 // between runs a copy between the device and host, which must be pinned: the
 // copy may outlive the call, and Go memory may not be used that long.
-func (s *stream) between(at gpu.Ptr, host []byte, op func() error) error {
-	return s.on(at, int64(len(host)), func() error {
+func (s *stream) between(at gpu.Ptr, size int64, host []byte, op func() error) error {
+	return s.on(at, size, func() error {
 		pinned.RLock()
 		defer pinned.RUnlock()
 		if r, ok := pinned.Holding(address(host), int64(len(host))); !ok || r.Value.owner.info.Host != s.d.info.Host {
@@ -70,23 +70,25 @@ func (s *stream) between(at gpu.Ptr, host []byte, op func() error) error {
 }
 
 func (s *stream) CopyToDevice(dst gpu.Ptr, src []byte) error {
-	return s.between(dst, src, func() error { return s.raw.CopyToDevice(dst, src) })
+	return s.between(dst, int64(len(src)), src, func() error { return s.raw.CopyToDevice(dst, src) })
 }
 
 func (s *stream) CopyToHost(dst []byte, src gpu.Ptr) error {
-	return s.between(src, dst, func() error { return s.raw.CopyToHost(dst, src) })
+	return s.between(src, int64(len(dst)), dst, func() error { return s.raw.CopyToHost(dst, src) })
+}
+
+// within runs a copy into the device from itself or a peer.
+func (s *stream) within(dst gpu.Ptr, dstSize int64, src gpu.Ptr, srcSize int64, op func() error) error {
+	return s.on(dst, dstSize, func() error {
+		if dst < src.Add(srcSize) && src < dst.Add(dstSize) {
+			return s.d.invalid("a copy of %d bytes from %#x to %#x overlaps itself", srcSize, src, dst)
+		}
+		return s.d.reading(src, srcSize, op)
+	})
 }
 
 func (s *stream) Copy(dst, src gpu.Ptr, size int64) error {
-	return s.on(dst, size, func() error {
-		if err := s.d.covers(src, size); err != nil {
-			return err
-		}
-		if dst < src.Add(size) && src < dst.Add(size) {
-			return s.d.invalid("a copy of %d bytes from %#x to %#x overlaps itself", size, src, dst)
-		}
-		return s.raw.Copy(dst, src, size)
-	})
+	return s.within(dst, size, src, size, func() error { return s.raw.Copy(dst, src, size) })
 }
 
 func (s *stream) Zero(dst gpu.Ptr, size int64) error {
