@@ -3,12 +3,12 @@ package plan
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/distattr/distattrd/internal/reshard"
+	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/internal/units"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -25,34 +25,38 @@ type move struct {
 }
 
 type differ struct {
-	*mapper
-	movers *movers
-	diff   *distattrv1.Diff
-	moves  map[string]*move
-	same   map[string]bool
+	*movers
+	matcher *sources.Matcher
+	diff    *distattrv1.Diff
+	moves   map[string]*move
+	same    map[string]bool
 	// read marks the old tensors that have a successor.
-	read    map[int32]bool
+	read    map[int]bool
 	reasons int
 }
 
 // Diff says what changes from one plan to another, how many bytes must move
 // between ranks, and how much memory a rank needs while it holds both.
-// Persistent tensors match by name, or through the sources of to. One that is
+// Persistent tensors match by name, or through their sources. One that is
 // cast travels in the narrower dtype, unless it has yet to be reduced.
 func Diff(ctx context.Context, from, to *Plan) (*distattrv1.Diff, error) {
-	m, err := newMapper(ctx, from, to)
+	m, err := newMovers(from, to)
 	if err != nil {
 		return nil, err
 	}
-	d := &differ{mapper: m, movers: newMovers(from, to), diff: &distattrv1.Diff{Notes: diffNotes(from, to)},
-		moves: map[string]*move{}, same: map[string]bool{}, read: map[int32]bool{}}
-	for _, v := range to.persistent() {
-		if err := cmp.Or(ctx.Err(), d.compare(v)); err != nil {
+	matcher, err := sources.NewMatcher(ctx, m.from.Model, m.to.Model, sources.Options{})
+	if err != nil {
+		return nil, err
+	}
+	d := &differ{movers: m, matcher: matcher, diff: &distattrv1.Diff{Notes: diffNotes(from, to)},
+		moves: map[string]*move{}, same: map[string]bool{}, read: map[int]bool{}}
+	for i := range m.to.Tensors {
+		if err := cmp.Or(ctx.Err(), d.compare(i)); err != nil {
 			return nil, err
 		}
 	}
-	for _, v := range from.persistent() {
-		if !d.read[v] && from.placeOf(v).layout != nil {
+	for i, v := range m.from.vars {
+		if !d.read[i] {
 			d.diff.Tensors = append(d.diff.Tensors, &distattrv1.TensorChange{Name: from.name(v), Kind: "removed", From: from.placeText(v)})
 		}
 	}
@@ -91,80 +95,83 @@ func (p *Plan) placeText(v int32) string {
 }
 
 // compare records what becomes of one tensor of the new plan.
-func (d *differ) compare(v int32) error {
-	if d.to.placeOf(v).layout == nil {
-		return nil
-	}
-	var a *assembly
-	var why error
-	if d.to.transferable(v) {
-		if a, why = d.find(v); errors.Is(why, ErrTooLarge) {
-			return why
-		}
-	}
-	change := &distattrv1.TensorChange{Name: d.to.name(v), Kind: "added"}
+func (d *differ) compare(i int) error {
+	t := &d.to.Tensors[i]
+	a, why := d.matcher.Find(i)
+	change := &distattrv1.TensorChange{Name: t.Name(), Kind: "added", To: d.to.plan.placeText(d.to.vars[i])}
 	// An entry that fails here may be meant for a checkpoint, so the name still counts.
-	if namesake, _ := d.direct(d.to.sourceNames(v)...); a == nil && namesake != nil {
-		old := namesake.parts[0].v
-		if d.read[old], a = true, namesake; d.check(v, a) != nil {
-			a, change.Kind, change.From = nil, "replaced", d.from.placeText(old)
+	if old, ok := d.from.Find(t.Names...); a == nil && ok {
+		d.read[old] = true
+		if before := &d.from.Tensors[old]; before.DType == t.DType && slices.Equal(before.Shape, t.Shape) && !sources.IsUnsafe(why) {
+			a = d.from.Whole(old)
+		} else {
+			change.Kind, change.From = "replaced", d.from.plan.placeText(d.from.vars[old])
 		}
 	}
-	if a != nil {
-		old := a.parts[0].v
-		if len(a.parts) == 1 && d.unchanged(v, a.parts[0]) {
-			d.read[old] = true
-			d.diff.Unchanged++
-			return nil
+	switch {
+	case a == nil:
+		if why != nil && (d.to.HasRule(i) || sources.IsUnsafe(why)) {
+			d.explain(t.Name(), why)
 		}
-		if change.Kind, change.From = "resharded", d.from.placeText(old); a.mapped {
-			change.Kind, change.From = "mapped", d.describe(a)
+	case len(a.Parts) == 1 && d.unchanged(i, a.Parts[0]):
+		d.read[a.Parts[0].Tensor] = true
+		d.diff.Unchanged++
+		return nil
+	default:
+		change.Kind, change.From = "resharded", d.from.plan.placeText(d.from.vars[a.Parts[0].Tensor])
+		if a.Mapped {
+			change.Kind, change.From = "mapped", d.from.Describe(a)
 		}
-		if err := d.count(v, a, change); err != nil {
+		if err := d.count(i, a, change); err != nil {
 			return fmt.Errorf("tensor %q: %w", change.Name, tooLarge(err))
 		}
-	} else if rule, _ := d.rules.match(nil, d.to.sourceNames(v)...); why != nil && rule != nil {
-		if d.reasons++; d.reasons <= maxDiffNotes {
-			d.diff.Notes = append(d.diff.Notes, why.Error())
-		}
 	}
-	change.To = d.to.placeText(v)
 	d.diff.Tensors = append(d.diff.Tensors, change)
 	return nil
 }
 
-// unchanged reports whether a part is v itself, lying where it did.
-func (d *differ) unchanged(v int32, part sourcePart) bool {
-	if !slices.Contains(d.to.sourceNames(v), d.from.name(part.v)) {
+// explain notes why a tensor cannot be filled, for the first few.
+func (d *differ) explain(name string, why error) {
+	d.reasons++
+	if d.reasons <= maxDiffNotes {
+		d.diff.Notes = append(d.diff.Notes, fmt.Sprintf("tensor %q: %v", name, why))
+	}
+}
+
+// unchanged reports whether a part is tensor i itself, lying where it did.
+func (d *differ) unchanged(i int, part sources.Part) bool {
+	source := &d.from.Tensors[part.Tensor]
+	if !slices.Contains(d.to.Tensors[i].Names, source.Name()) {
 		return false
 	}
-	key := d.movers.key(v, part)
+	key := d.key(i, part)
 	same, ok := d.same[key]
 	if !ok {
-		before, after := d.from.placeOf(part.v), d.to.placeOf(v)
-		same = before.dtype == after.dtype && slices.Equal(d.from.originalDims(part.v), d.to.originalDims(v)) &&
-			slices.Equal(part.window.SourceDims, reshard.Whole(len(before.shape)).SourceDims) && before.layout.Equal(after.layout)
+		before, after := d.from.place(part.Tensor), d.to.place(i)
+		sameOrder := slices.Equal(d.from.plan.originalDims(d.from.vars[part.Tensor]), d.to.plan.originalDims(d.to.vars[i]))
+		same = before.dtype == after.dtype && sameOrder && part.Equal(reshard.Whole(source.Shape)) && before.layout.Equal(after.layout)
 		d.same[key] = same
 	}
 	return same
 }
 
-// count adds the bytes that fill v from its parts.
-func (d *differ) count(v int32, a *assembly, change *distattrv1.TensorChange) error {
-	for _, part := range a.parts {
-		d.read[part.v] = true
-		if !d.to.transferable(v) || len(d.to.placeOf(v).sharding.Partial) > 0 {
+// count adds the bytes that fill tensor i from its parts.
+func (d *differ) count(i int, a *sources.Assembly, change *distattrv1.TensorChange) error {
+	for _, part := range a.Parts {
+		d.read[part.Tensor] = true
+		if !d.to.Tensors[i].Loadable() || len(d.to.place(i).sharding.Partial) > 0 {
 			continue
 		}
-		key := d.movers.key(v, part)
+		key := d.key(i, part)
 		mv := d.moves[key]
 		if mv == nil {
-			mover, err := d.movers.mover(v, part)
+			mover, err := d.mover(i, part)
 			if err != nil {
 				return err
 			}
-			before, after := d.from.placeOf(part.v), d.to.placeOf(v)
-			if mv = (&move{mover: mover, bytes: before.dtype.Bytes}); after.dtype.Bits() < before.dtype.Bits() && len(before.sharding.Partial) == 0 {
+			before, after := d.from.place(part.Tensor), d.to.place(i)
+			mv = &move{mover: mover, bytes: before.dtype.Bytes}
+			if after.dtype.Bits() < before.dtype.Bits() && len(before.sharding.Partial) == 0 {
 				mv.bytes = after.dtype.Bytes
 			}
 			mover.Missing(func(_ int, elements int64) { mv.total = min(mv.total+mv.bytes(elements), maxRegion) })

@@ -30,6 +30,10 @@ type Plan struct {
 
 	readersOnce sync.Once
 	readers     [][]int32 // per variable, the ops that read it
+
+	modelOnce sync.Once
+	model     *model
+	modelErr  error
 }
 
 // A place is a type with a sharding on a mesh. Plans have few distinct ones.

@@ -349,12 +349,14 @@ func (r *specReader) source(match string, n *yaml.Node) *Source {
 		return s
 	}
 	r.fields(n, "a source", readers{
-		"rename": func(n *yaml.Node) { s.Rename = r.text(n) },
-		"concat": func(n *yaml.Node) { s.Concat = items(r, n, r.text) },
-		"stack":  func(n *yaml.Node) { s.Stack = items(r, n, r.text) },
-		"dim":    func(n *yaml.Node) { s.Dim = r.int32(n) },
-		"cast":   func(n *yaml.Node) { s.Cast = r.boolean(n) },
-		"ignore": func(n *yaml.Node) { s.Ignore = r.boolean(n) },
+		"interleave": func(n *yaml.Node) { s.Interleave = items(r, n, r.text) },
+		"pad":        func(n *yaml.Node) { s.Pad = r.boolean(n) },
+		"rename":     func(n *yaml.Node) { s.Rename = r.text(n) },
+		"concat":     func(n *yaml.Node) { s.Concat = items(r, n, r.text) },
+		"stack":      func(n *yaml.Node) { s.Stack = items(r, n, r.text) },
+		"dim":        func(n *yaml.Node) { s.Dim = r.int32(n) },
+		"cast":       func(n *yaml.Node) { s.Cast = r.boolean(n) },
+		"ignore":     func(n *yaml.Node) { s.Ignore = r.boolean(n) },
 		"transpose": func(n *yaml.Node) {
 			if n.Kind == yaml.SequenceNode {
 				s.Transpose = items(r, n, r.int32)

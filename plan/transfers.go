@@ -9,6 +9,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/reshard"
+	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -36,7 +37,7 @@ func Transfers(ctx context.Context, from, to *distattr.Layout, dtype program.DTy
 	if err := errors.Join(err1, err2); err != nil {
 		return nil, tooLarge(err)
 	}
-	mover := reshard.NewMover(senders, receivers, reshard.Whole(len(to.Shape())))
+	mover := reshard.NewMover(senders, receivers, reshard.Whole(to.Shape()))
 	list, err := mover.List(ctx, rank, maxRanges)
 	if err != nil {
 		return nil, tooLarge(err)
@@ -55,80 +56,128 @@ func tooLarge(err error) error {
 }
 
 // TransfersFrom returns what one rank, or AllRanks, sends and receives to fill
-// p's persistent tensors from those of source, through p's sources. Parameters
-// must be covered exactly, or it fails whichever rank asks. Buffers, declared
-// tensors and optimiser state are filled if source has them; constants and
-// gradients never are.
+// p's persistent tensors from those of source, through the sources of both.
+// Parameters must be covered exactly, or it fails whichever rank asks. Buffers,
+// declared tensors and optimiser state are filled if source has them; constants
+// and gradients never are. What no transfer covers of a padded tensor is zero.
 //
 // Every rank gets the same entries in the same order, some with no transfers.
 // Entries whose layouts are equal share one list.
 func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) ([]*TensorTransfers, error) {
-	m, err := newMapper(ctx, source, p)
+	l, err := newLister(ctx, source, p, rank, sources.Options{})
 	if err != nil {
 		return nil, err
 	}
-	movers, lists := newMovers(source, p), map[string][]*Transfer{}
 	var all []*TensorTransfers
-	budget := int64(maxRanges)
-	for _, v := range p.persistent() {
-		if !p.transferable(v) {
-			continue
+	for i, t := range l.to.Tensors {
+		a, err := l.matcher.Find(i)
+		if err == nil && a != nil {
+			all, err = l.appendLists(all, i, a)
 		}
-		a, err := m.find(v)
 		if err != nil {
-			return nil, err
-		}
-		for i := 0; a != nil && i < len(a.parts); i++ {
-			part := a.parts[i]
-			key := movers.key(v, part)
-			list, ok := lists[key]
-			if !ok {
-				mover, err := movers.mover(v, part)
-				if err == nil {
-					list, err = mover.List(ctx, rank, maxRanges)
-				}
-				if err != nil {
-					return nil, fmt.Errorf("tensor %q: %w", p.name(v), tooLarge(err))
-				}
-				lists[key] = list
-			}
-			if budget -= int64(len(list)); budget < 0 {
-				return nil, fmt.Errorf("%w: there are more than the limit of %d transfers; ask for one rank at a time", ErrTooLarge, maxRanges)
-			}
-			all = append(all, &TensorTransfers{Tensor: p.name(v), Source: source.name(part.v), SourceDims: toInt32(part.window.SourceDims),
-				Dtype: string(p.placeOf(v).dtype), SourceDtype: string(source.placeOf(part.v).dtype), Transfers: list})
+			return nil, fmt.Errorf("tensor %q: %w", t.Name(), tooLarge(err))
 		}
 	}
 	if rank != AllRanks && p.stageOf(rank) < 0 && source.stageOf(rank) < 0 {
 		return nil, fmt.Errorf("rank %d %w: the source has ranks %.200s and the target %.200s", rank, ErrNotFound, source.Mesh().IDsText(), p.Mesh().IDsText())
 	}
-	if err := m.checkShadowed(); err != nil {
+	return all, nil
+}
+
+// A lister turns the parts of tensors into one rank's transfers.
+type lister struct {
+	*movers
+	ctx     context.Context
+	matcher *sources.Matcher
+	rank    int
+	// carry leaves out sends, and takes the terms of a partial tensor as they lie.
+	carry  bool
+	lists  map[string][]*Transfer
+	budget int64
+}
+
+func newLister(ctx context.Context, from, to *Plan, rank int, o sources.Options) (*lister, error) {
+	m, err := newMovers(from, to)
+	if err != nil {
 		return nil, err
+	}
+	m.dropPartial = o.Carry
+	matcher, err := sources.NewMatcher(ctx, m.from.Model, m.to.Model, o)
+	if err != nil {
+		return nil, err
+	}
+	return &lister{m, ctx, matcher, rank, o.Carry, map[string][]*Transfer{}, maxRanges}, nil
+}
+
+// appendLists appends an entry for each part of the target's tensor i.
+func (l *lister) appendLists(all []*TensorTransfers, i int, a *sources.Assembly) ([]*TensorTransfers, error) {
+	for _, part := range a.Parts {
+		list, err := l.list(i, part)
+		if err != nil {
+			return nil, err
+		}
+		l.budget -= int64(len(list))
+		if l.budget < 0 {
+			return nil, fmt.Errorf("%w: there are more than the limit of %d transfers; ask for one rank at a time", ErrTooLarge, maxRanges)
+		}
+		target, source := &l.to.Tensors[i], &l.from.Tensors[part.Tensor]
+		entry := &TensorTransfers{Tensor: target.Name(), Dtype: string(target.DType), Transfers: list,
+			Source: source.Name(), SourceDtype: string(source.DType)}
+		for _, d := range part.Dims {
+			entry.SourceDims = append(entry.SourceDims, int32(d.Source))
+		}
+		all = append(all, entry)
 	}
 	return all, nil
 }
 
-// transferable reports whether v has contents that another plan could supply.
-func (p *Plan) transferable(v int32) bool {
-	pl, role := p.placeOf(v), p.role(v)
-	return pl.layout != nil && pl.dtype.Bits() > 0 && role != roleGradient && role != program.Const.String()
+func (l *lister) list(i int, part sources.Part) ([]*Transfer, error) {
+	key := l.key(i, part)
+	if list, ok := l.lists[key]; ok {
+		return list, nil
+	}
+	mover, err := l.mover(i, part)
+	if err != nil {
+		return nil, err
+	}
+	enumerate := mover.List
+	if l.carry {
+		enumerate = mover.Received
+	}
+	list, err := enumerate(l.ctx, l.rank, maxRanges)
+	if err == nil {
+		l.lists[key] = list
+	}
+	return list, err
 }
 
 // movers indexes each distinct layout of two plans once.
 type movers struct {
-	from, to  *Plan
+	from, to  *model
 	senders   map[string]*reshard.Senders
 	receivers map[string]*reshard.Receivers
+	// dropPartial treats the terms of a partial tensor as replicas.
+	dropPartial bool
 }
 
-func newMovers(from, to *Plan) *movers {
-	return &movers{from, to, map[string]*reshard.Senders{}, map[string]*reshard.Receivers{}}
+func newMovers(from, to *Plan) (*movers, error) {
+	source, err := from.sourcesModel()
+	if err != nil {
+		return nil, err
+	}
+	target, err := to.sourcesModel()
+	if err != nil {
+		return nil, err
+	}
+	return &movers{from: source, to: target, senders: map[string]*reshard.Senders{}, receivers: map[string]*reshard.Receivers{}}, nil
 }
 
-// layoutKey appends what determines v's layout in its original dim order.
-func (p *Plan) layoutKey(key []byte, v int32) []byte {
-	order := p.originalDims(v)
-	key = binary.AppendUvarint(binary.AppendUvarint(key, uint64(p.frozen.VarPlaces[v])), uint64(len(order)))
+// layoutKey appends what determines the layout of tensor i in its original dim order.
+func (m *model) layoutKey(key []byte, i int) []byte {
+	v := m.vars[i]
+	order := m.plan.originalDims(v)
+	key = binary.AppendUvarint(key, uint64(m.plan.frozen.VarPlaces[v]))
+	key = binary.AppendUvarint(key, uint64(len(order)))
 	for _, dim := range order {
 		key = binary.AppendUvarint(key, uint64(dim))
 	}
@@ -136,29 +185,30 @@ func (p *Plan) layoutKey(key []byte, v int32) []byte {
 }
 
 // key is equal for parts that need the same transfers.
-func (m *movers) key(v int32, part sourcePart) string {
-	key := m.from.layoutKey(m.to.layoutKey(make([]byte, 0, 64), v), part.v)
-	for dim, start := range part.window.Start {
-		key = binary.AppendVarint(binary.AppendVarint(key, start), int64(part.window.SourceDims[dim]))
-	}
-	return string(key)
+func (m *movers) key(i int, part sources.Part) string {
+	key := m.to.layoutKey(make([]byte, 0, 64), i)
+	key = m.from.layoutKey(key, part.Tensor)
+	return string(part.AppendKey(key))
 }
 
-func (m *movers) mover(v int32, part sourcePart) (*reshard.Mover, error) {
-	senders, err := indexed(m.senders, m.from, part.v, reshard.NewSenders)
+func (m *movers) mover(i int, part sources.Part) (*reshard.Mover, error) {
+	senders, err := indexed(m.senders, m.from, part.Tensor, m.dropPartial, reshard.NewSenders)
 	if err != nil {
 		return nil, err
 	}
-	receivers, err := indexed(m.receivers, m.to, v, reshard.NewReceivers)
-	return reshard.NewMover(senders, receivers, part.window), err
+	receivers, err := indexed(m.receivers, m.to, i, m.dropPartial, reshard.NewReceivers)
+	return reshard.NewMover(senders, receivers, part.Window), err
 }
 
-func indexed[T any](cache map[string]*T, p *Plan, v int32, index func(*distattr.Layout) (*T, error)) (*T, error) {
-	key := string(p.layoutKey(nil, v))
+func indexed[T any](cache map[string]*T, m *model, i int, dropPartial bool, index func(*distattr.Layout) (*T, error)) (*T, error) {
+	key := string(m.layoutKey(nil, i))
 	if cache[key] != nil {
 		return cache[key], nil
 	}
-	l, err := p.originalLayout(v)
+	l, err := m.plan.originalLayout(m.vars[i])
+	if err == nil && dropPartial {
+		l, err = distattr.NewLayout(l.Mesh(), l.Shape(), distattr.Sharding{Dims: l.Sharding().Dims})
+	}
 	if err == nil {
 		cache[key], err = index(l)
 	}

@@ -15,24 +15,6 @@ import (
 // ErrTooMany is wrapped when a list would pass its limit.
 var ErrTooMany = errors.New("too many transfers")
 
-// A Window says where a source lies in its target.
-type Window struct {
-	// Start is the source's first element, in the target's dims.
-	Start []int64
-	// SourceDims holds, for each target dim, the source dim that runs along it,
-	// or -1 if the source is one element thick there.
-	SourceDims []int
-}
-
-// Whole returns the window of a source that is the whole target.
-func Whole(rank int) Window {
-	w := Window{make([]int64, rank), make([]int, rank)}
-	for i := range rank {
-		w.SourceDims[i] = i
-	}
-	return w
-}
-
 // A Mover lists the point-to-point transfers that fill a window of one layout
 // from another. A rank gets each element that it needs once (per term, from a
 // partial source), and from itself if it can. It is not safe for concurrent use.
@@ -40,6 +22,8 @@ type Mover struct {
 	from   *Senders
 	to     *Receivers
 	window Window
+	// fixed lists the source dims that run along no target dim.
+	fixed []int
 	// runs holds the runs of each piece of each target dim, and wanted how many
 	// of a dim's pieces have a run in each cell.
 	runs    [][][]run
@@ -49,18 +33,24 @@ type Mover struct {
 
 // NewMover joins a source to a window of a target, which it must fit.
 func NewMover(from *Senders, to *Receivers, w Window) *Mover {
-	return &Mover{from: from, to: to, window: w, holders: map[string][][]int{}}
+	return &Mover{from: from, to: to, window: w, fixed: w.fixedDims(), holders: map[string][][]int{}}
 }
 
 // A run is a stretch of a target dim that lies in one range of the receiver and one cell of the source.
 type run struct {
 	start, size, toOffset int64
+	sourceStart           int64
 	// turn counts the earlier pieces of the target dim that want some of the cell.
 	cell, turn int
 }
 
 // index cuts every piece of the target into runs.
 func (m *Mover) index() error {
+	for _, d := range m.window.Dims {
+		if d.strided() && d.Size > maxIndexed {
+			return fmt.Errorf("%w: more than the limit of %d rows are interleaved", ErrTooMany, maxIndexed)
+		}
+	}
 	m.runs, m.wanted = make([][][]run, len(m.to.dims)), make([]map[int]int, len(m.to.dims))
 	total := 0
 	for dim, p := range m.to.dims {
@@ -87,18 +77,23 @@ func (m *Mover) index() error {
 func (m *Mover) cut(ranges []distattr.Range, dim int) []run {
 	var runs []run
 	var offset int64
-	start, sourceDim := m.window.Start[dim], m.window.SourceDims[dim]
+	w := m.window.Dims[dim]
 	for _, r := range ranges {
-		if sourceDim >= 0 {
-			d := &m.from.dims[sourceDim]
-			at, stop := max(r.Start-start, 0), min(r.Stop-start, m.from.shape[sourceDim])
-			for i := sort.Search(len(d.edges), func(i int) bool { return d.edges[i] > at }) - 1; at < stop; i++ {
-				end := min(stop, d.edges[i+1])
-				runs = append(runs, run{start: start + at, size: end - at, toOffset: offset + start + at - r.Start, cell: d.cells[i]})
-				at = end
+		inside := steps(r, w.Start, w.Step, w.Size)
+		for i := inside.Start; i < inside.Stop; {
+			next := run{start: w.Start + i*w.Step, size: 1}
+			next.toOffset = offset + next.start - r.Start
+			if w.Source >= 0 {
+				d := &m.from.dims[w.Source]
+				next.sourceStart = m.window.SourceStart[w.Source] + i*w.SourceStep
+				edge := sort.Search(len(d.edges), func(k int) bool { return d.edges[k] > next.sourceStart })
+				next.cell = d.cells[edge-1]
+				if !w.strided() {
+					next.size = min(inside.Stop-i, d.edges[edge]-next.sourceStart)
+				}
 			}
-		} else if r.Start <= start && start < r.Stop {
-			runs = append(runs, run{start: start, size: 1, toOffset: offset + start - r.Start})
+			runs = append(runs, next)
+			i += next.size
 		}
 		offset += r.Len()
 	}
@@ -107,10 +102,20 @@ func (m *Mover) cut(ranges []distattr.Range, dim int) []run {
 
 // local returns where a run of a target dim starts in the source's shard at a position, if that holds it.
 func (m *Mover) local(position, dim int, r run) (offset int64, held bool) {
-	if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
-		return m.from.dims[sourceDim].local(position, r.start-m.window.Start[dim])
+	if sourceDim := m.window.Dims[dim].Source; sourceDim >= 0 {
+		return m.from.dims[sourceDim].local(position, r.sourceStart)
 	}
 	return 0, true
+}
+
+// holdsFixed reports whether a position holds the window's index along every fixed dim.
+func (m *Mover) holdsFixed(position int) bool {
+	for _, dim := range m.fixed {
+		if _, held := m.from.dims[dim].local(position, m.window.SourceStart[dim]); !held {
+			return false
+		}
+	}
+	return true
 }
 
 // candidates returns the positions that hold a box along the dim where they are fewest.
@@ -118,7 +123,7 @@ func (m *Mover) candidates(box []run) []int {
 	var best *sourceDim
 	var cell int
 	for dim, r := range box {
-		if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
+		if sourceDim := m.window.Dims[dim].Source; sourceDim >= 0 {
 			if d := &m.from.dims[sourceDim]; best == nil || d.covers[r.cell].positions < best.covers[cell].positions {
 				best, cell = d, r.cell
 			}
@@ -146,7 +151,7 @@ func (m *Mover) holdersOf(box []run) [][]int {
 	}
 	holders := make([][]int, m.from.termCount)
 	for _, position := range m.candidates(box) {
-		holds := true
+		holds := m.holdsFixed(position)
 		for dim := 0; holds && dim < len(box); dim++ {
 			_, holds = m.local(position, dim, box[dim])
 		}
@@ -175,6 +180,18 @@ func (m *Mover) turn(receiver int, box []run) uint {
 // if rank is negative, in the order of the receivers' positions. It refuses to
 // look at more than limit.
 func (m *Mover) List(ctx context.Context, rank int, limit int64) ([]*distattrv1.Transfer, error) {
+	return m.list(ctx, rank, limit, true)
+}
+
+// Received is List without what the process sends to others.
+func (m *Mover) Received(ctx context.Context, rank int, limit int64) ([]*distattrv1.Transfer, error) {
+	if _, receives := m.to.layout.Mesh().Position(rank); rank >= 0 && !receives {
+		return nil, nil
+	}
+	return m.list(ctx, rank, limit, false)
+}
+
+func (m *Mover) list(ctx context.Context, rank int, limit int64, withSends bool) ([]*distattrv1.Transfer, error) {
 	if err := m.index(); err != nil {
 		return nil, err
 	}
@@ -185,7 +202,7 @@ func (m *Mover) List(ctx context.Context, rank int, limit int64) ([]*distattrv1.
 	budget := limit
 	for receiver, shard := range m.to.shards {
 		onlySelf := rank >= 0 && shard.Rank != rank
-		if onlySelf && !sends {
+		if onlySelf && (!sends || !withSends) {
 			continue
 		}
 		boxes := int64(1)
@@ -255,10 +272,14 @@ func (m *Mover) transfer(from, to int, box []run) *distattrv1.Transfer {
 		FromOffset: numbers[3*n : 3*n+k : 3*n+k], FromShape: numbers[3*n+k:]}
 	for dim, r := range box {
 		t.Start[dim], t.Shape[dim], t.ToOffset[dim] = r.start, r.size, r.toOffset
-		if sourceDim := m.window.SourceDims[dim]; sourceDim >= 0 {
+		if sourceDim := m.window.Dims[dim].Source; sourceDim >= 0 {
 			t.FromOffset[sourceDim], _ = m.local(from, dim, r)
 			t.FromShape[sourceDim] = r.size
 		}
+	}
+	for _, dim := range m.fixed {
+		t.FromOffset[dim], _ = m.from.dims[dim].local(from, m.window.SourceStart[dim])
+		t.FromShape[dim] = 1
 	}
 	return t
 }
@@ -268,19 +289,18 @@ func (m *Mover) Missing(visit func(rank int, elements int64)) {
 	for _, shard := range m.to.shards {
 		own, isHolder := m.from.layout.Mesh().Position(shard.Rank)
 		needed, held := int64(1), int64(0)
-		if isHolder {
+		if isHolder && m.holdsFixed(own) {
 			held = 1
 		}
 		for dim, ranges := range shard.Dims {
-			start, sourceDim := m.window.Start[dim], m.window.SourceDims[dim]
-			all := []distattr.Range{{Stop: 1}}
-			mine := all
-			if sourceDim >= 0 {
-				if all[0].Stop = m.from.shape[sourceDim]; isHolder {
-					mine = m.from.shards[own].Dims[sourceDim]
-				}
+			w := m.window.Dims[dim]
+			all := []distattr.Range{{Stop: w.Size}}
+			wanted, mine := allSteps(ranges, w.Start, w.Step, w.Size), all
+			if w.Source >= 0 && isHolder {
+				mine = allSteps(m.from.shards[own].Dims[w.Source], m.window.SourceStart[w.Source], w.SourceStep, w.Size)
 			}
-			needed, held = needed*overlap(ranges, all, start), held*overlap(ranges, mine, start)
+			needed *= overlap(wanted, all)
+			held *= overlap(wanted, mine)
 		}
 		// The count saturates where a tensor's size does, so that its bytes cannot overflow.
 		terms := int64(m.from.termCount)
@@ -291,11 +311,11 @@ func (m *Mover) Missing(visit func(rank int, elements int64)) {
 	}
 }
 
-// overlap counts the indexes in both a and b, with b moved up by shift.
-func overlap(a, b []distattr.Range, shift int64) (n int64) {
+// overlap counts the indexes in both a and b.
+func overlap(a, b []distattr.Range) (n int64) {
 	for len(a) > 0 && len(b) > 0 {
-		n += max(0, min(a[0].Stop, b[0].Stop+shift)-max(a[0].Start, b[0].Start+shift))
-		if a[0].Stop < b[0].Stop+shift {
+		n += max(0, min(a[0].Stop, b[0].Stop)-max(a[0].Start, b[0].Start))
+		if a[0].Stop < b[0].Stop {
 			a = a[1:]
 		} else {
 			b = b[1:]

@@ -1,4 +1,4 @@
-// Package safetensors reads the headers of safetensors checkpoints.
+// Package safetensors reads and writes the headers of safetensors checkpoints.
 package safetensors
 
 import (
@@ -153,26 +153,52 @@ func openFile(path string) ([]Tensor, error) {
 	return tensors, nil
 }
 
-// ReadHeader lists the tensors of one file in the order of their data. size is
-// the file's, or -1 if unknown.
-func ReadHeader(in io.Reader, size int64) ([]Tensor, error) {
+// readEntries reads a header, and returns where the data starts.
+func readEntries(in io.Reader) (map[string]json.RawMessage, int64, error) {
 	var length uint64
 	if err := binary.Read(in, binary.LittleEndian, &length); err != nil {
-		return nil, errors.New("it is too short to be safetensors")
+		return nil, 0, errors.New("it is too short to be safetensors")
 	}
 	if length > maxHeader {
-		return nil, fmt.Errorf("it is not safetensors: its header would have %d bytes, and the limit is %d", length, maxHeader)
+		return nil, 0, fmt.Errorf("it is not safetensors: its header would have %d bytes, and the limit is %d", length, maxHeader)
 	}
 	header, err := io.ReadAll(io.LimitReader(in, int64(length)))
 	if err != nil || uint64(len(header)) != length {
-		return nil, fmt.Errorf("the file is truncated: it has %d of its header's %d bytes", len(header), length)
+		return nil, 0, fmt.Errorf("the file is truncated: it has %d of its header's %d bytes", len(header), length)
 	}
 	var entries map[string]json.RawMessage
 	if err := json.Unmarshal(header, &entries); err != nil {
-		return nil, fmt.Errorf("its safetensors header is malformed: %w", err)
+		return nil, 0, fmt.Errorf("its safetensors header is malformed: %w", err)
 	}
-	delete(entries, "__metadata__")
-	end := 8 + int64(length)
+	return entries, 8 + int64(length), nil
+}
+
+// ReadMetadata returns the free-form text in one file's header. Values that
+// are not text, which the format does not allow, are left out.
+func ReadMetadata(in io.Reader) (map[string]string, error) {
+	entries, _, err := readEntries(in)
+	if err != nil {
+		return nil, err
+	}
+	var values map[string]any
+	_ = json.Unmarshal(entries[metadataKey], &values) // Absent or malformed, it holds nothing.
+	metadata := map[string]string{}
+	for key, value := range values {
+		if text, ok := value.(string); ok {
+			metadata[key] = text
+		}
+	}
+	return metadata, nil
+}
+
+// ReadHeader lists the tensors of one file in the order of their data. size is
+// the file's, or -1 if unknown.
+func ReadHeader(in io.Reader, size int64) ([]Tensor, error) {
+	entries, end, err := readEntries(in)
+	if err != nil {
+		return nil, err
+	}
+	delete(entries, metadataKey)
 	var tensors []Tensor
 	for _, name := range slices.Sorted(maps.Keys(entries)) {
 		t, err := readEntry(entries[name])

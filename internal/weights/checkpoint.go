@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/plan"
@@ -20,7 +19,10 @@ import (
 type Checkpoint struct {
 	tensors map[string]safetensors.Tensor
 	files   map[string]*file
-	graph   *plan.Graph
+	// listed holds the tensors in the order of the files.
+	listed []safetensors.Tensor
+	// saved holds the sources of the plan that the files were written from, and is nil for any other checkpoint.
+	saved *plan.Spec
 }
 
 type file struct {
@@ -34,7 +36,7 @@ func Open(path string) (_ *Checkpoint, err error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Checkpoint{tensors: map[string]safetensors.Tensor{}, files: map[string]*file{}}
+	c := &Checkpoint{tensors: map[string]safetensors.Tensor{}, files: map[string]*file{}, listed: tensors}
 	defer func() {
 		if err != nil {
 			c.Close()
@@ -53,8 +55,11 @@ func Open(path string) (_ *Checkpoint, err error) {
 		}
 		c.tensors[t.Name] = t
 	}
-	if c.graph, err = plan.Prepare(safetensors.Program(tensors)); err != nil {
+	if err := safetensors.Program(tensors).Verify(); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if err := c.readSavedSources(); err != nil {
+		return nil, err
 	}
 	return c, nil
 }
@@ -105,18 +110,13 @@ func (c *Checkpoint) unchanged() error {
 // Fills returns, for each of the ranks and by tensor name, what it needs from
 // the checkpoint. It refuses a checkpoint that cannot fill p, and reads no weights.
 func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.RankView) ([]map[string]Fill, error) {
-	// The checkpoint's rank must be none of the plan's, or that one would also send.
-	ranks, spare := p.Ranks(), 0
-	for spare < len(ranks) && ranks[spare] == spare {
-		spare++
-	}
-	source, err := c.graph.AsStated(ctx, &plan.Spec{Mesh: "file=1", ProcessIds: strconv.Itoa(spare)})
+	source, err := c.asPlan(ctx, p)
 	if err != nil {
 		return nil, err
 	}
 	fills := make([]map[string]Fill, len(views))
 	for i, view := range views {
-		lists, err := p.TransfersFrom(ctx, source, int(view.Rank))
+		lists, err := c.lists(ctx, p, source, int(view.Rank))
 		if err != nil {
 			return nil, err
 		}

@@ -104,9 +104,10 @@ func newPart(source safetensors.Tensor, t *distattrv1.TensorView, list *plan.Ten
 	}
 	for _, tr := range list.Transfers {
 		b := box{make([]int64, rank), make([]int64, rank), slices.Repeat([]int64{1}, rank)}
+		copy(b.from, tr.FromOffset)
 		for dim, along := range list.SourceDims {
 			if along >= 0 {
-				b.from[along], b.to[along], b.size[along] = tr.FromOffset[along], tr.ToOffset[dim], tr.Shape[dim]
+				b.to[along], b.size[along] = tr.ToOffset[dim], tr.Shape[dim]
 			}
 		}
 		p.boxes = append(p.boxes, b)

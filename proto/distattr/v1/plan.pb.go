@@ -1731,6 +1731,7 @@ func (x *Transfer) GetReduce() string {
 }
 
 // The transfers that fill one tensor from one of its sources, in original dim order.
+// A tensor may have several of these, even from one source. What none covers is padding, and is zero.
 type TensorTransfers struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Tensor      string                 `protobuf:"bytes,1,opt,name=tensor,proto3" json:"tensor,omitempty"`
@@ -1738,6 +1739,8 @@ type TensorTransfers struct {
 	Dtype       string                 `protobuf:"bytes,3,opt,name=dtype,proto3" json:"dtype,omitempty"`
 	SourceDtype string                 `protobuf:"bytes,4,opt,name=source_dtype,json=sourceDtype,proto3" json:"source_dtype,omitempty"`
 	// Target dim i runs along source dim source_dims[i], or -1 for a dim made by stacking.
+	// A source dim that is not listed is one that the source's own plan made by
+	// stacking: every box is one element thick there.
 	SourceDims []int32 `protobuf:"varint,5,rep,packed,name=source_dims,json=sourceDims,proto3" json:"source_dims,omitempty"`
 	// In the order of receiver, then position: the same at both ends.
 	Transfers     []*Transfer `protobuf:"bytes,6,rep,name=transfers,proto3" json:"transfers,omitempty"`

@@ -557,18 +557,22 @@ func (x *DeclaredTensor) GetType() string {
 type Source struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Match string                 `protobuf:"bytes,1,opt,name=match,proto3" json:"match,omitempty"`
-	// At most one of rename, concat, stack and ignore is set.
+	// At most one of rename, concat, stack, interleave and ignore is set.
 	Rename string   `protobuf:"bytes,2,opt,name=rename,proto3" json:"rename,omitempty"`
 	Concat []string `protobuf:"bytes,3,rep,name=concat,proto3" json:"concat,omitempty"`
 	Stack  []string `protobuf:"bytes,4,rep,name=stack,proto3" json:"stack,omitempty"`
-	// The dim of the result along which sources are joined.
+	// The dim of the result along which sources are joined or padded.
 	Dim int32 `protobuf:"varint,5,opt,name=dim,proto3" json:"dim,omitempty"`
 	// Dim i of each source, as used, is its dim transpose[i].
 	Transpose []int32 `protobuf:"varint,6,rep,packed,name=transpose,proto3" json:"transpose,omitempty"`
 	// Allows a source of another dtype.
 	Cast bool `protobuf:"varint,7,opt,name=cast,proto3" json:"cast,omitempty"`
 	// The tensor has no source and is left as it is.
-	Ignore        bool `protobuf:"varint,8,opt,name=ignore,proto3" json:"ignore,omitempty"`
+	Ignore bool `protobuf:"varint,8,opt,name=ignore,proto3" json:"ignore,omitempty"`
+	// Sources of one shape, whose rows along dim are taken in turn.
+	Interleave []string `protobuf:"bytes,9,rep,name=interleave,proto3" json:"interleave,omitempty"`
+	// The source may be shorter along dim. The rest of the tensor is zero.
+	Pad           bool `protobuf:"varint,10,opt,name=pad,proto3" json:"pad,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -655,6 +659,20 @@ func (x *Source) GetCast() bool {
 func (x *Source) GetIgnore() bool {
 	if x != nil {
 		return x.Ignore
+	}
+	return false
+}
+
+func (x *Source) GetInterleave() []string {
+	if x != nil {
+		return x.Interleave
+	}
+	return nil
+}
+
+func (x *Source) GetPad() bool {
+	if x != nil {
+		return x.Pad
 	}
 	return false
 }
@@ -888,7 +906,7 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x05shard\x18\x02 \x03(\tR\x05shard\"8\n" +
 	"\x0eDeclaredTensor\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
-	"\x04type\x18\x02 \x01(\tR\x04type\"\xc0\x01\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\"\xf2\x01\n" +
 	"\x06Source\x12\x14\n" +
 	"\x05match\x18\x01 \x01(\tR\x05match\x12\x16\n" +
 	"\x06rename\x18\x02 \x01(\tR\x06rename\x12\x16\n" +
@@ -897,7 +915,12 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x03dim\x18\x05 \x01(\x05R\x03dim\x12\x1c\n" +
 	"\ttranspose\x18\x06 \x03(\x05R\ttranspose\x12\x12\n" +
 	"\x04cast\x18\a \x01(\bR\x04cast\x12\x16\n" +
-	"\x06ignore\x18\b \x01(\bR\x06ignore\"5\n" +
+	"\x06ignore\x18\b \x01(\bR\x06ignore\x12\x1e\n" +
+	"\n" +
+	"interleave\x18\t \x03(\tR\n" +
+	"interleave\x12\x10\n" +
+	"\x03pad\x18\n" +
+	" \x01(\bR\x03pad\"5\n" +
 	"\x06OpRule\x12\x17\n" +
 	"\aop_type\x18\x01 \x01(\tR\x06opType\x12\x12\n" +
 	"\x04rule\x18\x02 \x01(\tR\x04rule\"3\n" +

@@ -1,0 +1,157 @@
+package sources
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// A recipe is a tree that says how a tensor is made from named tensors
+// elsewhere. The root is the tensor itself, and always has a rule. Any other
+// node is a name that its parent reads. It has a rule and operands if an entry
+// says how to make that name where it is lacking.
+type recipe struct {
+	// names has more than one entry only for a tensor with aliases.
+	names    []string
+	rule     *Rule
+	operands []*recipe
+	// parent reads this as its operand number index. tensor is the root's.
+	parent        *recipe
+	index, tensor int
+	// passedOver is an entry that matches the name but cannot make it from others.
+	passedOver *Rule
+}
+
+func (rules Rules) recipe(tensor int, names []string, budget *int) *recipe {
+	root := &recipe{names: names, rule: asItIs, tensor: tensor}
+	rule, name := rules.match(nil, names...)
+	if rule != nil {
+		root.rule = rule
+	}
+	if root.rule.names == nil {
+		root.operands = []*recipe{{names: names, parent: root, tensor: tensor}}
+	} else {
+		rules.expand(root, name, nil, budget)
+	}
+	return root
+}
+
+// expand adds the operands of r, whose rule matched name.
+func (rules Rules) expand(r *recipe, name string, busy Rules, budget *int) {
+	busy = append(slices.Clip(busy), r.rule)
+	for i, read := range r.rule.reads(name) {
+		*budget--
+		if *budget < 0 {
+			return
+		}
+		operand := &recipe{names: []string{read}, parent: r, index: i, tensor: r.tensor}
+		r.operands = append(r.operands, operand)
+		rule, _ := rules.match(busy, read)
+		if rule == nil || rule.names == nil {
+			operand.passedOver = rule
+			continue
+		}
+		operand.rule = rule
+		rules.expand(operand, read, busy, budget)
+	}
+}
+
+// walk visits r and, for as long as visit returns true, what it is made of.
+func (r *recipe) walk(visit func(*recipe) bool) {
+	if visit(r) {
+		for _, operand := range r.operands {
+			operand.walk(visit)
+		}
+	}
+}
+
+// has reports whether any rule of the recipe passes a test.
+func (r *recipe) has(test func(*Rule) bool) (found bool) {
+	r.walk(func(n *recipe) bool {
+		found = found || n.rule != nil && test(n.rule)
+		return !found
+	})
+	return found
+}
+
+func transposes(r *Rule) bool { return len(r.Transpose) > 0 }
+
+// isOwnName reports whether r is a tensor's own name, and not one that an entry gives.
+func (r *recipe) isOwnName() bool { return r.parent != nil && r.parent.rule.names == nil }
+
+// sameSteps reports whether two recipes put the same elements in the same
+// places. Casting and padding move none, and are not compared.
+func (r *recipe) sameSteps(other *recipe) bool {
+	a, b := r.rule, other.rule
+	if a == nil || b == nil {
+		return a == b
+	}
+	if a.join() != b.join() || a.joins() && a.Dim != b.Dim || !slices.Equal(a.Transpose, b.Transpose) {
+		return false
+	}
+	return slices.EqualFunc(r.operands, other.operands, func(x, y *recipe) bool {
+		shared := slices.ContainsFunc(x.names, func(name string) bool { return slices.Contains(y.names, name) })
+		return shared && x.sameSteps(y)
+	})
+}
+
+// outline describes a recipe without its renames, and without what the names
+// of all its parts have in common. Entries for two checkpoints that differ by
+// a prefix have the same outline: "concat 0(q,k,v,)".
+func (r *recipe) outline() string {
+	var parts []string
+	r.walk(func(n *recipe) bool {
+		if n.rule == nil {
+			parts = append(parts, n.names[0])
+		}
+		return true
+	})
+	parts = differences(parts)
+	var text strings.Builder
+	var write func(n *recipe)
+	write = func(n *recipe) {
+		if n.rule == nil {
+			text.WriteString(parts[0] + ",")
+			parts = parts[1:]
+			return
+		}
+		if transposes(n.rule) {
+			fmt.Fprint(&text, n.rule.Transpose)
+		}
+		if n.rule.joins() {
+			fmt.Fprintf(&text, "%s %d(", n.rule.join(), n.rule.Dim)
+			defer text.WriteString(")")
+		}
+		for _, operand := range n.operands {
+			write(operand)
+		}
+	}
+	write(r)
+	return text.String()
+}
+
+// differences returns the names without the words that all of them start or end with.
+func differences(names []string) []string {
+	words := make([][]string, len(names))
+	for i, name := range names {
+		words[i] = strings.FieldsFunc(name, func(c rune) bool { return c == '.' || c == '_' || c == '/' })
+	}
+	dropCommonStart := func() {
+		for !slices.ContainsFunc(words, func(w []string) bool { return len(w) == 0 || w[0] != words[0][0] }) {
+			for i := range words {
+				words[i] = words[i][1:]
+			}
+		}
+		for _, w := range words {
+			slices.Reverse(w)
+		}
+	}
+	// The second pass sees the names backwards, and turns them round again.
+	dropCommonStart()
+	dropCommonStart()
+	out := make([]string, len(names))
+	for i, w := range words {
+		out[i] = strings.Join(w, ".")
+	}
+	return out
+}

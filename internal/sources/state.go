@@ -1,0 +1,102 @@
+package sources
+
+import (
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+)
+
+// master is the suffix of the float32 copy that an optimiser keeps of a narrower weight.
+const master = "master"
+
+// ownRule returns the entry that is meant for the target's state tensor i, or
+// nil. One that matches its weight too is the weight's.
+func (m *Matcher) ownRule(i int) *Rule {
+	rule := m.to.recipes[i].rule
+	weight, ok := m.to.Find(m.to.Tensors[i].Weight)
+	if rule == asItIs || ok && slices.ContainsFunc(m.to.Tensors[weight].Names, rule.Pattern.Match) {
+		return nil
+	}
+	return rule
+}
+
+// matchState matches optimiser state or a gradient, once the weights are matched.
+func (m *Matcher) matchState(i int) result {
+	rule := m.ownRule(i)
+	if rule == nil {
+		return m.followWeight(i, m.to.recipes[i].rule.Cast)
+	}
+	// An entry that the source has too describes a checkpoint, and not the source.
+	shared := slices.ContainsFunc(m.from.rules, func(r *Rule) bool { return proto.Equal(r.Source, rule.Source) })
+	if rule.Ignore && (!shared || !m.Carry) {
+		return result{}
+	}
+	if shared || rule.names == nil && !transposes(rule) {
+		return m.followWeight(i, rule.Cast)
+	}
+	a, err := reading{m.from, m.to, m.lookupOwn}.tensor(i)
+	if IsMissing(err) && m.Carry {
+		return m.followWeight(i, rule.Cast)
+	}
+	return result{a, err}
+}
+
+// followWeight takes state from the same places as its weight: each part of
+// the weight is swapped for that part's state. A master that the source lacks
+// is the weight itself.
+func (m *Matcher) followWeight(i int, cast bool) result {
+	t := &m.to.Tensors[i]
+	weight, ok := m.to.Find(t.Weight)
+	if !ok {
+		return result{}
+	}
+	found := m.results[weight]
+	if found.Assembly == nil && t.Suffix == master {
+		return found
+	}
+	if found.Assembly == nil || !slices.Equal(t.Shape, found.Shape) {
+		return result{}
+	}
+	a := &Assembly{Shape: found.Shape, Mapped: found.Mapped}
+	var lacking string
+	for _, part := range found.Parts {
+		source := &m.from.Tensors[part.Tensor]
+		part.cast = part.cast || cast
+		state, ok := m.from.stateOf(part.Tensor, t.Suffix)
+		switch {
+		case ok && !slices.Equal(m.from.Tensors[state].Shape, source.Shape):
+			return result{err: fmt.Errorf("its source %q has shape %v, but the weight %q has shape %v",
+				m.from.Tensors[state].Name(), m.from.Tensors[state].Shape, source.Name(), source.Shape)}
+		case ok:
+			part.Tensor = state
+		case t.Suffix == master:
+			part.cast, a.Mapped = true, true
+		default:
+			lacking = source.Name()
+			continue
+		}
+		a.Parts = append(a.Parts, part)
+	}
+	if len(a.Parts) == 0 {
+		return result{}
+	}
+	if lacking != "" {
+		return result{err: unsafef("the source has %s, but no %s for %q, which is joined into the same weight", m.from.Describe(a), t.Suffix, lacking)}
+	}
+	return result{Assembly: a}
+}
+
+// stateOf finds a weight's state. A checkpoint has it under the weight's name and the suffix.
+func (m *Model) stateOf(weight int, suffix string) (int, bool) {
+	names := m.Tensors[weight].Names
+	if i, ok := m.states[[2]string{names[0], suffix}]; ok {
+		return i, true
+	}
+	for _, name := range names {
+		if i, ok := m.Find(name + "." + suffix); ok {
+			return i, true
+		}
+	}
+	return 0, false
+}
