@@ -12,11 +12,13 @@ import re
 import socket
 import struct
 import time
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _memory, _placements
+from ._connection import Connection, frame, private_socket
 from ._errors import AttachError, LayoutError
 from ._views import RankView, TensorView, by_any_name, rank_view_from
 
@@ -32,9 +34,10 @@ _LONGEST_ADDRESS = 107
 class _Hold:
     """The mapped regions and the connection. Both go when nothing refers to this any more."""
 
-    def __init__(self, connection: socket.socket, answer: Mapping[str, Any], fds: list[int]) -> None:
+    def __init__(self, attached: socket.socket, answer: Mapping[str, Any], fds: list[int]) -> None:
         with contextlib.ExitStack() as undo:
-            undo.callback(connection.close)
+            self.connection = Connection(attached, listens=answer.get("weights") is not None)
+            undo.callback(self.connection.close)
             self.gpu = None if answer["host"] else _memory.Gpu(answer["deviceUuid"], undo)
             self.regions: list[range] = []
             remaining = iter(fds)
@@ -46,7 +49,7 @@ class _Hold:
                     base = _memory.map_host(pieces, undo)
                 self.regions.append(range(base, base + sum(size for _, size in pieces)))
             # At exit the kernel does it, after the last use of any tensor.
-            weakref.finalize(self, undo.pop_all().close).atexit = False  # type: ignore[misc]
+            weakref.finalize(self, _release, undo.pop_all(), self.connection, self.gpu).atexit = False  # type: ignore[misc]
 
     def wrap(self, region: int, offset: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Returns a flat tensor with a storage of its own, which keeps this alive."""
@@ -58,11 +61,19 @@ class _Hold:
             return torch.empty(0, dtype=dtype, device=device)
         if offset + size > len(span):
             raise AttachError(f"the agent puts {size} bytes at offset {offset} of a region of {len(span)}")
+        if self.gpu and self.connection.inherited:
+            raise AttachError("CUDA does not survive a fork; start this process with the spawn method, and call attach in it")
         if self.gpu:
             return torch.as_tensor(_DeviceBytes(self, span.start + offset, size), device=device).view(dtype)
         buffer: Any = (ctypes.c_char * len(span)).from_address(span.start)
         buffer.hold = self
         return torch.frombuffer(buffer, dtype=dtype, count=size // dtype.itemsize, offset=offset)
+
+
+def _release(undo: contextlib.ExitStack, connection: Connection, gpu: _memory.Gpu | None) -> None:
+    # A forked child has none of its parent's GPU mappings, and may not call the driver.
+    if not (gpu and connection.inherited):
+        undo.close()
 
 
 class _DeviceBytes:
@@ -78,7 +89,8 @@ class Attachment(Mapping[str, "torch.Tensor"]):
 
     A tied weight is there under each of its names. The agent keeps the version
     in place until this is closed or dropped and the last tensor taken from it
-    is gone. Writes go to the agent's memory, so the next worker sees them.
+    is gone. Writes go to the agent's memory, so the next worker sees them;
+    make them inside `updating`. A forked child does not hold the version.
     """
 
     __eq__ = object.__eq__
@@ -92,6 +104,19 @@ class Attachment(Mapping[str, "torch.Tensor"]):
         self.device: str = f"cuda:{hold.gpu.ordinal}" if hold.gpu else "cpu"
         #: Where the variable region lies in this process.
         self.addresses: range = hold.regions[0]
+        #: The id of the version's commit. It differs where a version number has been used again.
+        self.commit: str = answer.get("commit", "")
+        weights = answer.get("weights") or {}
+        #: The id of this state of the weights. Ranks with the same id hold parts of one model.
+        self.state: str = weights.get("id", "")
+        #: The fingerprint of the checkpoint that the weights started from; empty if they started from zeros.
+        self.checkpoint: str = weights.get("checkpoint", "")
+        #: The tensors that held zeros on attaching, because the agent had nothing to fill them from.
+        self.unfilled: tuple[str, ...] = tuple(answer.get("unfilled", ()))
+        #: Whether an earlier worker had left an update of this memory unfinished.
+        self.torn: bool = answer.get("torn", False)
+        self._connection = hold.connection
+        self._warned = False
         self._hold: _Hold | None = hold
         self._views = by_any_name(self.view)
         self._meshes = {name: answer["meshes"][i] for name, i in zip(self.view.tensors, answer["tensorMeshes"], strict=True)}
@@ -149,6 +174,31 @@ class Attachment(Mapping[str, "torch.Tensor"]):
         made = {v.name: _placements.to_dtensor(self[v.name], v, self._meshes[v.name], mesh) for v in views.values()}
         return {name: made[view.name] for name, view in views.items()}
 
+    @property
+    def superseded(self) -> bool:
+        """Whether `updating` last found that the job has moved on. Writes then reach no later worker."""
+        return self._connection.superseded
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Brackets a write, such as an optimiser's step, so that no new version and no save sees a part of it.
+
+        Entering waits for any copy that is being made, and leaving waits for the
+        GPU. Every rank that writes should enter once for each step; nested blocks
+        count as one. After an exception the agent counts the memory as torn, and
+        copies nothing from it until a later update has finished. If the agent is
+        gone, the block just runs.
+        """
+        hold = self._held()
+        with hold.connection.update():
+            yield
+            if hold.gpu and not hold.connection.inherited:
+                hold.gpu.synchronize()
+        if self.superseded and not self._warned:
+            self._warned = True
+            message = f"the job has moved on from this copy of version {self.version}, so writes to it reach no later worker; attach again"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
     def close(self) -> None:
         """Lets go of the memory, as soon as no tensor refers to it."""
         self._hold, self._tensors = None, {}
@@ -174,7 +224,18 @@ def attach(
     It takes the agent's current version, or exactly `version`, or the first
     one above `after`. It waits up to `timeout` seconds for the agent to start
     and to have that version whole, and then raises AttachError with the reason.
+    It warns if an earlier worker left an update unfinished.
     """
+    weights = _wait_for(name, rank, {"version": version, "afterVersion": after}, timeout, socket_dir)
+    if weights.torn:
+        message = f"rank {rank} of {name!r} may hold half a step: an earlier worker never finished an update; load a checkpoint"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return weights
+
+
+def _wait_for(
+    name: str, rank: int, request: Mapping[str, int], timeout: float | None, socket_dir: str | os.PathLike[str] | None
+) -> Attachment:
     folder = os.fspath(socket_dir or os.environ.get("DISTATTR_SOCKET_DIR") or f"/tmp/distattr-{os.geteuid()}")
     short = re.fullmatch(r"[A-Za-z0-9._-]{1,48}", name)
     file = f"{name if short else '+' + hashlib.sha256(name.encode()).hexdigest()[:32]}.{rank}.sock"
@@ -183,7 +244,7 @@ def attach(
         session = _Session(deadline, f"no agent serves it in {folder}")
         try:
             session.connect(folder, file)
-            return session.ask({"version": version, "afterVersion": after})
+            return session.ask(request)
         except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError):
             if deadline is not None and time.monotonic() >= deadline:
                 raise AttachError(f"rank {rank} of {name!r}, after {timeout} seconds: {session.waiting}") from None
@@ -199,7 +260,7 @@ class _Session:
 
     def __init__(self, deadline: float | None, waiting: str) -> None:
         self.waiting, self._deadline = waiting, deadline
-        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket = private_socket(lambda: socket.socket(socket.AF_UNIX))
         self._fds: list[int] = []
 
     def close(self) -> None:
@@ -247,11 +308,10 @@ class _Session:
                 raise ConnectionResetError
 
     def ask(self, request: Mapping[str, int]) -> Attachment:
-        body = json.dumps(request).encode()
-        self._timed().sendall(struct.pack("<I", len(body)) + body)
+        self._timed().sendall(frame(request))
         while (answer := json.loads(self._read(int.from_bytes(self._read(4), "little"))))["waiting"]:
             self.waiting = answer["waiting"]
         if answer["error"]:
             raise AttachError(answer["error"])
         self._receive_files(len(answer["variablePieces"]) + len(answer["graphPieces"]))
-        return Attachment(_Hold(self._socket.dup(), answer, self._fds), answer)
+        return Attachment(_Hold(self._socket, answer, self._fds), answer)

@@ -19,6 +19,7 @@ Piece = tuple[int, int]
 
 _MAP_FIXED = 0x10
 _POSIX_FD, _DEVICE, _READ_WRITE = 1, 1, 3
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3
 
 
 @functools.cache
@@ -67,8 +68,22 @@ class Gpu:
         else:
             raise AttachError(f"the rank is on {name}, which CUDA_VISIBLE_DEVICES hides from this process")
         self.ordinal, self._context = ordinal, c_void_p()
-        self.call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        self._retain(name, device)
         undo.callback(self.call, "cuDevicePrimaryCtxRelease_v2", device)
+
+    def _retain(self, name: str, device: c_int) -> None:
+        try:
+            self.call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        except AttachError as e:
+            # The mode alone is no reason to refuse, since the Multi-Process Service shares such a GPU.
+            mode = c_int()
+            self._driver.cuDeviceGetAttribute(byref(mode), _COMPUTE_MODE, device)
+            if mode.value != _EXCLUSIVE_PROCESS:
+                raise
+            raise AttachError(
+                f"{name} is in exclusive-process compute mode, so the agent and a worker cannot both use it ({e}); "
+                "run `nvidia-smi --compute-mode=DEFAULT`, or start NVIDIA's Multi-Process Service"
+            ) from e
 
     def call(self, symbol: str, *args: Any) -> None:
         if result := getattr(self._driver, symbol)(*args):
@@ -101,8 +116,12 @@ class Gpu:
                 at += size
             self.call("cuMemSetAccess", base, total, (c_int * 3)(_DEVICE, self.ordinal, _READ_WRITE), c_size_t(1))
         # Unmapping does not wait for the kernels that still use the memory.
-        undo.callback(self._in_context, "cuCtxSynchronize")
+        undo.callback(self.synchronize)
         return base.value
+
+    def synchronize(self) -> None:
+        """Waits for the work that this process has queued on the GPU, in any stream."""
+        self._in_context("cuCtxSynchronize")
 
     def _in_context(self, symbol: str, *args: Any) -> None:
         with self.current():

@@ -93,6 +93,36 @@ def test_the_last_tensor_holds_the_version(client, start_agent):
     assert distattr.attach("held", 0, after=1, timeout=30)["w"].shape == (1024, 768)
 
 
+# The child reports what it reads once its input ends. libc's fork runs none of Python's hooks.
+FORK = """
+import ctypes, os, signal, sys, distattr
+weights = distattr.attach(sys.argv[1], 0, timeout=30)
+first = ctypes.c_uint8.from_address(weights.addresses[weights.view.tensors["w"].offset])
+first.value = 7
+if (ctypes.PyDLL(None) if sys.argv[1] == "forked-in-c" else os).fork() == 0:
+    sys.stdin.read()
+    print(first.value, flush=True)
+    os._exit(0)
+if sys.argv[1] == "forked-and-killed":
+    os.kill(os.getpid(), signal.SIGKILL)
+weights.close()
+"""
+
+
+@pytest.mark.parametrize("name", ["forked", "forked-and-killed", "forked-in-c"])
+def test_a_forked_child_does_not_hold_the_version(client, start_agent, name):
+    def push(tensor):
+        client.push(name, plan={"mesh": "x=1", "tensors": {tensor: "uint8[3000000]"}})
+
+    push("w")
+    start_agent(name, "0", "--memory-limit", "6MiB")
+    with subprocess.Popen([sys.executable, "-c", FORK, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.wait()
+        push("other")
+        assert "other" in distattr.attach(name, 0, after=1, timeout=20)
+        assert parent.communicate()[0] == b"7\n"
+
+
 def test_no_agent():
     with pytest.raises(distattr.AttachError, match="no agent serves it"):
         distattr.attach("absent", 0, timeout=0.1)
