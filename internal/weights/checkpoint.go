@@ -114,6 +114,7 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 	if err != nil {
 		return nil, err
 	}
+	skipping := slices.ContainsFunc(c.saved.GetSources(), func(s *plan.Source) bool { return len(s.Interleave) > 0 })
 	fills := make([]map[string]Fill, len(views))
 	for i, view := range views {
 		lists, err := c.lists(ctx, p, source, int(view.Rank))
@@ -129,11 +130,11 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 			if len(list.Transfers) == 0 {
 				continue
 			}
-			part, err := newPart(c.tensors[list.Source], view.Tensors[byName[list.Tensor]], list)
+			parts, err := newParts(c.tensors[list.Source], view.Tensors[byName[list.Tensor]], list, skipping)
 			if err != nil {
 				return nil, fmt.Errorf("tensor %q: %w", list.Tensor, err)
 			}
-			fills[i][list.Tensor] = append(fills[i][list.Tensor], part)
+			fills[i][list.Tensor] = append(fills[i][list.Tensor], parts...)
 		}
 	}
 	return fills, nil

@@ -110,27 +110,48 @@ func (s *stage) next(use int) (_ *buffer, err error) {
 	return b, err
 }
 
-// write copies data, which lies in b, to an offset of a target's region.
-func (s *stage) write(target int, at int64, b *buffer, data []byte) (err error) {
-	to := s.sinks[target]
-	if at < 0 || at+int64(len(data)) > to.Region.Size() {
+// write copies rows from an offset of b to an offset of a target's region.
+func (s *stage) write(target int, at int64, b *buffer, from int64, rows gpu.Rows) error {
+	to, data := s.sinks[target], b.Bytes()[from:]
+	end := at + (rows.Height-1)*rows.DstPitch + rows.Width
+	if at < 0 || end > to.Region.Size() {
 		return errors.New("internal error: a write lies outside its region")
 	}
-	to.pages.Prepare(at, at+int64(len(data)))
-	if to.share != nil && len(data) >= fileWrite {
-		return to.writeFiles(at, data)
+	to.pages.Prepare(at, end)
+	if to.share != nil && rows.Width >= fileWrite {
+		return oneByOne(at, data, rows, to.writeFiles)
 	}
-	stream := s.streams[to.Manager]
-	if stream == nil {
-		if stream, err = to.Manager.Device().NewStream(); err != nil {
-			return err
-		}
-		s.streams[to.Manager] = stream
+	stream, err := s.stream(to.Manager)
+	if err != nil {
+		return err
 	}
 	if !slices.Contains(b.streams, stream) {
 		b.streams = append(b.streams, stream)
 	}
-	return stream.CopyToDevice(to.Region.Addr().Add(at), data)
+	if strided, ok := stream.(gpu.RowStream); ok && rows.Height > 1 {
+		return strided.RowsToDevice(to.Region.Addr().Add(at), data, rows)
+	}
+	return oneByOne(at, data, rows, func(at int64, row []byte) error { return stream.CopyToDevice(to.Region.Addr().Add(at), row) })
+}
+
+func oneByOne(at int64, data []byte, rows gpu.Rows, write func(at int64, row []byte) error) error {
+	for i := range rows.Height {
+		if err := write(at+i*rows.DstPitch, data[i*rows.SrcPitch:][:rows.Width]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *stage) stream(m *gpu.Manager) (gpu.Stream, error) {
+	if stream := s.streams[m]; stream != nil {
+		return stream, nil
+	}
+	stream, err := m.Device().NewStream()
+	if err == nil {
+		s.streams[m] = stream
+	}
+	return stream, err
 }
 
 // close waits for the copies, and frees everything.

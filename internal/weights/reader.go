@@ -1,0 +1,158 @@
+package weights
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/internal/safetensors"
+)
+
+// A reader loads one chunk after another.
+type reader struct {
+	*Checkpoint
+	stage    *stage
+	progress *Progress
+	spans    []span
+}
+
+type span struct{ start, stop int64 }
+
+func (r *reader) load(c chunk) error {
+	first := c.uses[0]
+	strides := denseStrides(first.shape, nil, first.sourceWidth)
+	wanted := make([][]box, len(c.uses))
+	var hulls []box
+	for i, u := range c.uses {
+		wanted[i] = u.clip(c.box)
+		for _, b := range wanted[i] {
+			hulls = append(hulls, u.hull(b))
+		}
+	}
+	spans := r.union(hulls, strides, first.sourceWidth)
+	if len(spans) == 0 {
+		return nil
+	}
+	in, err := r.stage.next(reading)
+	if err != nil {
+		return err
+	}
+	offset := dot(c.from, strides)
+	for _, s := range spans {
+		if err := r.read(first.source, in.Bytes()[s.start:s.stop], offset+s.start); err != nil {
+			return err
+		}
+	}
+	for i, u := range c.uses {
+		if len(wanted[i]) > 0 {
+			if err := r.deliver(u, wanted[i], in, strides); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// read fills data from an offset of a tensor.
+func (r *reader) read(t safetensors.Tensor, data []byte, offset int64) error {
+	n, err := r.files[t.File].ReadAt(data, t.Offset+offset)
+	r.progress.Read.Add(int64(n))
+	if errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s was cut short while tensor %q was being read", t.File, t.Name)
+	}
+	if err != nil {
+		return fmt.Errorf("tensor %q: %w", t.Name, err)
+	}
+	return nil
+}
+
+// union returns the bytes of a chunk that lie in any of the boxes, in order. It changes the boxes.
+func (r *reader) union(boxes []box, strides []int64, width int64) []span {
+	// Joining neighbours first spares listing each row of a column cut.
+	var joined []box
+	for _, b := range boxes {
+		if n := len(joined); n == 0 || !joined[n-1].absorb(b) {
+			joined = append(joined, b)
+		}
+	}
+	dims := make([]int, len(strides))
+	for i := range dims {
+		dims[i] = i
+	}
+	r.spans = r.spans[:0]
+	for _, b := range joined {
+		outer, run := contiguous(dims, b.size, strides, strides, width, width)
+		_ = eachRow(outer, b.size, strides, strides, dot(b.from, strides), 0, func(at, _ int64) error {
+			r.spans = append(r.spans, span{at, at + run*width})
+			return nil
+		})
+	}
+	slices.SortFunc(r.spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
+	merged := r.spans[:0]
+	for _, s := range r.spans {
+		if n := len(merged); n > 0 && s.start <= merged[n-1].stop {
+			merged[n-1].stop = max(merged[n-1].stop, s.stop)
+		} else {
+			merged = append(merged, s)
+		}
+	}
+	return merged
+}
+
+// deliver sends one part's boxes from the chunk in a buffer to their shard.
+// They are the product of ascending ranges, so in the shard they make one box.
+func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) error {
+	to, size, elements := boundsInShard(boxes)
+	if elements != volume(size) {
+		return fmt.Errorf("internal error: the pieces of tensor %q do not tile their shard", u.source.Name)
+	}
+	inStrides := slices.Clone(chunkStrides)
+	for dim, step := range u.steps {
+		inStrides[dim] *= step
+	}
+	out, start, strides := in, dot(boxes[0].from, chunkStrides), inStrides
+	_, direct := contiguous(u.order, size, inStrides, u.strides, u.width, u.width)
+	dense := denseStrides(size, u.order, u.width)
+	outer, run := contiguous(u.order, size, dense, u.strides, u.width, u.width)
+	// Gathering pays only if it makes for longer copies.
+	if !u.verbatim || len(boxes) > 1 || direct < run {
+		var err error
+		out, err = r.stage.next(gathering)
+		if err != nil {
+			return err
+		}
+		start, strides = 0, dense
+		for _, b := range boxes {
+			u.gather(out.Bytes()[dot(b.to, dense)-dot(to, dense):], in.Bytes()[dot(b.from, chunkStrides):], b.size, dense, inStrides)
+		}
+	}
+	// Runs that are evenly spaced at both ends go in one copy.
+	rows := gpu.Rows{Width: run * u.width, Height: 1}
+	if n := len(outer); n > 0 {
+		rows.SrcPitch, rows.DstPitch = strides[outer[n-1]], u.strides[outer[n-1]]
+		outer, rows.Height = contiguous(outer, size, strides, u.strides, rows.SrcPitch, rows.DstPitch)
+	}
+	err := eachRow(outer, size, strides, u.strides, start, u.slot+u.base+dot(to, u.strides), func(from, at int64) error {
+		return r.stage.write(u.target, at, out, from, rows)
+	})
+	r.progress.Written.Add(elements * u.width)
+	return err
+}
+
+// boundsInShard returns the least box of the shard that holds all the boxes, and how many elements they have.
+func boundsInShard(boxes []box) (to, size []int64, elements int64) {
+	to, size = slices.Clone(boxes[0].to), make([]int64, len(boxes[0].to))
+	for _, b := range boxes {
+		elements += volume(b.size)
+		for dim := range to {
+			to[dim], size[dim] = min(to[dim], b.to[dim]), max(size[dim], b.to[dim]+b.size[dim])
+		}
+	}
+	for dim := range to {
+		size[dim] -= to[dim]
+	}
+	return to, size, elements
+}
