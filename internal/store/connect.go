@@ -43,5 +43,8 @@ func Dial(ctx context.Context, c Cluster) (*clientv3.Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("etcd at %s: %w", strings.Join(c.Endpoints, ","), err)
 	}
+	if c.User != "" {
+		client.Lease = newRenewer(client)
+	}
 	return client, nil
 }
