@@ -24,6 +24,7 @@ from ._views import RankView, TensorView, by_any_name, rank_view_from
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed.checkpoint.storage import StorageReader
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
@@ -198,6 +199,34 @@ class Attachment(Mapping[str, "torch.Tensor"]):
             self._warned = True
             message = f"the job has moved on from this copy of version {self.version}, so writes to it reach no later worker; attach again"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def load(
+        self,
+        checkpoint: str | os.PathLike[str] | StorageReader,
+        *,
+        prefix: str = "",
+        optimizer: str | None = None,
+        rename: Mapping[str, str | None] | None = None,
+        cast: bool = False,
+    ) -> list[str]:
+        """Fills this rank's shards from a PyTorch distributed checkpoint of any layout, as one update.
+
+        `checkpoint` is its folder, or a reader. A tensor's key is `prefix` and any
+        of its names. `optimizer` is the prefix of torch.optim's state, such as
+        "optim.state."; without it, moments that the checkpoint lacks are zeroed. A
+        master copy that it lacks starts as the weight. `rename` gives single
+        tensors a whole key, or None to leave them alone. `cast` allows another dtype.
+
+        Returns the tensors that the checkpoint did not fill. Raises LayoutError,
+        before writing anything, if a parameter is missing or does not match. No
+        process group is needed.
+        """
+        from . import _checkpoint
+
+        load = _checkpoint.Load(self, checkpoint, _checkpoint.Keys(prefix, optimizer, rename or {}), cast)
+        with self.updating():
+            load.run()
+        return load.missing
 
     def close(self) -> None:
         """Lets go of the memory, as soon as no tensor refers to it."""

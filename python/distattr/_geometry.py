@@ -49,8 +49,13 @@ def parse(sharding: str) -> tuple[list[Cuts], dict[str, str]] | None:
 
 
 def text(cuts: Cuts) -> str:
-    """Writes cuts that have no option but blocks."""
-    return "/".join("*".join(c.axes) + (f"(blocks={c.blocks})" if c.blocks > 1 else "") for c in cuts) or "_"
+    """Writes cuts that are not balanced."""
+    return "/".join(map(_cut_text, cuts)) or "_"
+
+
+def _cut_text(cut: Cut) -> str:
+    options = " ".join(f"{name}={value}" for name, value in (("blocks", cut.blocks), ("unit", cut.unit)) if value > 1)
+    return "*".join(cut.axes) + (f"({options})" if options else "")
 
 
 def parse_mesh(mesh: str) -> dict[str, int]:

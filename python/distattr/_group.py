@@ -31,8 +31,8 @@ class Group:
             self.handle = handle or dist.group.WORLD
             assert self.handle is not None
             self.rank, self.size, self.global_rank = self.handle.rank(), self.handle.size(), dist.get_rank()
-            if "nccl" in dist.get_backend(handle) and torch.cuda.is_available():
-                self.device = torch.device("cuda", torch.cuda.current_device())
+            # get_backend says only "undefined" for a group that was made with no back end named.
+            self.device = _device_for(dist.get_backend_config(handle))
 
     def largest(self, values: Sequence[int]) -> list[int]:
         """Returns the largest of all ranks' values at each position."""
@@ -72,6 +72,20 @@ class Group:
             kind, *fields = next(filter(None, self.gather(None)))
             raise getattr(_errors, kind, _errors.Error)(*fields)
         return result
+
+
+def _device_for(config: str) -> torch.device:
+    """Returns where a group's messages must lie, given its back ends as in "cpu:gloo,cuda:nccl"."""
+    import torch
+
+    backends = dict(entry.partition(":")[::2] for entry in config.split(","))
+    if "nccl" in backends.get("cuda", "") and torch.cuda.is_available():
+        kind = "cuda"
+    elif "cpu" in backends:
+        return torch.device("cpu")
+    else:
+        kind = next(iter(backends))
+    return torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 def bytes_of(tensor: torch.Tensor) -> bytearray:

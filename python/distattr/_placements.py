@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _geometry
+from . import _float4, _geometry
 from ._errors import LayoutError
 from ._geometry import Cut, Cuts
 from ._views import Ranges, TensorView
@@ -124,6 +124,7 @@ def local_tensor(tensor: torch.Tensor, view: TensorView) -> torch.Tensor:
                 f"but the plan has {list(view.shape)} as {view.sharding}"
             )
         tensor = tensor._local_tensor
+    tensor = _float4.shaped(tensor, view)
     if tuple(tensor.shape) != view.local_shape or tensor.dtype != torch_dtype(view.dtype):
         raise LayoutError(
             f"tensor {view.name!r} is {tensor.dtype}{list(tensor.shape)} on this rank, "

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _placements
+from . import _float4, _placements, _state
 from ._client import Client, plan_text
 from ._errors import LayoutError
 from ._group import Group, bytes_of
@@ -21,11 +21,12 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _SAMPLES = 16
+_SETTINGS = (type(None), int, float, complex, str, bytes)
 
 
 def publish(
     name: str,
-    state: Mapping[str, Any] | torch.nn.Module,
+    state: _state.State,
     *,
     plan: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     client: Client | None = None,
@@ -40,6 +41,10 @@ def publish(
     Every rank of `group` calls this, and all return the same or all raise. No
     weights are sent. A process's id is its global rank plus `id_offset`. `plan`
     adds keys of a plan file, such as `sources`.
+
+    The state may be nested, and hold modules and optimisers. A tensor's name is
+    then its keys joined by dots, and settings such as a learning rate are left
+    out. A tied weight is stored once, under its first name, with aliases.
 
     Ranks that have a plain tensor of one name, or DTensors on separate meshes
     of one shape, count as replicas. `check_replicas` compares a sample of their
@@ -63,20 +68,22 @@ def publish(
     return Ref(name, ranks.largest([ranks.together(store)])[0])
 
 
-def _describe(state: Mapping[str, Any] | torch.nn.Module) -> tuple[dict[str, Any], dict[str, int]]:
+def _describe(state: _state.State) -> tuple[dict[str, Any], dict[str, int]]:
     """Returns this rank's tensors, and a checksum of a few elements of each."""
     import torch
     from torch.distributed.tensor import DTensor
 
-    buffers: set[str] = set()
-    if isinstance(state, torch.nn.Module):
-        buffers, state = {name for name, _ in state.named_buffers(remove_duplicate=False)}, state.state_dict()
     meshes: list[tuple[dict[str, int], list[int]]] = []
     grids: dict[int, tuple[_placements.Grid, int]] = {}
+    first_names: dict[tuple[Any, ...], str] = {}
     tensors, samples = {}, {}
-    for name, tensor in state.items():
+    leaves = _state.leaves(state)
+    for name, (tensor, role, nested) in leaves.items():
         if not isinstance(tensor, torch.Tensor):
+            if role == "state" or (nested and isinstance(tensor, _SETTINGS)):
+                continue
             raise LayoutError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+        kind = _kind(name, tensor, role)
         mesh, shardings, fits = None, [_placements.sharding_text([()] * tensor.ndim, {})], [True]
         local = tensor
         if isinstance(tensor, DTensor):
@@ -88,13 +95,27 @@ def _describe(state: Mapping[str, Any] | torch.nn.Module) -> tuple[dict[str, Any
             if grid.coords is None:
                 continue
             layouts, partial = _placements.readings(name, tensor, grid)
+            if _float4.is_paired(tensor.dtype):
+                for dims, _ in layouts:
+                    dims[-1] = _float4.cuts_of_elements(name, tensor.shape[-1], dims[-1], grid.sizes)
             shardings, fits = [_placements.sharding_text(dims, partial) for dims, _ in layouts], [fit for _, fit in layouts]
             local = tensor._local_tensor
-        kind = {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape), "role": "buffer" if name in buffers else "parameter"}
-        tensors[name] = {"kind": kind, "mesh": mesh, "shardings": shardings, "fits": fits}
+        # A state dict holds detached copies, so a tie shows only in the memory.
+        memory = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
+        first_name = first_names.setdefault((memory, tensor.dtype, tensor.shape, role, mesh, *shardings), name)
+        tensors[name] = {"kind": kind, "mesh": mesh, "shardings": shardings, "fits": fits, "firstName": first_name}
         if not local.is_meta:
-            samples[name] = _checksum(local.detach())
+            samples[name] = _checksum(_float4.as_bytes(local.detach()))
     return {"meshes": meshes, "tensors": tensors}, samples
+
+
+def _kind(name: str, tensor: torch.Tensor, role: str) -> dict[str, Any]:
+    dtype, shape = str(tensor.dtype), list(tensor.shape)
+    if _float4.is_paired(tensor.dtype):
+        if not shape or (shape[-1] > 1 and tensor.stride(-1) != 1):
+            raise LayoutError(f"tensor {name!r} is float4 but a scalar or transposed, so its pairs do not lie along a last dim")
+        dtype, shape = _float4.SINGLE, [*shape[:-1], 2 * shape[-1]]
+    return {"name": name, "dtype": dtype, "shape": shape, "role": role}
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -111,7 +132,8 @@ def _program(described: dict[int, Any], samples: dict[int, dict[str, int]], id_o
     if not holders:
         raise LayoutError("there are no tensors to publish")
     meshes: dict[tuple[str, tuple[int, ...]], int] = {}
-    variables = []
+    # Names are of one weight if the same ranks have them, and each of those in one memory.
+    variables: dict[tuple[tuple[int, str], ...], dict[str, Any]] = {}
     for name, ranks in holders.items():
         entries = [described[rank]["tensors"][name] for rank in ranks]
         sharding = _sharding(name, ranks, entries)
@@ -125,8 +147,13 @@ def _program(described: dict[int, Any], samples: dict[int, dict[str, int]], id_o
         if len(copies) > 1 or not axes:
             axes = {next(n for n in ("replica" + "_" * i for i in range(99)) if n not in axes): len(copies)} | axes
         mesh = ",".join(f"{axis}={size}" for axis, size in axes.items()), tuple(i + id_offset for ids in copies for i in ids)
-        variables.append(entries[0]["kind"] | {"distAttr": {"mesh": meshes.setdefault(mesh, len(meshes)), "sharding": sharding}})
-    return {"meshes": [{"axes": axes, "processIds": ids} for axes, ids in meshes], "vars": variables}
+        weight = tuple((rank, entry["firstName"]) for rank, entry in zip(ranks, entries, strict=True))
+        if weight in variables:
+            variables[weight]["aliases"].append(name)
+        else:
+            attr = {"mesh": meshes.setdefault(mesh, len(meshes)), "sharding": sharding}
+            variables[weight] = entries[0]["kind"] | {"aliases": [], "distAttr": attr}
+    return {"meshes": [{"axes": axes, "processIds": ids} for axes, ids in meshes], "vars": list(variables.values())}
 
 
 def _sharding(name: str, ranks: list[int], entries: list[Any]) -> str:

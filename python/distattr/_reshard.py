@@ -7,13 +7,15 @@ gets one from, each of its peers; both ends know the contents from the list.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _placements
+from . import _combine, _float4, _placements, _state
+from ._attach import Attachment
 from ._client import Client
 from ._errors import LayoutError, NotFound
 from ._group import Group
@@ -22,8 +24,6 @@ from ._views import Ref, TensorView, as_ref, ints
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
-
-_REDUCTIONS = {"sum": "add", "avg": "add", "product": "mul", "max": "maximum", "min": "minimum", "any": "logical_or", "all": "logical_and"}
 
 
 class _Box(NamedTuple):
@@ -55,10 +55,10 @@ class _Entry:
 
 
 def reshard(
-    state: Mapping[str, torch.Tensor] | None,
+    state: _state.State | None,
     src: str | Ref,
     dst: str | Ref,
-    out: Mapping[str, torch.Tensor] | None = None,
+    out: _state.State | None = None,
     *,
     client: Client | None = None,
     group: ProcessGroup | None = None,
@@ -73,7 +73,11 @@ def reshard(
     Messages take at most `max_scratch` bytes of a rank's memory at a time.
     `process_id` is the rank's id in the two plans, by default its global rank.
 
+    Both may be nested as for `publish`, but the result is flat. It has a tied
+    weight under each of its names. An attachment is filled as one update.
+
     All is checked before anything moves, and a fault on one rank raises on all.
+    When this returns, no copy is still queued on a GPU.
     """
     import torch
 
@@ -91,12 +95,21 @@ def reshard(
     if len(set(ids)) < len(ids) or any(request != requests[0] for request in requests):
         raise LayoutError(f"the ranks must have distinct process ids and name the same programs, not {ids[:16]} and {requests[:2]}")
     old, new = (Ref(ref.name, version) for ref, version in zip(asked, versions, strict=True))
-    job = _Job(ranks, {process: rank for rank, process in enumerate(ids)}, me, state or {}, out)
+    job = ranks.together(lambda: _Job(ranks, {process: rank for rank, process in enumerate(ids)}, me, state, out))
     ranks.together(lambda: job.prepare(service, old, new))
-    with torch.no_grad():
-        for pieces in job.rounds(min(caps)):
+    rounds = job.rounds(min(caps))
+    # Unlike no_grad, inference mode may also write to the tensors that an inference engine made.
+    with out.updating() if isinstance(out, Attachment) else contextlib.nullcontext(), torch.inference_mode():
+        for pieces in rounds:
             job.exchange(pieces)
+        job.finish()
     return job.filled
+
+
+def _tensors(state: _state.State) -> dict[str, torch.Tensor]:
+    import torch
+
+    return {name: leaf.value for name, leaf in _state.leaves(state).items() if isinstance(leaf.value, torch.Tensor)}
 
 
 def _slice(box: _Box, level: int, index: int) -> _Box:
@@ -125,13 +138,34 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
+def _dtypes(listed: Mapping[str, Any]) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the dtypes in which a listed tensor leaves and arrives. Float4 travels as bytes."""
+    import torch
+
+    names, dims = (listed["sourceDtype"], listed["dtype"]), listed["sourceDims"]
+    if names == (_float4.SINGLE, _float4.SINGLE):
+        if not dims or dims[-1] != max(dims):
+            raise LayoutError(f"tensor {listed['tensor']!r}: float4 is paired along the last dim, which cannot be transposed or stacked")
+        return torch.uint8, torch.uint8
+    before, after = map(_placements.torch_dtype, names)
+    if before is None or after is None:
+        raise LayoutError(f"tensor {listed['tensor']!r}: PyTorch cannot address the elements of {names[0]} and {names[1]}")
+    return before, after
+
+
+def _in_pairs(name: str, box: _Box) -> _Box:
+    return _Box(box.sender, box.receiver, *(_float4.halve(name, values) for values in (box.shape, box.from_offset, box.to_offset)))
+
+
 class _Job:
-    def __init__(
-        self, ranks: Group, rank_of: dict[int, int], me: int, state: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor] | None
-    ) -> None:
-        self.ranks, self.rank_of, self.me, self.state, self.out = ranks, rank_of, me, state, out
+    def __init__(self, ranks: Group, rank_of: dict[int, int], me: int, state: _state.State | None, out: _state.State | None) -> None:
+        self.ranks, self.rank_of, self.me = ranks, rank_of, me
+        self.state = {} if state is None else _tensors(state)
+        self.out = None if out is None else _tensors(out)
         self.entries: list[_Entry] = []
         self.filled: dict[str, torch.Tensor] = {}
+        # Where out holds a tied weight twice: the spare, and the shard that it copies at the end.
+        self.spares: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def _views(self, client: Client, ref: Ref) -> Mapping[str, TensorView] | None:
         try:
@@ -152,19 +186,32 @@ class _Job:
             name, dims = listed["tensor"], listed["sourceDims"]
             boxes = [self._box(transfer, dims) for transfer in listed["transfers"]]
             reduce = listed["transfers"][0]["reduce"] if boxes else ""
-            before, after = (_placements.torch_dtype(listed[key]) for key in ("sourceDtype", "dtype"))
-            if before is None or after is None:
-                raise LayoutError(f"tensor {name!r}: PyTorch cannot address the elements of {listed['sourceDtype']} and {listed['dtype']}")
+            before, after = _dtypes(listed)
+            if listed["dtype"] == _float4.SINGLE:
+                if reduce:
+                    raise LayoutError(f"tensor {name!r}: it is a partial {reduce} in float4, which is too narrow to finish in")
+                boxes = [_in_pairs(name, box) for box in boxes]
             source = None
             if sources and any(box.sender == self.ranks.rank for box in boxes):
-                view = sources[listed["source"]]
-                source = self._shard(self.state, "state", view)[1].permute([dim for dim in dims if dim >= 0])
+                _, source = next(self._shards(self.state, "state", sources[listed["source"]]))
+                source = source.permute([dim for dim in dims if dim >= 0])
                 source = source[tuple(None if dim < 0 else slice(None) for dim in dims)]
             if targets and name in targets and name not in shards:
-                shards[name] = self._target(targets[name], after)
+                shards[name] = self._target(targets[name])
             wire = after if after.itemsize < before.itemsize and not reduce else before
             self.entries.append(_Entry(name, boxes, source, shards.get(name), wire, reduce))
+            if boxes:
+                self._check_arithmetic(self.entries[-1], before, after)
         self._check_overlap()
+
+    def _devices(self, entry: _Entry) -> set[torch.device]:
+        return {self.ranks.device} | {tensor.device for tensor in (entry.source, entry.target) if tensor is not None}
+
+    def _check_arithmetic(self, entry: _Entry, before: torch.dtype, after: torch.dtype) -> None:
+        for device in self._devices(entry):
+            obstacle = _combine.obstacle(entry.reduce, before, after, device)
+            if obstacle:
+                raise LayoutError(f"tensor {entry.tensor!r}: {obstacle}")
 
     def _box(self, transfer: Mapping[str, Any], dims: Sequence[int]) -> _Box:
         for process in transfer["fromRank"], transfer["toRank"]:
@@ -179,24 +226,33 @@ class _Job:
             ints(transfer["toOffset"]),
         )
 
-    def _shard(self, tensors: Mapping[str, torch.Tensor], what: str, view: TensorView) -> tuple[str, torch.Tensor]:
-        for name in view.name, *view.aliases:
-            if name in tensors:
-                local = _placements.local_tensor(tensors[name], view)
-                if local.is_meta:
-                    raise LayoutError(f"{what} has tensor {name!r} on the meta device")
-                return name, local
-        raise LayoutError(f"{what} has no tensor {view.name!r}")
+    def _shards(self, tensors: Mapping[str, torch.Tensor], what: str, view: TensorView) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the shard under each name that it has in `tensors`, of which there must be one."""
+        names = [name for name in (view.name, *view.aliases) if name in tensors]
+        if not names:
+            raise LayoutError(f"{what} has no tensor {view.name!r}")
+        for name in names:
+            local = _placements.local_tensor(tensors[name], _float4.in_pairs(view))
+            if local.is_meta:
+                raise LayoutError(f"{what} has tensor {name!r} on the meta device")
+            yield name, _float4.as_bytes(local)
 
-    def _target(self, view: TensorView, dtype: torch.dtype) -> torch.Tensor:
+    def _target(self, view: TensorView) -> torch.Tensor:
         import torch
 
         if self.out is None:
-            local = self.filled[view.name] = torch.empty(view.local_shape, dtype=dtype, device=self.ranks.device)
-        else:
-            name, local = self._shard(self.out, "out", view)
+            held = _float4.in_pairs(view)
+            local = torch.empty(held.local_shape, dtype=_placements.torch_dtype(held.dtype), device=self.ranks.device)
+            self.filled |= dict.fromkeys((view.name, *view.aliases), local)
+            return _float4.as_bytes(local)
+        shards = dict(self._shards(self.out, "out", view))
+        for name, local in shards.items():
+            if local.numel() and any(stride == 0 and size > 1 for size, stride in zip(local.shape, local.stride(), strict=True)):
+                raise LayoutError(f"out has tensor {name!r} as an expanded view, whose elements share memory")
             self.filled[name] = self.out[name]
-        return local
+        first, *others = shards.values()
+        self.spares += [(other, first) for other in others if other.data_ptr() != first.data_ptr()]
+        return first
 
     def _check_overlap(self) -> None:
         """Refuses to write over what has yet to be read, unless every element stays where it is."""
@@ -219,11 +275,14 @@ class _Job:
                 raise LayoutError(f"tensor {e.tensor!r} of out shares memory with a tensor of state")
 
     def rounds(self, cap: int) -> Iterator[list[tuple[_Entry, _Box]]]:
-        """Yields this rank's part of each round. Ranks agree on them, since NCCL may deadlock otherwise."""
+        """Returns this rank's part of each round. Ranks agree on them, since NCCL may deadlock otherwise."""
         count = self.ranks.largest([len(self.entries)])[0]
         idle = [0] * (count - len(self.entries))
         levels = self.ranks.largest(self.ranks.together(lambda: [self._level(e, cap) for e in self.entries]) + idle)
         needs = self.ranks.largest([e.scratch(level) for e, level in zip(self.entries, levels, strict=False)] + idle)
+        return self._fill_rounds(levels, needs, cap)
+
+    def _fill_rounds(self, levels: list[int], needs: list[int], cap: int) -> Iterator[list[tuple[_Entry, _Box]]]:
         pieces: list[tuple[_Entry, _Box]] = []
         used = 0
         for entry, level, need in zip(self.entries, levels, needs, strict=False):
@@ -277,8 +336,15 @@ class _Job:
             first, *others = run
             entry, box = pieces[first]
             value = staged[first] if first in staged else _window(entry.source, box.from_offset, box.shape)
-            for i in others:
-                getattr(torch, _REDUCTIONS[entry.reduce])(value, staged[i], out=value)
-            if entry.reduce == "avg":
-                value /= 1 + len(others)
+            value = _combine.combine(entry.reduce, [value, *(staged[i] for i in others)])
             _window(entry.target, box.to_offset, box.shape).copy_(value)
+
+    def finish(self) -> None:
+        """Fills the spares, and waits for the devices. Over NCCL, waiting for a message only orders it in a stream."""
+        import torch
+
+        for spare, shard in self.spares:
+            spare.copy_(shard)
+        devices = {device for entry in self.entries for device in self._devices(entry)} | {spare.device for spare, _ in self.spares}
+        for device in devices:
+            torch.get_device_module(device).synchronize(device)

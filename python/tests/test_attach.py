@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tensors import shard_of
 
 import distattr
 
@@ -17,12 +18,6 @@ FLOATS = ["float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_
 @pytest.fixture
 def tiny(root):
     return root / "testdata/tiny-llama.safetensors"
-
-
-def shard_of(whole, view):
-    for dim, ranges in enumerate(view.ranges):
-        whole = whole.index_select(dim, torch.tensor([i for start, stop in ranges for i in range(start, stop)], dtype=torch.long))
-    return whole
 
 
 def test_two_workers_run_tiny_llama(root):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
+from tensors import counting, shard_of
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,16 +17,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import distattr
-
-
-def counting(*shape):
-    return torch.arange(float(torch.Size(shape).numel())).view(shape)
-
-
-def shard_of(whole, view):
-    for dim, ranges in enumerate(view.ranges):
-        whole = whole.index_select(dim, torch.tensor([i for start, stop in ranges for i in range(start, stop)], dtype=torch.long))
-    return whole
 
 
 @contextlib.contextmanager
@@ -130,6 +121,60 @@ def publishing(rank, mesh):
     distattr.reshard(square, a, a, square)
 
 
+def sharing(rank, mesh):
+    client = distattr.Client()
+    model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3, bias=False))
+    model[1].weight = model[0].weight
+    fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    tensors = client.rank(distattr.publish("fsdp-tied", {"model": model, "optim": optimizer}), rank).tensors
+    assert tensors["model.0.weight"].aliases == ("model.1.weight",) and "model.1.weight" not in tensors
+    assert tensors["optim.state.0.exp_avg"].ranges == tensors["model.0.weight"].ranges
+
+    # Names that share memory on some ranks only are not one weight.
+    first = torch.ones(2)
+    ref = distattr.publish("half-tied", {"a": first, "b": first if rank else first.clone()})
+    assert list(client.rank(ref, rank).tensors) == ["a", "b"]
+
+
+def float4(rank, mesh):
+    pairs, paired = counting(3, 5).to(torch.uint8), torch.float4_e2m1fn_x2
+    state = {}
+    for name, placements in {"rows": [Shard(0), Replicate()], "columns": [Replicate(), Shard(1)], "twice": [Shard(1), Shard(1)]}.items():
+        local = distribute_tensor(pairs, mesh, placements, src_data_rank=None).to_local().contiguous().view(paired)
+        state[name] = DTensor.from_local(local, mesh, placements, shape=pairs.shape, stride=pairs.stride())
+    source = distattr.publish("float4-cut", state)
+    assert distattr.Client().rank(source, 1).tensors["columns"].ranges == (((0, 3),), ((6, 10),))
+    target = distattr.publish("float4-whole", {name: pairs.clone().view(paired) for name in state})
+    for cap in 1 << 20, 8:
+        result = distattr.reshard(state, source, target, max_scratch=cap)
+        assert all(result[name].dtype == paired and torch.equal(result[name].view(torch.uint8), pairs) for name in state)
+
+
+def reducing(rank, mesh):
+    def partial(op, dtype, value=1):
+        return DTensor.from_local(torch.full((4,), value).to(dtype), mesh, [Partial(op), Partial(op)])
+
+    refused = [
+        ("sum", torch.float8_e4m3fn, "too narrow"),
+        ("max", torch.float8_e5m2, "too narrow"),
+        ("avg", torch.int32, "cannot hold an average"),
+        ("avg", torch.bool, "cannot hold an average"),
+        ("max", torch.complex64, "PyTorch cannot turn a partial max"),
+        ("sum", torch.uint32, "PyTorch cannot turn a partial sum"),
+    ]
+    for op, dtype, message in refused:
+        state, out = {"a": partial("sum", torch.float32), "z": partial(op, dtype)}, {"a": torch.zeros(4), "z": torch.zeros(4).to(dtype)}
+        source, target = distattr.publish("terms", state), distattr.publish("reduced", out)
+        with traffic() as rounds, pytest.raises(distattr.LayoutError, match=f"tensor 'z': .*{message}"):
+            distattr.reshard(state, source, target, out, max_scratch=64)
+        assert not rounds and not out["a"].any()
+    state = {"large": partial("avg", torch.float16, 30000), "count": partial("sum", torch.int32, rank)}
+    gathered("reducible", state, {"large": torch.full((4,), 30000).half(), "count": torch.full((4,), 6).int()})
+
+
 SHARDINGS = {"a": "[dp, tp]", "b": "[dp/tp, _]", "c": "[_, tp*dp]", "d": "[_, tp(unit=2)]", "e": "[_, _]", "flat": "[dp*tp, _]"}
 
 
@@ -150,7 +195,11 @@ def labelling(rank, mesh):
         distattr.apply(module, "labelled", mesh)
     assert all(type(p) is nn.Parameter for p in module.values())
     labelled = nn.ParameterDict({name: module[name] for name in names})
+    del labelled["b"], labelled["e"]
+    labelled.register_buffer("b", whole.clone())
+    labelled.register_buffer("e", whole.clone())
     distattr.apply(labelled, "labelled", mesh)
+    assert torch.equal(labelled.b.full_tensor(), whole) and type(labelled.e) is torch.Tensor
     assert all(torch.equal(p.full_tensor(), whole) for p in labelled.values())
     assert distattr.apply(module, "labelled") == ("labelled", 1)
     assert module["tied"] is module["a"] and all(torch.equal(module[name], weights[name]) for name in SHARDINGS)
@@ -160,6 +209,9 @@ def on_a_mesh(rank):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     labelling(rank, mesh)
     publishing(rank, mesh)
+    sharing(rank, mesh)
+    float4(rank, mesh)
+    reducing(rank, mesh)
 
 
 def test_dtensors(client, start_agent, spawn, tmp_path):
