@@ -5,14 +5,18 @@ PEERS ?= .peers
 PYTHON := $(abspath $(PEERS))/bin/python
 # Tests and benchmarks use the package and the command of this tree.
 PYTHON_ENV := PYTHONPATH="$(CURDIR)/python" DISTATTRD="$(CURDIR)/bin/distattrd"
+# Tests compare results bit for bit with these releases, and some results change between
+# them, such as an FP8 cast past the range. Delete PEERS after changing a version.
+PEER_PACKAGES := python=3.12 pytorch-cpu=2.10.0 numpy=2.5.4 jax=0.10.2 'jaxlib=0.10.2=cpu*' \
+  onnx=1.21.0 onnxscript=0.5.6 transformers=5.17.0 safetensors=0.8.0 \
+  ruff=0.16.9 mypy=1.20.0 pytest=9.1.1 pip=26.2.1 setuptools=84.0.0 wheel=0.48.0
 
 .PHONY: peers test-peers lint-python
 
 peers: $(PYTHON)
 
 $(PYTHON):
-	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.12 pytorch-cpu jax 'jaxlib=*=cpu*' \
-	  onnx onnxscript transformers safetensors ruff mypy pytest pip setuptools wheel
+	micromamba create -y -p $(abspath $(PEERS)) --override-channels -c conda-forge $(PEER_PACKAGES)
 
 test-peers: build $(PYTHON)
 	$(PYTHON_ENV) $(PYTHON) -m pytest -q python/tests
