@@ -79,11 +79,12 @@ func read(file io.ReaderAt, size int64) (*program.Program, error) {
 	budget := min(64<<20+200*size, maxBudget)
 	in := bufio.NewReader(io.NewSectionReader(file, 0, size))
 	var unpacked io.ReadCloser
+	var storage torch.Storage
 	var err error
 	if head, _ := in.Peek(4); bytes.HasPrefix(head, []byte("\x1f\x8b\x08")) {
 		unpacked, err = gzip.NewReader(in)
 	} else if string(head) == "PK\x03\x04" {
-		unpacked, err = torch.OpenArchive(file, size)
+		unpacked, storage, err = torch.OpenArchive(file, size, budget/4)
 	}
 	if err != nil {
 		return nil, err
@@ -92,7 +93,7 @@ func read(file io.ReaderAt, size int64) (*program.Program, error) {
 		defer unpacked.Close()
 		in, size = bufio.NewReader(unpacked), -1
 	}
-	name, p, err := sniff(in, size, budget)
+	name, p, err := sniff(in, size, budget, storage)
 	if err == nil {
 		err = p.Verify()
 	}
@@ -103,7 +104,7 @@ func read(file io.ReaderAt, size int64) (*program.Program, error) {
 }
 
 // sniff reads a program, and returns what it took the format for, as the start of a message.
-func sniff(in *bufio.Reader, size, budget int64) (name string, p *program.Program, err error) {
+func sniff(in *bufio.Reader, size, budget int64, storage torch.Storage) (name string, p *program.Program, err error) {
 	head, _ := in.Peek(4096)
 	// A ProgramDesc and a Program both start with a message in field 1: a block,
 	// whose first field is a number, or a mesh, whose first field is text.
@@ -128,7 +129,7 @@ func sniff(in *bufio.Reader, size, budget int64) (name string, p *program.Progra
 		if err != nil {
 			return "", nil, err
 		}
-		return readJSON(bytes.TrimPrefix(data, []byte("\ufeff")))
+		return readJSON(bytes.TrimPrefix(data, []byte("\ufeff")), storage)
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
 		data, err := readAll(in, budget)
 		if err == nil {
@@ -162,13 +163,13 @@ func readAll(in io.Reader, budget int64) ([]byte, error) {
 }
 
 // readJSON goes by the first key that belongs to just one format.
-func readJSON(data []byte) (name string, p *program.Program, err error) {
+func readJSON(data []byte, storage torch.Storage) (name string, p *program.Program, err error) {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	for _, err = dec.Token(); err == nil && dec.More(); {
 		var key json.Token
 		switch key, err = dec.Token(); key {
 		case "graph_module", "schema_version":
-			p, err = torch.Read(data)
+			p, err = torch.Read(data, storage)
 			return "torch.export: ", p, err
 		case "base_code", "program":
 			p, err = paddle.ReadPIR(data)

@@ -253,3 +253,14 @@ func TestOptimizerStateFollowsItsWeight(t *testing.T) {
 	halfTheState := statedPlan(t, nil, `{mesh: x=1, tensors: {gate: "bf16[1]", up: "bf16[1]", up.master: "f32[1]", up.exp_avg: "f32[1]"}}`)
 	expectCarried(t, carried(t, halfTheState, to), wants{"l.w.master": "up.master0 gate0", "l.w.exp_avg": `refused: no exp_avg for "gate"`})
 }
+
+func TestTwoTensorsAreNotCarriedIntoATiedOne(t *testing.T) {
+	prog := &program.Program{}
+	prog.AddVar("embed", program.Parameter, program.Float32, 1).Aliases = []string{"head"}
+	tied := statedPlan(t, must(plan.Prepare(prog)), "mesh: x=1")
+	chosen := statedPlan(t, tied.Graph(), "{mesh: x=1, sources: {embed: head}}")
+	apart := statedPlan(t, nil, `{mesh: x=1, tensors: {embed: "f32[1]", head: "f32[1]"}}`)
+	expectCarried(t, carried(t, apart, tied), wants{"embed": `refused: both "embed" and "head"`})
+	expectCarried(t, carried(t, apart, chosen), wants{"embed": "head0"})
+	expectCarried(t, carried(t, tied, apart), wants{"embed": "embed0", "head": "embed0"})
+}

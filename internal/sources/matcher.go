@@ -102,6 +102,10 @@ func (m *Matcher) matchWeights(ctx context.Context) error {
 			m.results[i] = m.matchUnloaded(i)
 			continue
 		}
+		if err := m.checkTied(i); err != nil {
+			m.results[i].err = err
+			continue
+		}
 		if same, ok := m.madeAlike(i); ok {
 			m.results[i] = same
 			if root := m.to.recipes[i]; root.rule.names != nil || transposes(root.rule) {
@@ -138,6 +142,22 @@ func (m *Matcher) matchWeights(ctx context.Context) error {
 	}
 	for i := range m.results {
 		m.results[i] = m.checked(i, m.results[i])
+	}
+	return nil
+}
+
+// checkTied refuses to carry a tensor with two names from a version in which they are two tensors.
+func (m *Matcher) checkTied(i int) error {
+	names := m.to.Tensors[i].Names
+	first, ok := m.from.Find(names...)
+	if !ok || !m.Carry || m.to.recipes[i].rule.names != nil {
+		return nil
+	}
+	for _, name := range names {
+		if other, ok := m.from.Find(name); ok && other != first {
+			return unsafef("it is both %q and %q of the source, which may differ; name one of them under sources",
+				m.from.Tensors[first].Name(), m.from.Tensors[other].Name())
+		}
 	}
 	return nil
 }

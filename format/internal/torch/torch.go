@@ -3,13 +3,10 @@
 package torch
 
 import (
-	"archive/zip"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -87,22 +84,8 @@ func (s size) expression() string {
 	return sympyInteger.ReplaceAllString(sympySymbol.ReplaceAllString(s.Expr.Text, "$1"), "$1")
 }
 
-// OpenArchive returns the graph's JSON in a .pt2 archive.
-func OpenArchive(file io.ReaderAt, size int64) (io.ReadCloser, error) {
-	archive, err := zip.NewReader(file, size)
-	if err != nil {
-		return nil, fmt.Errorf("the archive is truncated or damaged: %w", err)
-	}
-	for _, f := range archive.File {
-		if ok, _ := path.Match("*/models/model.json", f.Name); ok || path.Base(f.Name) == "serialized_exported_program.json" {
-			return f.Open()
-		}
-	}
-	return nil, errors.New("the archive has no models/model.json; torch.save and TorchScript write pickles, which are not read: use torch.export.save")
-}
-
-// Read reads an archive's models/model.json.
-func Read(data []byte) (*program.Program, error) {
+// Read reads an archive's models/model.json. storage is nil if that came without its archive.
+func Read(data []byte, storage Storage) (*program.Program, error) {
 	var e exported
 	err := json.Unmarshal(data, &e)
 	switch {
@@ -137,6 +120,7 @@ func Read(data []byte) (*program.Program, error) {
 		return nil, top.err
 	}
 	markTraining(top, e.Module.Signature.Outputs)
+	tie(top.Block, storage)
 	return &program.Program{Block: *top.Block}, nil
 }
 
