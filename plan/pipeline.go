@@ -86,17 +86,14 @@ func (d *draft) assignStages() error {
 	g := d.graph.flat
 	s := &staging{draft: d, ops: make([]stageSet, len(g.Ops)), vars: make([]stageSet, len(d.kinds)), unions: map[string]int32{}}
 	d.stages = s
+	if len(g.Ops) == 0 {
+		return s.placeLayers()
+	}
 	s.findFloating()
 	anchors := s.anchors()
-	if len(anchors) < d.cfg.stages() {
-		return fmt.Errorf("%d stages need as many uses of parameters, but there are %d", d.cfg.stages(), len(anchors))
-	}
-	firsts, err := s.named(anchors)
+	firsts, err := s.firsts(anchors)
 	if err != nil {
 		return err
-	}
-	if firsts == nil {
-		firsts = balance(anchors, d.cfg.stages())
 	}
 	singles := make([]stageSet, d.cfg.stages())
 	for stage := range singles {
@@ -104,12 +101,6 @@ func (d *draft) assignStages() error {
 	}
 	stageAt := func(index int32) stageSet {
 		return singles[sort.Search(len(firsts), func(k int) bool { return anchors[firsts[k]].cut > index })]
-	}
-	if len(g.Ops) == 0 {
-		for _, a := range anchors {
-			s.vars[a.weights[0]] = stageAt(a.index)
-		}
-		return nil
 	}
 	s.placeOps(stageAt)
 	return cmp.Or(s.checkMutations(), s.checkReturns())

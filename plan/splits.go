@@ -9,7 +9,7 @@ import (
 	"github.com/distattr/distattrd/internal/suggest"
 )
 
-// An anchor is a forward op that uses parameters, or with no ops, a tensor.
+// An anchor is a forward op that uses parameters, or with no ops, some tensors.
 type anchor struct {
 	index   int32
 	weights []int32
@@ -22,12 +22,6 @@ type anchor struct {
 func (s *staging) anchors() []anchor {
 	g := s.graph.flat
 	var anchors []anchor
-	if len(g.Ops) == 0 {
-		for i, v := range s.persistent() {
-			anchors = append(anchors, anchor{index: int32(i), cut: int32(i), weights: []int32{v}, bytes: s.placeOf(v).bytes})
-		}
-		return anchors
-	}
 	// change holds how the bytes that cross change at each op.
 	change, made, last := make([]int64, len(g.Ops)+1), slices.Repeat([]int32{-1}, len(g.Vars)), make([]int32, len(g.Vars))
 	for i := int32(0); int(i) < len(g.Ops); i = g.Ops[i].End {
@@ -67,7 +61,18 @@ func (s *staging) anchors() []anchor {
 	return anchors
 }
 
-// named returns the first anchor of each stage after the first, as split_before says, or nil.
+// firsts returns the first anchor of each stage after the first.
+func (s *staging) firsts(anchors []anchor) ([]int, error) {
+	if len(anchors) < s.cfg.stages() {
+		return nil, fmt.Errorf("%d stages need as many uses of parameters, but there are %d", s.cfg.stages(), len(anchors))
+	}
+	if len(s.cfg.Pipeline.SplitBefore) == 0 {
+		return balance(anchors, s.cfg.stages()), nil
+	}
+	return s.named(anchors)
+}
+
+// named returns the first anchor of each stage after the first, as split_before says.
 func (s *staging) named(anchors []anchor) (firsts []int, err error) {
 	next := 1
 	for _, text := range s.cfg.Pipeline.SplitBefore {
