@@ -1,25 +1,29 @@
-# These targets need an NVIDIA GPU and fail without one. The bin/gpu-*.test files
-# need only the driver and a C library, so they can be copied to a machine with
-# no Go and run there with the same arguments. GPU_PYTHON must have pytest,
-# safetensors and a PyTorch built for CUDA.
+# test-gpu and bench-gpu need an NVIDIA GPU and fail without one. For a machine with
+# no Go, gpu-kit packs the same tests into one archive. GPU_PYTHON should have a
+# PyTorch built for CUDA; the checks that need it are skipped by name otherwise.
 
 GPU_PYTHON ?= python3
 
-.PHONY: gpu-tests test-gpu bench-gpu bench-memory
+.PHONY: gpu-tests test-gpu bench-gpu gpu-kit test-gpu-kit bench-memory
 
 gpu-tests:
-	CGO_ENABLED=1 go test -c -o bin/gpu-cuda.test ./gpu/cuda
-	CGO_ENABLED=1 go test -c -o bin/gpu-weights.test ./internal/weights
+	tools/gpu-kit/test-binaries.sh bin
 
 test-gpu: gpu-tests build
-	bin/gpu-cuda.test -gpu -test.v -test.run '^TestGPU'
-	bin/gpu-weights.test -gpu -test.v -test.run '^TestGPU'
-	$(PYTHON_ENV) $(GPU_PYTHON) -m pytest -q python/tests/test_cuda.py --gpu
+	for tests in bin/gpu-*.test; do $$tests -gpu -test.v -test.run '^TestGPU' || exit 1; done
+	$(PYTHON_ENV) $(GPU_PYTHON) python/tests/gpu_checks.py
 
 bench-gpu: gpu-tests
-	bin/gpu-cuda.test -gpu -test.v -test.run '^$$' -test.bench .
-	bin/gpu-weights.test -gpu -test.v -test.run '^$$' -test.bench GPU
+	for tests in bin/gpu-*.test; do $$tests -gpu -test.v -test.run '^$$' -test.bench '^BenchmarkGPU' || exit 1; done
 
-# This one needs no GPU. The packer's traces need DISTATTR_CORPUS.
+gpu-kit:
+	VERSION='$(VERSION)' LDFLAGS='$(LDFLAGS)' tools/gpu-kit/build.sh dist/gpu-kit.tar.gz
+
+# The targets below need no GPU.
+
+test-gpu-kit: gpu-kit peers
+	PYTHON="$(PYTHON)" tools/gpu-kit/test.sh dist/gpu-kit.tar.gz
+
+# The packer's traces need DISTATTR_CORPUS.
 bench-memory:
 	go test -run '^$$' -bench . ./gpu ./internal/pack

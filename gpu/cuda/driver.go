@@ -28,7 +28,7 @@ var symbols = []string{
 	"cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2", "cuMemcpy2DAsync_v2", "cuMemsetD8Async",
 	"cuStreamCreate", "cuStreamWaitEvent", "cuStreamSynchronize", "cuStreamDestroy_v2",
 	"cuEventCreate", "cuEventRecord", "cuEventQuery", "cuEventSynchronize", "cuEventDestroy_v2",
-	// The baseline that BenchmarkPlaceRank compares with.
+	// The baseline that BenchmarkGPUPlaceRank compares with.
 	"cuMemAlloc_v2", "cuMemFree_v2",
 }
 

@@ -87,9 +87,9 @@ func llamaRank() (sizes []int64, total int64) {
 	return sizes, total
 }
 
-// BenchmarkPlaceRank allocates and frees one rank. The region is also zeroed and
+// BenchmarkGPUPlaceRank allocates and frees one rank. The region is also zeroed and
 // can be exported; the baseline is neither.
-func BenchmarkPlaceRank(b *testing.B) {
+func BenchmarkGPUPlaceRank(b *testing.B) {
 	driver := realDriver(b)
 	m := must(gpu.NewManager(open(b, driver, 0), nil))
 	sizes, total := llamaRank()
@@ -120,10 +120,14 @@ func BenchmarkPlaceRank(b *testing.B) {
 	})
 }
 
-// BenchmarkCompact moves 1 GiB: as 32 blocks that alternate with free ones of a
+// BenchmarkGPUCompact moves 1 GiB: as 32 blocks that alternate with free ones of a
 // quarter their size, and as one plain copy.
-func BenchmarkCompact(b *testing.B) {
-	const blocks, size = 32, 32 << 20
+func BenchmarkGPUCompact(b *testing.B) {
+	const size = 32 << 20
+	blocks := int64(32)
+	if testing.Short() {
+		blocks = 2
+	}
 	dev := open(b, realDriver(b), 0)
 	m := must(gpu.NewManager(dev, nil))
 	b.Run("pool", func(b *testing.B) {
@@ -152,15 +156,15 @@ func BenchmarkCompact(b *testing.B) {
 		r, stream := must(m.NewRegion(2*blocks*size)), must(dev.NewStream())
 		b.SetBytes(blocks * size)
 		for b.Loop() {
-			ok(b, stream.Copy(r.Addr(), r.Addr()+blocks*size, blocks*size), stream.Synchronize())
+			ok(b, stream.Copy(r.Addr(), r.Addr().Add(blocks*size), blocks*size), stream.Synchronize())
 		}
 		ok(b, r.Close())
 	})
 }
 
-// BenchmarkRows gathers 8,192 rows of 282 bytes on a device: as one strided
+// BenchmarkGPURows gathers 8,192 rows of 282 bytes on a device: as one strided
 // copy, and as one copy for each row.
-func BenchmarkRows(b *testing.B) {
+func BenchmarkGPURows(b *testing.B) {
 	rows := gpu.Rows{Width: 282, Height: 8192, DstPitch: 282, SrcPitch: 2256}
 	dev := open(b, realDriver(b), 0)
 	m := must(gpu.NewManager(dev, nil))

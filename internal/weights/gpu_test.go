@@ -52,7 +52,11 @@ func TestGPULoad(t *testing.T) {
 // BenchmarkGPULoad brings 2 GiB to one GPU: from a checkpoint in the page cache
 // as eight ranks, a third of it cut by columns; and from one pinned buffer.
 func BenchmarkGPULoad(b *testing.B) {
-	const count, size = 64, 32 << 20
+	const size = 32 << 20
+	count := int64(64)
+	if testing.Short() {
+		count = 3
+	}
 	m, data := gpuManager(b), bytes.Repeat([]byte{1, 2}, size/2)
 	var tensors []weightstest.Tensor
 	var declared []string

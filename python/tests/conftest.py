@@ -14,10 +14,6 @@ DISTATTRD = os.environ.get("DISTATTRD", str(ROOT / "bin" / "distattrd"))
 sys.path.insert(0, str(ROOT / "python"))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the tests that need a real GPU, and fail without one")
-
-
 @pytest.fixture(scope="session")
 def root():
     return ROOT

@@ -1,72 +1,78 @@
-"""Attaching to GPU memory: over the stand-in driver, and with --gpu from PyTorch on a real one."""
+"""GPU memory with no GPU: the stand-in driver, and the checks of gpu_checks.py on host memory."""
 
+import contextlib
 import os
 import struct
 import subprocess
 import sys
 
+import gpu_checks
 import pytest
-import torch
-from safetensors.torch import save_file
 
-import distattr
+# Byte offsets in the stand-in's control file, which standin.h describes.
+TAKEN, EXCLUSIVE, VIOLATIONS, VIOLATION = 32, 48, 88, 112
 
-PLAN = {"mesh": "tp=2", "tensors": {"a": "bfloat16[301,64]", "b": "float8_e4m3fn[64,30]"}, "shard": {"a": "[tp, _]", "b": "[_, tp]"}}
-
-# The stand-in has no kernels, so this reads through the driver what PyTorch would be given.
-READ = """
-import ctypes, sys, distattr
-weights = distattr.attach("standin", 1, timeout=30)
-gpu, view, data, stream = weights._hold.gpu, weights.view.tensors["a"], ctypes.c_void_p(), ctypes.c_void_p()
-with gpu.current():
-    gpu.call("cuStreamCreate", ctypes.byref(stream), 1)
-    gpu.call("cuMemHostAlloc", ctypes.byref(data), ctypes.c_size_t(view.nbytes), 1)
-    gpu.call("cuMemcpyDtoHAsync_v2", data, ctypes.c_uint64(weights.addresses[view.offset]), ctypes.c_size_t(view.nbytes), stream)
-    gpu.call("cuCtxSynchronize")
-    print(weights.device, ctypes.string_at(data, view.nbytes).hex())
-    gpu.call("cuMemFreeHost", data)
-    gpu.call("cuStreamDestroy_v2", stream)
-weights.close()
+ATTACH = "import distattr; weights = distattr.attach('standin', 1, timeout=30); print(weights.device); "
+FORK = """
+import os
+if os.fork() == 0:
+    weights.close()
+    os._exit(0)
+os.wait()
+os._exit(0)
 """
 
 
 @pytest.fixture
-def whole(tmp_path):
-    tensors = {"a": torch.randn(301, 64).bfloat16(), "b": torch.randn(64, 30).to(torch.float8_e4m3fn)}
-    save_file(tensors, tmp_path / "w.safetensors")
-    return tensors
-
-
-def test_stand_in(request, root, client, start_agent, whole, tmp_path, monkeypatch):
-    if request.config.getoption("--gpu"):
-        pytest.skip("a real GPU is being tested")
+def control(root, tmp_path, monkeypatch):
+    """Gives child processes a stand-in driver with two devices of 1 GiB, and yields its control file."""
     library, control = tmp_path / "libcuda.so.1", tmp_path / "libcuda.so.1.control"
     source = root / "gpu/gputest/testdata/standin.c"
     subprocess.run([os.environ.get("CC", "cc"), "-std=gnu11", "-shared", "-fPIC", "-pthread", "-o", library, source, "-ldl"], check=True)
-    # standin.h describes the file: two devices of 1 GiB, and in word 11 the rules broken.
     control.write_bytes(struct.pack("qq", 2, 1 << 30).ljust(8192, b"\0"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    client.push("standin", plan=PLAN)
-    start_agent("standin", "0-1", "--weights", tmp_path / "w.safetensors", "--cuda-driver", library, device="cuda").until(1, "ready")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    yield control
+    assert word(control, VIOLATIONS) == 0, control.read_bytes()[VIOLATION : VIOLATION + 256]
 
-    def worker(visible):
-        env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": visible}
-        return subprocess.run([sys.executable, "-c", READ], env=env, capture_output=True, text=True)
 
-    run = worker("1")
-    assert (run.stderr, run.stdout.split()) == ("", ["cuda:0", whole["a"][151:].view(torch.uint8).numpy().tobytes().hex()])
+def word(control, offset):
+    return struct.unpack_from("q", control.read_bytes(), offset)[0]
+
+
+def test_checks_over_the_stand_in(control):
+    run = subprocess.run([sys.executable, "-S", gpu_checks.__file__], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "PASS check_mapping\n" in run.stdout and "SKIP check_nccl_with_one_rank: PyTorch is missing\n" in run.stdout
+
+
+def test_workers_over_the_stand_in(control, client, start_agent):
+    client.push("standin", plan={"mesh": "tp=2", "tensors": {"a": "bfloat16[301,64]"}, "shard": {"a": "[tp, _]"}})
+    start_agent("standin", "0-1", device="cuda").until(1, "ready")
+
+    def worker(visible, code=""):
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": visible}
+        return subprocess.run([sys.executable, "-c", ATTACH + code], env=env, capture_output=True, text=True)
+
+    run = worker("1", "weights.close()")
+    assert (run.stderr, run.stdout) == ("", "cuda:0\n")
     assert "CUDA_VISIBLE_DEVICES hides" in worker("0").stderr
-    assert struct.unpack_from("q", control.read_bytes(), 88) == (0,), control.read_bytes()[112:368]
+
+    # Neither process calls the driver to unmap: the parent leaves that to its exit, and the child may not.
+    unmaps = control.read_bytes().partition(b"cuMemUnmap")[2][:54]
+    assert worker("1", FORK).stderr == ""
+    assert unmaps and control.read_bytes().partition(b"cuMemUnmap")[2][:54] == unmaps
+
+    with control.open("r+b") as file:
+        for offset in TAKEN, EXCLUSIVE:
+            os.pwrite(file.fileno(), struct.pack("q", 1), offset)
+    assert "is in exclusive-process compute mode" in worker("1").stderr
 
 
-def test_real_gpu(request, client, start_agent, whole, tmp_path):
-    if not request.config.getoption("--gpu"):
-        pytest.skip("needs a GPU: run make test-gpu")
-    client.push("gpu", plan=PLAN)
-    start_agent("gpu", "1", "--weights", tmp_path / "w.safetensors", device="cuda").until(1, "ready")
-    with distattr.attach("gpu", 1) as weights:
-        for name, want in ("a", whole["a"][151:]), ("b", whole["b"][:, 15:]):
-            assert weights[name].is_cuda and weights[name].dtype == want.dtype and weights[name].data_ptr() in weights.addresses
-            assert torch.equal(weights[name].float().cpu(), want.float())
-        weights["a"].mul_(2)
-    assert torch.equal(distattr.attach("gpu", 1)["a"].cpu(), whole["a"][151:] * 2)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
+def test_checks_on_host_memory(tmp_path):
+    with contextlib.ExitStack() as stack:
+        node = gpu_checks.Node("host", tmp_path, stack)
+        gpu_checks.check_tensors(node)
+        gpu_checks.check_distributed_checkpoint(node)
+        gpu_checks.check_nccl_with_one_rank(node)
