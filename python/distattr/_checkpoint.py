@@ -67,10 +67,10 @@ class Load:
         self._zeroed: list[torch.Tensor] = []
         #: The tensors that the checkpoint does not fill.
         self.missing: list[str] = []
-        for view in weights.view.tensors.values():
-            if view.role not in ("constant", "gradient"):
-                self._plan(view)
-        if not self._items and self.missing:
+        wanted = [view for view in weights.view.tensors.values() if view.role not in ("constant", "gradient")]
+        for view in wanted:
+            self._plan(view)
+        if len(self.missing) == len(wanted) and any(map(self._candidates, wanted)):
             raise LayoutError(f"the checkpoint fills no tensor of this rank; its keys are such as {self._some_keys()}")
 
     def _stamps(self) -> set[tuple[str, int, int, int]]:
@@ -84,7 +84,12 @@ class Load:
         return list(itertools.islice(self._metadata.state_dict_metadata, 3))
 
     def _renamed(self, view: TensorView) -> list[str | None]:
-        return [self._keys.rename[name] for name in (view.name, *view.aliases) if name in self._keys.rename]
+        """Returns the keys that the caller gave a tensor. A weight's None also holds for its optimiser state."""
+        keys = [self._keys.rename[name] for name in (view.name, *view.aliases) if name in self._keys.rename]
+        owner = self._owner(view)
+        if not keys and owner and None in self._renamed(owner):
+            return [None]
+        return keys
 
     def _owner(self, view: TensorView) -> TensorView | None:
         """Returns the weight to which an optimiser's tensor belongs."""
@@ -109,7 +114,7 @@ class Load:
         owner_key = self._key(owner) if owner else None
         if key is not None:
             self._add(view, key, self._cast)
-        elif None in self._renamed(view) or (owner and None in self._renamed(owner)):
+        elif None in self._renamed(view):
             self.missing.append(view.name)
         elif self._renamed(view) or view.role == "parameter":
             raise self._lacks(view)

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import distattr
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
 
 SHARDINGS = {
     "rows": "[tp, _]",
@@ -108,7 +108,7 @@ def test_loads_what_four_ranks_saved_into_another_layout(client, start_agent, at
 def test_optimiser_state_follows_its_weight(attach, save):
     plan = {"tensors": {"w": "bfloat16[6,4]", "kept": "bfloat16[2]"}, "optimizer": {"kind": "adam", "shard": "tp"}}
     whole = counting(6, 4) + 1 / 3
-    folder = save({"w": whole})
+    folder = save({"w": whole, "kept.master": torch.ones(2)})
     for weights in attach(plan):
         for tensor in weights.values():
             tensor.fill_(9)
@@ -142,6 +142,11 @@ def test_a_tied_weight_loads_under_any_name_and_a_missing_buffer_is_named(start_
     weights = distattr.attach("tied-load", 0, timeout=30)
     assert weights.load(save({"head": counting(3, 2)})) == ["inv_freq"]
     assert_holds(weights, "embed", counting(3, 2))
+
+
+def test_a_rank_may_hold_nothing_of_the_checkpoint(attach, save):
+    _, weights = attach({"tensors": {"w": "float32[1]"}, "shard": {"w": "[tp]"}, "optimizer": {"kind": "sgd"}})
+    assert weights.load(save({"w": torch.ones(1)})) == ["w.momentum"]
 
 
 def test_float4(attach, save):
