@@ -24,6 +24,7 @@ import (
 	"github.com/distattr/distattrd/format/internal/onnx"
 	"github.com/distattr/distattrd/format/internal/paddle"
 	"github.com/distattr/distattrd/format/internal/torch"
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -42,23 +43,50 @@ func ReadFile(path string) (*program.Program, error) {
 	}
 	var p *program.Program
 	switch {
+	case info.IsDir() || info.Mode().IsRegular() && isSafetensors(f):
+		return readCheckpoint(path)
 	case info.Mode().IsRegular():
 		p, err = read(f, info.Size())
-	case !info.IsDir():
+	default:
 		var data []byte
 		if data, err = readAll(f, maxBudget); err == nil {
 			p, err = Read(data)
 		}
 	}
-	if info.IsDir() || errors.Is(err, errIndex) {
-		tensors, err := safetensors.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		p = safetensors.Program(tensors)
-		return p, p.Verify()
+	if errors.Is(err, errIndex) {
+		return readCheckpoint(path)
 	}
 	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return p, nil
+}
+
+func isSafetensors(file io.ReaderAt) bool {
+	head := make([]byte, 16)
+	n, _ := file.ReadAt(head, 0) // A failure shows again when the file is read.
+	return safetensors.Is(head[:n])
+}
+
+// readCheckpoint lists safetensors, with what the files beside them say of their quantisation.
+func readCheckpoint(path string) (*program.Program, error) {
+	tensors, err := safetensors.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	checkpoint, err := quant.Open(tensors, func(t safetensors.Tensor, data []byte, offset int64) error {
+		f, err := os.Open(t.File)
+		if err != nil {
+			return err
+		}
+		defer f.Close()
+		return t.Read(f, data, offset)
+	})
+	if err != nil {
+		return nil, err
+	}
+	p := checkpoint.Program()
+	if err := p.Verify(); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return p, nil

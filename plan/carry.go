@@ -56,7 +56,7 @@ func (p *Plan) CarryFrom(ctx context.Context, running *Plan, rank int) (lists []
 
 // carried returns the parts of the target's tensor i, or why it has none, or neither if it may go without.
 func (l *lister) carried(i int) (*sources.Assembly, error) {
-	a, err := l.matcher.Find(i)
+	a, err := l.find(i)
 	if err == nil && a != nil {
 		if err := l.checkPartial(i, a); err != nil {
 			return nil, err
@@ -66,7 +66,7 @@ func (l *lister) carried(i int) (*sources.Assembly, error) {
 	if err == nil {
 		return a, nil
 	}
-	if l.matcher.Required(i) || sources.IsUnsafe(err) {
+	if l.matcher.Required(i) || sources.IsUnsafe(err) || l.parted[i] != nil {
 		return nil, err
 	}
 	return nil, nil

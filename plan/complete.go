@@ -329,7 +329,7 @@ func (d *draft) checkAsStated() error {
 
 // report turns the strict check's findings into warnings, or under strict, an error.
 func (d *draft) report(findings []spmd.Finding) error {
-	texts := d.cutUnits()
+	texts := append(d.cutUnits(), d.loadingFindings()...)
 	for _, f := range findings {
 		text := d.graph.flat.Label(f.Op) + ": " + f.Text
 		if f.Count > 1 {

@@ -94,6 +94,7 @@ func (p *Plan) newModel() (*model, error) {
 func (p *Plan) sourcesTensor(v int32) sources.Tensor {
 	pl, order := p.placeOf(v), p.originalDims(v)
 	t := sources.Tensor{Names: p.sourceNames(v), Kind: sources.Buffer, DType: pl.dtype, Shape: toOriginal(pl.shape, order)}
+	t.ScaleBlock, t.ActOrder = p.variable(v).ScaleBlock, p.variable(v).ActOrder
 	if stored := p.variable(v).Name; stored != t.Name() {
 		t.StoredName = stored
 	}

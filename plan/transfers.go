@@ -70,7 +70,7 @@ func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) ([]*Te
 	}
 	var all []*TensorTransfers
 	for i, t := range l.to.Tensors {
-		a, err := l.matcher.Find(i)
+		a, err := l.find(i)
 		if err == nil && a != nil {
 			all, err = l.appendLists(all, i, a)
 		}
@@ -89,7 +89,9 @@ type lister struct {
 	*movers
 	ctx     context.Context
 	matcher *sources.Matcher
-	rank    int
+	// parted holds why some tensors of the target must not be filled as they lie.
+	parted map[int]error
+	rank   int
 	// carry leaves out sends, and takes the terms of a partial tensor as they lie.
 	carry  bool
 	lists  map[string][]*Transfer
@@ -106,7 +108,17 @@ func newLister(ctx context.Context, from, to *Plan, rank int, o sources.Options)
 	if err != nil {
 		return nil, err
 	}
-	return &lister{m, ctx, matcher, rank, o.Carry, map[string][]*Transfer{}, maxRanges}, nil
+	return &lister{movers: m, ctx: ctx, matcher: matcher, parted: partedWeights(m.to, matcher), rank: rank,
+		carry: o.Carry, lists: map[string][]*Transfer{}, budget: maxRanges}, nil
+}
+
+// find is the matcher's, but refuses a quantised weight that the target parts from its scales.
+func (l *lister) find(i int) (*sources.Assembly, error) {
+	a, err := l.matcher.Find(i)
+	if a != nil && l.parted[i] != nil {
+		return nil, l.parted[i]
+	}
+	return a, err
 }
 
 // appendLists appends an entry for each part of the target's tensor i.

@@ -17,7 +17,8 @@ import (
 // then its items:
 //
 //	block  name, vars, ops, inputs, outputs
-//	var    name, dtype, role, flags, shape, and if flagRare: dim names, aliases,
+//	var    name, dtype, role, flags, shape, if flagScaleBlock that block,
+//	       and if flagRare: dim names, aliases,
 //	       original name, original dims, value, gradient of, attribute
 //	op     name, type, scope, phase, input slots, output slots,
 //	       attributes (name, index of the value), blocks, attribute
@@ -30,6 +31,8 @@ const (
 	flagUnranked = 1 << iota
 	flagOpaque
 	flagRare
+	flagScaleBlock
+	flagActOrder
 	knownFlags = 1<<iota - 1
 )
 
@@ -94,11 +97,20 @@ func (w *packer) variable(v *Var) {
 	if len(v.DimNames)+len(v.Aliases)+len(v.OriginalName)+len(v.OriginalDims)+len(v.Value)+len(v.GradientOf) > 0 || v.DistAttr != nil {
 		flags |= flagRare
 	}
+	if len(v.ScaleBlock) > 0 {
+		flags |= flagScaleBlock
+	}
+	if v.ActOrder {
+		flags |= flagActOrder
+	}
 	w.text(v.Name)
 	w.text(string(v.DType))
 	w.text(string(v.Role))
 	w.word(flags)
 	pack(w, v.Shape, w.word)
+	if flags&flagScaleBlock != 0 {
+		pack(w, v.ScaleBlock, w.word)
+	}
 	if flags&flagRare == 0 {
 		return
 	}
@@ -264,6 +276,10 @@ func (r *unpacker) variable() *Var {
 		r.check(errors.New("it was written by a newer release"))
 	}
 	v.Unranked, v.Opaque, v.Shape = flags&flagUnranked != 0, flags&flagOpaque != 0, unpack(r, r.word)
+	v.ActOrder = flags&flagActOrder != 0
+	if flags&flagScaleBlock != 0 {
+		v.ScaleBlock = unpack(r, r.word)
+	}
 	if flags&flagRare == 0 {
 		return v
 	}

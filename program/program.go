@@ -86,6 +86,12 @@ type Var struct {
 	// GradientOf names the parameter whose finished gradient this is, or is "".
 	GradientOf string
 	DistAttr   *distattr.TensorAttr
+	// ScaleBlock is empty, or the rows and columns of a quantised weight that
+	// share a scale, as its checkpoint states them.
+	ScaleBlock []int64
+	// ActOrder says that a quantised weight's inputs are not in the order of
+	// their groups, as with GPTQ's desc_act.
+	ActOrder bool
 }
 
 // A Phase is the part of a training step that an op belongs to.

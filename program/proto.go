@@ -45,6 +45,7 @@ func (v *Var) Proto(meshes *distattr.Meshes) *distattrv1.Var {
 		Opaque: v.Opaque, Aliases: v.Aliases, OriginalName: v.OriginalName,
 		OriginalDims: convert(v.OriginalDims, func(d int) int32 { return int32(d) }),
 		Value:        v.Value, GradientOf: v.GradientOf, DistAttr: v.DistAttr.Proto(meshes),
+		ScaleBlock: v.ScaleBlock, ActOrder: v.ActOrder,
 	}
 	if v.Unranked != untyped(msg) {
 		msg.Unranked = new(v.Unranked)
@@ -195,7 +196,7 @@ func VarFromProto(msg *distattrv1.Var, meshes distattr.Meshes) (*Var, error) {
 		Name: msg.Name, Shape: msg.Shape, DimNames: msg.DimNames, Unranked: untyped(msg), Role: Role(msg.Role),
 		Opaque: msg.Opaque, Aliases: msg.Aliases, OriginalName: msg.OriginalName,
 		OriginalDims: convert(msg.OriginalDims, func(d int32) int { return int(d) }),
-		Value:        msg.Value, GradientOf: msg.GradientOf,
+		Value:        msg.Value, GradientOf: msg.GradientOf, ScaleBlock: msg.ScaleBlock, ActOrder: msg.ActOrder,
 	}
 	if msg.Unranked != nil {
 		v.Unranked = *msg.Unranked

@@ -137,6 +137,9 @@ func (v *Var) verify(s *scope) error {
 			return fmt.Errorf("original dims %v are no order of its %d dims", v.OriginalDims, len(v.Shape))
 		}
 	}
+	if len(v.ScaleBlock) > 0 && (len(v.ScaleBlock) != 2 || slices.Min(v.ScaleBlock) < 1) {
+		return fmt.Errorf("its scale block %v is not a positive number of rows and of columns", v.ScaleBlock)
+	}
 	if v.GradientOf != "" {
 		if err := s.require("its parameter", []string{v.GradientOf}); err != nil {
 			return err

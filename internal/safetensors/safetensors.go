@@ -31,6 +31,21 @@ type Tensor struct {
 	Offset, Size int64
 }
 
+// Read fills data from an offset of the tensor. file is its File, open.
+func (t Tensor) Read(file io.ReaderAt, data []byte, offset int64) error {
+	if offset < 0 || offset+int64(len(data)) > t.Size {
+		return fmt.Errorf("internal error: a read lies outside tensor %q", t.Name)
+	}
+	_, err := file.ReadAt(data, t.Offset+offset)
+	if errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s was cut short while tensor %q was being read", t.File, t.Name)
+	}
+	if err != nil {
+		return fmt.Errorf("tensor %q: %w", t.Name, err)
+	}
+	return nil
+}
+
 // Is reports whether a file that starts with head looks like safetensors.
 func Is(head []byte) bool {
 	return len(head) > 8 && head[8] == '{' && binary.LittleEndian.Uint64(head) < 1<<40

@@ -18,6 +18,12 @@ func (e missingError) Error() string {
 	for i, t := range e.from.Tensors {
 		names[i] = t.Name()
 	}
+	for _, w := range e.from.Weights {
+		if w.Name == e.name {
+			return fmt.Sprintf("the source has no tensor %q, only its quantised codes %q; loading from a checkpoint scales those, given cast: true",
+				e.name, names[w.Codes()])
+		}
+	}
 	return fmt.Sprintf("the source has no tensor %q%s", e.name, suggest.Hint(e.name, names))
 }
 

@@ -42,6 +42,7 @@ func NewMatcher(ctx context.Context, from, to *Model, o Options) (*Matcher, erro
 	if err := m.matchWeights(ctx); err != nil {
 		return nil, err
 	}
+	m.matchQuantised()
 	for i, t := range to.Tensors {
 		if err := ctx.Err(); err != nil {
 			return nil, err

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/program"
 )
@@ -43,6 +44,9 @@ type Tensor struct {
 	Shape      []int64
 	// Segments is nil, or holds for each dim the sizes of the stretches that its sharding cuts one by one.
 	Segments [][]int64
+	// ScaleBlock and ActOrder are as in program.Var.
+	ScaleBlock []int64
+	ActOrder   bool
 	// Weight and Suffix are set for optimiser state and gradients: the name of
 	// their weight, and what they are to it, as in "exp_avg" or "grad".
 	Weight, Suffix string
@@ -59,6 +63,9 @@ func (t *Tensor) Loadable() bool {
 // A Model is the tensors of a plan, and its entries. It is immutable.
 type Model struct {
 	Tensors []Tensor
+	// Weights lists the quantised weights, and codes finds them by the tensor that holds their codes.
+	Weights []*quant.Weight
+	codes   map[int]*quant.Weight
 	rules   Rules
 	// recipes holds one for each tensor.
 	recipes []*recipe
@@ -97,7 +104,21 @@ func NewModel(tensors []Tensor, rules Rules) (*Model, error) {
 			}
 		}
 	}
+	m.findQuantised()
 	return m, nil
+}
+
+func (m *Model) findQuantised() {
+	tensors := make([]quant.Tensor, len(m.Tensors))
+	for i, t := range m.Tensors {
+		tensors[i] = quant.Tensor{Name: t.Name(), DType: t.DType, Shape: t.Shape, ScaleBlock: t.ScaleBlock, ActOrder: t.ActOrder}
+	}
+	m.codes = map[int]*quant.Weight{}
+	for _, w := range quant.Find(tensors) {
+		if kind := m.Tensors[w.Codes()].Kind; kind == Parameter || kind == Buffer {
+			m.Weights, m.codes[w.Codes()] = append(m.Weights, w), w
+		}
+	}
 }
 
 // Find returns the tensor under the first of the names that m has.

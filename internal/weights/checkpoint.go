@@ -10,8 +10,10 @@ import (
 	"os"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/plan"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // A Checkpoint is a set of open files whose headers have been checked. A file
@@ -20,7 +22,8 @@ type Checkpoint struct {
 	tensors map[string]safetensors.Tensor
 	files   map[string]*file
 	// listed holds the tensors in the order of the files.
-	listed []safetensors.Tensor
+	listed    []safetensors.Tensor
+	quantised *quant.Checkpoint
 	// saved holds the sources of the plan that the files were written from, and is nil for any other checkpoint.
 	saved *plan.Spec
 }
@@ -61,7 +64,16 @@ func Open(path string) (_ *Checkpoint, err error) {
 	if err := c.readSavedSources(); err != nil {
 		return nil, err
 	}
+	c.quantised, err = quant.Open(tensors, c.read)
+	if err != nil {
+		return nil, err
+	}
 	return c, nil
+}
+
+// read fills data from an offset of a tensor.
+func (c *Checkpoint) read(t safetensors.Tensor, data []byte, offset int64) error {
+	return t.Read(c.files[t.File], data, offset)
 }
 
 // openFile keeps a file open, and reads its header through that descriptor.
@@ -110,11 +122,14 @@ func (c *Checkpoint) unchanged() error {
 // Fills returns, for each of the ranks and by tensor name, what it needs from
 // the checkpoint. It refuses a checkpoint that cannot fill p, and reads no weights.
 func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.RankView) ([]map[string]Fill, error) {
-	source, err := c.asPlan(ctx, p)
+	scaled, err := c.scaledFor(p)
 	if err != nil {
 		return nil, err
 	}
-	skipping := slices.ContainsFunc(c.saved.GetSources(), func(s *plan.Source) bool { return len(s.Interleave) > 0 })
+	source, err := c.asPlan(ctx, p, scaled)
+	if err != nil {
+		return nil, err
+	}
 	fills := make([]map[string]Fill, len(views))
 	for i, view := range views {
 		lists, err := c.lists(ctx, p, source, int(view.Rank))
@@ -130,7 +145,7 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 			if len(list.Transfers) == 0 {
 				continue
 			}
-			parts, err := newParts(c.tensors[list.Source], view.Tensors[byName[list.Tensor]], list, skipping)
+			parts, err := c.parts(view.Tensors[byName[list.Tensor]], list, scaled[list.Source])
 			if err != nil {
 				return nil, fmt.Errorf("tensor %q: %w", list.Tensor, err)
 			}
@@ -138,4 +153,21 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 		}
 	}
 	return fills, nil
+}
+
+// parts returns what a shard takes from one tensor, or if values is not nil, from that weight once it is scaled.
+func (c *Checkpoint) parts(t *distattrv1.TensorView, list *plan.TensorTransfers, values *quant.Values) ([]*part, error) {
+	source := c.tensors[list.Source]
+	if values != nil {
+		source = values.Tensor
+		if values.Transposed {
+			list = asStored(list)
+		}
+	}
+	skipping := slices.ContainsFunc(c.saved.GetSources(), func(s *plan.Source) bool { return len(s.Interleave) > 0 })
+	parts, err := newParts(source, t, list, skipping)
+	for _, p := range parts {
+		p.values = values
+	}
+	return parts, err
 }

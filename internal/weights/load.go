@@ -53,10 +53,15 @@ func (c *Checkpoint) Load(ctx context.Context, targets []Target, progress *Progr
 }
 
 func (c *Checkpoint) load(ctx context.Context, targets []Target, progress *Progress, chunkBytes int64) (err error) {
-	bySource := map[string][]use{}
+	type source struct {
+		name   string
+		scaled bool
+	}
+	bySource := map[source][]use{}
 	for i, t := range targets {
 		for _, p := range slices.Concat(t.Fills...) {
-			bySource[p.source.Name] = append(bySource[p.source.Name], use{p, i})
+			key := source{p.source.Name, p.values != nil}
+			bySource[key] = append(bySource[key], use{p, i})
 		}
 	}
 	if len(bySource) == 0 {

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/cast"
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
@@ -20,6 +21,8 @@ type Fill []*part
 // narrower than a byte are counted in bytes.
 type part struct {
 	source safetensors.Tensor
+	// values is set if the source is no stored tensor, but a quantised weight once it is scaled.
+	values *quant.Values
 	shape  []int64
 	boxes  []box
 	// steps says how far apart a box's indexes are in the source.

@@ -2,12 +2,11 @@ package weights
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io"
 	"slices"
 
 	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 )
 
@@ -17,6 +16,7 @@ type reader struct {
 	stage    *stage
 	progress *Progress
 	spans    []span
+	decoder  *quant.Decoder
 }
 
 type span struct{ start, stop int64 }
@@ -42,7 +42,7 @@ func (r *reader) load(c chunk) error {
 	}
 	offset := dot(c.from, strides)
 	for _, s := range spans {
-		if err := r.read(first.source, in.Bytes()[s.start:s.stop], offset+s.start); err != nil {
+		if err := r.fetch(first.part, in.Bytes()[s.start:s.stop], offset+s.start); err != nil {
 			return err
 		}
 	}
@@ -56,17 +56,20 @@ func (r *reader) load(c chunk) error {
 	return nil
 }
 
-// read fills data from an offset of a tensor.
-func (r *reader) read(t safetensors.Tensor, data []byte, offset int64) error {
-	n, err := r.files[t.File].ReadAt(data, t.Offset+offset)
-	r.progress.Read.Add(int64(n))
-	if errors.Is(err, io.EOF) {
-		return fmt.Errorf("%s was cut short while tensor %q was being read", t.File, t.Name)
+// fetch fills data from an offset of a part's source.
+func (r *reader) fetch(p *part, data []byte, offset int64) error {
+	if p.values == nil {
+		return r.readCounting(p.source, data, offset)
 	}
-	if err != nil {
-		return fmt.Errorf("tensor %q: %w", t.Name, err)
+	if r.decoder == nil || r.decoder.Values != p.values {
+		r.decoder = p.values.NewDecoder(r.readCounting)
 	}
-	return nil
+	return r.decoder.Read(data, offset)
+}
+
+func (r *reader) readCounting(t safetensors.Tensor, data []byte, offset int64) error {
+	r.progress.Read.Add(int64(len(data)))
+	return r.read(t, data, offset)
 }
 
 // union returns the bytes of a chunk that lie in any of the boxes, in order. It changes the boxes.

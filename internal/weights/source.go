@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/plan"
@@ -47,14 +48,15 @@ func (c *Checkpoint) readSavedSources() error {
 }
 
 // asPlan returns the checkpoint as a plan from which p can be filled.
-func (c *Checkpoint) asPlan(ctx context.Context, p *plan.Plan) (*plan.Plan, error) {
+func (c *Checkpoint) asPlan(ctx context.Context, p *plan.Plan, scaled map[string]*quant.Values) (*plan.Plan, error) {
 	// The checkpoint's rank must be none of the plan's, or that one would also send.
 	ranks, spare := p.Ranks(), 0
 	for spare < len(ranks) && ranks[spare] == spare {
 		spare++
 	}
 	spec := &plan.Spec{Mesh: "file=1", ProcessIds: strconv.Itoa(spare)}
-	prog := safetensors.Program(c.listed)
+	prog := c.quantised.Program()
+	addScaled(prog, scaled)
 	if c.saved != nil {
 		c.restoreAliases(prog, p)
 		var err error
@@ -86,15 +88,22 @@ func (c *Checkpoint) restoreAliases(prog *program.Program, p *plan.Plan) {
 	}
 }
 
-// reachedSources drops the entries for tensors that were not saved, which planning would refuse.
-func reachedSources(ctx context.Context, entries []*plan.Source, prog *program.Program) ([]*plan.Source, error) {
-	var rules sources.Rules
+func parseRules(entries []*plan.Source) (rules sources.Rules, err error) {
 	for _, entry := range entries {
 		rule, err := sources.ParseRule(entry)
 		if err != nil {
 			return nil, err
 		}
 		rules = append(rules, rule)
+	}
+	return rules, nil
+}
+
+// reachedSources drops the entries for tensors that were not saved, which planning would refuse.
+func reachedSources(ctx context.Context, entries []*plan.Source, prog *program.Program) ([]*plan.Source, error) {
+	rules, err := parseRules(entries)
+	if err != nil {
+		return nil, err
 	}
 	var names [][]string
 	for _, v := range prog.Vars {

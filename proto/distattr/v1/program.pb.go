@@ -413,8 +413,12 @@ type Var struct {
 	// The elements of a small constant, row-major and little-endian.
 	Value []byte `protobuf:"bytes,11,opt,name=value,proto3" json:"value,omitempty"`
 	// The parameter whose finished gradient this is.
-	GradientOf    string      `protobuf:"bytes,12,opt,name=gradient_of,json=gradientOf,proto3" json:"gradient_of,omitempty"`
-	DistAttr      *TensorAttr `protobuf:"bytes,13,opt,name=dist_attr,json=distAttr,proto3" json:"dist_attr,omitempty"`
+	GradientOf string      `protobuf:"bytes,12,opt,name=gradient_of,json=gradientOf,proto3" json:"gradient_of,omitempty"`
+	DistAttr   *TensorAttr `protobuf:"bytes,13,opt,name=dist_attr,json=distAttr,proto3" json:"dist_attr,omitempty"`
+	// For a quantised weight: the rows and columns that share a scale, if its checkpoint states them.
+	ScaleBlock []int64 `protobuf:"varint,14,rep,packed,name=scale_block,json=scaleBlock,proto3" json:"scale_block,omitempty"`
+	// For a quantised weight: its inputs are not in the order of their groups, as with GPTQ's desc_act.
+	ActOrder      bool `protobuf:"varint,15,opt,name=act_order,json=actOrder,proto3" json:"act_order,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -538,6 +542,20 @@ func (x *Var) GetDistAttr() *TensorAttr {
 		return x.DistAttr
 	}
 	return nil
+}
+
+func (x *Var) GetScaleBlock() []int64 {
+	if x != nil {
+		return x.ScaleBlock
+	}
+	return nil
+}
+
+func (x *Var) GetActOrder() bool {
+	if x != nil {
+		return x.ActOrder
+	}
+	return false
 }
 
 // A named group of an op's operands.
@@ -1471,7 +1489,7 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\bConstant\x12\x14\n" +
 	"\x05dtype\x18\x01 \x01(\tR\x05dtype\x12\x14\n" +
 	"\x05shape\x18\x02 \x03(\x03R\x05shape\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\"\x8d\x03\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\"\xcb\x03\n" +
 	"\x03Var\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x14\n" +
@@ -1487,7 +1505,10 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\x05value\x18\v \x01(\fR\x05value\x12\x1f\n" +
 	"\vgradient_of\x18\f \x01(\tR\n" +
 	"gradientOf\x124\n" +
-	"\tdist_attr\x18\r \x01(\v2\x17.distattr.v1.TensorAttrR\bdistAttrB\v\n" +
+	"\tdist_attr\x18\r \x01(\v2\x17.distattr.v1.TensorAttrR\bdistAttr\x12\x1f\n" +
+	"\vscale_block\x18\x0e \x03(\x03R\n" +
+	"scaleBlock\x12\x1b\n" +
+	"\tact_order\x18\x0f \x01(\bR\bactOrderB\v\n" +
 	"\t_unranked\".\n" +
 	"\x04Slot\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +

@@ -1,0 +1,99 @@
+package weights
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/internal/quant"
+	"github.com/distattr/distattrd/internal/sources"
+	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
+)
+
+// scaledFor returns, by name, the quantised weights that p wants the values of,
+// and not the codes. Those are read with cast: true by a float of 16 bits or
+// more, and p reads none of their scales.
+func (c *Checkpoint) scaledFor(p *plan.Plan) (map[string]*quant.Values, error) {
+	if len(c.quantised.Weights) == 0 {
+		return nil, nil
+	}
+	model, err := namesOf(p)
+	if err != nil {
+		return nil, err
+	}
+	// asFloat and asOther say whether a name is read in that way, or in any other.
+	asFloat, asOther := map[string]bool{}, map[string]bool{}
+	for i, t := range model.Tensors {
+		names, cast := model.Reads(i)
+		for _, name := range names {
+			if cast && t.DType.IsFloat() && t.DType.Bits() >= 16 {
+				asFloat[name] = true
+			} else {
+				asOther[name] = true
+			}
+		}
+	}
+	scaled := map[string]*quant.Values{}
+	for _, w := range c.quantised.Weights {
+		codes, scale := c.listed[w.Codes()].Name, c.listed[w.Member(quant.Scale).Tensor].Name
+		_, taken := c.tensors[w.Name]
+		if !asFloat[w.Name] || asOther[codes] || asFloat[scale] || asOther[scale] || taken && w.Name != codes {
+			continue
+		}
+		if len(c.saved.GetSources()) > 0 && w.Layout != quant.Bytes {
+			return nil, fmt.Errorf("%q is packed, and was saved from a plan with sources, so it can be loaded only as it is", codes)
+		}
+		scaled[w.Name], err = c.quantised.Values(w, c.read)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return scaled, nil
+}
+
+// namesOf returns the names, dtypes and entries of the tensors that p loads by name.
+func namesOf(p *plan.Plan) (*sources.Model, error) {
+	rules, err := parseRules(p.Spec().Sources)
+	if err != nil {
+		return nil, err
+	}
+	var tensors []sources.Tensor
+	for _, t := range p.Tensors() {
+		if slices.Contains([]program.Role{program.Parameter, program.Buffer, program.State}, program.Role(t.Role)) {
+			tensors = append(tensors, sources.Tensor{Names: append([]string{t.Name}, t.Aliases...), DType: program.DType(t.Dtype)})
+		}
+	}
+	return sources.NewModel(tensors, rules)
+}
+
+// addScaled declares the values of weights in a checkpoint's program, in place of any codes of that name.
+func addScaled(prog *program.Program, scaled map[string]*quant.Values) {
+	prog.Vars = slices.DeleteFunc(prog.Vars, func(v *program.Var) bool { return scaled[v.Name] != nil })
+	for _, name := range slices.Sorted(maps.Keys(scaled)) {
+		v := prog.AddVar(name, program.Parameter, program.Float32, slices.Clone(scaled[name].Shape)...)
+		if scaled[name].Transposed {
+			swapLast(v.Shape)
+		}
+	}
+}
+
+// asStored restates transfers from a transposed weight in the order of its codes' dims.
+func asStored(list *plan.TensorTransfers) *plan.TensorTransfers {
+	list = proto.CloneOf(list)
+	last := int32(len(list.Transfers[0].FromOffset) - 1)
+	for i, dim := range list.SourceDims {
+		if dim >= last-1 {
+			list.SourceDims[i] = 2*last - 1 - dim
+		}
+	}
+	for _, tr := range list.Transfers {
+		swapLast(tr.FromOffset)
+		swapLast(tr.FromShape)
+	}
+	return list
+}
+
+func swapLast(list []int64) { slices.Reverse(list[len(list)-2:]) }

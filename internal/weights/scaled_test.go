@@ -1,0 +1,140 @@
+package weights
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/distattr/distattrd/format"
+	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/gpu/gputest"
+	"github.com/distattr/distattrd/internal/layouttest"
+	"github.com/distattr/distattrd/internal/safetensors"
+	"github.com/distattr/distattrd/internal/weights/weightstest"
+	"github.com/distattr/distattrd/plan"
+)
+
+// quantised has a weight in each layout, and the values that PyTorch gives it.
+const quantised = "testdata/quantised"
+
+func TestScalesEveryLayoutAsPyTorchDoes(t *testing.T) {
+	m, r := must(gpu.NewManager(gputest.NewStandIn(t, gputest.Options{}).Open(t, 0), nil)), rand.New(rand.NewPCG(3, 8))
+	defer m.Close()
+	file := must(os.ReadFile(filepath.Join(quantised, "model.safetensors")))
+	layouts := 0
+	for _, want := range must(safetensors.Open(quantised)) {
+		name, ok := strings.CutSuffix(want.Name, ".want")
+		if !ok {
+			continue
+		}
+		layouts++
+		for range 6 {
+			l := layouttest.Layout(r, layouttest.Mesh(r), want.Shape)
+			text := fmt.Sprintf("{mesh: %q, tensors: {w: %q}, shard: {w: %q}, sources: {w: {rename: %s.weight, cast: true}}}",
+				l.Mesh(), "bf16"+strings.ReplaceAll(fmt.Sprint(want.Shape), " ", ","), l, name)
+			regions, _, err := loaded(t, m, quantised, stated(t, nil, text), l.Mesh().ProcessIDs(), 64<<r.IntN(8))
+			if err != nil {
+				t.Fatalf("%s: %v", text, err)
+			}
+			for i, shard := range l.Shards() {
+				var values []byte
+				for _, index := range layouttest.Indexes(want.Shape, shard) {
+					values = append(values, file[want.Offset+2*index:][:2]...)
+				}
+				if !bytes.HasPrefix(regions[i], values) {
+					t.Fatalf("%s: rank %d is wrong", text, shard.Rank)
+				}
+			}
+		}
+	}
+	if layouts != 15 {
+		t.Errorf("the file has %d layouts", layouts)
+	}
+}
+
+// fp8 returns a weight whose codes are all 448, with one column and a scale for each block of rows.
+func fp8(name string, rows int, scales ...float32) []weightstest.Tensor {
+	return []weightstest.Tensor{
+		{Name: name, DType: "F8_E4M3", Shape: []int64{int64(rows), 1}, Data: bytes.Repeat([]byte{0x7e}, rows)},
+		{Name: name + "_scale_inv", DType: "F32", Shape: []int64{int64(len(scales)), 1}, Data: float32s(scales...)},
+	}
+}
+
+func TestScaledWeightsAreJoinedAndStartTheirMasters(t *testing.T) {
+	path := checkpointOf(t, append(fp8("gate", 3, 1.0/448, 2.0/448), fp8("up", 1, 0.5)...)...)
+	p := stated(t, nil, `{mesh: x=1, optimizer: {kind: sgd}, tensors: {w: "bf16[4,1]"}, sources: {w: {concat: [up, gate], cast: true}}}`)
+	got := must(loadedTensors(t, path, p, 0))
+	one, two := float32(1.0/448)*448, float32(2.0/448)*448
+	if !bytes.Equal(got["w"], []byte{0x60, 0x43, 0x80, 0x3f, 0x80, 0x3f, 0x00, 0x40}) || !bytes.Equal(got["w.master"], float32s(224, one, one, two)) {
+		t.Errorf("got %x", got)
+	}
+}
+
+func TestTheConfigSettlesTheBlock(t *testing.T) {
+	path := checkpointOf(t, fp8("w", 6, 1, 2)...)
+	p := stated(t, nil, `{mesh: x=1, tensors: {w: "f32[6,1]"}, sources: {w: {cast: true}}}`)
+	if _, err := loadedTensors(t, path, p, 0); err == nil || !strings.Contains(err.Error(), "more than one size of block") {
+		t.Errorf("got %v without a config", err)
+	}
+	config := filepath.Join(filepath.Dir(path), "config.json")
+	for block, want := range map[int][]byte{3: float32s(448, 448, 448, 896, 896, 896), 4: float32s(448, 448, 448, 448, 896, 896)} {
+		must(0, os.WriteFile(config, fmt.Appendf(nil, `{"quantization_config": {"weight_block_size": [%d, 128]}}`, block), 0o600))
+		if got := must(loadedTensors(t, path, p, 0)); !bytes.Equal(got["w"], want) {
+			t.Errorf("blocks of %d give %x", block, got)
+		}
+	}
+	must(0, os.WriteFile(config, []byte("{"), 0o600))
+	if _, err := Open(path); err == nil || !strings.Contains(err.Error(), "config.json should say how") {
+		t.Errorf("got %v for a malformed config", err)
+	}
+}
+
+func TestRawCodesAreRefused(t *testing.T) {
+	bare := filepath.Join(t.TempDir(), "model.safetensors")
+	must(0, os.WriteFile(bare, must(os.ReadFile(filepath.Join(quantised, "model.safetensors"))), 0o600))
+	const reordered = `tensors: {gptq3_reordered.qweight: "i32[6,32]", gptq3_reordered.scales: "f16[2,32]", gptq3_reordered.qzeros: "i32[2,3]"`
+	for text, want := range map[string]string{
+		`tensors: {fp8_block.weight: "f32[32,64]"}`:                                                                   "cast: true",
+		`tensors: {awq.weight: "f16[32,64]"}`:                                                                         `only its quantised codes "awq.qweight"`,
+		`tensors: {fp8_block.weight: "f8_e4m3[32,64]"}`:                                                               "no tensor takes its scale",
+		`tensors: {fp8_block.weight: "f8_e5m2[32,64]"}, sources: {"*": {cast: true}}`:                                 "would give raw codes",
+		`tensors: {ct_int8.weight: "i32[32,64]"}, sources: {"*": {cast: true}}`:                                       "would give raw codes",
+		`tensors: {gptq4.weight: "f16[32,64]"}, sources: {"*": {cast: true}}`:                                         "zero points in two ways",
+		`tensors: {fp8_scalar.weight: "bf16[32,64]", fp8_scalar.weight_scale: "f32[]"}, sources: {"*": {cast: true}}`: "would give raw codes",
+		reordered + `}`: "needs a g_idx too",
+		reordered + `, gptq3_reordered.g_idx: "i32[64]"}, shard: {"*.g_idx": [x], "*": [x, _]}`: "not in the order of their groups",
+	} {
+		if _, err := loadedTensors(t, bare, stated(t, nil, "{mesh: x=2, "+text+"}"), 0); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s:\n got %v\nwant %s", text, err, want)
+		}
+	}
+}
+
+// Each tensor of the checkpoint is cut along each dim in turn, with the others whole.
+func TestStrictRefusesWhatLoadingWould(t *testing.T) {
+	graph, c := must(plan.Prepare(must(format.ReadFile(quantised)))), must(Open(quantised))
+	defer c.Close()
+	refusals := 0
+	for _, tensor := range c.listed {
+		for dim := range tensor.Shape {
+			sharding := "[" + strings.Repeat("_, ", dim) + "x" + strings.Repeat(", _", len(tensor.Shape)-dim-1) + "]"
+			spec := must(plan.ParseSpec(fmt.Appendf(nil, "{mesh: x=2, shard: {%s: %q}}", tensor.Name, sharding)))
+			p := must(graph.Plan(t.Context(), spec))
+			if _, err := c.Fills(t.Context(), p, []*plan.RankView{must(p.Rank(1))}); err == nil {
+				continue
+			}
+			refusals++
+			spec.Strict = true
+			if _, err := graph.Plan(t.Context(), spec); err == nil {
+				t.Errorf("%s as %s is refused only when it is loaded", tensor.Name, sharding)
+			}
+		}
+	}
+	if refusals < 40 {
+		t.Errorf("only %d cuts were refused", refusals)
+	}
+}
