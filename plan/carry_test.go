@@ -250,6 +250,8 @@ func TestOptimizerStateFollowsItsWeight(t *testing.T) {
 	if lists := must(stored.TransfersFrom(t.Context(), weightsAlone, 0)); len(lists) != 4 || lists[3].Tensor != "l.w.master" {
 		t.Errorf("got %v, want the weight and its master", lists)
 	}
+	joinedState := statedPlan(t, nil, `{mesh: x=1, tensors: {gate: "bf16[1]", up: "bf16[1]", l.w.exp_avg: "f32[2]"}}`)
+	expectCarried(t, carried(t, joinedState, to), wants{"l.w.exp_avg": "l.w.exp_avg0 l.w.exp_avg1"})
 	halfTheState := statedPlan(t, nil, `{mesh: x=1, tensors: {gate: "bf16[1]", up: "bf16[1]", up.master: "f32[1]", up.exp_avg: "f32[1]"}}`)
 	expectCarried(t, carried(t, halfTheState, to), wants{"l.w.master": "up.master0 gate0", "l.w.exp_avg": `refused: no exp_avg for "gate"`})
 }

@@ -1,5 +1,9 @@
 // Package cast converts little-endian tensor elements as PyTorch does: floats
 // round to the nearest, ties to even, and integers wrap.
+//
+// A float past the range becomes infinite, or NaN in the FP8 types that have no
+// infinity, as in PyTorch 2.10. Later releases saturate instead. NaN is kept
+// since it shows at once, whereas a clipped weight is silently wrong.
 package cast
 
 import (

@@ -2,6 +2,8 @@ package cast
 
 import (
 	"bytes"
+	"crypto/sha256"
+	"fmt"
 	"math"
 	"testing"
 
@@ -34,6 +36,36 @@ func TestRoundsToNearestEven(t *testing.T) {
 		nan, over := decode(encode(float32(math.NaN()))), float64(decode(encode(math.MaxFloat32)))
 		if decode(code) != largest || !math.IsNaN(float64(nan)) || !math.IsInf(over, 1) && !math.IsNaN(over) {
 			t.Errorf("%s: the largest is %g, NaN becomes %g and an overflow %g", dtype, decode(code), nan, over)
+		}
+	}
+}
+
+// The digests are of what PyTorch 2.10 makes of every float16 but the NaNs, in the order of their bits.
+func TestFloat8IsPyTorchs(t *testing.T) {
+	var halves []byte
+	for bits := range 1 << 16 {
+		if bits&0x7fff <= 0x7c00 {
+			halves = le.AppendUint16(halves, uint16(bits))
+		}
+	}
+	var large []byte
+	for _, f := range []float32{464, 465, -1e9, float32(math.Inf(1))} {
+		large = le.AppendUint32(large, math.Float32bits(f))
+	}
+	for dtype, want := range map[program.DType]string{
+		program.Float8E4M3FN:   "9e94bd438b3c7f38 7e7fff7f",
+		program.Float8E5M2:     "5e437e2902466685 5f5ffc7c",
+		program.Float8E4M3FNUZ: "d540892be70c697b 80808080",
+		program.Float8E5M2FNUZ: "34eb038b68f79e26 63638080",
+	} {
+		all, past := make([]byte, len(halves)/2), make([]byte, len(large)/4)
+		fromHalf, _ := New(dtype, program.Float16)
+		fromHalf(all, halves, 2)
+		fromSingle, _ := New(dtype, program.Float32)
+		fromSingle(past, large, 4)
+		digest := sha256.Sum256(all)
+		if got := fmt.Sprintf("%x %x", digest[:8], past); got != want {
+			t.Errorf("%s: got %s, want %s", dtype, got, want)
 		}
 	}
 }

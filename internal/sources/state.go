@@ -58,6 +58,10 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 	if found.Assembly == nil || !slices.Equal(t.Shape, found.Shape) {
 		return result{}
 	}
+	if a := m.joinedState(i, weight); a != nil {
+		a.allowCast(cast)
+		return result{Assembly: a}
+	}
 	a := &Assembly{Shape: found.Shape, Mapped: found.Mapped}
 	var lacking string
 	for _, part := range found.Parts {
@@ -85,6 +89,18 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 		return result{err: unsafef("the source has %s, but no %s for %q, which is joined into the same weight", m.from.Describe(a), t.Suffix, lacking)}
 	}
 	return result{Assembly: a}
+}
+
+// joinedState returns state that the source holds as the target does, although
+// it has the weight only under other names. It returns nil for any other.
+func (m *Matcher) joinedState(i, weight int) *Assembly {
+	t := &m.to.Tensors[i]
+	state, hasState := m.from.Find(t.Name())
+	_, hasWeight := m.from.Find(m.to.Tensors[weight].Names...)
+	if !hasState || hasWeight || !slices.Equal(t.Shape, m.from.Tensors[state].Shape) {
+		return nil
+	}
+	return m.from.Whole(state)
 }
 
 // stateOf finds a weight's state. A checkpoint has it under the weight's name and the suffix.

@@ -120,9 +120,17 @@ func (c *Checkpoint) unchanged() error {
 }
 
 // Fills returns, for each of the ranks and by tensor name, what it needs from
-// the checkpoint. It refuses a checkpoint that cannot fill p, and reads no weights.
+// the checkpoint. A shard that is empty, or all padding, has an empty Fill. It
+// refuses a checkpoint that cannot fill p, and reads only a few samples and indexes.
 func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.RankView) ([]map[string]Fill, error) {
-	scaled, err := c.scaledFor(p)
+	model, err := namesOf(p)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.checkTied(model); err != nil {
+		return nil, err
+	}
+	scaled, err := c.scaledFor(model)
 	if err != nil {
 		return nil, err
 	}
@@ -136,27 +144,39 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 		if err != nil {
 			return nil, err
 		}
-		byName := make(map[string]int, len(view.Tensors))
-		for k, t := range view.Tensors {
-			byName[t.Name] = k
+		fills[i], err = c.fillsOf(view, lists, scaled)
+		if err != nil {
+			return nil, err
 		}
-		fills[i] = map[string]Fill{}
-		for _, list := range lists {
-			if len(list.Transfers) == 0 {
-				continue
-			}
-			parts, err := c.parts(view.Tensors[byName[list.Tensor]], list, scaled[list.Source])
-			if err != nil {
-				return nil, fmt.Errorf("tensor %q: %w", list.Tensor, err)
-			}
-			fills[i][list.Tensor] = append(fills[i][list.Tensor], parts...)
+	}
+	return fills, nil
+}
+
+func (c *Checkpoint) fillsOf(view *plan.RankView, lists []*plan.TensorTransfers, scaled map[string]*quant.Values) (map[string]Fill, error) {
+	held := make(map[string]*distattrv1.TensorView, len(view.Tensors))
+	for _, t := range view.Tensors {
+		held[t.Name] = t
+	}
+	fills := map[string]Fill{}
+	for _, list := range lists {
+		t := held[list.Tensor]
+		if t == nil {
+			continue
 		}
+		parts, err := c.parts(t, list, scaled[list.Source])
+		if err != nil {
+			return nil, fmt.Errorf("tensor %q: %w", t.Name, err)
+		}
+		fills[t.Name] = append(fills[t.Name], parts...)
 	}
 	return fills, nil
 }
 
 // parts returns what a shard takes from one tensor, or if values is not nil, from that weight once it is scaled.
 func (c *Checkpoint) parts(t *distattrv1.TensorView, list *plan.TensorTransfers, values *quant.Values) ([]*part, error) {
+	if len(list.Transfers) == 0 {
+		return nil, nil
+	}
 	source := c.tensors[list.Source]
 	if values != nil {
 		source = values.Tensor

@@ -13,16 +13,12 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// scaledFor returns, by name, the quantised weights that p wants the values of,
-// and not the codes. Those are read with cast: true by a float of 16 bits or
-// more, and p reads none of their scales.
-func (c *Checkpoint) scaledFor(p *plan.Plan) (map[string]*quant.Values, error) {
+// scaledFor returns, by name, the quantised weights that a model wants the values
+// of, and not the codes. Those are read with cast: true by a float of 16 bits or
+// more, and the model reads none of their scales.
+func (c *Checkpoint) scaledFor(model *sources.Model) (map[string]*quant.Values, error) {
 	if len(c.quantised.Weights) == 0 {
 		return nil, nil
-	}
-	model, err := namesOf(p)
-	if err != nil {
-		return nil, err
 	}
 	// asFloat and asOther say whether a name is read in that way, or in any other.
 	asFloat, asOther := map[string]bool{}, map[string]bool{}
@@ -46,27 +42,13 @@ func (c *Checkpoint) scaledFor(p *plan.Plan) (map[string]*quant.Values, error) {
 		if len(c.saved.GetSources()) > 0 && w.Layout != quant.Bytes {
 			return nil, fmt.Errorf("%q is packed, and was saved from a plan with sources, so it can be loaded only as it is", codes)
 		}
-		scaled[w.Name], err = c.quantised.Values(w, c.read)
+		values, err := c.quantised.Values(w, c.read)
 		if err != nil {
 			return nil, err
 		}
+		scaled[w.Name] = values
 	}
 	return scaled, nil
-}
-
-// namesOf returns the names, dtypes and entries of the tensors that p loads by name.
-func namesOf(p *plan.Plan) (*sources.Model, error) {
-	rules, err := parseRules(p.Spec().Sources)
-	if err != nil {
-		return nil, err
-	}
-	var tensors []sources.Tensor
-	for _, t := range p.Tensors() {
-		if slices.Contains([]program.Role{program.Parameter, program.Buffer, program.State}, program.Role(t.Role)) {
-			tensors = append(tensors, sources.Tensor{Names: append([]string{t.Name}, t.Aliases...), DType: program.DType(t.Dtype)})
-		}
-	}
-	return sources.NewModel(tensors, rules)
 }
 
 // addScaled declares the values of weights in a checkpoint's program, in place of any codes of that name.

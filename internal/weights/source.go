@@ -88,6 +88,21 @@ func (c *Checkpoint) restoreAliases(prog *program.Program, p *plan.Plan) {
 	}
 }
 
+// namesOf returns the names, dtypes and entries of the tensors that p loads by name.
+func namesOf(p *plan.Plan) (*sources.Model, error) {
+	rules, err := parseRules(p.Spec().Sources)
+	if err != nil {
+		return nil, err
+	}
+	var tensors []sources.Tensor
+	for _, t := range p.Tensors() {
+		if slices.Contains([]program.Role{program.Parameter, program.Buffer, program.State}, program.Role(t.Role)) {
+			tensors = append(tensors, sources.Tensor{Names: append([]string{t.Name}, t.Aliases...), DType: program.DType(t.Dtype)})
+		}
+	}
+	return sources.NewModel(tensors, rules)
+}
+
 func parseRules(entries []*plan.Source) (rules sources.Rules, err error) {
 	for _, entry := range entries {
 		rule, err := sources.ParseRule(entry)

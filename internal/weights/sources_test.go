@@ -159,6 +159,22 @@ func TestMasterStartsAsItsWeight(t *testing.T) {
 	}
 }
 
+func TestCopiesOfATiedWeightMustAgree(t *testing.T) {
+	prog := &program.Program{}
+	prog.AddVar("embed", program.Parameter, program.Int32, 4).Aliases = []string{"head"}
+	tied, chosen := stated(t, prog, "mesh: x=1"), stated(t, prog, "{mesh: x=1, sources: {embed: head}}")
+	embed, head := weightstest.Counting("embed", 0, 4), weightstest.Counting("head", 9, 4)
+	if got := must(loadedTensors(t, checkpointOf(t, embed, weightstest.Counting("head", 0, 4)), tied, 0)); !bytes.Equal(got["embed"], embed.Data) {
+		t.Errorf("equal copies give %v", got)
+	}
+	if _, err := loadedTensors(t, checkpointOf(t, embed, head), tied, 0); err == nil || !strings.Contains(err.Error(), "which differ") {
+		t.Errorf("got %v for copies that differ", err)
+	}
+	if got := must(loadedTensors(t, checkpointOf(t, embed, head), chosen, 0)); !bytes.Equal(got["embed"], head.Data) {
+		t.Errorf("the chosen copy gives %v", got)
+	}
+}
+
 func TestStridedWeightsTakeOneCopyForEachChunk(t *testing.T) {
 	path := checkpointOf(t, weightstest.Counting("a", 0, 512, 256), weightstest.Counting("b", 0, 512, 256))
 	for text, chunks := range map[string]int64{
