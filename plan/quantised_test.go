@@ -2,7 +2,9 @@ package plan_test
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -163,5 +165,84 @@ func TestScalesFollowTheirCodes(t *testing.T) {
 			from, to := statedPlan(t, nil, "{mesh: x=2, "+c.from+"}"), statedPlan(t, nil, "{mesh: x=3, "+c.to+"}")
 			expectCarried(t, carried(t, from, to), c.want)
 		})
+	}
+}
+
+// A blocked is the shape of a quantised tensor, and the rows and columns that share a scale.
+type blocked struct {
+	shape []int64
+	block [2]int64
+}
+
+func (b blocked) grid() []int64 {
+	grid, n := slices.Clone(b.shape), len(b.shape)
+	for i, size := range b.block {
+		grid[n-2+i] = (grid[n-2+i] + size - 1) / size
+	}
+	return grid
+}
+
+// scaleOf returns the index of the scale of an element.
+func (b blocked) scaleOf(index int64) int64 {
+	n, grid := len(b.shape), b.grid()
+	column, row, matrix := index%b.shape[n-1], index/b.shape[n-1]%b.shape[n-2], index/b.shape[n-1]/b.shape[n-2]
+	return (matrix*grid[n-2]+row/b.block[0])*grid[n-1] + column/b.block[1]
+}
+
+func (b blocked) declare(prog *program.Program, name string) {
+	prog.AddVar(name, program.Parameter, program.Float8E4M3FN, b.shape...).ScaleBlock = b.block[:]
+	prog.AddVar(name+"_scale", program.Parameter, program.Float32, b.grid()...)
+}
+
+// joinAtRandom returns the two parts gate and up as they are, or as one tensor w.
+func (b blocked) joinAtRandom(t *testing.T, r *rand.Rand) (blocked, *plan.Plan) {
+	prog := &program.Program{}
+	how := []string{"apart", "concat", "concat", "stack", "interleave"}[r.IntN(5)]
+	if how == "apart" {
+		b.declare(prog, "gate")
+		b.declare(prog, "up")
+		return b, statedPlan(t, must(plan.Prepare(prog)), "mesh: x=1")
+	}
+	dim, transpose := r.IntN(2), r.IntN(3) == 0
+	b.shape = slices.Clone(b.shape)
+	if transpose {
+		slices.Reverse(b.shape)
+		slices.Reverse(b.block[:])
+	}
+	if how == "stack" {
+		b.shape, dim = slices.Insert(b.shape, 0, 1), 0
+	}
+	b.shape[dim] *= 2
+	if r.IntN(8) == 0 {
+		b.block[r.IntN(2)] *= 2
+	}
+	b.declare(prog, "w")
+	order := []string{"gate, up", "up, gate"}[r.IntN(2)]
+	spec := fmt.Sprintf("{mesh: x=1, sources: {w: {%s: [%s], dim: %d, transpose: %t}}}", how, order, dim, transpose)
+	return b, statedPlan(t, must(plan.Prepare(prog)), spec)
+}
+
+func TestEveryCodeThatIsCarriedKeepsItsScale(t *testing.T) {
+	r, checked := rand.New(rand.NewPCG(5, 6)), 0
+	for range 3000 {
+		part := blocked{[]int64{1 + r.Int64N(8), 1 + r.Int64N(8)}, [2]int64{1 << r.IntN(4), 1 << r.IntN(4)}}
+		before, from := part.joinAtRandom(t, r)
+		after, to := part.joinAtRandom(t, r)
+		lists, _ := carryAll(t, from, to)
+		got := carryOut(t, from, to, lists, func(name string, i int64) string { return fmt.Sprint(name, " ", i) })
+		for _, name := range []string{"w", "gate", "up"} {
+			for i, element := range got[name] {
+				var source string
+				var index int64
+				must(fmt.Sscan(element, &source, &index))
+				if want := fmt.Sprint(source, "_scale ", before.scaleOf(index)); got[name+"_scale"][after.scaleOf(int64(i))] != want {
+					t.Fatalf("from %v %v to %v %v: element %d of %s lacks %s", before, from.Spec().Sources, after, to.Spec().Sources, i, name, want)
+				}
+			}
+			checked += min(len(got[name]), 1)
+		}
+	}
+	if checked < 1000 {
+		t.Errorf("only %d weights were carried", checked)
 	}
 }

@@ -38,21 +38,26 @@ func (d *Decoder) readRow(data []byte, row, start int64) error {
 	}
 	last := len(d.Shape) - 1
 	block, scattered := d.blocks[last], d.groups != nil && d.groupDim == last
-	group, left := start/block, block-start%block
-	for i, code := range d.row.values {
-		if left == 0 {
-			group, left = group+1, block
-		}
-		left--
+	for codes := d.row.values; len(codes) > 0; {
+		// The codes up to the end of a block share a scale.
+		group, count := start/block, min(block-start%block, int64(len(codes)))
 		if scattered {
-			group = d.groups[start+int64(i)]
+			group, count = d.groups[start], 1
 		}
+		var zero float32
 		if d.zero != nil {
-			code -= d.offsets.values[group]
+			zero = d.offsets.values[group]
 		}
-		le.PutUint32(data[4*i:], math.Float32bits(code*d.scales.values[group]))
+		scaleCodes(data, codes[:count], zero, d.scales.values[group])
+		data, codes, start = data[4*count:], codes[count:], start+count
 	}
 	return nil
+}
+
+func scaleCodes(out []byte, codes []float32, zero, scale float32) {
+	for i, code := range codes {
+		le.PutUint32(out[4*i:4*i+4], math.Float32bits((code-zero)*scale))
+	}
 }
 
 // loadScales loads the scales and zero points of a row.

@@ -108,21 +108,28 @@ func (m *matrix) load(w *window, read ReadFunc, row, start, count int64) error {
 			w.values[i] = math.Float32frombits(le.Uint32(floats[4*i:]))
 		}
 	case m.bits == 8:
-		for i := range w.values {
-			w.values[i] = m.table[w.data[i]]
+		table, values := (*[256]float32)(m.table), w.values
+		for i, code := range w.data[:len(values)] {
+			values[i] = table[code]
 		}
 	default:
-		mask := uint16(len(m.table) - 1)
-		for i := range w.values {
-			column := start + int64(i)
-			if m.shuffled {
-				column = column&^7 + column&1*4 + column&7/2
-			}
-			bit := column*m.bits - 8*from
-			w.values[i] = m.table[le.Uint16(w.data[bit>>3:])>>(bit&7)&mask]
-		}
+		m.unpack(w.values, w.data, start, 8*from)
 	}
 	return nil
+}
+
+// unpack reads the codes of a row from column start on. data begins at bit skipped of that row.
+func (m *matrix) unpack(values []float32, data []byte, start, skipped int64) {
+	places := [8]int64{0, 1, 2, 3, 4, 5, 6, 7}
+	if m.shuffled {
+		places = [8]int64{0, 4, 1, 5, 2, 6, 3, 7}
+	}
+	table, bits, mask := m.table, m.bits, uint16(len(m.table)-1)
+	for i := range values {
+		column := start + int64(i)
+		bit := (column&^7+places[column&7])*bits - skipped
+		values[i] = table[le.Uint16(data[bit>>3:])>>(bit&7)&mask]
+	}
 }
 
 // loadDown is load for numbers that are packed along columns. One of 3 bits may lie across two words.
