@@ -58,7 +58,8 @@ func (s *staging) orderedLayers(vars []int32) []layers.Layer {
 		return found
 	}
 	if guessed := layers.Sort(found); len(guessed) > 0 {
-		s.warn("the model has no ops, and the names of %d layer(s), such as %q, do not show when they run; check their stages", len(guessed), guessed[0])
+		s.warn("the model has no ops, and the names of %d layer(s), such as %q, do not show when they run; check their stages",
+			len(guessed), guessed[0])
 	}
 	if layers.LacksHead(found) {
 		s.warn("the model has no ops and no output layer; if its head is tied to the embedding, only the first stage holds that")

@@ -142,14 +142,15 @@ func (c *Checkpoint) findScales(v *Values, w *Weight, read ReadFunc) (err error)
 	m := w.Member(Scale)
 	scale := c.stored[m.Tensor]
 	if w.Guessed {
-		return fmt.Errorf("the shape %v of its scales fits more than one size of block; put a config.json with weight_block_size beside it", scale.Shape)
+		return fmt.Errorf("the shape %v of its scales fits more than one size of block; "+
+			"put a config.json with weight_block_size beside it", scale.Shape)
 	}
 	v.blocks, v.grid = slices.Clone(v.Shape), slices.Repeat([]int64{1}, len(v.Shape))
 	for dim, l := range m.Links {
-		switch {
-		case l.Dim == Unknown:
+		switch l.Dim {
+		case Unknown:
 			return fmt.Errorf("the shape %v of its scales does not show which elements each is for", scale.Shape)
-		case l.Dim == Everywhere:
+		case Everywhere:
 			continue
 		}
 		// A link counts the stored words, in which values may be packed.
@@ -170,8 +171,16 @@ func (c *Checkpoint) findScales(v *Values, w *Weight, read ReadFunc) (err error)
 	} else {
 		v.scale, err = plain(scale, columns)
 	}
+	if err != nil {
+		return err
+	}
 	v.multiplier, v.divisor = 1, 1
-	return cmp.Or(err, v.checkZero(), c.readGlobal(w, Multiplier, &v.multiplier, read), c.readGlobal(w, Divisor, &v.divisor, read), c.readGroups(v, w, read))
+	return cmp.Or(
+		v.checkZero(),
+		c.readGlobal(w, Multiplier, &v.multiplier, read),
+		c.readGlobal(w, Divisor, &v.divisor, read),
+		c.readGroups(v, w, read),
+	)
 }
 
 // checkFloat4 tells the two formats of 4-bit floats from any other bytes with 8-bit scales.

@@ -36,7 +36,8 @@ func (m *Matcher) derive(w *quant.Weight, member *quant.Member, codes *Assembly,
 		}
 		next := Part{Tensor: theirs[k].Tensor, Window: window}
 		if member.Role == quant.Groups && !m.takesAllInputs(next, shape) {
-			return nil, fmt.Errorf("from %q: groups are numbered within one tensor, so it cannot be joined, split or padded along its inputs", source.Name())
+			return nil, fmt.Errorf("from %q: groups are numbered within one tensor, "+
+				"so it cannot be joined, split or padded along its inputs", source.Name())
 		}
 		clash := slices.IndexFunc(a.Parts, func(earlier Part) bool { return sameStart(earlier.Window, window) })
 		switch {

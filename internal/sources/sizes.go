@@ -312,7 +312,8 @@ func (s *sizes) stretch(n *recipe, dim int, total int64) (start, size int64, err
 		all = append(all, shape[dim])
 	}
 	if sum != total {
-		return 0, 0, unsafef("the source joins it into %q, which has %d along that dim, but the plans give its parts %v", n.parent.names[0], total, all)
+		return 0, 0, unsafef("the source joins it into %q, which has %d along that dim, but the plans give its parts %v",
+			n.parent.names[0], total, all)
 	}
 	return start, size, nil
 }

@@ -86,7 +86,8 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 		return result{}
 	}
 	if lacking != "" {
-		return result{err: unsafef("the source has %s, but no %s for %q, which is joined into the same weight", m.from.Describe(a), t.Suffix, lacking)}
+		return result{err: unsafef("the source has %s, but no %s for %q, which is joined into the same weight",
+			m.from.Describe(a), t.Suffix, lacking)}
 	}
 	return result{Assembly: a}
 }

@@ -6,16 +6,20 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/gpu/gputest"
+	"github.com/distattr/distattrd/gpu/host"
 	"github.com/distattr/distattrd/internal/layouttest"
+	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
 )
 
 // quantised has a weight in each layout, and the values that PyTorch gives it.
@@ -137,4 +141,73 @@ func TestStrictRefusesWhatLoadingWould(t *testing.T) {
 	if refusals < 40 {
 		t.Errorf("only %d cuts were refused", refusals)
 	}
+}
+
+// misshapen returns the tensors of one weight of the test data, all zero, with a few shapes and dtypes changed.
+func misshapen(r *rand.Rand, all []safetensors.Tensor, name string) (tensors []safetensors.Tensor, size int64) {
+	dtypes := []program.DType{program.Uint8, program.Int8, program.Int32, program.Float8E4M3FN, program.Float32, program.Bool}
+	for _, t := range all {
+		if !strings.HasPrefix(t.Name, name+".") || strings.HasSuffix(t.Name, ".want") {
+			continue
+		}
+		t.Shape = slices.Clone(t.Shape)
+		switch change := r.IntN(12); {
+		case change == 0:
+			continue
+		case change == 1:
+			t.DType = dtypes[r.IntN(len(dtypes))]
+		case change == 2:
+			t.Shape = slices.Insert(t.Shape, r.IntN(len(t.Shape)+1), r.Int64N(3))
+		case change == 3 && len(t.Shape) > 0:
+			t.Shape = t.Shape[1:]
+		case change < 7 && len(t.Shape) > 0:
+			t.Shape[r.IntN(len(t.Shape))] = []int64{0, 1, 2, 3, 5, 8, 31, 64, 100}[r.IntN(9)]
+		}
+		tensors, size = append(tensors, t), size+t.DType.Bytes(volume(t.Shape))
+	}
+	return tensors, size
+}
+
+func TestMisshapenWeightsAreLoadedOrRefused(t *testing.T) {
+	dev, r := must(host.Open(0, 1<<30)), rand.New(rand.NewPCG(2, 9))
+	defer dev.Close()
+	m, all, path := must(gpu.NewManager(dev, nil)), must(safetensors.Open(quantised)), checkpointOf(t)
+	defer m.Close()
+	must(0, os.WriteFile(filepath.Join(filepath.Dir(path), "config.json"), must(os.ReadFile(filepath.Join(quantised, "config.json"))), 0o600))
+	try := func(p *plan.Plan) {
+		if _, _, err := loaded(t, m, path, p, p.Ranks()[:1], 1024); err != nil && strings.Contains(err.Error(), "internal error") {
+			t.Fatalf("%v: %v", must(safetensors.Open(path)), err)
+		}
+	}
+	for range 600 {
+		name, _, _ := strings.Cut(all[r.IntN(len(all))].Name, ".")
+		tensors, size := misshapen(r, all, name)
+		must(0, os.WriteFile(path, append(must(safetensors.Header(tensors, nil)), make([]byte, size)...), 0o600))
+		c, err := Open(path)
+		if err != nil {
+			continue
+		}
+		for _, w := range c.quantised.Weights {
+			codes := c.listed[w.Codes()]
+			l := layouttest.Layout(r, layouttest.Mesh(r), codes.Shape)
+			try(stated(t, c.quantised.Program(), fmt.Sprintf("{mesh: %q, shard: {%s: %q}}", l.Mesh(), codes.Name, l)))
+			try(stated(t, doubled(c.quantised.Program()), fmt.Sprintf("{mesh: x=1, sources: {%s: {concat: [%[1]s, %[1]s]}}}", codes.Name)))
+			if values, err := c.quantised.Values(w, c.read); err == nil {
+				prog := &program.Program{}
+				addScaled(prog, map[string]*quant.Values{w.Name: values})
+				try(stated(t, prog, `{mesh: x=1, sources: {"*": {cast: true}}}`))
+			}
+		}
+		c.Close()
+	}
+}
+
+// doubled makes the first dim of every tensor twice as long.
+func doubled(prog *program.Program) *program.Program {
+	for _, v := range prog.Vars {
+		if len(v.Shape) > 0 {
+			v.Shape = append([]int64{2 * v.Shape[0]}, v.Shape[1:]...)
+		}
+	}
+	return prog
 }

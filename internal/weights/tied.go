@@ -30,7 +30,8 @@ func (c *Checkpoint) checkTied(model *sources.Model) error {
 				return err
 			}
 			if !same {
-				return fmt.Errorf("tensor %q: the checkpoint has it as both %q and %q, which differ; untie them in the model, or name one under sources",
+				return fmt.Errorf("tensor %q: the checkpoint has it as both %q and %q, which differ; "+
+					"untie them in the model, or name one under sources",
 					t.Name(), copies[0].Name, copies[k].Name)
 			}
 		}

@@ -31,7 +31,8 @@ func OpenArchive(file io.ReaderAt, size, limit int64) (io.ReadCloser, Storage, e
 			return graph, storage, err
 		}
 	}
-	return nil, nil, errors.New("the archive has no models/model.json; torch.save and TorchScript write pickles, which are not read: use torch.export.save")
+	return nil, nil, errors.New("the archive has no models/model.json; " +
+		"torch.save and TorchScript write pickles, which are not read: use torch.export.save")
 }
 
 func readStorage(archive *zip.Reader, limit int64) (Storage, error) {
