@@ -32,6 +32,17 @@ type Report struct {
 	// not pruned.
 	Held  []int64
 	Ranks []RankReport
+	// Commit is the ID of Version's commit.
+	Commit string
+	// Weights is the state of the weights that the ranks hold, or nil.
+	Weights *pb.WeightsState
+	// Unfilled names the first few tensors that nothing has filled, of UnfilledCount.
+	Unfilled      []string
+	UnfilledCount int
+	// Torn lists the ranks on which an update was begun and never finished.
+	Torn []int
+	// Member is for distattrd's own agents, which agree through it. Others leave it nil.
+	Member *pb.Member
 }
 
 // A RankReport says where a rank's memory lies.
@@ -43,7 +54,13 @@ type RankReport struct {
 
 // Proto returns r as a message.
 func (r Report) Proto() *pb.AgentReport {
-	msg := &pb.AgentReport{Version: r.Version, State: r.State, Detail: strings.ToValidUTF8(r.Detail, "?"), HeldVersions: r.Held}
+	msg := &pb.AgentReport{
+		Version: r.Version, Commit: r.Commit, State: r.State, Detail: strings.ToValidUTF8(r.Detail, "?"), HeldVersions: r.Held,
+		Weights: r.Weights, Unfilled: r.Unfilled, UnfilledCount: int32(r.UnfilledCount), Member: r.Member,
+	}
+	for _, rank := range r.Torn {
+		msg.TornRanks = append(msg.TornRanks, int32(rank))
+	}
 	for _, rank := range r.Ranks {
 		msg.Ranks = append(msg.Ranks, &pb.AgentReport_Rank{Rank: int32(rank.Rank), Device: rank.Device, Bytes: rank.Bytes})
 	}
@@ -112,4 +129,18 @@ func (c *Client) Status(ctx context.Context, name string, version int64) (Status
 	}
 	missing, err := mesh.ParseIDs(res.Missing)
 	return Status{res.Version, int(res.Ranks), missing}, err
+}
+
+// Reload has all of a program's agents load their checkpoint again, and returns
+// the state that they then hold. If one cannot, all keep what they had.
+func (c *Client) Reload(ctx context.Context, name string) (*pb.WeightsState, error) {
+	res, err := c.weights.Reload(ctx, &pb.ReloadRequest{Name: name})
+	return res.GetWeights(), wrap(err)
+}
+
+// Save has a program's agents write their weights to the folder label under
+// their --save-dir, and returns the state that was saved.
+func (c *Client) Save(ctx context.Context, name, label string) (*pb.WeightsState, error) {
+	res, err := c.weights.Save(ctx, &pb.SaveRequest{Name: name, Label: label})
+	return res.GetWeights(), wrap(err)
 }

@@ -43,7 +43,19 @@ type Attachment struct {
 	// is empty unless the agent allocates it. Close closes the files.
 	Variables, Graph []gpu.Piece
 
-	conn *net.UnixConn
+	// Commit is the ID of Version's commit.
+	Commit string
+	// Weights says which state of the weights this is. Ranks with the same Id
+	// hold parts of one model.
+	Weights *pb.WeightsState
+	// Unfilled names the tensors that hold zeros because nothing has filled them.
+	Unfilled []string
+	// Torn says that an earlier worker never finished an update of this memory.
+	// The next update that finishes is taken to have mended it.
+	Torn bool
+
+	conn    *net.UnixConn
+	updates *updates
 }
 
 // Attach asks the agent on this machine for a rank's memory. It needs no
@@ -58,10 +70,10 @@ func Attach(ctx context.Context, name string, rank int, opts *AttachOptions) (*A
 		waiting := fmt.Sprintf("no agent serves it in %s", dir)
 		conn, err := attach.Dial(dir, name, rank)
 		if err == nil {
-			a := &Attachment{conn: conn}
+			a := &Attachment{conn: conn, updates: &updates{conn: conn}}
 			stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) }) // It fails only once conn is closed.
 			err = a.receive(opts, &waiting)
-			if stop(); err == nil {
+			if stop() && err == nil {
 				return a, nil
 			}
 			_ = a.Close() // The first failure is the one to report.
@@ -106,6 +118,8 @@ func (a *Attachment) receive(opts *AttachOptions, waiting *string) error {
 	n := len(res.VariablePieces)
 	a.Variables, a.Graph = a.Variables[:n:n], a.Variables[n:]
 	a.Version, a.View, a.Host, a.UUID = res.Version, res.View, res.Host, res.DeviceUuid
+	a.Commit, a.Weights, a.Unfilled, a.Torn = res.Commit, res.Weights, res.Unfilled, res.Torn
+	a.updates.alone = res.Weights == nil
 	return nil
 }
 

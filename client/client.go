@@ -43,6 +43,7 @@ type Client struct {
 	http     *http.Transport
 	failover *failover
 	service  rpc.ProgramServiceClient
+	weights  rpc.WeightsServiceClient
 }
 
 // The server keeps single answers far below this.
@@ -91,6 +92,7 @@ func New(servers string, opts Options) (*Client, error) {
 	}
 	c.failover.turn.Store(uint64(rand.Uint32()))
 	c.service = rpc.NewProgramServiceClient(connect.NewClient(c.failover))
+	c.weights = rpc.NewWeightsServiceClient(connect.NewClient(c.failover))
 	return c, nil
 }
 
@@ -112,6 +114,9 @@ func (b bearer) Do(req *http.Request) (*http.Response, error) {
 // here. Its unary calls fail over and get request ids like any other; a stream
 // that fails is not opened again, but the next goes to another server.
 func (c *Client) Service() rpc.ProgramServiceClient { return c.service }
+
+// WeightsService is Service for the calls that act on the agents' weights.
+func (c *Client) WeightsService() rpc.WeightsServiceClient { return c.weights }
 
 // Close closes the connections that no call is using.
 func (c *Client) Close() { c.http.CloseIdleConnections() }

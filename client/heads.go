@@ -73,6 +73,9 @@ type Commit struct {
 	Version         int64
 	Time            time.Time
 	Author, Message string
+	// ID tells the version from any other that has had its number, as one may
+	// after a restore.
+	ID string
 }
 
 // History returns the versions that a program keeps, newest first.
@@ -84,7 +87,7 @@ func (c *Client) History(ctx context.Context, name string) ([]Commit, error) {
 			return nil, wrap(err)
 		}
 		for _, v := range res.Versions {
-			commits = append(commits, Commit{v.Version, v.Time.AsTime(), v.Author, v.Message})
+			commits = append(commits, Commit{v.Version, v.Time.AsTime(), v.Author, v.Message, v.Commit})
 		}
 		if !res.More || len(res.Versions) == 0 {
 			return commits, nil
@@ -133,7 +136,8 @@ func (c *Client) Watch(ctx context.Context, name string, after int64) iter.Seq2[
 		if after != Latest {
 			req.AfterVersion = &after
 		}
-		revisions := map[string]int64{}
+		// Restoring a snapshot of etcd hands revisions out again, so whole heads are compared.
+		heads := map[string]Head{}
 		begun, failures := false, 0
 		watch := func() error {
 			ctx, cancel := context.WithCancel(ctx)
@@ -157,10 +161,10 @@ func (c *Client) Watch(ctx context.Context, name string, after int64) iter.Seq2[
 				} else if name != "" && req.AfterVersion == nil {
 					req.AfterVersion = &head.Latest
 				}
-				if last, known := revisions[head.Name]; known && last == head.Revision && msg.Kind == "current" {
+				if last, known := heads[head.Name]; known && last == head && msg.Kind == "current" {
 					continue
 				}
-				revisions[head.Name] = head.Revision
+				heads[head.Name] = head
 				if !yield(Event{msg.Kind, msg.Version, head}, nil) {
 					return nil
 				}

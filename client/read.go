@@ -12,10 +12,21 @@ import (
 // too. All that package plan offers then needs no server: the program, every
 // rank's view, explanations, diffs.
 func (c *Client) Plan(ctx context.Context, name string, version int64) (*plan.Plan, int64, error) {
+	return c.download(ctx, name, version, "")
+}
+
+// PlanOf is Plan for one entry of History. It fails with ErrNotFound if that
+// number now belongs to another version.
+func (c *Client) PlanOf(ctx context.Context, name string, commit Commit) (*plan.Plan, error) {
+	p, _, err := c.download(ctx, name, commit.Version, commit.ID)
+	return p, err
+}
+
+func (c *Client) download(ctx context.Context, name string, version int64, commit string) (*plan.Plan, int64, error) {
 	var sizes []int64
 	var data []byte
 	err := c.failover.retry(ctx, func() error {
-		stream, err := c.service.DownloadPlan(ctx, &pb.DownloadPlanRequest{Name: name, Version: version})
+		stream, err := c.service.DownloadPlan(ctx, &pb.DownloadPlanRequest{Name: name, Version: version, Commit: commit})
 		if err != nil {
 			return err
 		}

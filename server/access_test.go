@@ -52,10 +52,10 @@ var allowed = map[string]string{
 	"Diff": "raw", "GetTransfers": "raw", "PlanReshard": "raw", "Watch": "raw", "WaitVersion": "raw", "GetStatus": "raw",
 	"Backup": "raw", "ConvertPaddle": "raw",
 
-	"ClaimRanks": "aw", "Report": "aw", "ReleaseRanks": "aw",
+	"ClaimRanks": "aw", "Report": "aw", "ReleaseRanks": "aw", "WaitJob": "aw",
 
 	"PutProgram": "w", "UploadProgram": "w", "UpdateAttrs": "w", "Activate": "w", "DeleteProgram": "w", "Prune": "w",
-	"Repair": "w", "Restore": "w",
+	"Repair": "w", "Restore": "w", "Reload": "w", "Save": "w",
 }
 
 // tryCall sends an empty message, and returns the first thing to come back.

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/distattr/distattrd/internal/round"
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/mesh"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
@@ -37,36 +38,57 @@ func (s *service) Report(ctx context.Context, req *pb.ReportRequest) (*pb.Report
 		return nil, refused(err)
 	}
 	holds := append([]int64{req.Report.Version}, req.Report.HeldVersions...)
-	return &pb.ReportResponse{}, s.store.Report(ctx, req.Name, req.Agent, holds, text)
+	changed, err := s.store.Report(ctx, req.Name, req.Agent, holds, text)
+	if changed && req.Report.Member != nil {
+		s.jobs.nudge(jobKey{req.Name, req.Report.Member.Follows})
+	}
+	return &pb.ReportResponse{}, err
 }
 
 func (s *service) ReleaseRanks(ctx context.Context, req *pb.ReleaseRanksRequest) (*pb.ReleaseRanksResponse, error) {
-	return &pb.ReleaseRanksResponse{}, s.store.Release(ctx, req.Name, req.Agent)
+	if err := s.store.Release(ctx, req.Name, req.Agent); err != nil {
+		return nil, err
+	}
+	jobs, err := s.store.Jobs(ctx, req.Name)
+	for _, follows := range jobs {
+		s.jobs.nudge(jobKey{req.Name, follows})
+	}
+	return &pb.ReleaseRanksResponse{}, err
 }
 
-func (s *service) GetStatus(ctx context.Context, req *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
-	v, err := s.versions.get(ctx, req.Name, req.Version)
-	if err != nil {
-		return nil, err
-	}
-	agents, err := s.store.Agents(ctx, req.Name)
-	if err != nil {
-		return nil, err
-	}
-	res := &pb.GetStatusResponse{Name: req.Name, Version: v.Version}
-	ready := map[int]bool{}
+// agentsOf returns a program's live agents, and the dead ones that nobody has replaced.
+func agentsOf(ctx context.Context, st *store.Store, name string) ([]*pb.Agent, error) {
+	agents, err := st.Agents(ctx, name)
+	var list []*pb.Agent
 	for _, a := range agents {
 		msg := &pb.Agent{Id: a.ID, Host: a.Host, Live: a.Live, Time: timestamppb.New(a.Time), Report: stored[pb.AgentReport](a.Report)}
 		for _, r := range a.Ranks {
 			msg.Ranks = append(msg.Ranks, int32(r))
-			if a.Live && msg.Report.GetState() == "ready" && msg.Report.Version == v.Version {
-				ready[int(r)] = true
-			}
 		}
-		res.Agents = append(res.Agents, msg)
+		list = append(list, msg)
+	}
+	return list, err
+}
+
+func (s *service) GetStatus(ctx context.Context, req *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
+	v, err := s.versions.verified(ctx, req.Name, req.Version)
+	if err != nil {
+		return nil, err
+	}
+	agents, err := agentsOf(ctx, s.store, req.Name)
+	if err != nil {
+		return nil, err
+	}
+	ready := round.Ready(agents, v.Version, v.Commit)
+	for _, a := range agents {
+		if a.Report != nil {
+			a.Report.Member = nil
+		}
 	}
 	ranks := v.ranks()
 	missing := slices.DeleteFunc(slices.Clone(ranks), func(r int) bool { return ready[r] })
-	res.Ranks, res.Ready, res.Missing = int32(len(ranks)), int32(len(ranks)-len(missing)), mesh.FormatIDs(missing)
-	return res, nil
+	return &pb.GetStatusResponse{
+		Name: req.Name, Version: v.Version, Agents: agents,
+		Ranks: int32(len(ranks)), Ready: int32(len(ranks) - len(missing)), Missing: mesh.FormatIDs(missing),
+	}, nil
 }

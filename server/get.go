@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"connectrpc.com/connect/v2"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/program"
@@ -90,8 +91,14 @@ func (s *service) GetPlan(ctx context.Context, req *pb.GetPlanRequest) (*pb.GetP
 
 func (s *service) DownloadPlan(ctx context.Context, req *pb.DownloadPlanRequest, stream rpc.ProgramServiceDownloadPlanServerStream) error {
 	v, err := s.versions.get(ctx, req.Name, req.Version)
+	if err == nil && req.Commit != "" && req.Commit != v.Commit {
+		v, err = s.versions.verified(ctx, req.Name, req.Version)
+	}
 	if err != nil {
 		return err
+	}
+	if req.Commit != "" && req.Commit != v.Commit {
+		return connect.Errorf(connect.CodeNotFound, "program %q: version %d is no longer commit %.140q", req.Name, v.Version, req.Commit)
 	}
 	parts, err := v.plan.Parts()
 	if err != nil {

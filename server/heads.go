@@ -45,7 +45,7 @@ func headProto(h store.Head) *pb.Head {
 func versionProto(m store.Manifest) *pb.VersionInfo {
 	return &pb.VersionInfo{
 		Version: m.Version, Time: timestamppb.New(m.Time), Author: m.Author, Message: m.Message,
-		Mesh: m.Mesh, Summary: stored[pb.Summary](m.Summary),
+		Mesh: m.Mesh, Summary: stored[pb.Summary](m.Summary), Commit: m.Commit,
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
 )
 
-// service implements ProgramService. Its handlers decode, call the store or
+// service implements both services. Its handlers decode, call the store or
 // the planner, and leave errors for intercept to map.
 type service struct {
 	log      *slog.Logger
@@ -28,6 +28,7 @@ type service struct {
 	versions *versions
 	answers  *cache[answerKey, []byte]
 	metrics  *metrics
+	jobs     *jobs
 
 	cores              chan struct{}
 	editors            turns
@@ -55,6 +56,10 @@ var policies = map[string]policy{
 	rpc.ProgramServiceRepairProcedure:        {role: Write},
 	rpc.ProgramServiceRestoreProcedure:       {role: Write},
 
+	rpc.WeightsServiceReloadProcedure: {role: Write},
+	rpc.WeightsServiceSaveProcedure:   {role: Write},
+
+	rpc.WeightsServiceWaitJobProcedure:      {role: Agent},
 	rpc.ProgramServiceClaimRanksProcedure:   {role: Agent},
 	rpc.ProgramServiceReportProcedure:       {role: Agent},
 	rpc.ProgramServiceReleaseRanksProcedure: {role: Agent},
@@ -87,6 +92,7 @@ var policies = map[string]policy{
 func (s *service) methods() *connect.Server {
 	methods := connect.NewServer(s.intercept)
 	rpc.RegisterProgramServiceHandler(methods, s)
+	rpc.RegisterWeightsServiceHandler(methods, s)
 	methods.Register(connect.Method{
 		Spec: connect.Spec{
 			Procedure:  grpc_health_v1.Health_Check_FullMethodName,
@@ -217,7 +223,7 @@ func (s *service) checkHealth(_ context.Context, _ connect.Spec, stream connect.
 	if err := stream.Receive(&req); err != nil {
 		return err
 	}
-	if req.Service != "" && req.Service != rpc.ProgramServiceName {
+	if req.Service != "" && req.Service != rpc.ProgramServiceName && req.Service != rpc.WeightsServiceName {
 		return connect.Errorf(connect.CodeNotFound, "no service %q; there is %s", req.Service, rpc.ProgramServiceName)
 	}
 	status := grpc_health_v1.HealthCheckResponse_SERVING

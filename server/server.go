@@ -124,6 +124,8 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 	if svc.store, err = s.openStore(ctx, &c); err != nil {
 		return nil, err
 	}
+	svc.jobs = newJobs(svc.store, c.Log)
+	s.closers = append(s.closers, svc.jobs.close)
 	svc.metrics = newMetrics(svc)
 	svc.versions = newVersions(svc, cmp.Or(c.CacheBytes, 1<<30))
 

@@ -94,6 +94,16 @@ func (vs *versions) get(ctx context.Context, name string, number int64) (*versio
 	}
 }
 
+// verified is get for a caller who must not be given a cached version whose
+// number has since gone to another commit.
+func (vs *versions) verified(ctx context.Context, name string, number int64) (*version, error) {
+	v, err := vs.get(ctx, name, number)
+	if err != nil || vs.recheck(ctx, v) {
+		return v, err
+	}
+	return vs.get(ctx, name, number)
+}
+
 func (vs *versions) numbered(ctx context.Context, name string, number int64) (*version, error) {
 	key := versionKey{name, number}
 	v, err := vs.cache.get(ctx, key, func(ctx context.Context) (*version, int64, error) { return vs.load(ctx, key) })

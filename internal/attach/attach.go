@@ -21,6 +21,13 @@ const (
 	MaxResponse = 1 << 30
 )
 
+// The actions of an UpdateRequest.
+const (
+	Begin   = "begin"
+	End     = "end"
+	Abandon = "abandon"
+)
+
 // Dir returns the folder of the sockets: dir if it is given, else
 // $DISTATTR_SOCKET_DIR, else one for this user. The last ignores $TMPDIR, which
 // schedulers set differently for each job.

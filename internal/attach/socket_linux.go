@@ -20,17 +20,27 @@ const (
 	maxAddress      = 107
 )
 
-// MakeDir creates the folder of the sockets, for this user alone.
+// MakeDir creates the folder of the sockets, for this user alone. It refuses
+// one in which another user could remove or replace a socket.
 func MakeDir(dir string) error {
-	if err := os.MkdirAll(dir, 0o700); err != nil || dir != defaultDir() {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	// Anybody could have made a folder in /tmp first.
-	info, err := os.Lstat(dir)
-	if err == nil && (!info.IsDir() || int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() || info.Mode().Perm()&0o022 != 0) {
-		err = fmt.Errorf("%s is not a folder that only this user can write; remove it, or name another with --socket-dir", dir)
+	stat := os.Stat
+	if dir == defaultDir() {
+		// Anybody could have put a link in /tmp first.
+		stat = os.Lstat
 	}
-	return err
+	info, err := stat(dir)
+	if err != nil {
+		return err
+	}
+	owner := int(info.Sys().(*syscall.Stat_t).Uid)
+	if !info.IsDir() || owner != os.Geteuid() || info.Mode().Perm()&0o022 != 0 {
+		return fmt.Errorf("%s is not a folder that only this user can write to (mode %v, owner %d); use chmod go-w, or name another with --socket-dir",
+			dir, info.Mode(), owner)
+	}
+	return nil
 }
 
 // withAddress calls use with an address for a path, however long its folder's name is.

@@ -124,30 +124,30 @@ func (s *Store) claimBatch(ctx context.Context, name string, a Agent, ranks []in
 
 // Report renews the agent's claim, and records the report if it has changed.
 // ErrNotFound means that the claim has expired.
-func (s *Store) Report(ctx context.Context, name, id string, holds []int64, report []byte) error {
+func (s *Store) Report(ctx context.Context, name, id string, holds []int64, report []byte) (changed bool, err error) {
 	if err := checkAgent(name, id); err != nil {
-		return err
+		return false, err
 	}
 	if len(report) > maxReportBytes || len(holds) > 1024 {
-		return errorf(ErrTooLarge, "agent %q: the limits are %d bytes of report and 1024 versions held", id, maxReportBytes)
+		return false, errorf(ErrTooLarge, "agent %q: the limits are %d bytes of report and 1024 versions held", id, maxReportBytes)
 	}
 	if len(report) > 0 && !json.Valid(report) {
-		return errorf(ErrInvalid, "agent %q: the report is not JSON", id)
+		return false, errorf(ErrInvalid, "agent %q: the report is not JSON", id)
 	}
 	lost := errorf(ErrNotFound, "agent %q has no claim on program %q, or it has expired; claim the ranks again", id, name)
 	key := s.keys.live(name) + id
 	kv, _, err := s.getKey(ctx, key)
 	if err != nil {
-		return err
+		return false, err
 	}
 	var a Agent
 	if kv == nil || json.Unmarshal(kv.Value, &a) != nil || len(a.Ranks) == 0 {
-		return lost
+		return false, lost
 	}
 	lease := clientv3.LeaseID(kv.Lease)
 	if err = s.renew(ctx, lease); err == nil {
 		if a.Holds, a.Report = holds, report; encode(a) == string(kv.Value) {
-			return nil
+			return false, nil
 		}
 		a.Time = now()
 		// The lasting copy is keyed by the first rank, so that an agent's
@@ -157,9 +157,9 @@ func (s *Store) Report(ctx context.Context, name, id string, holds []int64, repo
 			clientv3.OpPut(fmt.Sprintf("%s%010d", s.keys.reports(name), a.Ranks[0]), encode(a)))
 	}
 	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
-		return lost
+		return false, lost
 	}
-	return err
+	return err == nil, err
 }
 
 // Release ends the agent's claim, if it has one. Its last report stays.

@@ -26,15 +26,19 @@ func TestClaims(t *testing.T) {
 	wantErr(t, err, ErrExists, `rank 250 is claimed by agent "a" on host "node1"`)
 	must(0, s.Claim(ctx, "m", Agent{ID: "c", Ranks: ranks(0, 249)}, time.Minute))
 
-	must(0, s.Report(ctx, "m", "a", []int64{1}, []byte(`{"state": "ready"}`)))
+	first := must(s.Report(ctx, "m", "a", []int64{1}, []byte(`{"state": "ready"}`)))
 	_, before, _ := s.getKey(ctx, s.keys.format())
-	must(0, s.Report(ctx, "m", "a", []int64{1}, []byte(`{"state": "ready"}`)))
+	second := must(s.Report(ctx, "m", "a", []int64{1}, []byte(`{"state": "ready"}`)))
+	if !first || second {
+		t.Errorf("a new report changed something: %v; the same again: %v", first, second)
+	}
 	if kv, _, _ := s.getKey(ctx, s.keys.live("m")+"a"); kv.ModRevision > before {
 		t.Error("an unchanged report was written")
 	}
 
 	must(0, s.Release(ctx, "m", "a"))
-	wantErr(t, s.Report(ctx, "m", "a", nil, nil), ErrNotFound, "claim the ranks again")
+	_, err = s.Report(ctx, "m", "a", nil, nil)
+	wantErr(t, err, ErrNotFound, "claim the ranks again")
 	if got := must(s.Agents(ctx, "m")); len(got) != 2 || !got[0].Live || got[1].Live || string(got[1].Report) != `{"state":"ready"}` {
 		t.Errorf("after a release: %+v", got)
 	}
@@ -55,5 +59,6 @@ func TestClaimExpires(t *testing.T) {
 		}
 		return err == nil
 	})
-	wantErr(t, s.Report(t.Context(), "m", "a", nil, nil), ErrNotFound, "expired")
+	_, err := s.Report(t.Context(), "m", "a", nil, nil)
+	wantErr(t, err, ErrNotFound, "expired")
 }

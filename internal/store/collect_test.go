@@ -19,7 +19,7 @@ func TestPruneSparesActiveAndHeld(t *testing.T) {
 	}
 	must(s.Activate(ctx, Write{Name: "m"}, 1))
 	must(0, s.Claim(ctx, "m", Agent{ID: "a", Ranks: []int64{0}}, time.Minute))
-	must(0, s.Report(ctx, "m", "a", []int64{3}, nil))
+	must(s.Report(ctx, "m", "a", []int64{3}, nil))
 	w := Write{Name: "m", RequestID: "prune"}
 	for range 2 {
 		if out := must(s.Prune(ctx, w, 2)); out.Pruned != 2 {

@@ -152,6 +152,7 @@ func (k keys) head(name string) string     { return k.heads() + name }
 func (k keys) versions(name string) string { return k.allVersions() + name + "/" }
 func (k keys) live(name string) string     { return string(k) + "v1/agents/live/" + name + "/" }
 func (k keys) reports(name string) string  { return string(k) + "v1/agents/reports/" + name + "/" }
+func (k keys) jobs(name string) string     { return string(k) + "v1/agents/jobs/" + name + "/" }
 func (k keys) blob(digest string) string   { return k.blobs() + digest + "/" }
 func (k keys) used(digest string) string   { return k.blob(digest) + "used" }
 
@@ -182,6 +183,9 @@ func checkWord(what, s string) error {
 
 // CheckName reports whether name can name a program.
 func CheckName(name string) error { return checkWord("program name", name) }
+
+// CheckWord reports whether text, which is what, is spelt like a name.
+func CheckWord(what, text string) error { return checkWord(what, text) }
 
 // NewID returns a random identifier, fit for a request.
 func NewID() string {

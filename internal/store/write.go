@@ -330,6 +330,7 @@ func (s *Store) Delete(ctx context.Context, w Write, force bool) (Outcome, error
 		c := change{next: Head{Issued: h.Issued, Deleted: true}, ops: []clientv3.Op{
 			clientv3.OpDelete(s.keys.versions(w.Name), clientv3.WithPrefix()),
 			clientv3.OpDelete(s.keys.reports(w.Name), clientv3.WithPrefix()),
+			clientv3.OpDelete(s.keys.jobs(w.Name), clientv3.WithPrefix()),
 		}}
 		if force {
 			return c, nil

@@ -96,8 +96,15 @@ type AttachResponse struct {
 	VariablePieces []int64 `protobuf:"varint,8,rep,packed,name=variable_pieces,json=variablePieces,proto3" json:"variable_pieces,omitempty"`
 	GraphPieces    []int64 `protobuf:"varint,9,rep,packed,name=graph_pieces,json=graphPieces,proto3" json:"graph_pieces,omitempty"`
 	// The meshes, as in TensorInfo, and for each of the view's tensors an index into them.
-	Meshes        []string `protobuf:"bytes,10,rep,name=meshes,proto3" json:"meshes,omitempty"`
-	TensorMeshes  []int32  `protobuf:"varint,11,rep,packed,name=tensor_meshes,json=tensorMeshes,proto3" json:"tensor_meshes,omitempty"`
+	Meshes       []string `protobuf:"bytes,10,rep,name=meshes,proto3" json:"meshes,omitempty"`
+	TensorMeshes []int32  `protobuf:"varint,11,rep,packed,name=tensor_meshes,json=tensorMeshes,proto3" json:"tensor_meshes,omitempty"`
+	// That of version.
+	Commit  string        `protobuf:"bytes,12,opt,name=commit,proto3" json:"commit,omitempty"`
+	Weights *WeightsState `protobuf:"bytes,13,opt,name=weights,proto3" json:"weights,omitempty"`
+	// The tensors that hold zeros because nothing has filled them.
+	Unfilled []string `protobuf:"bytes,14,rep,name=unfilled,proto3" json:"unfilled,omitempty"`
+	// An update of this memory was begun and never finished.
+	Torn          bool `protobuf:"varint,15,opt,name=torn,proto3" json:"torn,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -209,6 +216,187 @@ func (x *AttachResponse) GetTensorMeshes() []int32 {
 	return nil
 }
 
+func (x *AttachResponse) GetCommit() string {
+	if x != nil {
+		return x.Commit
+	}
+	return ""
+}
+
+func (x *AttachResponse) GetWeights() *WeightsState {
+	if x != nil {
+		return x.Weights
+	}
+	return nil
+}
+
+func (x *AttachResponse) GetUnfilled() []string {
+	if x != nil {
+		return x.Unfilled
+	}
+	return nil
+}
+
+func (x *AttachResponse) GetTorn() bool {
+	if x != nil {
+		return x.Torn
+	}
+	return false
+}
+
+// What an attached worker sends around a write that no copy may see half of.
+type UpdateRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "begin", and then "end", or "abandon" if the write was left unfinished.
+	Action        string `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateRequest) Reset() {
+	*x = UpdateRequest{}
+	mi := &file_distattr_v1_agent_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateRequest) ProtoMessage() {}
+
+func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_agent_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
+func (*UpdateRequest) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *UpdateRequest) GetAction() string {
+	if x != nil {
+		return x.Action
+	}
+	return ""
+}
+
+// The answer to each UpdateRequest. That to "begin" waits while a copy is being made.
+type UpdateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The job has moved on to other memory, so writes to this reach no later worker.
+	Superseded    bool `protobuf:"varint,1,opt,name=superseded,proto3" json:"superseded,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateResponse) Reset() {
+	*x = UpdateResponse{}
+	mi := &file_distattr_v1_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateResponse) ProtoMessage() {}
+
+func (x *UpdateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateResponse.ProtoReflect.Descriptor instead.
+func (*UpdateResponse) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *UpdateResponse) GetSuperseded() bool {
+	if x != nil {
+		return x.Superseded
+	}
+	return false
+}
+
+// What `distattrd merge` prints.
+type Merged struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	File          string                 `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`
+	Tensors       int32                  `protobuf:"varint,2,opt,name=tensors,proto3" json:"tensors,omitempty"`
+	Bytes         int64                  `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Merged) Reset() {
+	*x = Merged{}
+	mi := &file_distattr_v1_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Merged) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Merged) ProtoMessage() {}
+
+func (x *Merged) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Merged.ProtoReflect.Descriptor instead.
+func (*Merged) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Merged) GetFile() string {
+	if x != nil {
+		return x.File
+	}
+	return ""
+}
+
+func (x *Merged) GetTensors() int32 {
+	if x != nil {
+		return x.Tensors
+	}
+	return 0
+}
+
+func (x *Merged) GetBytes() int64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
 // What `distattrd doctor` prints.
 type Diagnosis struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -227,7 +415,7 @@ type Diagnosis struct {
 
 func (x *Diagnosis) Reset() {
 	*x = Diagnosis{}
-	mi := &file_distattr_v1_agent_proto_msgTypes[2]
+	mi := &file_distattr_v1_agent_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -239,7 +427,7 @@ func (x *Diagnosis) String() string {
 func (*Diagnosis) ProtoMessage() {}
 
 func (x *Diagnosis) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_agent_proto_msgTypes[2]
+	mi := &file_distattr_v1_agent_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -252,7 +440,7 @@ func (x *Diagnosis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Diagnosis.ProtoReflect.Descriptor instead.
 func (*Diagnosis) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{2}
+	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Diagnosis) GetCudaVersion() string {
@@ -313,7 +501,7 @@ type Diagnosis_Device struct {
 
 func (x *Diagnosis_Device) Reset() {
 	*x = Diagnosis_Device{}
-	mi := &file_distattr_v1_agent_proto_msgTypes[3]
+	mi := &file_distattr_v1_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -325,7 +513,7 @@ func (x *Diagnosis_Device) String() string {
 func (*Diagnosis_Device) ProtoMessage() {}
 
 func (x *Diagnosis_Device) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_agent_proto_msgTypes[3]
+	mi := &file_distattr_v1_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -338,7 +526,7 @@ func (x *Diagnosis_Device) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Diagnosis_Device.ProtoReflect.Descriptor instead.
 func (*Diagnosis_Device) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{2, 0}
+	return file_distattr_v1_agent_proto_rawDescGZIP(), []int{5, 0}
 }
 
 func (x *Diagnosis_Device) GetOrdinal() int32 {
@@ -387,10 +575,10 @@ var File_distattr_v1_agent_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_agent_proto_rawDesc = "" +
 	"\n" +
-	"\x17distattr/v1/agent.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\"N\n" +
+	"\x17distattr/v1/agent.proto\x12\vdistattr.v1\x1a\x15distattr/v1/job.proto\x1a\x16distattr/v1/plan.proto\"N\n" +
 	"\rAttachRequest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12#\n" +
-	"\rafter_version\x18\x02 \x01(\x03R\fafterVersion\"\xe5\x02\n" +
+	"\rafter_version\x18\x02 \x01(\x03R\fafterVersion\"\xe2\x03\n" +
 	"\x0eAttachResponse\x12\x18\n" +
 	"\awaiting\x18\x01 \x01(\tR\awaiting\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x18\n" +
@@ -404,7 +592,21 @@ const file_distattr_v1_agent_proto_rawDesc = "" +
 	"\fgraph_pieces\x18\t \x03(\x03R\vgraphPieces\x12\x16\n" +
 	"\x06meshes\x18\n" +
 	" \x03(\tR\x06meshes\x12#\n" +
-	"\rtensor_meshes\x18\v \x03(\x05R\ftensorMeshes\"\x91\x03\n" +
+	"\rtensor_meshes\x18\v \x03(\x05R\ftensorMeshes\x12\x16\n" +
+	"\x06commit\x18\f \x01(\tR\x06commit\x123\n" +
+	"\aweights\x18\r \x01(\v2\x19.distattr.v1.WeightsStateR\aweights\x12\x1a\n" +
+	"\bunfilled\x18\x0e \x03(\tR\bunfilled\x12\x12\n" +
+	"\x04torn\x18\x0f \x01(\bR\x04torn\"'\n" +
+	"\rUpdateRequest\x12\x16\n" +
+	"\x06action\x18\x01 \x01(\tR\x06action\"0\n" +
+	"\x0eUpdateResponse\x12\x1e\n" +
+	"\n" +
+	"superseded\x18\x01 \x01(\bR\n" +
+	"superseded\"L\n" +
+	"\x06Merged\x12\x12\n" +
+	"\x04file\x18\x01 \x01(\tR\x04file\x12\x18\n" +
+	"\atensors\x18\x02 \x01(\x05R\atensors\x12\x14\n" +
+	"\x05bytes\x18\x03 \x01(\x03R\x05bytes\"\x91\x03\n" +
 	"\tDiagnosis\x12!\n" +
 	"\fcuda_version\x18\x01 \x01(\tR\vcudaVersion\x12!\n" +
 	"\fcuda_problem\x18\x02 \x01(\tR\vcudaProblem\x127\n" +
@@ -433,22 +635,27 @@ func file_distattr_v1_agent_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_agent_proto_rawDescData
 }
 
-var file_distattr_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_distattr_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_distattr_v1_agent_proto_goTypes = []any{
 	(*AttachRequest)(nil),    // 0: distattr.v1.AttachRequest
 	(*AttachResponse)(nil),   // 1: distattr.v1.AttachResponse
-	(*Diagnosis)(nil),        // 2: distattr.v1.Diagnosis
-	(*Diagnosis_Device)(nil), // 3: distattr.v1.Diagnosis.Device
-	(*RankView)(nil),         // 4: distattr.v1.RankView
+	(*UpdateRequest)(nil),    // 2: distattr.v1.UpdateRequest
+	(*UpdateResponse)(nil),   // 3: distattr.v1.UpdateResponse
+	(*Merged)(nil),           // 4: distattr.v1.Merged
+	(*Diagnosis)(nil),        // 5: distattr.v1.Diagnosis
+	(*Diagnosis_Device)(nil), // 6: distattr.v1.Diagnosis.Device
+	(*RankView)(nil),         // 7: distattr.v1.RankView
+	(*WeightsState)(nil),     // 8: distattr.v1.WeightsState
 }
 var file_distattr_v1_agent_proto_depIdxs = []int32{
-	4, // 0: distattr.v1.AttachResponse.view:type_name -> distattr.v1.RankView
-	3, // 1: distattr.v1.Diagnosis.devices:type_name -> distattr.v1.Diagnosis.Device
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	7, // 0: distattr.v1.AttachResponse.view:type_name -> distattr.v1.RankView
+	8, // 1: distattr.v1.AttachResponse.weights:type_name -> distattr.v1.WeightsState
+	6, // 2: distattr.v1.Diagnosis.devices:type_name -> distattr.v1.Diagnosis.Device
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_agent_proto_init() }
@@ -456,6 +663,7 @@ func file_distattr_v1_agent_proto_init() {
 	if File_distattr_v1_agent_proto != nil {
 		return
 	}
+	file_distattr_v1_job_proto_init()
 	file_distattr_v1_plan_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -463,7 +671,7 @@ func file_distattr_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_agent_proto_rawDesc), len(file_distattr_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

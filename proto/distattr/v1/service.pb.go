@@ -1654,9 +1654,11 @@ func (x *GetPlanResponse) GetCollectives() []*Collective {
 }
 
 type DownloadPlanRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Version       int64                  `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Version int64                  `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	// If set, a version with another commit is `not_found`.
+	Commit        string `protobuf:"bytes,3,opt,name=commit,proto3" json:"commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1703,6 +1705,13 @@ func (x *DownloadPlanRequest) GetVersion() int64 {
 		return x.Version
 	}
 	return 0
+}
+
+func (x *DownloadPlanRequest) GetCommit() string {
+	if x != nil {
+		return x.Commit
+	}
+	return ""
 }
 
 type DownloadPlanResponse struct {
@@ -3979,10 +3988,11 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x04spec\x18\x04 \x01(\v2\x11.distattr.v1.SpecR\x04spec\x12\x1c\n" +
 	"\tcompleted\x18\x05 \x01(\bR\tcompleted\x121\n" +
 	"\atensors\x18\x06 \x03(\v2\x17.distattr.v1.TensorInfoR\atensors\x129\n" +
-	"\vcollectives\x18\a \x03(\v2\x17.distattr.v1.CollectiveR\vcollectives\"C\n" +
+	"\vcollectives\x18\a \x03(\v2\x17.distattr.v1.CollectiveR\vcollectives\"[\n" +
 	"\x13DownloadPlanRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x03R\aversion\"c\n" +
+	"\aversion\x18\x02 \x01(\x03R\aversion\x12\x16\n" +
+	"\x06commit\x18\x03 \x01(\tR\x06commit\"c\n" +
 	"\x14DownloadPlanResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12\x1d\n" +
 	"\n" +

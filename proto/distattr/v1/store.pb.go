@@ -138,13 +138,15 @@ func (x *Head) GetDamage() string {
 
 // When a version was stored, by whom and why.
 type VersionInfo struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Version       int64                  `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	Time          *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
-	Author        string                 `protobuf:"bytes,3,opt,name=author,proto3" json:"author,omitempty"`
-	Message       string                 `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
-	Mesh          string                 `protobuf:"bytes,5,opt,name=mesh,proto3" json:"mesh,omitempty"`
-	Summary       *Summary               `protobuf:"bytes,6,opt,name=summary,proto3" json:"summary,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Version int64                  `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Time    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	Author  string                 `protobuf:"bytes,3,opt,name=author,proto3" json:"author,omitempty"`
+	Message string                 `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
+	Mesh    string                 `protobuf:"bytes,5,opt,name=mesh,proto3" json:"mesh,omitempty"`
+	Summary *Summary               `protobuf:"bytes,6,opt,name=summary,proto3" json:"summary,omitempty"`
+	// Tells it from any other version that has had, or will have, its number.
+	Commit        string `protobuf:"bytes,7,opt,name=commit,proto3" json:"commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -221,6 +223,13 @@ func (x *VersionInfo) GetSummary() *Summary {
 	return nil
 }
 
+func (x *VersionInfo) GetCommit() string {
+	if x != nil {
+		return x.Commit
+	}
+	return ""
+}
+
 // What an agent says of itself.
 type AgentReport struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -231,8 +240,19 @@ type AgentReport struct {
 	// What it waits for, or why it failed.
 	Detail string `protobuf:"bytes,3,opt,name=detail,proto3" json:"detail,omitempty"`
 	// Other versions that it still needs. Like version, they are not pruned.
-	HeldVersions  []int64             `protobuf:"varint,4,rep,packed,name=held_versions,json=heldVersions,proto3" json:"held_versions,omitempty"`
-	Ranks         []*AgentReport_Rank `protobuf:"bytes,5,rep,name=ranks,proto3" json:"ranks,omitempty"`
+	HeldVersions []int64             `protobuf:"varint,4,rep,packed,name=held_versions,json=heldVersions,proto3" json:"held_versions,omitempty"`
+	Ranks        []*AgentReport_Rank `protobuf:"bytes,5,rep,name=ranks,proto3" json:"ranks,omitempty"`
+	// That of version.
+	Commit string `protobuf:"bytes,6,opt,name=commit,proto3" json:"commit,omitempty"`
+	// What its ranks hold.
+	Weights *WeightsState `protobuf:"bytes,7,opt,name=weights,proto3" json:"weights,omitempty"`
+	// The first few tensors that nothing has filled, and how many there are.
+	Unfilled      []string `protobuf:"bytes,8,rep,name=unfilled,proto3" json:"unfilled,omitempty"`
+	UnfilledCount int32    `protobuf:"varint,9,opt,name=unfilled_count,json=unfilledCount,proto3" json:"unfilled_count,omitempty"`
+	// The ranks on which an update was begun and never finished.
+	TornRanks []int32 `protobuf:"varint,10,rep,packed,name=torn_ranks,json=tornRanks,proto3" json:"torn_ranks,omitempty"`
+	// GetStatus leaves it out.
+	Member        *Member `protobuf:"bytes,11,opt,name=member,proto3" json:"member,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -298,6 +318,48 @@ func (x *AgentReport) GetHeldVersions() []int64 {
 func (x *AgentReport) GetRanks() []*AgentReport_Rank {
 	if x != nil {
 		return x.Ranks
+	}
+	return nil
+}
+
+func (x *AgentReport) GetCommit() string {
+	if x != nil {
+		return x.Commit
+	}
+	return ""
+}
+
+func (x *AgentReport) GetWeights() *WeightsState {
+	if x != nil {
+		return x.Weights
+	}
+	return nil
+}
+
+func (x *AgentReport) GetUnfilled() []string {
+	if x != nil {
+		return x.Unfilled
+	}
+	return nil
+}
+
+func (x *AgentReport) GetUnfilledCount() int32 {
+	if x != nil {
+		return x.UnfilledCount
+	}
+	return 0
+}
+
+func (x *AgentReport) GetTornRanks() []int32 {
+	if x != nil {
+		return x.TornRanks
+	}
+	return nil
+}
+
+func (x *AgentReport) GetMember() *Member {
+	if x != nil {
+		return x.Member
 	}
 	return nil
 }
@@ -615,7 +677,7 @@ var File_distattr_v1_store_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_store_proto_rawDesc = "" +
 	"\n" +
-	"\x17distattr/v1/store.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8c\x02\n" +
+	"\x17distattr/v1/store.proto\x12\vdistattr.v1\x1a\x15distattr/v1/job.proto\x1a\x16distattr/v1/plan.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8c\x02\n" +
 	"\x04Head\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06latest\x18\x02 \x01(\x03R\x06latest\x12\x16\n" +
@@ -625,20 +687,29 @@ const file_distattr_v1_store_proto_rawDesc = "" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
 	"\x04mesh\x18\a \x01(\tR\x04mesh\x12.\n" +
 	"\asummary\x18\b \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x16\n" +
-	"\x06damage\x18\t \x01(\tR\x06damage\"\xcd\x01\n" +
+	"\x06damage\x18\t \x01(\tR\x06damage\"\xe5\x01\n" +
 	"\vVersionInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
 	"\x06author\x18\x03 \x01(\tR\x06author\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x12\x12\n" +
 	"\x04mesh\x18\x05 \x01(\tR\x04mesh\x12.\n" +
-	"\asummary\x18\x06 \x01(\v2\x14.distattr.v1.SummaryR\asummary\"\xf9\x01\n" +
+	"\asummary\x18\x06 \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x16\n" +
+	"\x06commit\x18\a \x01(\tR\x06commit\"\xd5\x03\n" +
 	"\vAgentReport\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12#\n" +
 	"\rheld_versions\x18\x04 \x03(\x03R\fheldVersions\x123\n" +
-	"\x05ranks\x18\x05 \x03(\v2\x1d.distattr.v1.AgentReport.RankR\x05ranks\x1aH\n" +
+	"\x05ranks\x18\x05 \x03(\v2\x1d.distattr.v1.AgentReport.RankR\x05ranks\x12\x16\n" +
+	"\x06commit\x18\x06 \x01(\tR\x06commit\x123\n" +
+	"\aweights\x18\a \x01(\v2\x19.distattr.v1.WeightsStateR\aweights\x12\x1a\n" +
+	"\bunfilled\x18\b \x03(\tR\bunfilled\x12%\n" +
+	"\x0eunfilled_count\x18\t \x01(\x05R\runfilledCount\x12\x1d\n" +
+	"\n" +
+	"torn_ranks\x18\n" +
+	" \x03(\x05R\ttornRanks\x12+\n" +
+	"\x06member\x18\v \x01(\v2\x13.distattr.v1.MemberR\x06member\x1aH\n" +
 	"\x04Rank\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\x05R\x04rank\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x14\n" +
@@ -684,20 +755,24 @@ var file_distattr_v1_store_proto_goTypes = []any{
 	(*AgentReport_Rank)(nil),      // 7: distattr.v1.AgentReport.Rank
 	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 	(*Summary)(nil),               // 9: distattr.v1.Summary
+	(*WeightsState)(nil),          // 10: distattr.v1.WeightsState
+	(*Member)(nil),                // 11: distattr.v1.Member
 }
 var file_distattr_v1_store_proto_depIdxs = []int32{
-	8, // 0: distattr.v1.Head.time:type_name -> google.protobuf.Timestamp
-	9, // 1: distattr.v1.Head.summary:type_name -> distattr.v1.Summary
-	8, // 2: distattr.v1.VersionInfo.time:type_name -> google.protobuf.Timestamp
-	9, // 3: distattr.v1.VersionInfo.summary:type_name -> distattr.v1.Summary
-	7, // 4: distattr.v1.AgentReport.ranks:type_name -> distattr.v1.AgentReport.Rank
-	8, // 5: distattr.v1.Agent.time:type_name -> google.protobuf.Timestamp
-	2, // 6: distattr.v1.Agent.report:type_name -> distattr.v1.AgentReport
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	8,  // 0: distattr.v1.Head.time:type_name -> google.protobuf.Timestamp
+	9,  // 1: distattr.v1.Head.summary:type_name -> distattr.v1.Summary
+	8,  // 2: distattr.v1.VersionInfo.time:type_name -> google.protobuf.Timestamp
+	9,  // 3: distattr.v1.VersionInfo.summary:type_name -> distattr.v1.Summary
+	7,  // 4: distattr.v1.AgentReport.ranks:type_name -> distattr.v1.AgentReport.Rank
+	10, // 5: distattr.v1.AgentReport.weights:type_name -> distattr.v1.WeightsState
+	11, // 6: distattr.v1.AgentReport.member:type_name -> distattr.v1.Member
+	8,  // 7: distattr.v1.Agent.time:type_name -> google.protobuf.Timestamp
+	2,  // 8: distattr.v1.Agent.report:type_name -> distattr.v1.AgentReport
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_store_proto_init() }
@@ -705,6 +780,7 @@ func file_distattr_v1_store_proto_init() {
 	if File_distattr_v1_store_proto != nil {
 		return
 	}
+	file_distattr_v1_job_proto_init()
 	file_distattr_v1_plan_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
