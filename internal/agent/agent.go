@@ -1,8 +1,10 @@
-// Package agent keeps some ranks of a stored program in device memory, filled
-// from a checkpoint, and hands them to workers.
+// Package agent keeps some ranks of a stored program in device memory, and
+// hands them to workers. All that it offers under one version is one state of
+// the weights.
 //
-// One goroutine places versions. Others follow the server, report to it and
-// serve workers, so that none of those waits on another.
+// One goroutine stages versions and takes part in the rounds through which a
+// job's agents change together (docs/rounds.md). Others follow the server,
+// report to it and serve workers, so that none of those waits on another.
 package agent
 
 import (
@@ -14,11 +16,13 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/internal/attach"
+	"github.com/distattr/distattrd/internal/peer"
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -39,17 +43,22 @@ type Config struct {
 	MemoryLimit int64
 	// GraphRegion allocates that region too.
 	GraphRegion bool
-	// Weights is the path of a checkpoint, or empty.
-	Weights string
+	// Weights is the path of a checkpoint, and SaveDir the folder for saves. Either may be empty.
+	Weights, SaveDir string
 	// Version is one to stay on, or client.Active or client.Latest to follow.
 	Version int64
 	// Once returns as soon as a version is ready.
 	Once      bool
 	SocketDir string
-	// TTL is how long the claim outlives the agent. Default: 10 seconds.
+	// TTL is how long the claim outlives the agent. The agent's other limits on
+	// waiting are multiples of it. Default: 10 seconds.
 	TTL time.Duration
 	// Metrics, if set, answers GET /metrics once the devices are open.
 	Metrics net.Listener
+	// Peers, if set, serves other agents, who reach it at PeerAddress. PeerTLS encrypts that.
+	Peers       net.Listener
+	PeerAddress string
+	PeerTLS     bool
 	// Log gets warnings, and Events each change of state, one at a time. Both are required.
 	Log    *slog.Logger
 	Events func(client.Report)
@@ -63,35 +72,54 @@ const (
 	stateFailed  = "failed"
 )
 
-// A failed version is tried again after a pause that doubles.
-const firstPause, longestPause = 2 * time.Second, time.Minute
-
 type agent struct {
 	Config
+	id       string
 	managers map[int]*gpu.Manager
 	// devices has the manager of each of Ranks.
-	devices []*gpu.Manager
-	jobs    int
+	devices map[int]*gpu.Manager
+	// spare is host memory outside the limit, for parked versions and for comparing.
+	spare       *gpu.Manager
+	lender      peer.Lender
+	certificate []byte
+	// copiedBytes counts what the ranks have received from running weights.
+	copiedBytes atomic.Int64
+
+	// These belong to the goroutine that stages.
+	allocations int
 	// placed says that some version has been ready.
-	placed bool
+	placed     bool
+	downloaded version
+	failure    failure
+	lastRound  string
+	// notice says why the last reload or save failed.
+	notice string
 
 	mu sync.Mutex
-	// changed is closed and replaced after any change to the fields below.
+	// changed is closed and replaced after any change to the fields below, or to what they lead to.
 	changed chan struct{}
-	// wanted is the version to hold, or 0 for none. current is whole, or nil.
-	wanted  int64
+	catalog catalog
+	// job is nil until the server has answered.
+	job *pb.Job
+	// outOfTouch says that the claim has probably expired.
+	outOfTouch bool
+	status     status
+	vote       *pb.Vote
+	// waiting holds the requests of workers that have yet to get memory.
+	waiting map[*pb.AttachRequest]bool
+	// Only the goroutine that stages changes current and next, so it reads them without the lock.
 	current *holding
-	// retired lists earlier holdings that workers are still attached to.
+	next    *staging
+	// retired lists the earlier holdings that workers are still attached to, newest first.
 	retired []*holding
-	// draining keeps new workers off current, whose memory is wanted.
-	draining bool
-	report   client.Report
+	// draining keeps off all workers but those that name the old version. sealed keeps off all.
+	draining, sealed bool
 }
 
 // Run holds the ranks until ctx ends. It fails if the first version cannot be
 // placed, or the claim is lost; any later failure leaves the old version in place.
 func Run(ctx context.Context, c Config) (err error) {
-	a := &agent{Config: c, changed: make(chan struct{})}
+	a := &agent{Config: c, changed: make(chan struct{}), waiting: map[*pb.AttachRequest]bool{}}
 	a.TTL, a.SocketDir = cmp.Or(a.TTL, 10*time.Second), attach.Dir(a.SocketDir)
 	b, err := openBackend(&a.Config)
 	if err != nil {
@@ -115,18 +143,28 @@ func Run(ctx context.Context, c Config) (err error) {
 			err = errors.Join(err, l.Close())
 		}
 		serving.Wait()
-		err = errors.Join(err, closeManagers(a.managers))
+		err = errors.Join(err, closeManagers(a.managers), closeManager(a.spare))
 	}()
 
-	first, version, err := a.firstPlan(ctx, &background, stop)
+	if !a.Once {
+		background.Go(func() { stop(a.watch(ctx)) })
+	}
+	first, err := a.firstVersion(ctx)
 	if err != nil {
 		return err
 	}
-	if err := a.assign(b, first); err != nil {
+	if err := a.assign(b, first.plan); err != nil {
 		return err
 	}
 	if a.Metrics != nil {
 		defer a.serveMetrics()()
+	}
+	if a.Peers != nil {
+		stopServing, err := a.servePeers()
+		if err != nil {
+			return err
+		}
+		defer stopServing()
 	}
 	for _, rank := range a.Ranks {
 		l, err := attach.Listen(a.SocketDir, a.Name, rank)
@@ -135,65 +173,21 @@ func Run(ctx context.Context, c Config) (err error) {
 		}
 		listeners = append(listeners, l)
 	}
-	if claim, err = a.claim(ctx, listeners); err != nil {
+	claim, err = a.claim(ctx, listeners)
+	if err != nil {
 		return err
 	}
-	a.announce(version, stateLoading, "")
+	a.id = claim.ID()
+	a.announce(first.Commit, stateLoading, "")
 	background.Go(func() { stop(a.keepReporting(ctx, claim)) })
+	if a.Once {
+		return a.placeOnce(ctx, first)
+	}
+	background.Go(func() { stop(a.followJob(ctx)) })
 	for i, l := range listeners {
 		serving.Go(func() { a.accept(ctx, l, a.Ranks[i], &serving) })
 	}
-	return a.follow(ctx, first, version)
-}
-
-// firstPlan starts to watch the program, and returns its first version to hold.
-func (a *agent) firstPlan(ctx context.Context, background *sync.WaitGroup, stop func(error)) (*plan.Plan, int64, error) {
-	if a.Once {
-		p, version, err := a.Client.Plan(ctx, a.Name, a.Version)
-		a.wanted = version
-		return p, version, err
-	}
-	if a.Version > 0 {
-		a.wanted = a.Version
-	} else {
-		background.Go(func() { stop(a.watch(ctx)) })
-	}
-	var version int64
-	if err := a.await(ctx, func() bool { version = a.wanted; return version != 0 }); err != nil {
-		return nil, 0, err
-	}
-	return a.Client.Plan(ctx, a.Name, version)
-}
-
-// watch keeps wanted up to date. Once it has begun, only ctx ends it.
-func (a *agent) watch(ctx context.Context) error {
-	for begun := false; ; {
-		for event, err := range a.Client.Watch(ctx, a.Name, client.Latest) {
-			if err != nil && (!begun || ctx.Err() != nil) {
-				return err
-			} else if err != nil || event.Head.Damage != "" {
-				a.Log.Warn("cannot follow the program, so staying as is", "cause", cmp.Or(err, errors.New(event.Head.Damage)))
-				continue
-			}
-			wanted := event.Head.Active
-			if a.Version == client.Latest {
-				wanted = event.Head.Latest
-			}
-			if event.Head.Deleted {
-				wanted = 0
-			}
-			if !begun && wanted == 0 {
-				a.Log.Info("waiting for the program to have an active version", "program", a.Name)
-			}
-			begun = true
-			a.update(func() { a.wanted = wanted })
-		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(firstPause):
-		}
-	}
+	return a.follow(ctx)
 }
 
 // assign settles the ranks, and opens their devices.
@@ -221,9 +215,15 @@ func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 		return err
 	}
 	a.managers, err = b.managers(ordinals, a.MemoryLimit)
-	for _, ordinal := range ordinals {
-		a.devices = append(a.devices, a.managers[ordinal])
+	if err != nil {
+		return err
 	}
+	a.devices = map[int]*gpu.Manager{}
+	for i, rank := range a.Ranks {
+		a.devices[rank] = a.managers[ordinals[i]]
+	}
+	spare, err := backend{}.managers([]int{0}, 0)
+	a.spare = spare[0]
 	return err
 }
 
@@ -243,49 +243,25 @@ func (a *agent) claim(ctx context.Context, listeners []*attach.Listener) (*clien
 	return claim, err
 }
 
-// follow places each wanted version in turn, starting with the given one.
-func (a *agent) follow(ctx context.Context, p *plan.Plan, version int64) error {
-	for pause := firstPause; ; {
-		var err error
-		if version != 0 && p == nil {
-			p, _, err = a.Client.Plan(ctx, a.Name, version)
-		}
-		if version == 0 {
-			a.update(func() { a.replaceCurrent(nil) })
-			a.announce(0, stateWaiting, "the program has no active version")
-		} else if err == nil {
-			err = a.place(ctx, p, version)
-		}
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		patience, cancel := context.WithCancel(ctx)
-		if err != nil && !errors.Is(err, errSuperseded) {
-			cancel()
-			if a.announce(version, stateFailed, err.Error()); !a.placed || errors.Is(err, gpu.ErrBroken) {
-				return fmt.Errorf("version %d: %w", version, err)
-			}
-			patience, cancel = context.WithTimeout(ctx, pause)
-			pause = min(2*pause, longestPause)
-		} else if a.Once {
-			cancel()
-			return nil
-		}
-		tried := version
-		if a.await(patience, func() bool { version = a.wanted; return version != tried || errors.Is(err, errSuperseded) }) == nil {
-			p, pause = nil, firstPause
-		}
-		cancel()
-	}
-}
-
 // update changes the shared state, and wakes those who await it.
 func (a *agent) update(change func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	change()
+	a.notify()
+}
+
+// notify wakes those who await a change. The caller has the lock.
+func (a *agent) notify() {
 	close(a.changed)
 	a.changed = make(chan struct{})
+}
+
+// inspect runs look under the lock, and wakes nobody.
+func (a *agent) inspect(look func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	look()
 }
 
 // await returns once done, which runs under the lock, is true.
@@ -300,7 +276,7 @@ func (a *agent) await(ctx context.Context, done func() bool) error {
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			return ctx.Err()
+			return context.Cause(ctx)
 		}
 	}
 }

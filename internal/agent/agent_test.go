@@ -19,7 +19,7 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-func TestNewVersionKeepsUnchangedShards(t *testing.T) {
+func TestNewVersionIsFilledFromTheRunningOne(t *testing.T) {
 	eachDevice(t, func(n *node) {
 		n.start()
 		n.push("[tp, _]", 8)
@@ -28,24 +28,31 @@ func TestNewVersionKeepsUnchangedShards(t *testing.T) {
 		old.has("b", 12, 13)
 		old.set("cache", 77)
 
+		// Another checkpoint under the same name supplies nothing.
 		n.save(100)
 		n.push("[_, tp]", 8)
-		w := n.attach(client.AttachOptions{After: 1})
+		n.expect(2, "ready", "when a worker attaches")
+		old.set("b", 52)
+		w := n.attach(client.AttachOptions{})
 		w.has("a", 2, 3)
-		w.has("b", 111, 113)
+		w.has("b", 11, 13)
+		n.attachRank(0, client.AttachOptions{}).has("b", 10, 52)
 		w.has("cache", 77)
 		w.set("a", 0)
 		old.has("a", 2, 3)
-		old.has("b", 12, 13)
+		old.has("b", 52, 13)
 		if r := n.expect(2, "ready", "4 shard(s) kept"); !slices.Equal(r.Held, []int64{1}) {
 			n.Errorf("it holds %v besides, want version 1", r.Held)
 		}
-		n.attach(client.AttachOptions{Version: 1}).has("b", 12, 13)
+		n.attach(client.AttachOptions{Version: 1}).has("b", 52, 13)
 
-		// Rolling back to a version that is still held loads nothing.
+		// A rollback does not go back to the memory of that version, though that is still held.
+		w.set("b", 61, 63)
 		must(0, n.Client.Activate(n.ctx, "m", 1))
 		n.expect(1, "ready", "")
-		n.attach(client.AttachOptions{}).has("b", 12, 13)
+		back := n.attach(client.AttachOptions{Version: 1})
+		back.has("b", 52, 63)
+		back.has("a", 0, 3)
 	})
 }
 
@@ -57,9 +64,9 @@ func TestWaitsForWorkersWhereBothDoNotFit(t *testing.T) {
 		w := n.attach(client.AttachOptions{})
 		w.set("cache", 77)
 
-		// Version 2 needs other memory, and version 3 can take that of 2 as it is.
-		for version := int64(2); version <= 3; version++ {
-			n.push("[_, tp]", 3<<20)
+		for i, b := range [][]int64{{11, 13}, {12, 13}} {
+			version := int64(i + 2)
+			n.push([]string{"[_, tp]", "[tp, _]"}[i], 3<<20)
 			n.expect(version, "waiting", "waiting for the workers to detach")
 			brief, cancel := context.WithTimeout(n.ctx, 100*time.Millisecond)
 			if _, err := client.Attach(brief, "m", 0, &client.AttachOptions{SocketDir: n.SocketDir}); !errors.Is(err, context.DeadlineExceeded) {
@@ -71,8 +78,12 @@ func TestWaitsForWorkersWhereBothDoNotFit(t *testing.T) {
 			w = n.attach(client.AttachOptions{Version: version})
 			w.has("cache", 77)
 			w.has("a", 2, 3)
-			w.has("b", 11, 13)
+			w.has("b", b...)
 		}
+
+		// The same layout needs no more memory.
+		n.push("[tp, _]", 3<<20)
+		n.expect(4, "ready", "the same memory as version 3")
 	})
 }
 
@@ -84,17 +95,20 @@ func TestFailedVersionLeavesTheOldWhole(t *testing.T) {
 		n.expect(1, "ready", "loaded 32 B")
 		n.push("[tp, _]", 5<<20)
 		n.expect(2, "failed", "would not fit even in place of the old version")
-		weightstest.Write(n.T, n.Weights, weightstest.Counting("a", 0, 2, 2), weightstest.Counting("b", 0, 4))
-		n.push("[_, tp]", 8)
-		n.expect(3, "failed", `tensor "b": it has shape [2 2], but its source "b" has shape [4]`)
+		must(0, os.Rename(n.Weights, n.Weights+".away"))
+		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", c: "parameter int32[2,2]"}, sources: {c: a}, shard: {b: [_, tp]}}`)
+		n.expect(3, "ready", "")
+		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", e: "parameter int32[3]"}}`)
+		n.expect(4, "failed", `the running version cannot supply tensor "e"`)
 		w := n.attach(client.AttachOptions{})
-		w.has("b", 12, 13)
+		w.has("b", 11, 13)
+		w.has("c", 0, 1, 2, 3)
 		w.close()
 
 		// It tries again by itself.
-		n.save(100)
-		w = n.attach(client.AttachOptions{After: 1})
-		w.has("b", 111, 113)
+		must(0, os.Rename(n.Weights+".away", n.Weights))
+		w = n.attach(client.AttachOptions{After: 3})
+		w.has("e", 20, 21, 22)
 		w.close()
 		if stop(); n.standIn != nil {
 			if bytes, objects := n.standIn.Live(); bytes != 0 || objects != 0 {

@@ -158,7 +158,14 @@ func (b backend) exercise(ordinal int) (err error) {
 
 func closeManagers(managers map[int]*gpu.Manager) (err error) {
 	for _, m := range managers {
-		err = errors.Join(err, m.Close(), m.Device().Close())
+		err = errors.Join(err, closeManager(m))
 	}
 	return err
+}
+
+func closeManager(m *gpu.Manager) error {
+	if m == nil {
+		return nil
+	}
+	return errors.Join(m.Close(), m.Device().Close())
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -18,10 +19,19 @@ import (
 	"github.com/distattr/distattrd/gpu/gputest"
 	"github.com/distattr/distattrd/gpu/host"
 	"github.com/distattr/distattrd/internal/agent"
+	"github.com/distattr/distattrd/internal/cli"
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/server"
 )
+
+// The test binary is also the command, so that tests can run and kill real agents.
+func TestMain(m *testing.M) {
+	if os.Getenv("DISTATTR_TEST_COMMAND") != "" {
+		os.Exit(cli.Main())
+	}
+	os.Exit(m.Run())
+}
 
 func must[T any](v T, err error) T {
 	if err != nil {
@@ -35,6 +45,7 @@ type node struct {
 	*testing.T
 	agent.Config
 	ctx        context.Context
+	url        string
 	stopServer func()
 	standIn    *gputest.StandIn
 	events     chan client.Report
@@ -44,11 +55,11 @@ func newNode(t *testing.T, device string) *node {
 	if runtime.GOOS != "linux" {
 		t.Skip("agents need Linux")
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
 	t.Cleanup(cancel)
 	dir := t.TempDir()
 	s := must(server.Start(ctx, server.Config{Listen: "127.0.0.1:0", DataDir: filepath.Join(dir, "data")}))
-	n := &node{T: t, ctx: ctx, events: make(chan client.Report, 1000), stopServer: sync.OnceFunc(func() { must(0, s.Shutdown(context.Background())) })}
+	n := &node{T: t, ctx: ctx, url: s.URL(), events: make(chan client.Report, 1000), stopServer: sync.OnceFunc(func() { must(0, s.Shutdown(context.Background())) })}
 	t.Cleanup(n.stopServer)
 	n.Config = agent.Config{Client: must(client.New(s.URL(), client.Options{})), Name: "m", Ranks: []int{0, 1}, Device: device,
 		Weights: filepath.Join(dir, "w.safetensors"), SocketDir: filepath.Join(dir, strings.Repeat("long", 30)),
@@ -68,23 +79,29 @@ func eachDevice(t *testing.T, test func(n *node)) {
 	}
 }
 
-// save writes a checkpoint in which a counts from first, and b from first+10.
+// save writes a checkpoint in which a counts from first, b from first+10 and e from first+20.
 func (n *node) save(first int64) {
-	weightstest.Write(n.T, n.Weights, weightstest.Counting("a", first, 2, 2), weightstest.Counting("b", first+10, 2, 2))
+	weightstest.Write(n.T, n.Weights, weightstest.Counting("a", first, 2, 2), weightstest.Counting("b", first+10, 2, 2),
+		weightstest.Counting("e", first+20, 3))
 }
 
 // push stores a version with a cut by rows, b as given, and a cache of so many bytes.
 func (n *node) push(b string, cache int) {
-	spec := must(plan.ParseSpec(fmt.Appendf(nil, `{mesh: tp=2, shard: {a: [tp, _], b: %s},
-tensors: {cache: "state uint8[%d]", a: "parameter int32[2,2]", b: "parameter int32[2,2]"}}`, b, cache)))
-	must(n.Client.Push(n.ctx, "m", client.Any, nil, spec, nil))
+	n.pushSpec(fmt.Sprintf(`{mesh: tp=2, shard: {a: [tp, _], b: %s},
+tensors: {cache: "state uint8[%d]", a: "parameter int32[2,2]", b: "parameter int32[2,2]"}}`, b, cache))
+}
+
+func (n *node) pushSpec(text string) int64 {
+	return must(n.Client.Push(n.ctx, "m", client.Any, nil, must(plan.ParseSpec([]byte(text))), nil)).Version
 }
 
 // start runs the agent until stop is called, or the test ends.
-func (n *node) start() (stop func()) {
+func (n *node) start() (stop func()) { return n.startWith(n.Config) }
+
+func (n *node) startWith(c agent.Config) (stop func()) {
 	ctx, cancel := context.WithCancel(n.ctx)
 	done := make(chan error)
-	go func(c agent.Config) { done <- agent.Run(ctx, c) }(n.Config)
+	go func() { done <- agent.Run(ctx, c) }()
 	stop = sync.OnceFunc(func() {
 		cancel()
 		if err := <-done; err != nil {
@@ -114,7 +131,7 @@ func (n *node) expect(version int64, state, detail string) client.Report {
 	}
 }
 
-// A worker has rank 1 mapped.
+// A worker has a rank mapped.
 type worker struct {
 	*client.Attachment
 	n       *node
@@ -123,14 +140,23 @@ type worker struct {
 	close   func()
 }
 
-func (n *node) attach(opts client.AttachOptions) *worker {
+func (n *node) attach(opts client.AttachOptions) *worker { return n.attachRank(1, opts) }
+
+func (n *node) attachRank(rank int, opts client.AttachOptions) *worker {
 	opts.SocketDir = n.SocketDir
-	w := &worker{Attachment: must(client.Attach(n.ctx, "m", 1, &opts)), n: n}
+	return n.mapped(must(client.Attach(n.ctx, "m", rank, &opts)))
+}
+
+func (n *node) mapped(a *client.Attachment) *worker {
+	w := &worker{Attachment: a, n: n}
 	var dev gpu.Device
 	if w.Host {
 		dev = must(host.Open(0, 1))
-	} else if dev = must(must(cuda.Load(n.Driver)).Open(1)); dev.Info().UUID != w.UUID {
-		n.Fatalf("rank 1 is on %s, not on GPU 1", w.UUID)
+	} else {
+		dev = must(must(cuda.Load(n.Driver)).Open(int(a.View.Rank)))
+	}
+	if !w.Host && dev.Info().UUID != w.UUID {
+		n.Fatalf("rank %d is on %s, not on the GPU of its number", a.View.Rank, w.UUID)
 	}
 	w.manager = must(gpu.NewManager(dev, nil))
 	w.region = must(w.manager.Import(w.Variables))

@@ -22,6 +22,8 @@ var (
 	wantedMetric  = metric("wanted_version", "The version to hold, or 0 for none.")
 	heldMetric    = metric("version", "The version that is whole in memory, or 0 for none.")
 	workersMetric = metric("workers", "Open attachments, to any version.")
+	copiedMetric  = metric("copied_bytes_total", "Bytes that new versions have taken from running ones, this agent's or another's.")
+	sentMetric    = metric("sent_bytes_total", "Bytes of weights sent to other agents.")
 	usedMetric    = metric("memory_bytes", "Memory held, over all versions.", "device")
 	peakMetric    = metric("memory_peak_bytes", "The most memory held so far.", "device")
 	limitMetric   = metric("memory_limit_bytes", "The limit on memory held, or 0 for none.", "device")
@@ -49,9 +51,9 @@ func (a *agent) collect(out chan<- prometheus.Metric) {
 	}
 	var held, workers int64
 	a.mu.Lock()
-	now, wanted := a.report.State, a.wanted
+	now, wanted := a.status.state, a.catalog.wanted.Version
 	if a.current != nil {
-		held = a.current.version
+		held = a.current.Version
 	}
 	for _, h := range a.holdings() {
 		workers += int64(h.workers)
@@ -68,6 +70,8 @@ func (a *agent) collect(out chan<- prometheus.Metric) {
 	gauge(wantedMetric, wanted)
 	gauge(heldMetric, held)
 	gauge(workersMetric, workers)
+	out <- prometheus.MustNewConstMetric(copiedMetric, prometheus.CounterValue, float64(a.copiedBytes.Load()))
+	out <- prometheus.MustNewConstMetric(sentMetric, prometheus.CounterValue, float64(a.lender.Sent.Load()))
 	for ordinal, m := range a.managers {
 		if u, err := m.Ledger().Usage(gpu.Account(ordinal)); err == nil {
 			gauge(usedMetric, u.Used, strconv.Itoa(ordinal))

@@ -3,56 +3,102 @@ package agent
 import (
 	"context"
 	"errors"
-	"reflect"
 	"slices"
+	"strings"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/distattr/distattrd/client"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// maxDetail keeps a report within what the server stores.
-const maxDetail = 2000
+// These keep a report within what the server stores.
+const (
+	maxDetail        = 2000
+	maxUnfilledNames = 20
+	maxNameBytes     = 200
+)
 
-// announce sets the state that is reported.
-func (a *agent) announce(version int64, state, detail string) {
-	var report client.Report
-	changed := false
-	a.update(func() {
-		before := a.report
-		a.report = client.Report{Version: version, State: state, Detail: detail[:min(len(detail), maxDetail)]}
-		report, changed = a.fullReport(), !reflect.DeepEqual(before, a.report)
-	})
-	if changed {
-		a.Events(report)
-	}
+func clip(text string, limit int) string {
+	return strings.ToValidUTF8(text[:min(len(text), limit)], "?")
 }
 
-// fullReport adds what is held to the state. The caller has the lock.
-func (a *agent) fullReport() client.Report {
-	r := a.report
+// A status is the part of a report that says what the agent is doing.
+type status struct {
+	version               int64
+	commit, state, detail string
+}
+
+// announce sets the status. Its calls must not overlap.
+func (a *agent) announce(commit client.Commit, state, detail string) {
+	next := status{commit.Version, commit.ID, state, clip(detail, maxDetail)}
+	if next == a.status {
+		return
+	}
+	var report client.Report
+	a.update(func() {
+		a.status = next
+		report = a.report()
+	})
+	report.Member = nil
+	a.Events(report)
+}
+
+// report adds what is held to the status. The caller has the lock.
+func (a *agent) report() client.Report {
+	r := client.Report{Version: a.status.version, Commit: a.status.commit, State: a.status.state, Detail: a.status.detail, Member: a.member()}
 	for _, h := range a.holdings() {
-		if h.version != r.Version && !slices.Contains(r.Held, h.version) {
-			r.Held = append(r.Held, h.version)
+		if h.Version != r.Version && !slices.Contains(r.Held, h.Version) {
+			r.Held = append(r.Held, h.Version)
 		}
 	}
-	if a.current != nil {
-		for _, s := range a.current.shares {
-			r.Ranks = append(r.Ranks, client.RankReport{Rank: int(s.view.Rank), Device: deviceName(s.manager), Bytes: s.budget.Variable + s.budget.Graph})
-		}
+	if a.current == nil {
+		return r
+	}
+	for _, view := range a.current.views {
+		rank := int(view.Rank)
+		r.Ranks = append(r.Ranks, client.RankReport{Rank: rank, Device: deviceName(a.devices[rank]), Bytes: view.VariableRegionBytes + a.graphBytes(view)})
+	}
+	m := a.current.memory
+	unfilled := m.unfilledNames()
+	r.Weights, r.Torn, r.UnfilledCount = m.weights, m.tornRanks(), len(unfilled)
+	for _, name := range unfilled[:min(len(unfilled), maxUnfilledNames)] {
+		r.Unfilled = append(r.Unfilled, clip(name, maxNameBytes))
 	}
 	return r
+}
+
+// member returns what the other agents need to know. The caller has the lock.
+func (a *agent) member() *pb.Member {
+	if a.Once {
+		return nil
+	}
+	m := &pb.Member{Follows: a.Version, PeerAddress: a.PeerAddress, PeerCertificate: a.certificate, Vote: a.vote}
+	if h := a.current; h != nil {
+		m.HeldVersion, m.HeldCommit, m.Attached = h.Version, h.ID, len(h.memory.gate.workers) > 0
+	}
+	if s := a.next; s != nil && s.staged && s.ID == a.status.commit {
+		m.Staged, m.Checked = true, s.checked
+		m.Moves = s.change != nil && s.change.Moves
+		for req := range a.waiting {
+			m.Asked = m.Asked || asksFor(req, s.Version)
+		}
+	}
+	return m
 }
 
 // keepReporting reports every change, and often enough to keep the claim. It
 // outlasts any outage, but not the loss of the ranks to another agent.
 func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 	var report client.Report
-	for reached := true; ; {
+	reached, lastReached := true, time.Now()
+	for {
 		quiet, cancel := context.WithTimeout(ctx, a.TTL/4)
+		sent := report.Proto()
 		_ = a.await(quiet, func() bool { // Running out of time is as good a reason to report.
-			last := report
-			report = a.fullReport()
-			return !reflect.DeepEqual(last, report)
+			report = a.report()
+			return !proto.Equal(sent, report.Proto())
 		})
 		cancel()
 		call, cancel := context.WithTimeout(ctx, a.TTL/2)
@@ -69,6 +115,13 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 			a.Log.Info("reporting to the server again")
 		}
 		reached = err == nil
+		if reached {
+			lastReached = time.Now()
+		}
+		// Only this goroutine changes the flag.
+		if out := time.Since(lastReached) > a.TTL; out != a.outOfTouch {
+			a.update(func() { a.outOfTouch = out })
+		}
 	}
 }
 
@@ -80,7 +133,7 @@ func (a *agent) leave(claim *client.Claim) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
 	a.mu.Lock()
-	report := a.fullReport()
+	report := a.report()
 	a.mu.Unlock()
 	if err := errors.Join(claim.Report(ctx, report), claim.Release(ctx)); err != nil && !errors.Is(err, client.ErrClaimed) {
 		a.Log.Warn("could not release the ranks; the claim will expire", "after", a.TTL)

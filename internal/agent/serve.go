@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/internal/attach"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
@@ -55,95 +57,211 @@ func (a *agent) serve(ctx context.Context, conn *net.UnixConn, rank int) error {
 	}
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
+	requests := make(chan *pb.UpdateRequest)
 	go func() {
-		_, _ = io.Copy(io.Discard, conn) // However it ends, the worker has let go.
-		hangUp()
+		defer hangUp()
+		readUpdates(ctx, conn, requests)
 	}()
-	var h *holding
-	var s *share
-	for said := ""; s == nil; {
-		var waiting string
-		err := a.await(ctx, func() bool {
-			if h, s, waiting = a.offer(req, rank); s != nil {
-				h.workers, s.exposed = h.workers+1, true
-			}
-			return s != nil || waiting != said
-		})
-		if said = waiting; err == nil && s == nil {
-			err = attach.Write(conn, &pb.AttachResponse{Waiting: strings.ToValidUTF8(waiting, "?")})
-		}
-		if err != nil {
-			return err
-		}
-	}
-	defer a.update(func() { h.workers--; a.freeRetired() })
-	if err := s.send(conn); err != nil {
+	w, fresh, err := a.admit(ctx, conn, req, rank)
+	if err != nil {
 		return err
 	}
-	<-ctx.Done()
-	return nil
-}
-
-// offer returns the memory that answers a request, or why there is none yet. The caller has the lock.
-func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, *share, string) {
-	for _, h := range a.holdings() {
-		// While a newer version is on its way, a restarted worker still gets the whole, old one.
-		if h.version == req.Version || req.Version == 0 && h == a.current && !a.draining && h.version > req.AfterVersion {
-			if s := h.share(rank); s != nil {
-				return h, s, ""
-			}
-			return nil, nil, fmt.Sprintf("version %d has no rank %d", h.version, rank)
+	defer a.dismiss(w)
+	if fresh == nil {
+		fresh = a.stillUnfilled(w)
+	}
+	if err := a.send(conn, w, fresh); err != nil {
+		return err
+	}
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case update := <-requests:
+			a.serveUpdate(ctx, conn, w, update)
 		}
 	}
-	return nil, nil, strings.TrimSuffix(fmt.Sprintf("the agent is at version %d, %s: %s", a.report.Version, a.report.State, a.report.Detail), ": ")
+}
+
+// readUpdates returns once the worker has let go. Nothing that it sends ends its hold.
+func readUpdates(ctx context.Context, conn *net.UnixConn, requests chan<- *pb.UpdateRequest) {
+	for {
+		req := &pb.UpdateRequest{}
+		if attach.Read(conn, req, attach.MaxRequest) != nil {
+			_, _ = io.Copy(io.Discard, conn)
+			return
+		}
+		select {
+		case requests <- req:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (a *agent) serveUpdate(ctx context.Context, conn *net.UnixConn, w *worker, req *pb.UpdateRequest) {
+	res, err := a.answer(ctx, w, req)
+	if err != nil {
+		// The worker sees the end of its answers, and keeps its hold.
+		_ = conn.CloseWrite()
+		return
+	}
+	_ = attach.Write(conn, res) // If the worker is gone, its reader says so.
+	if req.Action == attach.End && w.begun == 1 {
+		a.stillUnfilled(w)
+	}
+}
+
+// admit waits for memory that answers a request, and tells the worker why it
+// waits. For a rank's first worker it also returns all the unfilled tensors.
+func (a *agent) admit(ctx context.Context, conn *net.UnixConn, req *pb.AttachRequest, rank int) (w *worker, unfilled []*pb.TensorView, err error) {
+	defer a.update(func() { delete(a.waiting, req) })
+	for said := ""; ; {
+		var reason string
+		err := a.await(ctx, func() bool {
+			var h *holding
+			h, reason = a.offer(req, rank)
+			if h != nil {
+				w, unfilled = a.enter(h, rank)
+				delete(a.waiting, req)
+			} else if !a.waiting[req] {
+				a.waiting[req] = true
+				a.notify()
+			}
+			return w != nil || reason != said
+		})
+		if err != nil || w != nil {
+			return w, unfilled, err
+		}
+		said = reason
+		if err := attach.Write(conn, &pb.AttachResponse{Waiting: strings.ToValidUTF8(reason, "?")}); err != nil {
+			return nil, nil, err
+		}
+	}
+}
+
+// enter is for a caller with the lock.
+func (a *agent) enter(h *holding, rank int) (w *worker, unfilled []*pb.TensorView) {
+	m := h.memory
+	if !m.exposed[rank] {
+		unfilled = m.named(rank)
+	}
+	w = &worker{holding: h, rank: rank}
+	h.workers++
+	m.gate.workers = append(m.gate.workers, w)
+	m.exposed[rank] = true
+	m.weights = proto.CloneOf(m.weights)
+	m.weights.Touched = true
+	return w, unfilled
+}
+
+func (a *agent) dismiss(w *worker) {
+	m := w.holding.memory
+	a.update(func() {
+		m.torn[w.rank] = m.torn[w.rank] || w.open
+		m.gate.leave(w)
+	})
+	a.stillUnfilled(w)
+	a.update(func() {
+		w.holding.workers--
+		a.freeRetired()
+	})
+}
+
+// stillUnfilled looks whether workers have filled a rank's unfilled tensors, and returns the rest.
+func (a *agent) stillUnfilled(w *worker) (shards []*pb.TensorView) {
+	m := w.holding.memory
+	a.inspect(func() { shards = m.named(w.rank) })
+	if err := a.recheck(m, w.rank, shards); err != nil {
+		a.Log.Warn("cannot tell which tensors workers have filled", "rank", w.rank, "cause", err)
+	}
+	a.inspect(func() { shards = m.named(w.rank) })
+	return shards
+}
+
+func asksFor(req *pb.AttachRequest, version int64) bool {
+	return req.Version == version || req.Version == 0 && version > req.AfterVersion
+}
+
+// offer returns the holding that answers a request, or why there is none yet. The caller has the lock.
+func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, string) {
+	for _, h := range a.holdings() {
+		if !a.mayOffer(h, req) {
+			continue
+		}
+		if h.view(rank) == nil {
+			return nil, fmt.Sprintf("version %d has no rank %d", h.Version, rank)
+		}
+		return h, ""
+	}
+	return nil, strings.TrimSuffix(fmt.Sprintf("the agent is at version %d, %s: %s", a.status.version, a.status.state, a.status.detail), ": ")
+}
+
+func (a *agent) mayOffer(h *holding, req *pb.AttachRequest) bool {
+	stored := a.catalog.stored[h.ID] && h.memory.incarnation == a.catalog.incarnation
+	switch {
+	case !stored || !h.landed || a.sealed || a.behind() || !asksFor(req, h.Version):
+		return false
+	case h != a.current:
+		// A worker of the job that ran before can come back, but not to weights that a rollback is about to replace.
+		return req.Version != 0 && (h.memory == a.current.sharedMemory() || h.previous && h.Version != a.catalog.wanted.Version)
+	case req.Version != 0:
+		return true
+	}
+	// Until a newer version is reported as ready, a restarted worker still gets the whole, old one.
+	standsBy := a.next != nil && a.next.checked && !a.job.GetBlocked() && !a.outOfTouch
+	return !a.draining && !standsBy
+}
+
+// sharedMemory may be called on nil.
+func (h *holding) sharedMemory() *memory {
+	if h == nil {
+		return nil
+	}
+	return h.memory
 }
 
 // send writes the layout, and then the files. They are exported for each worker
 // and closed at once, since an open one keeps its memory alive.
-func (s *share) send(conn *net.UnixConn) (err error) {
+func (a *agent) send(conn *net.UnixConn, w *worker, unfilled []*pb.TensorView) (err error) {
+	h, res := w.holding, a.describe(w, unfilled)
 	var files []*os.File
-	for _, region := range s.regions() {
-		exported, failed := region.Export()
+	regions := []*gpu.Region{h.memory.ranks[w.rank].Region, h.graphs[w.rank]}
+	for i, sizes := range []*[]int64{&res.VariablePieces, &res.GraphPieces} {
+		if regions[i] == nil || regions[i].Size() == 0 {
+			continue
+		}
+		exported, failed := regions[i].Export()
 		if failed != nil {
 			return failed
 		}
 		defer func() { err = errors.Join(err, exported.Close()) }()
 		for _, piece := range exported.Pieces {
-			files = append(files, piece.File)
+			files, *sizes = append(files, piece.File), append(*sizes, piece.Size)
 		}
 	}
-	if _, err := conn.Write(s.frame); err != nil {
+	if err := attach.Write(conn, res); err != nil {
 		return err
 	}
 	return attach.SendFiles(conn, files)
 }
 
-// describe prepares the answer that every worker of the rank gets.
-func (s *share) describe(version int64, meshOf map[string]string) (err error) {
-	info := s.manager.Device().Info()
-	res := &pb.AttachResponse{Version: version, View: s.view, Host: info.Host, DeviceUuid: info.UUID, Granularity: info.Granularity,
-		VariablePieces: s.variablePieces, GraphPieces: s.graphPieces}
-	for _, t := range s.view.Tensors {
-		if !slices.Contains(res.Meshes, meshOf[t.Name]) {
-			res.Meshes = append(res.Meshes, meshOf[t.Name])
+// describe returns the answer to a worker, but for the sizes of its files.
+func (a *agent) describe(w *worker, unfilled []*pb.TensorView) *pb.AttachResponse {
+	h, info := w.holding, a.devices[w.rank].Device().Info()
+	res := &pb.AttachResponse{
+		Version: h.Version, Commit: h.ID, View: h.view(w.rank),
+		Host: info.Host, DeviceUuid: info.UUID, Granularity: info.Granularity,
+	}
+	a.inspect(func() { res.Weights, res.Torn = h.memory.weights, h.memory.torn[w.rank] })
+	for _, t := range unfilled {
+		res.Unfilled = append(res.Unfilled, t.Name)
+	}
+	for _, t := range res.View.Tensors {
+		if !slices.Contains(res.Meshes, h.meshOf[t.Name]) {
+			res.Meshes = append(res.Meshes, h.meshOf[t.Name])
 		}
-		res.TensorMeshes = append(res.TensorMeshes, int32(slices.Index(res.Meshes, meshOf[t.Name])))
+		res.TensorMeshes = append(res.TensorMeshes, int32(slices.Index(res.Meshes, h.meshOf[t.Name])))
 	}
-	s.frame, err = attach.Frame(res)
-	return err
-}
-
-// pieceSizes also proves, before any worker asks, that a region can be exported.
-func pieceSizes(region *gpu.Region) (sizes []int64, err error) {
-	if region == nil || region.Size() == 0 {
-		return nil, nil
-	}
-	exported, err := region.Export()
-	if err != nil {
-		return nil, err
-	}
-	for _, piece := range exported.Pieces {
-		sizes = append(sizes, piece.Size)
-	}
-	return sizes, exported.Close()
+	return res
 }

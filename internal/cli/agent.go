@@ -6,7 +6,10 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/netip"
+	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -23,6 +26,8 @@ func init() { register(newAgentCommand) }
 type agentFlags struct {
 	agent.Config
 	ranks, devices, memoryLimit, regions, metrics string
+	peers                                         string
+	insecure                                      bool
 	version                                       versionFlag
 }
 
@@ -36,6 +41,7 @@ func newAgentCommand() *cobra.Command {
 The first rank goes on the first device, and so on. Devices are numbered among
 those that CUDA_VISIBLE_DEVICES leaves visible.`,
 		Example: `  distattrd agent llama --node-rank 0 --weights /models/llama
+  distattrd agent llama --node-rank 1 --weights /models/llama --peer-listen :7421 --save-dir /saves
   distattrd agent llama --ranks 4-5 --devices 2,3 --memory-limit 40GiB
   distattrd agent llama --ranks 0 --device host --once`,
 		Args: cobra.ExactArgs(1),
@@ -46,7 +52,10 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 	flags.IntVar(&f.RanksPerNode, "ranks-per-node", 0, "with --node-rank, the `number` of ranks on each node (default: one for each device)")
 	flags.StringVar(&f.Device, "device", "cuda", "the `kind` of memory: cuda, host, or auto for host where CUDA fails")
 	flags.StringVar(&f.devices, "devices", "", "each rank's device, as `ordinals` that may repeat (default 0, 1, 2 and so on)")
-	flags.StringVar(&f.Weights, "weights", "", "the `path` of a safetensors file, index or folder")
+	flags.StringVar(&f.Weights, "weights", "", "the `path` of a safetensors file, index or folder, or of a save")
+	flags.StringVar(&f.SaveDir, "save-dir", "", "the `folder` that the save command writes under")
+	flags.StringVar(&f.peers, "peer-listen", "", "the `address` at which other agents can read this one's weights for a new version")
+	flags.BoolVar(&f.insecure, "insecure", false, "allow --peer-listen beyond loopback though the server has no TLS or access control")
 	flags.StringVar(&f.memoryLimit, "memory-limit", "", "the `size` that each device may hold, such as 40GiB")
 	flags.StringVar(&f.regions, "regions", "variable", "`which` regions to allocate: variable, or all to add the graph's")
 	flags.Var(&f.version, "version", "a number to stay on, or active or latest to follow")
@@ -57,7 +66,8 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 	cmd.MarkFlagsOneRequired("ranks", "node-rank")
 	cmd.MarkFlagsMutuallyExclusive("ranks", "node-rank")
 	cmd.MarkFlagsMutuallyExclusive("ranks", "ranks-per-node")
-	(&serverFlags{patience: 10 * time.Second}).attach(cmd, func(c *client.Client, args []string) error {
+	server := &serverFlags{patience: 10 * time.Second}
+	server.attach(cmd, func(c *client.Client, args []string) error {
 		if err := f.parse(cmd); err != nil {
 			return err
 		}
@@ -73,9 +83,16 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 			defer l.Close()
 			f.Metrics = l
 		}
+		if f.peers != "" {
+			if err := f.listenForPeers(server); err != nil {
+				return err
+			}
+			defer f.Peers.Close()
+		}
 		var last client.Report
 		f.Events = func(r client.Report) {
-			switch last = r; {
+			last = r
+			switch {
 			case !f.Once:
 				_ = show(cmd, r.Proto(), func(w io.Writer) { printAgentReport(w, r) }) // Workers are served even if nobody reads this.
 			case r.State == "loading" && r.Detail != "":
@@ -89,6 +106,32 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 	})
 	cmd.GroupID = groupDevice
 	return cmd
+}
+
+// listenForPeers guards the weights as the server guards the plans. Peers get
+// their secrets and each other's certificates through it.
+func (f *agentFlags) listenForPeers(server *serverFlags) error {
+	host, _, err := net.SplitHostPort(f.peers)
+	if err != nil {
+		return usageError("--peer-listen: %v", err)
+	}
+	f.PeerTLS = server.encrypted()
+	ip, _ := netip.ParseAddr(host) // A name gives the zero address.
+	loopback := host == "localhost" || ip.IsLoopback()
+	if !loopback && !f.insecure && (!f.PeerTLS || !server.hasCredentials()) {
+		return usageError("--peer-listen %s reaches beyond this machine, so it needs an https --server and a token or --cert, or else --insecure", f.peers)
+	}
+	if host == "" || ip.IsUnspecified() {
+		host, err = os.Hostname()
+	}
+	if err == nil {
+		f.Peers, err = net.Listen("tcp", f.peers)
+	}
+	if err != nil {
+		return fmt.Errorf("--peer-listen: %w", err)
+	}
+	f.PeerAddress = net.JoinHostPort(host, strconv.Itoa(f.Peers.Addr().(*net.TCPAddr).Port))
+	return nil
 }
 
 // nodeFlags adds the flags that agent and doctor share.
@@ -137,4 +180,7 @@ func printAgentReport(w io.Writer, r client.Report) {
 		rows = append(rows, []any{rank.Rank, rank.Device, units.Bytes(rank.Bytes)})
 	}
 	printTable(w, []string{">rank", "device", ">memory"}, rows)
+	if r.UnfilledCount > 0 {
+		printf(w, "Nothing has filled %s", unfilledText(r.Proto()))
+	}
 }

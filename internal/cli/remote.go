@@ -59,6 +59,16 @@ func (f *serverFlags) dial() (*client.Client, error) {
 	return c, nil
 }
 
+// encrypted reports whether the servers are reached over TLS.
+func (f *serverFlags) encrypted() bool {
+	return strings.Contains(strings.ToLower(f.servers), "https://") || !strings.Contains(f.servers, "://") && f.ca+f.cert != ""
+}
+
+func (f *serverFlags) hasCredentials() bool {
+	token, _ := readSecret(f.tokenFile, "DISTATTR_TOKEN") // dial has reported a failure.
+	return token != "" || f.cert != ""
+}
+
 // attach adds the flags to cmd, and has it run with a client.
 func (f *serverFlags) attach(cmd *cobra.Command, run func(c *client.Client, args []string) error) {
 	f.add(cmd)

@@ -23,7 +23,7 @@ func newStatusCommand() *cobra.Command {
 	var version versionFlag
 	cmd := &cobra.Command{
 		Use:   "status NAME",
-		Short: "Show which ranks the agents have ready",
+		Short: "Show which ranks the agents have ready, and with which weights",
 		Example: `  distattrd status llama
   distattrd status llama --wait --timeout 5m`,
 		Args: cobra.ExactArgs(1),
@@ -84,14 +84,11 @@ func printStatus(w io.Writer, s *distattrv1.GetStatusResponse) {
 	}
 	var rows [][]any
 	for _, a := range s.Agents {
-		var ranks []int
-		for _, r := range a.Ranks {
-			ranks = append(ranks, int(r))
-		}
 		var devices []string
 		var bytes int64
 		for _, r := range a.Report.GetRanks() {
-			if bytes += r.Bytes; !slices.Contains(devices, r.Device) {
+			bytes += r.Bytes
+			if !slices.Contains(devices, r.Device) {
 				devices = append(devices, r.Device)
 			}
 		}
@@ -99,9 +96,86 @@ func printStatus(w io.Writer, s *distattrv1.GetStatusResponse) {
 		if !a.Live {
 			state = "gone, was " + state
 		}
-		rows = append(rows, []any{shorten(mesh.FormatIDs(ranks), 30), shorten(a.Host, 40), state, numberText(a.Report.GetVersion()),
-			shorten(strings.Join(devices, ","), 40), units.Bytes(bytes), timeText(a.Time), shorten(a.Report.GetDetail(), 120)})
+		rows = append(rows, []any{
+			ranksText(a.Ranks), shorten(a.Host, 40), state, numberText(a.Report.GetVersion()), shorten(strings.Join(devices, ","), 40),
+			units.Bytes(bytes), cmp.Or(a.Report.GetWeights().GetId(), "-"), timeText(a.Time), shorten(a.Report.GetDetail(), detailWidth),
+		})
 	}
 	fmt.Fprintln(w)
-	printTable(w, []string{"ranks", "host", "state", ">version", "devices", ">memory", "since", "detail"}, rows)
+	printTable(w, []string{"ranks", "host", "state", ">version", "devices", ">memory", "weights", "since", "detail"}, rows)
+	notes := statusNotes(s.Agents)
+	if len(notes) > 0 {
+		fmt.Fprintln(w)
+	}
+	for _, note := range notes {
+		printf(w, "%s", note)
+	}
+}
+
+const detailWidth = 120
+
+// statusNotes returns what the table has no room for. A note that several agents share is given once.
+func statusNotes(agents []*distattrv1.Agent) []string {
+	var notes []string
+	ranks := map[string][]int32{}
+	for _, a := range agents {
+		for _, note := range agentNotes(a) {
+			if ranks[note] == nil {
+				notes = append(notes, note)
+			}
+			ranks[note] = append(ranks[note], a.Ranks...)
+		}
+	}
+	for i, note := range notes {
+		notes[i] = fmt.Sprintf("Ranks %s: %s", ranksText(ranks[note]), note)
+	}
+	return notes
+}
+
+func agentNotes(a *distattrv1.Agent) (notes []string) {
+	r := a.Report
+	if !a.Live || r == nil {
+		return nil
+	}
+	if r.Weights != nil {
+		notes = append(notes, weightsText(r.Weights))
+	}
+	if r.UnfilledCount > 0 {
+		notes = append(notes, "nothing has filled "+unfilledText(r))
+	}
+	if len(r.TornRanks) > 0 {
+		notes = append(notes, "an update was begun and never finished on ranks "+ranksText(r.TornRanks))
+	}
+	if shorten(r.Detail, detailWidth) != r.Detail {
+		notes = append(notes, r.Detail)
+	}
+	return notes
+}
+
+func weightsText(state *distattrv1.WeightsState) string {
+	text := fmt.Sprintf("weights %s, from checkpoint %s", state.Id, state.Checkpoint)
+	if state.Checkpoint == "" {
+		text = fmt.Sprintf("weights %s, from no checkpoint", state.Id)
+	}
+	if state.Touched {
+		text += ", which workers may have written to"
+	}
+	return text
+}
+
+func unfilledText(r *distattrv1.AgentReport) string {
+	shown := r.Unfilled[:min(len(r.Unfilled), 8)]
+	text := strings.Join(shown, ", ")
+	if more := int(r.UnfilledCount) - len(shown); more > 0 {
+		text += fmt.Sprintf(" and %d more", more)
+	}
+	return text
+}
+
+func ranksText(ids []int32) string {
+	var ranks []int
+	for _, id := range ids {
+		ranks = append(ranks, int(id))
+	}
+	return shorten(mesh.FormatIDs(ranks), 30)
 }

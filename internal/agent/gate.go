@@ -1,0 +1,127 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/attach"
+	"github.com/distattr/distattrd/mesh"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// A worker is one attachment. Its counts are under the agent's lock.
+type worker struct {
+	holding *holding
+	rank    int
+	// begun counts its updates, and open says that the last has not ended.
+	begun int64
+	open  bool
+}
+
+// A gate holds workers between two updates of a memory while that is copied.
+type gate struct {
+	workers []*worker
+	// While it is closed, only a worker that has begun fewer than upTo updates may begin another.
+	closed bool
+	upTo   int64
+	// past has the counts of the last few workers that have left.
+	past []int64
+}
+
+const keptCounts = 4
+
+func (g *gate) leave(w *worker) {
+	g.workers = slices.DeleteFunc(g.workers, func(other *worker) bool { return other == w })
+	if w.begun > 0 && !slices.Contains(g.past, w.begun) {
+		g.past = append(g.past, w.begun)
+		g.past = g.past[max(0, len(g.past)-keptCounts):]
+	}
+}
+
+// answer carries out one of a worker's requests.
+func (a *agent) answer(ctx context.Context, w *worker, req *pb.UpdateRequest) (*pb.UpdateResponse, error) {
+	m, res := w.holding.memory, &pb.UpdateResponse{}
+	if !slices.Contains([]string{attach.Begin, attach.End, attach.Abandon}, req.Action) {
+		return nil, fmt.Errorf("unknown action %q", req.Action)
+	}
+	err := a.await(ctx, func() bool {
+		switch {
+		case req.Action != attach.Begin:
+			if w.open {
+				m.torn[w.rank] = req.Action == attach.Abandon
+			}
+			w.open = false
+		case w.open:
+		case m.gate.closed && w.begun >= m.gate.upTo:
+			return false
+		default:
+			w.begun++
+			w.open = true
+		}
+		running := a.running()
+		res.Superseded = running == nil || running.memory != m
+		a.notify()
+		return true
+	})
+	return res, err
+}
+
+// pause closes the gate, and adds to a vote how far the workers have got.
+func (a *agent) pause(m *memory, vote *pb.Vote) {
+	a.update(func() {
+		m.gate.closed, m.gate.upTo = true, 0
+		for _, w := range m.gate.workers {
+			vote.Updates = max(vote.Updates, w.begun)
+		}
+		vote.PastUpdates = slices.Clone(m.gate.past)
+	})
+}
+
+// settle lets the workers catch up with those of the job that are ahead, and
+// returns once none is inside an update. The gate stays closed.
+func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
+	a.update(func() { m.gate.closed, m.gate.upTo = true, updates })
+	isOpen := func(w *worker) bool { return w.open }
+	// One that is further behind counts from another start, and one that stays behind does not step with the rest.
+	isDue := func(w *worker) bool { return w.open || w.begun == updates-1 }
+	grace, cancel := context.WithTimeout(ctx, a.TTL/2)
+	defer cancel()
+	_ = a.await(grace, func() bool { return !slices.ContainsFunc(m.gate.workers, isDue) })
+
+	limit := 3 * a.TTL
+	patience, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	slow := 0
+	err := a.await(patience, func() bool {
+		i := slices.IndexFunc(m.gate.workers, isOpen)
+		if i >= 0 {
+			slow = m.gate.workers[i].rank
+			return false
+		}
+		m.gate.upTo = 0
+		return true
+	})
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("a worker of rank %d has been inside one update for over %v", slow, limit)
+	}
+	return err
+}
+
+// tornRanks is for a caller with the lock.
+func (m *memory) tornRanks() []int {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.torn)), func(rank int) bool { return !m.torn[rank] })
+}
+
+// checkWhole refuses memory that may hold half of an update.
+func (a *agent) checkWhole(m *memory) error {
+	var torn []int
+	a.inspect(func() { torn = m.tornRanks() })
+	if len(torn) > 0 {
+		return fmt.Errorf("a worker of ranks %s began an update and never finished it, so they may hold half of one; "+
+			"finish an update there, or reload", mesh.FormatIDs(torn))
+	}
+	return nil
+}

@@ -1,0 +1,78 @@
+package agent
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+
+	"github.com/distattr/distattrd/internal/saved"
+	"github.com/distattr/distattrd/internal/shard"
+	"github.com/distattr/distattrd/program"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// A saving is the part in a round that writes the running weights to disk.
+type saving struct {
+	*agent
+	held  *holding
+	index *shard.Index
+	draft *saved.Draft
+}
+
+func (s *saving) survey(ctx context.Context, r *pb.Round, vote *pb.Vote) (err error) {
+	s.held = s.holder(r)
+	switch {
+	case s.SaveDir == "":
+		return errors.New("it has no --save-dir")
+	case s.held == nil || s.held.ID != r.Commit:
+		return errStale
+	}
+	// The secret makes the id unique, and cannot be had from it.
+	id := sha256.Sum256([]byte("save " + r.Secret))
+	s.draft, err = saved.NewDraft(s.SaveDir, r.Label, hex.EncodeToString(id[:16]))
+	if err != nil {
+		return err
+	}
+	if err := s.freeze(ctx, r, s.held.memory); err != nil {
+		return err
+	}
+	s.index = shard.NewIndex(s.held.plan)
+	vote.Unfilled, err = s.findUnfilled(s.held.memory, s.index)
+	return err
+}
+
+func (s *saving) copy(ctx context.Context, r *pb.Round, _ *pb.Vote) error {
+	c, err := s.takeCensus(ctx, r)
+	if err == nil {
+		err = c.checkVotes(r)
+	}
+	if err != nil {
+		return err
+	}
+	running, _ := c.running(r, s.index, s.id)
+	blank := func(name string) bool {
+		// A worker may have meant a parameter to be zero, and a checkpoint must have them all.
+		meant := r.To.Touched && s.index.Tensor(name).Role == string(program.Parameter)
+		return running.Blank(name) && !meant
+	}
+	manifest := saved.Manifest{Program: s.Name, Version: r.Version, Commit: r.Commit, Weights: r.From.Id}
+	manifest.Tensors, err = saved.Choose(s.index, rankSet(c.holders), blank)
+	if err != nil {
+		return err
+	}
+	return s.draft.Write(ctx, manifest, s.index, s.held.memory.readable())
+}
+
+func (s *saving) commit(*pb.WeightsState) error { return s.draft.Publish() }
+
+func (s *saving) conclude(e ending) error {
+	s.noteFailure("save", e)
+	if s.draft == nil {
+		return nil
+	}
+	if err := s.draft.Discard(); err != nil {
+		s.Log.Warn("cannot remove an unfinished save", "cause", err)
+	}
+	return nil
+}
