@@ -117,6 +117,23 @@ func TestActOrderIsKeptWithTheProgram(t *testing.T) {
 	expect(t, len(p.Warnings()), 1, strings.HasSuffix(p.Warnings()[0], `use "scales": [_, _]`), true)
 }
 
+func TestGroupsAreCutOnlyIfKnownToBeInOrder(t *testing.T) {
+	declared := func(ranks int, shard string) *plan.Plan {
+		return statedPlan(t, nil, fmt.Sprintf(`{mesh: x=%d, shard: {%s},
+  tensors: {qweight: "i32[4,8]", scales: "f16[4,8]", qzeros: "i32[4,1]", g_idx: "i32[32]"}}`, ranks, shard))
+	}
+	const cut, whole = `g_idx: [x], "*": [x, _]`, `g_idx: [x], qweight: [x, _]`
+	for _, c := range []struct {
+		from, to string
+		refused  bool
+	}{{whole, cut, true}, {cut, cut, false}, {whole, whole, false}, {cut, whole, false}} {
+		_, rest := carryAll(t, declared(2, c.from), declared(4, c.to))
+		if why := fmt.Sprint(rest["qweight"]); strings.Contains(why, "only its checkpoint can show") != c.refused || !c.refused && len(rest) > 0 {
+			t.Errorf("from %s to %s: %v", c.from, c.to, rest)
+		}
+	}
+}
+
 func TestScalesFollowTheirCodes(t *testing.T) {
 	const apart = `tensors: {gate: "f8_e4m3[2,1]", gate_scale: "f32[1,1]", up: "f8_e4m3[2,1]", up_scale: "f32[1,1]"}`
 	const fused = `tensors: {w: "f8_e4m3[4,1]", w_scale: "f32[2,1]"}`

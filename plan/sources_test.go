@@ -6,8 +6,9 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/distattr/distattrd/format"
-	"github.com/distattr/distattrd/internal/layouttest"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -36,49 +37,16 @@ func statedPlan(t testing.TB, g *plan.Graph, text string) *plan.Plan {
 // agree, and returns it whole. Element i of source s is written "si".
 func gathered(t *testing.T, from, to *plan.Plan) string {
 	t.Helper()
-	target, _ := to.Layout("w")
-	count := int64(1)
-	for _, size := range target.Shape() {
-		count *= size
-	}
-	whole := make([]string, count)
-	for _, shard := range target.Shards() {
-		lists, err := to.TransfersFrom(t.Context(), from, shard.Rank)
-		if err != nil {
-			t.Fatal(err)
-		}
-		indexes := layouttest.Indexes(target.Shape(), shard)
-		filled := 0
-		for _, list := range lists {
-			source, _ := from.Layout(list.Source)
-			for _, tr := range list.Transfers {
-				if list.Tensor != "w" || int(tr.ToRank) != shard.Rank {
-					continue
-				}
-				held, _ := source.Shard(int(tr.FromRank))
-				values := layouttest.Indexes(source.Shape(), held)
-				for i, at := range layouttest.Box(shard.Shape(), tr.ToOffset, tr.Shape) {
-					position := slices.Clone(tr.FromOffset)
-					for dim := len(tr.Shape) - 1; dim >= 0; dim-- {
-						if s := list.SourceDims[dim]; s >= 0 {
-							position[s] += int64(i) % tr.Shape[dim]
-						}
-						i /= int(tr.Shape[dim])
-					}
-					read := layouttest.Box(held.Shape(), position, slices.Repeat([]int64{1}, len(position)))[0]
-					value := fmt.Sprint(list.Source, values[read])
-					if old := whole[indexes[at]]; old != "" && old != value {
-						t.Fatalf("element %d is both %s and %s", indexes[at], old, value)
-					}
-					whole[indexes[at]], filled = value, filled+1
-				}
-			}
-		}
-		if filled != len(indexes) {
-			t.Fatalf("rank %d gets %d elements for %d", shard.Rank, filled, len(indexes))
+	var lists []*plan.TensorTransfers
+	for _, rank := range to.Ranks() {
+		for _, list := range must(to.TransfersFrom(t.Context(), from, rank)) {
+			received := proto.CloneOf(list)
+			received.Transfers = slices.DeleteFunc(received.Transfers, func(tr *plan.Transfer) bool { return int(tr.ToRank) != rank })
+			lists = append(lists, received)
 		}
 	}
-	return strings.Join(whole, " ")
+	wholes := carryOut(t, from, to, lists, func(name string, i int64) string { return fmt.Sprint(name, i) })
+	return strings.Join(wholes["w"], " ")
 }
 
 const sourcePlan = `

@@ -108,7 +108,7 @@ func newLister(ctx context.Context, from, to *Plan, rank int, o sources.Options)
 	if err != nil {
 		return nil, err
 	}
-	return &lister{movers: m, ctx: ctx, matcher: matcher, parted: partedWeights(m.to, matcher), rank: rank,
+	return &lister{movers: m, ctx: ctx, matcher: matcher, parted: partedWeights(m.from, m.to, matcher), rank: rank,
 		carry: o.Carry, lists: map[string][]*Transfer{}, budget: maxRanges}, nil
 }
 

@@ -54,12 +54,19 @@ func (m *Matcher) refuse(i int, err error) {
 	}
 }
 
-// ActOrder reports whether the target's weight takes codes whose inputs are not in the order of their groups.
-func (m *Matcher) ActOrder(w *quant.Weight) bool {
-	return slices.ContainsFunc(m.results[w.Codes()].parts(), func(part Part) bool {
-		source := m.from.codes[part.Tensor]
-		return source != nil && source.ActOrder
-	})
+// WeightsFor returns the quantised weights of the source whose codes a weight of the target takes.
+func (m *Matcher) WeightsFor(w *quant.Weight) (weights []*quant.Weight) {
+	for _, part := range m.results[w.Codes()].parts() {
+		if source := m.from.codes[part.Tensor]; source != nil {
+			weights = append(weights, source)
+		}
+	}
+	return weights
+}
+
+// actOrder reports whether the target's weight takes codes whose inputs are not in the order of their groups.
+func (m *Matcher) actOrder(w *quant.Weight) bool {
+	return slices.ContainsFunc(m.WeightsFor(w), func(source *quant.Weight) bool { return source.ActOrder })
 }
 
 // checkCodes refuses a part of tensor i that is raw codes: converted, or without what gives them meaning.
@@ -92,7 +99,7 @@ func (m *Matcher) followCodes(w *quant.Weight) error {
 			return fmt.Errorf("it is quantised, but its source %q is not, and a cast works out no scales", source.Name())
 		}
 	}
-	if m.ActOrder(w) && w.Member(quant.Groups) == nil {
+	if m.actOrder(w) && w.Member(quant.Groups) == nil {
 		return errors.New("the inputs of its source are not in the order of their groups, so it needs a g_idx too")
 	}
 	for i := range w.Members[1:] {
@@ -119,7 +126,7 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 	switch {
 	case rule.Ignore && own.Assembly == nil && len(theirs) > 0 && member.Role != quant.Groups:
 		return errors.New("it is ignored, so the weight would be raw codes")
-	case rule.Ignore && own.Assembly == nil && !m.ActOrder(w):
+	case rule.Ignore && own.Assembly == nil && !m.actOrder(w):
 		return nil
 	case len(theirs) == 0:
 		// The source may call it something that only an entry can tell.

@@ -45,7 +45,7 @@ func (m *Matcher) derive(w *quant.Weight, member *quant.Member, codes *Assembly,
 			a.Parts = append(a.Parts, next)
 		case samePart(a.Parts[clash], next):
 		// Projections of one input have the same groups, but only those in order surely do.
-		case member.Role == quant.Groups && m.ActOrder(w):
+		case member.Role == quant.Groups && m.actOrder(w):
 			return nil, errUnrelated
 		case member.Role != quant.Groups:
 			return nil, fmt.Errorf("%q and %q would share an element of it, but each has its own in the source",
