@@ -106,15 +106,16 @@ weights.close()
 
 @pytest.mark.parametrize("name", ["forked", "forked-and-killed", "forked-in-c"])
 def test_a_forked_child_does_not_hold_the_version(client, start_agent, name):
-    def push(tensor):
-        client.push(name, plan={"mesh": "x=1", "tensors": {tensor: "uint8[3000000]"}})
+    def push(tensor, **keys):
+        client.push(name, plan={"mesh": "x=1", "tensors": {tensor: "uint8[3000000]"}, **keys})
 
     push("w")
     start_agent(name, "0", "--memory-limit", "6MiB")
     with subprocess.Popen([sys.executable, "-c", FORK, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.wait()
-        push("other")
-        assert "other" in distattr.attach(name, 0, after=1, timeout=20)
+        # Two copies do not fit, so the new one is offered only if nothing holds the old.
+        push("other", sources={"other": "w"})
+        assert distattr.attach(name, 0, after=1, timeout=20)["other"][0] == 7
         assert parent.communicate()[0] == b"7\n"
 
 
