@@ -143,10 +143,7 @@ func TestDeletingFreesNothingUnderAWorker(t *testing.T) {
 	n.expect(0, "waiting", "no active version")
 	w.has("a", 2, 3)
 	w.close()
-	for bytes, _ := n.standIn.Live(); bytes > 0; bytes, _ = n.standIn.Live() {
-		must(0, n.ctx.Err())
-		time.Sleep(10 * time.Millisecond)
-	}
+	n.awaitFreed()
 }
 
 func TestWritesTheProgramsConstants(t *testing.T) {

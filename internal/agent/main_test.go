@@ -1,13 +1,13 @@
 package agent_test
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -44,11 +44,11 @@ func must[T any](v T, err error) T {
 type node struct {
 	*testing.T
 	agent.Config
-	ctx        context.Context
-	url        string
-	stopServer func()
-	standIn    *gputest.StandIn
-	events     chan client.Report
+	ctx          context.Context
+	url, dataDir string
+	stopServer   func()
+	standIn      *gputest.StandIn
+	events       chan client.Report
 }
 
 func newNode(t *testing.T, device string) *node {
@@ -58,12 +58,13 @@ func newNode(t *testing.T, device string) *node {
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
 	t.Cleanup(cancel)
 	dir := t.TempDir()
-	s := must(server.Start(ctx, server.Config{Listen: "127.0.0.1:0", DataDir: filepath.Join(dir, "data")}))
-	n := &node{T: t, ctx: ctx, url: s.URL(), events: make(chan client.Report, 1000), stopServer: sync.OnceFunc(func() { must(0, s.Shutdown(context.Background())) })}
-	t.Cleanup(n.stopServer)
-	n.Config = agent.Config{Client: must(client.New(s.URL(), client.Options{})), Name: "m", Ranks: []int{0, 1}, Device: device,
-		Weights: filepath.Join(dir, "w.safetensors"), SocketDir: filepath.Join(dir, strings.Repeat("long", 30)),
-		Log: slog.New(slog.DiscardHandler), Events: func(r client.Report) { n.events <- r }}
+	n := &node{T: t, ctx: ctx, url: "http://127.0.0.1:0", dataDir: filepath.Join(dir, "data"), events: make(chan client.Report, 1000)}
+	n.startServer()
+	t.Cleanup(func() { n.stopServer() })
+	n.Config = agent.Config{Client: must(client.New(n.url, client.Options{})), Name: "m", Ranks: []int{0, 1}, Device: device,
+		Weights: filepath.Join(dir, "w.safetensors"), SaveDir: filepath.Join(dir, "saves"),
+		SocketDir: filepath.Join(dir, strings.Repeat("long", 30)),
+		Log:       slog.New(slog.DiscardHandler), Events: func(r client.Report) { n.events <- r }}
 	t.Cleanup(n.Client.Close)
 	if device == "cuda" {
 		n.standIn = gputest.NewStandIn(t, gputest.Options{Devices: 2})
@@ -71,6 +72,12 @@ func newNode(t *testing.T, device string) *node {
 	}
 	n.save(0)
 	return n
+}
+
+// startServer starts it at the address that it had, if any.
+func (n *node) startServer() {
+	s := must(server.Start(n.ctx, server.Config{Listen: strings.TrimPrefix(n.url, "http://"), DataDir: n.dataDir}))
+	n.url, n.stopServer = s.URL(), sync.OnceFunc(func() { must(0, s.Shutdown(context.Background())) })
 }
 
 func eachDevice(t *testing.T, test func(n *node)) {
@@ -131,6 +138,14 @@ func (n *node) expect(version int64, state, detail string) client.Report {
 	}
 }
 
+// awaitFreed returns once the stand-in driver has no memory left.
+func (n *node) awaitFreed() {
+	for bytes, _ := n.standIn.Live(); bytes > 0; bytes, _ = n.standIn.Live() {
+		must(0, n.ctx.Err())
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
 // A worker has a rank mapped.
 type worker struct {
 	*client.Attachment
@@ -174,13 +189,18 @@ func (w *worker) addr(name string) gpu.Ptr {
 	panic("no tensor " + name)
 }
 
+// get returns the first elements of a tensor.
+func (w *worker) get(name string, count int) []int64 {
+	data := make([]byte, 4*count)
+	must(0, w.manager.Read(data, w.addr(name)))
+	return int32s(data)
+}
+
 // has checks the first elements of a tensor.
-func (w *worker) has(name string, values ...int64) {
+func (w *worker) has(name string, want ...int64) {
 	w.n.Helper()
-	want := weightstest.Int32s(values)
-	got := make([]byte, len(want))
-	if must(0, w.manager.Read(got, w.addr(name))); !bytes.Equal(got, want) {
-		w.n.Errorf("version %d: %s starts with %v, want %v", w.Version, name, got, want)
+	if got := w.get(name, len(want)); !slices.Equal(got, want) {
+		w.n.Errorf("version %d, rank %d: %s starts with %v, want %v", w.Version, w.View.Rank, name, got, want)
 	}
 }
 

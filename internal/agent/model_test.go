@@ -150,7 +150,7 @@ func (m *model) begin() {
 
 func (m *model) spawn(i int) {
 	args := []string{"agent", "m", "--ranks", agentRanks[i], "--device", "host", "--weights", m.Weights,
-		"--socket-dir", m.SocketDir, "--save-dir", filepath.Join(filepath.Dir(m.Weights), "saves")}
+		"--socket-dir", m.SocketDir, "--save-dir", m.SaveDir}
 	if m.peers {
 		args = append(args, "--peer-listen", "127.0.0.1:0")
 	}
@@ -376,7 +376,7 @@ func (m *model) kill() {
 		return
 	}
 	m.note("refused: %s", failure(s))
-	// Each rank of the mesh x=2,y=2 has a replica along y, and along x that is in another agent.
+	// What is not cut along x has a replica in another agent.
 	l := m.versions[m.running]
 	replicated := !strings.Contains(l.a+l.b+l.c+l.fused, "x")
 	if m.pristine() || m.peers && replicated {
@@ -390,9 +390,8 @@ func (m *model) saveAndMerge() {
 	label := fmt.Sprint("step-", len(m.steps))
 	m.note("save %s", label)
 	must(m.Client.Save(m.ctx, "m", label))
-	dir := filepath.Join(filepath.Dir(m.Weights), "saves")
-	merged := filepath.Join(dir, label+".safetensors")
-	m.run("merge", filepath.Join(dir, label), merged)
+	merged := filepath.Join(m.SaveDir, label+".safetensors")
+	m.run("merge", filepath.Join(m.SaveDir, label), merged)
 	data, tensors := must(os.ReadFile(merged)), must(safetensors.Open(merged))
 	for _, t := range tensors {
 		if !bytes.Equal(data[t.Offset:][:t.Size], weightstest.Int32s(m.versions[m.running].whole(m.weights, t.Name))) {
