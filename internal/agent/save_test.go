@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/internal/agent"
@@ -53,7 +54,8 @@ func TestASaveLoadsIntoAnotherLayout(t *testing.T) {
 	eachDevice(t, func(n *node) {
 		const spec = `{mesh: tp=2, shard: {ab: %s}, sources: {ab: {concat: [%s]}},
 tensors: {ab: "parameter int32[4,2]", e: "parameter int32[3]", cache: "state int32[1]", blank: "buffer int32[1]"}}`
-		n.pushSpec(fmt.Sprintf(spec, "[tp, _]", "a, b"))
+		weightstest.Write(n.T, n.Weights, weightstest.Counting("gate", 0, 2, 2), weightstest.Counting("up", 10, 2, 2), weightstest.Counting("e", 20, 3))
+		n.pushSpec(fmt.Sprintf(spec, "[tp, _]", "gate, up"))
 		stops := []func(){n.startWith(n.member(0)), n.startWith(n.member(1))}
 		for rank := range 2 {
 			w := n.attachRank(rank, current)
@@ -75,7 +77,7 @@ tensors: {ab: "parameter int32[4,2]", e: "parameter int32[3]", cache: "state int
 		stops[0]()
 		stops[1]()
 
-		n.pushSpec(fmt.Sprintf(spec, "[_, tp]", "b, a"))
+		n.pushSpec(fmt.Sprintf(spec, "[_, tp]", "up, gate"))
 		for _, n.Weights = range []string{save, save + ".safetensors"} {
 			stop := n.start()
 			w := n.attachRank(0, current)
@@ -106,7 +108,7 @@ func TestADamagedSaveIsRefused(t *testing.T) {
 		"has 40 bytes":               func(dir string) error { return os.Truncate(filepath.Join(dir, file), 40) },
 		"belongs to another save":    func(dir string) error { return exec.Command("cp", filepath.Join(n.SaveDir, "two", file), dir).Run() },
 		"save.json is damaged":       func(dir string) error { return os.Truncate(filepath.Join(dir, "save.json"), 9) },
-		"corrupt":                    func(dir string) error { return os.Truncate(filepath.Join(dir, "plan-1.part"), 9) },
+		"stored plan is damaged":     func(dir string) error { return os.Truncate(filepath.Join(dir, "plan-1.part"), 9) },
 	} {
 		n.Weights = t.TempDir()
 		must(0, os.CopyFS(n.Weights, os.DirFS(filepath.Join(n.SaveDir, "one"))))
@@ -210,35 +212,46 @@ func TestReloadWhereBothDoNotFit(t *testing.T) {
 }
 
 func TestACheckpointThatChangesDuringAReload(t *testing.T) {
-	n := newNode(t, "host")
-	n.push("[tp, _]", 8)
-	n.startWith(n.member(0))
-	// The second agent's checkpoint is an index that is slow to read, which holds the round between survey and copy.
-	second, dir := n.member(1), t.TempDir()
-	second.Weights = filepath.Join(dir, "model.safetensors.index.json")
-	const index = `{"weight_map": {"a": "w.safetensors", "b": "w.safetensors", "e": "w.safetensors"}}`
-	must(0, os.WriteFile(second.Weights, []byte(index), 0o600))
-	must(0, exec.Command("cp", n.Weights, dir).Run())
-	n.startWith(second)
-	n.ready()
-	must(0, os.Remove(second.Weights))
-	must(0, exec.Command("mkfifo", second.Weights).Run())
-	go func() {
-		for !hasVoted(n, "survey") {
-			must(0, n.ctx.Err())
-		}
-		weightstest.Write(t, n.Weights+".new", weightstest.Counting("a", 7, 2, 2), weightstest.Counting("b", 7, 2, 2))
-		must(0, os.Rename(n.Weights+".new", n.Weights))
-		must(0, os.WriteFile(second.Weights, []byte(index), 0o600))
-	}()
-	_, err := n.Client.Reload(n.ctx, "m")
-	n.fails(err, "changed while it was being read")
-	n.tells("changed while it was being read")
-	n.attachRank(0, current).has("a", 0, 1)
-	n.attach(current).has("a", 2, 3)
+	for name, change := range map[string]func(n *node){
+		"in place": func(n *node) {
+			n.save(100)
+			must(0, os.Chtimes(n.Weights, time.Time{}, time.Now().Add(time.Hour)))
+		},
+		"by renaming": func(n *node) {
+			must(0, exec.Command("cp", n.Weights, n.Weights+".new").Run())
+			must(0, os.Rename(n.Weights+".new", n.Weights))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, "host")
+			n.push("[tp, _]", 8)
+			n.startWith(n.member(0))
+			w := n.attachRank(0, current)
+			w.set("a", 9)
+			// The test plays the other agent, to hold the round between the survey and the copy.
+			claim := must(n.Client.Claim(n.ctx, "m", []int{1}, time.Minute))
+			report := client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}}
+			must(0, claim.Report(n.ctx, report))
+			failed := make(chan error)
+			go func() {
+				_, err := n.Client.Reload(n.ctx, "m")
+				failed <- err
+			}()
+			report.Member.Vote = firstVote(n)
+			change(n)
+			must(0, claim.Report(n.ctx, report))
+			n.fails(<-failed, "changed while it was being read")
+			n.attachRank(0, current).has("a", 9, 1)
+		})
+	}
 }
 
-func hasVoted(n *node, phase string) bool {
-	agents := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents
-	return slices.ContainsFunc(agents, func(a *pb.Agent) bool { return a.Report.GetMember().GetVote().GetPhase() == phase })
+func firstVote(n *node) *pb.Vote {
+	for {
+		for _, a := range must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents {
+			if vote := a.Report.GetMember().GetVote(); vote != nil {
+				return vote
+			}
+		}
+	}
 }

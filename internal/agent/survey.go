@@ -53,8 +53,8 @@ func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index,
 	var state *pb.WeightsState
 	a.inspect(func() { state = h.memory.weights })
 	checkpoint, unusable := source.Open(a.Weights)
-	defer checkpoint.Close()
 	if unusable == nil {
+		defer checkpoint.Close()
 		unusable = sameCheckpoint(checkpoint, h.memory.origin, state, a.Weights)
 	}
 	// Other agents cannot tell such a checkpoint from the first, so they must not use it in place of this memory.

@@ -86,6 +86,9 @@ func Open(stored []safetensors.Tensor, read ReadFunc) (*Checkpoint, error) {
 	return c, nil
 }
 
+// Settings returns what was read from the config, as a value that can be marshalled.
+func (c *Checkpoint) Settings() any { return c.config }
+
 // Program returns a program with the checkpoint's tensors as parameters, in order, and no ops.
 func (c *Checkpoint) Program() *program.Program {
 	p := safetensors.Program(c.stored)

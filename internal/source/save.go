@@ -24,16 +24,17 @@ func (l *Loader) addBoxes(ctx context.Context, p *plan.Plan, views []*plan.RankV
 			}
 		}
 		for _, list := range lists {
-			if len(list.Transfers) == 0 || !save.Has(list.Source) {
+			tensor, absent := index.Shard(list.Tensor, rank)
+			if absent != nil && len(list.Transfers) > 0 {
+				return absent
+			}
+			if absent != nil || !save.Has(list.Source) {
 				continue
 			}
-			tensor, err := index.Shard(list.Tensor, rank)
-			if err != nil {
-				return err
-			}
+			// A shard that is all padding has no box, and is filled all the same.
 			key := shardKey{rank, list.Tensor}
 			if l.shards[key] == nil {
-				l.shards[key] = &load{}
+				l.shards[key] = &load{boxes: []Want{}}
 			}
 			for _, transfer := range list.Transfers {
 				holder, from, err := save.Shard(list.Source, int(transfer.FromRank))

@@ -2,6 +2,7 @@ package weights
 
 import (
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -27,6 +28,12 @@ func (c *Checkpoint) Fingerprint() (digest []byte, exact bool, err error) {
 	}
 	exact = total <= wholeBytes
 	sum := sha256.New()
+	// These change what the same bytes load as.
+	settings, err := json.Marshal([]any{c.saved.GetSources(), c.quantised.Settings()})
+	if err != nil {
+		return nil, false, err
+	}
+	sum.Write(settings)
 	buffer := make([]byte, 256<<10)
 	for _, name := range slices.Sorted(maps.Keys(c.tensors)) {
 		t := c.tensors[name]
