@@ -41,9 +41,10 @@ function agentsView(status) {
   return [
     h("p.ready", null, `${count(status.ready)} of ${count(status.ranks)} ranks are ready at version ${status.version}.`, status.missing && ` Missing: ${status.missing}.`),
     h("span.bar", null, h("span", { "data-part": "graph region", style: { width: percent(status.ready, status.ranks) } })),
-    status.agents.length > 0 && table(["Agent", "Host", "Ranks", "State", "#Version", "#Held", "Detail", "Changed"], status.agents, (a) => [
+    status.agents.length > 0 && table(["Agent", "Host", "Ranks", "State", "#Version", "#Held", "Weights", "Detail", "Changed"], status.agents, (a) => [
       code(a.id), a.host, idsText(a.ranks), badge(state(a), { ready: "yes", failed: "no", gone: "no" }[state(a)] ?? "unknown"), a.report?.version ?? "",
-      bytes((a.report?.ranks ?? []).reduce((n, r) => n + Number(r.bytes), 0)), a.report?.detail ?? "", when(a.time)]),
+      bytes((a.report?.ranks ?? []).reduce((n, r) => n + Number(r.bytes), 0)), a.report?.weights?.id ?? "",
+      a.report?.detail ?? "", when(a.time)]),
   ];
 }
 
