@@ -40,19 +40,18 @@ func (b Block) Size() int64 {
 // It is safe for any values.
 func (b Block) Check(within int64) error {
 	outside := errors.New("a block is too large, or lies outside its rank's memory")
-	if b.Offset < 0 || b.Offset > within || b.Run < 1 || b.Run > MaxPiece || len(b.Counts) != len(b.Strides) {
+	if b.Offset < 0 || b.Offset > within || b.Run < 1 || b.Run > min(MaxPiece, within-b.Offset) || len(b.Counts) != len(b.Strides) {
 		return outside
 	}
-	size, end := b.Run, b.Offset+b.Run
+	// Counting down what is left, and dividing before multiplying, cannot overflow.
+	size, room := b.Run, within-b.Offset-b.Run
 	for i, count := range b.Counts {
-		if count < 1 || count > MaxPiece/size || b.Strides[i] < b.Run || b.Strides[i] > within/max(count-1, 1) || end > within {
+		stride := b.Strides[i]
+		if count < 1 || count > MaxPiece/size || stride < b.Run || stride > within || count-1 > room/stride {
 			return outside
 		}
 		size *= count
-		end += (count - 1) * b.Strides[i]
-	}
-	if end > within {
-		return outside
+		room -= (count - 1) * stride
 	}
 	return nil
 }
