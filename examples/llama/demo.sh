@@ -6,7 +6,15 @@ folder=$(mktemp -d)
 
 distattrd serve --json --log-level error --listen 127.0.0.1:0 --etcd-listen 127.0.0.1:0 --data-dir "$folder/etcd" >"$folder/ready" &
 server=$!
-trap 'kill "$server" 2>/dev/null; wait "$server"; rm -rf "$folder"' EXIT
+agent=
+stop() {
+	for process in $agent $server; do
+		kill "$process" 2>/dev/null || true
+		wait "$process" || true
+	done
+	rm -rf "$folder"
+}
+trap stop EXIT
 trap 'exit 130' INT TERM
 until grep -qs etcdctl "$folder/ready"; do
 	kill -0 "$server"
@@ -14,7 +22,8 @@ until grep -qs etcdctl "$folder/ready"; do
 done
 DISTATTR_SERVER=$(sed 's/.*"url":"\([^"]*\)".*/\1/' "$folder/ready")
 ETCDCTL_ENDPOINTS=$(sed 's/.*--endpoints[= ]\([^ "]*\).*/\1/' "$folder/ready")
-export DISTATTR_SERVER ETCDCTL_ENDPOINTS
+DISTATTR_SOCKET_DIR=$folder/sockets
+export DISTATTR_SERVER ETCDCTL_ENDPOINTS DISTATTR_SOCKET_DIR
 
 show() {
 	printf '\n$ %s\n' "$1"
@@ -28,3 +37,28 @@ show 'distattrd get llama --rank 11 | sed -n "/^rank/,\$p"'
 show 'distattrd agent llama --ranks 11 --device auto --once'
 show 'etcdctl get --prefix --keys-only /distattr/ | grep .'
 show 'etcdctl get --prefix /distattr/v1/tables/llama/ | grep layers.0.self_attn.q_proj'
+
+echo
+echo "Now the layout changes under a running agent. It has no checkpoint, so its memory stays untouched and costs nothing."
+cp plan.yaml "$folder"
+cd "$folder"
+show 'distattrd agent llama --ranks 0-15 --device host >agent.log &'
+agent=$!
+show 'distattrd status llama --wait --timeout 2m | cut -c -120 | tee before'
+show 'sed s/dp=2,tp=8/dp=4,tp=4/ plan.yaml >wider.yaml'
+show 'distattrd push llama --spec wider.yaml'
+show 'distattrd diff llama | tail -n 3'
+show 'distattrd status llama --wait --timeout 2m | cut -c -120 | tee after'
+
+# memory VERSION FILE prints what a status says that the agent holds, if it is ready at that version.
+memory() {
+	awk -v version="$1" '$1 == "0-15" && $3 == "ready" && $4 == version { print $6, $7 }' "$2"
+}
+old=$(memory 1 before)
+new=$(memory 2 after)
+if [ -z "$old" ] || [ -z "$new" ] || [ "$old" = "$new" ] || ! kill -0 "$agent"; then
+	echo "The agent did not change to the new layout." >&2
+	exit 1
+fi
+echo
+echo "The same agent went from $old at tp=8 to $new at tp=4."
