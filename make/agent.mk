@@ -1,4 +1,4 @@
-.PHONY: bench-load bench-transfers
+.PHONY: bench-load bench-transfers bench-relayout
 
 # Writes a checkpoint of over 2 GB to a temporary folder, and needs about 8 GB of memory.
 bench-load: build peers
@@ -7,3 +7,7 @@ bench-load: build peers
 # Needs DISTATTR_CORPUS.
 bench-transfers:
 	go test -run '^$$' -bench TransfersFrom ./plan
+
+# Needs about 12 GB of memory.
+bench-relayout:
+	go test -run '^$$' -bench Relayout -benchtime 7x -timeout 30m ./internal/agent
