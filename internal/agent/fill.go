@@ -238,7 +238,7 @@ func (f *filling) conclude(e ending) error {
 	case e.committed || s == nil:
 	case e.problem != "" && !e.stale():
 		f.fail(s.Commit, e.problem)
-		if f.first && !f.placed && e.own != nil && !errors.Is(e.own, errOutOfTouch) {
+		if f.first && !f.placed && e.own != nil && !passes(e.own) {
 			return fmt.Errorf("version %d: %w", s.Version, e.own)
 		}
 	case f.wrote:

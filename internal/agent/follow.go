@@ -9,6 +9,7 @@ import (
 
 	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/internal/source"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -96,14 +97,19 @@ func (a *agent) step(ctx context.Context, now situation) error {
 		return ctx.Err()
 	}
 	a.fail(now.wanted, err.Error())
-	// A server that is away, or a version that has just gone, says nothing of this machine.
-	if _, remote := errors.AsType[downloadError](err); !a.placed && !remote || errors.Is(err, gpu.ErrBroken) {
+	if !a.placed && !passes(err) || errors.Is(err, gpu.ErrBroken) {
 		return fmt.Errorf("version %d: %w", now.wanted.Version, err)
 	}
 	return nil
 }
 
 type downloadError struct{ error }
+
+// passes reports whether a failure says nothing of this machine, so that even a first version is tried again.
+func passes(err error) bool {
+	_, remote := errors.AsType[downloadError](err)
+	return remote || errors.Is(err, errOutOfTouch) || errors.Is(err, source.ErrChanged)
+}
 
 func (a *agent) nothingWanted() string {
 	if a.Version > 0 {

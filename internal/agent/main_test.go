@@ -55,7 +55,7 @@ func newNode(t *testing.T, device string) *node {
 	if runtime.GOOS != "linux" {
 		t.Skip("agents need Linux")
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	t.Cleanup(cancel)
 	dir := t.TempDir()
 	n := &node{T: t, ctx: ctx, url: "http://127.0.0.1:0", dataDir: filepath.Join(dir, "data"), events: make(chan client.Report, 1000)}

@@ -32,6 +32,7 @@ var (
 func TestModel(t *testing.T) {
 	for seed := range *modelSeeds {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
 			m := &model{node: newNode(t, "host"), r: rand.New(rand.NewPCG(uint64(seed), 11)), peers: seed%2 == 0}
 			defer func() {
 				if t.Failed() {
@@ -212,7 +213,7 @@ func (m *model) attachAll(version int64) (*crew, string) {
 		if err == nil {
 			c.workers = append(c.workers, m.mapped(a))
 			rank++
-		} else if reason := failure(m.status()); reason != "" && version != m.running {
+		} else if reason := failure(m.status()); reason != "" {
 			c.close()
 			return nil, reason
 		} else if m.ctx.Err() != nil {
@@ -222,9 +223,18 @@ func (m *model) attachAll(version int64) (*crew, string) {
 	return c, ""
 }
 
+// attachRunning returns a crew of the version that must be on offer, whatever has become of later ones.
+func (m *model) attachRunning() *crew {
+	c := &crew{layout: m.versions[m.running], weights: m.weights}
+	for rank := range 4 {
+		c.workers = append(c.workers, m.attachRank(rank, client.AttachOptions{Version: m.running}))
+	}
+	return c
+}
+
 // check compares every attachment with the model: the old ones, and a new one of each rank.
 func (m *model) check() {
-	fresh, _ := m.attachAll(m.running)
+	fresh := m.attachRunning()
 	defer fresh.close()
 	for i, c := range append(slices.Clone(m.crews), fresh) {
 		for rank, w := range c.workers {
@@ -245,8 +255,7 @@ func (m *model) check() {
 // write changes one tensor on every rank, through a crew that then stays attached.
 func (m *model) write() {
 	if !m.writes {
-		c, _ := m.attachAll(m.running)
-		m.crews, m.writes = append(m.crews, c), true
+		m.crews, m.writes = append(m.crews, m.attachRunning()), true
 	}
 	name := slices.Sorted(maps.Keys(shapes))[m.r.IntN(len(shapes))]
 	m.note("write %s", name)
@@ -355,34 +364,29 @@ func (m *model) restore() {
 func (m *model) kill() {
 	i := m.r.IntN(len(m.processes))
 	m.note("kill the agent of ranks %s", agentRanks[i])
-	if m.writes {
-		// These workers would go on with some ranks in the old agent's memory and some in the job's.
-		m.detach()
-	}
-	m.crews = slices.DeleteFunc(m.crews, func(c *crew) bool {
-		shared := maps.EqualFunc(c.weights, m.weights, slices.Equal)
-		if shared {
-			c.close()
-		}
-		return shared
-	})
 	end(m.processes[i])
 	m.spawn(i)
 	successor := fmt.Sprintf("%d-", m.processes[i].Process.Pid)
-	s := m.eventually("settled", func(s *pb.GetStatusResponse) bool {
-		return slices.ContainsFunc(s.Agents, func(a *pb.Agent) bool { return strings.HasPrefix(a.Id, successor) }) && (allReady(s) || failure(s) != "")
+	m.eventually("settled", func(s *pb.GetStatusResponse) bool {
+		started := slices.ContainsFunc(s.Agents, func(a *pb.Agent) bool { return strings.HasPrefix(a.Id, successor) })
+		return started && (allReady(s) || failure(s) != "")
 	})
-	if allReady(s) {
+	if m.writes && m.r.IntN(2) == 0 {
+		m.write() // Workers outlive their agent, so some ranks get this in memory that is no longer the job's.
+	}
+	m.detach()
+	c, refusal := m.attachAll(m.running)
+	if refusal == "" {
+		c.close()
 		return
 	}
-	m.note("refused: %s", failure(s))
+	m.note("refused: %s", refusal)
 	// What is not cut along x has a replica in another agent.
 	l := m.versions[m.running]
 	replicated := !strings.Contains(l.a+l.b+l.c+l.fused, "x")
 	if m.pristine() || m.peers && replicated {
-		m.Fatalf("the new agent was refused for no reason: %s", failure(s))
+		m.Fatalf("the new agent was refused for no reason: %s", refusal)
 	}
-	m.offersNothing([]int{0, 2, 3}[i], client.AttachOptions{})
 	m.reload()
 }
 

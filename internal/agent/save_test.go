@@ -125,7 +125,7 @@ func TestAFailedSaveLeavesNothing(t *testing.T) {
 	n.fails(err, "absent")
 	n.attach(current).set("cache", 1)
 	_, err = n.Client.Save(n.ctx, "m", "x")
-	n.fails(err, `no live agent holds ranks 0, so the save would lack some of tensor "a"`)
+	n.fails(err, `no agent has the weights of ranks 0, so the save would lack some of tensor "a"`)
 
 	// A limit on the size of files fails a write as a full disk does.
 	limited := n.command("agent", "m", "--ranks", "0", "--device", "host", "--weights", n.Weights, "--socket-dir", n.SocketDir,
@@ -237,7 +237,7 @@ func TestACheckpointThatChangesDuringAReload(t *testing.T) {
 				_, err := n.Client.Reload(n.ctx, "m")
 				failed <- err
 			}()
-			report.Member.Vote = firstVote(n)
+			report.Member.Vote = reloadVote(n)
 			change(n)
 			must(0, claim.Report(n.ctx, report))
 			n.fails(<-failed, "changed while it was being read")
@@ -246,10 +246,10 @@ func TestACheckpointThatChangesDuringAReload(t *testing.T) {
 	}
 }
 
-func firstVote(n *node) *pb.Vote {
+func reloadVote(n *node) *pb.Vote {
 	for {
 		for _, a := range must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents {
-			if vote := a.Report.GetMember().GetVote(); vote != nil {
+			if vote := a.Report.GetMember().GetVote(); strings.HasPrefix(vote.GetRound(), "reload") {
 				return vote
 			}
 		}

@@ -147,13 +147,16 @@ type census struct {
 
 func (a *agent) takeCensus(ctx context.Context, r *pb.Round) (census, error) {
 	all, err := a.agents(ctx)
+	if err != nil {
+		return census{}, downloadError{err}
+	}
 	c := census{all: all, present: round.Participants(r, all)}
 	for _, other := range c.present {
 		if round.Holds(other, r.From) {
 			c.holders = append(c.holders, other)
 		}
 	}
-	return c, err
+	return c, nil
 }
 
 // checkVotes makes sure that the census has everyone's survey. One that is missing would read as "nothing is written".

@@ -157,6 +157,24 @@ func TestARestartedAgentRejoinsFromReplicas(t *testing.T) {
 	})
 }
 
+func TestWorkersThatTrainOnAfterTheirAgentHasDied(t *testing.T) {
+	n := newNode(t, "host")
+	const spec = `{mesh: dp=2, tensors: {a: "parameter int32[2,2]"}}`
+	n.pushSpec(spec)
+	n.startWith(n.lending(n.member(0)))
+	stop := n.startWith(n.lending(n.member(1)))
+	workers := []*worker{n.attachRank(0, current), n.attachRank(1, current)}
+	stop()
+	n.startWith(n.lending(n.member(1)))
+	n.ready()
+	n.pushSpec(spec)
+	n.ready()
+	for _, w := range workers {
+		w.set("a", 9)
+	}
+	n.attach(current).has("a", 9, 1)
+}
+
 func TestGrowingAndShrinking(t *testing.T) {
 	n := newNode(t, "host")
 	const spec = `{mesh: tp=%d, shard: {a: [tp, _]}, tensors: {a: "parameter int32[2,2]"}}`

@@ -45,11 +45,13 @@ func beginFill(job *pb.Job, members []*pb.Agent, random func() string) {
 			return
 		}
 	}
-	if !anyMember(present, (*pb.Member).GetStaged) {
-		return
+	attached := anyMember(holders, (*pb.Member).GetAttached)
+	r.Dry = r.Moves && attached && !anyMember(present, (*pb.Member).GetAsked)
+	if attached && !r.Moves {
+		present, r.Dry = withoutReturning(job.Weights, present)
 	}
-	r.Dry = r.Moves && anyMember(holders, (*pb.Member).GetAttached) && !anyMember(present, (*pb.Member).GetAsked)
-	if r.Dry && len(filter(present, func(a *pb.Agent) bool { return !member(a).Checked })) == 0 {
+	isDue := func(m *pb.Member) bool { return m.Staged && (!r.Dry || !m.Checked) }
+	if !anyMember(present, isDue) {
 		return
 	}
 	r.To = proto.CloneOf(r.From)
@@ -58,6 +60,22 @@ func beginFill(job *pb.Job, members []*pb.Agent, random func() string) {
 	}
 	copies := !r.Dry && (r.Moves || len(present) > len(holders))
 	begin(job, r, random(), present, copies, random)
+}
+
+// withoutReturning leaves out the agents that replace lost ones, until a worker
+// asks for their ranks. The lost agent's workers may still be stepping with the
+// others, in memory that is no longer the job's, so a copy made now would fall
+// behind. If nobody else has anything staged, it returns all for a dry round.
+func withoutReturning(state *pb.WeightsState, present []*pb.Agent) (agents []*pb.Agent, dry bool) {
+	once := rankSet(state.Ranks)
+	others := filter(present, func(a *pb.Agent) bool {
+		returns := slices.ContainsFunc(Ranks(a), func(rank int) bool { return once[rank] })
+		return Holds(a, state) || !returns || member(a).Asked
+	})
+	if anyMember(others, (*pb.Member).GetStaged) {
+		return others, false
+	}
+	return present, true
 }
 
 // begin makes r the job's round. copies says that it reads the ranks' memory.

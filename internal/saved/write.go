@@ -46,7 +46,7 @@ func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) boo
 			}
 		}
 		if len(missing) > 0 {
-			return nil, fmt.Errorf("no live agent holds ranks %.200s, so the save would lack some of tensor %q", mesh.FormatIDs(missing), t.Name)
+			return nil, fmt.Errorf("no agent has the weights of ranks %.200s, so the save would lack some of tensor %q", mesh.FormatIDs(missing), t.Name)
 		}
 		tensors[t.Name] = mesh.FormatIDs(writers)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -32,13 +33,16 @@ func sameFile(a, b os.FileInfo) bool {
 	return os.SameFile(a, b) && a.Size() == b.Size() && a.ModTime().Equal(b.ModTime())
 }
 
+// ErrChanged is a checkpoint that was being written, and may be whole a moment later.
+var ErrChanged = errors.New("changed while it was being read")
+
 // unchanged fails if a file has been replaced or written to. The files that are
 // still as they were may then be those of a checkpoint that was only half written.
 func (id Identity) unchanged() error {
 	for path, before := range id.files {
 		now, err := os.Stat(path)
 		if err != nil || !sameFile(before, now) {
-			return fmt.Errorf("%s changed while it was being read", path)
+			return fmt.Errorf("%s %w", path, ErrChanged)
 		}
 	}
 	return nil
@@ -207,7 +211,7 @@ func (l *Loader) Fill(ctx context.Context, into Targets, wants []Want, progress 
 	default:
 		return nil
 	}
-	return cmp.Or(err, l.checkpoint.unchanged())
+	return cmp.Or(l.checkpoint.unchanged(), err)
 }
 
 // Everything wants each shard of the ranks that is not empty.
