@@ -130,6 +130,14 @@ func TestElementsAreMatchedThroughTheCheckpoint(t *testing.T) {
 			`tensors: {w: "f32[4]"}, shard: {w: [3@x + 1@_]}, sources: {w: {concat: [q, k]}}`,
 			`tensors: {w: "f32[4]"}, sources: {w: {concat: [k, q]}}`,
 			wants{"w": "w3 w0 w1 w2"}},
+		"segments show that gate and up are not halves": {
+			`tensors: {w: "f32[4]"}, shard: {w: [1@_ + 3@x]}, sources: {w: {concat: [gate, up]}}`,
+			`tensors: {w: "f32[4]"}, shard: {w: [3@x + 1@_]}, sources: {w: {concat: [up, gate]}}`,
+			wants{"w": "w1 w2 w3 w0"}},
+		"one plan's segments are not halves": {
+			`tensors: {w: "f32[4]"}, shard: {w: [1@_ + 3@x]}, sources: {w: {concat: [gate, up]}}`,
+			`tensors: {w: "f32[4]"}, sources: {w: {concat: [up, gate]}}`,
+			wants{"w": "refused: neither plan shows the size"}},
 		"nothing gives the sizes": {
 			`tensors: {w: "f32[4]"}, sources: {w: {concat: [q, k]}}`,
 			`tensors: {w: "f32[4]"}, sources: {w: {concat: [k, q]}}`,

@@ -176,7 +176,8 @@ func TestScalesFollowTheirCodes(t *testing.T) {
 		"the codes are cast":     {fused, `tensors: {w: "bf16[4,1]"}, sources: {w: {cast: true}}`, wants{"w": "refused: raw codes"}},
 		"floats are cast": {`tensors: {w: "bf16[4,1]", w_scale: "f32[2,1]"}`, fused + `, sources: {w: {cast: true}}`,
 			wants{"w": "refused: a cast works out no scales"}},
-		"a rank lacks its scale": {fused, fused + `, shard: {w_scale: [x, _]}`, wants{"w": "refused: rank 0 holds [0,4)"}},
+		"a master would be codes": {fused, fused + `, optimizer: {kind: sgd}`, wants{"w.master": "refused: raw codes"}},
+		"a rank lacks its scale":  {fused, fused + `, shard: {w_scale: [x, _]}`, wants{"w": "refused: rank 0 holds [0,4)"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			from, to := statedPlan(t, nil, "{mesh: x=2, "+c.from+"}"), statedPlan(t, nil, "{mesh: x=3, "+c.to+"}")

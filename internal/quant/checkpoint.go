@@ -10,6 +10,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/safetensors"
@@ -32,6 +33,8 @@ type Checkpoint struct {
 	stored  []safetensors.Tensor
 	tensors []Tensor
 	config  config
+	// configErr says why the config could not be read. That stops scaling, but not loading tensors as they are.
+	configErr error
 }
 
 // A config is what a quantization_config says that the tensors do not show.
@@ -64,9 +67,7 @@ func Open(stored []safetensors.Tensor, read ReadFunc) (*Checkpoint, error) {
 	if len(found) == 0 {
 		return c, nil
 	}
-	if err := c.config.read(filepath.Dir(stored[0].File)); err != nil {
-		return nil, err
-	}
+	c.configErr = c.config.read(filepath.Dir(stored[0].File))
 	block := c.config.block()
 	for _, w := range found {
 		codes := &c.tensors[w.Codes()]
@@ -117,6 +118,10 @@ func (c *config) read(dir string) error {
 	return cmp.Or(readJSON(filepath.Join(dir, "quantize_config.json"), c), readJSON(filepath.Join(dir, "quant_config.json"), c))
 }
 
+// nonFinite matches the numbers that Python writes and JSON lacks, as in Mamba's time_step_limit.
+// It also matches inside text, but in none that is read.
+var nonFinite = regexp.MustCompile(`-?\bInfinity\b|\bNaN\b`)
+
 // readJSON leaves value as it is if there is no file.
 func readJSON(path string, value any) error {
 	f, err := os.Open(path)
@@ -131,7 +136,7 @@ func readJSON(path string, value any) error {
 	if err != nil {
 		return err
 	}
-	if err := json.Unmarshal(data, value); err != nil {
+	if err := json.Unmarshal(nonFinite.ReplaceAll(data, []byte("null")), value); err != nil {
 		return fmt.Errorf("%s should say how the weights beside it are quantised, but is malformed: %w", path, err)
 	}
 	return nil

@@ -35,7 +35,7 @@ func (c *Checkpoint) Values(w *Weight, read ReadFunc) (*Values, error) {
 	v := &Values{Tensor: safetensors.Tensor{Name: w.Name, DType: program.Float32, File: codes.File, Offset: codes.Offset}}
 	err := errors.New("it is empty, or has no dims")
 	if len(codes.Shape) > 0 && codes.Size > 0 {
-		err = c.unpack(v, w, read)
+		err = cmp.Or(c.configErr, c.unpack(v, w, read))
 	}
 	if err == nil {
 		err = c.findScales(v, w, read)

@@ -72,7 +72,7 @@ func (m *Matcher) Required(i int) bool {
 		return false
 	}
 	if t.Kind != Optimizer {
-		return t.Kind == Parameter || rule.names != nil
+		return !m.to.recipes[i].optional && (t.Kind == Parameter || rule.names != nil)
 	}
 	weight, ok := m.to.Find(t.Weight)
 	if own := m.ownRule(i); own != nil && (own.Ignore || own.names != nil) {
@@ -149,7 +149,7 @@ func (m *Matcher) matchWeights(ctx context.Context) error {
 
 // checkTied refuses to carry a tensor with two names from a version in which they are two tensors.
 func (m *Matcher) checkTied(i int) error {
-	names := m.to.Tensors[i].Names
+	names := m.to.recipes[i].names
 	first, ok := m.from.Find(names...)
 	if !ok || !m.Carry || m.to.recipes[i].rule.names != nil {
 		return nil
@@ -167,7 +167,7 @@ func (m *Matcher) checkTied(i int) error {
 // as two versions of one program usually do. Only its padding may differ.
 func (m *Matcher) madeAlike(i int) (result, bool) {
 	t := &m.to.Tensors[i]
-	old, ok := m.from.Find(t.Names...)
+	old, ok := m.from.Find(m.to.recipes[i].names...)
 	if !ok || !m.to.recipes[i].sameSteps(m.from.recipes[old]) {
 		return result{}, false
 	}

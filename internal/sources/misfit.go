@@ -48,3 +48,18 @@ func (m *Model) Reads(i int) (names []string, cast bool) {
 	})
 	return names, root.has(func(r *Rule) bool { return r.Cast })
 }
+
+// Copies returns the names under which a checkpoint may hold tensor i, of which
+// no entry prefers one. There are several only if it is tied.
+func (m *Model) Copies(i int) (copies []string) {
+	root := m.recipes[i]
+	if root.rule.Ignore || root.rule.joins() {
+		return nil
+	}
+	for _, name := range root.names {
+		if root.rule.names == nil || root.rule.Pattern.Match(name) {
+			copies = append(copies, root.rule.reads(name)...)
+		}
+	}
+	return copies
+}

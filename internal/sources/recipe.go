@@ -11,7 +11,7 @@ import (
 // node is a name that its parent reads. It has a rule and operands if an entry
 // says how to make that name where it is lacking.
 type recipe struct {
-	// names has more than one entry only for a tensor with aliases.
+	// names has more than one entry only for a tensor with aliases, and for what that reads.
 	names    []string
 	rule     *Rule
 	operands []*recipe
@@ -20,20 +20,51 @@ type recipe struct {
 	index, tensor int
 	// passedOver is an entry that matches the name but cannot make it from others.
 	passedOver *Rule
+	// optional marks a root that is ignored under some of its names, and read under the others.
+	optional bool
 }
 
 func (rules Rules) recipe(tensor int, names []string, budget *int) *recipe {
 	root := &recipe{names: names, rule: asItIs, tensor: tensor}
 	rule, name := rules.match(nil, names...)
+	// Ignoring a tied head, as its checkpoint lacks it, must not leave the embedding empty.
+	if rule != nil && rule.Ignore {
+		others := slices.DeleteFunc(slices.Clone(names), rules.ignores)
+		if len(others) > 0 && len(others) < len(names) {
+			root = rules.recipe(tensor, others, budget)
+			root.optional = true
+			return root
+		}
+	}
 	if rule != nil {
 		root.rule = rule
 	}
 	if root.rule.names == nil {
 		root.operands = []*recipe{{names: names, parent: root, tensor: tensor}}
-	} else {
-		rules.expand(root, name, nil, budget)
+		return root
+	}
+	rules.expand(root, name, nil, budget)
+	if rule.Rename != "" && len(root.operands) == 1 {
+		root.operands[0].names = append(root.operands[0].names, rules.otherRenames(rule, name, names)...)
 	}
 	return root
+}
+
+func (rules Rules) ignores(name string) bool {
+	rule, _ := rules.match(nil, name)
+	return rule != nil && rule.Ignore
+}
+
+// otherRenames returns what a tensor's names other than one are renamed from, by
+// entries that move elements as first does. A checkpoint may have any one of them.
+func (rules Rules) otherRenames(first *Rule, one string, names []string) (reads []string) {
+	for _, name := range names {
+		rule, _ := rules.match(nil, name)
+		if name != one && rule != nil && rule.Rename != "" && slices.Equal(rule.Transpose, first.Transpose) {
+			reads = append(reads, rule.reads(name)...)
+		}
+	}
+	return reads
 }
 
 // expand adds the operands of r, whose rule matched name.

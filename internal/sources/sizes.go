@@ -26,8 +26,10 @@ func solveSizes(from, to *Model) *sizes {
 	s := &sizes{named: map[string][]int64{}, roots: map[*recipe][]int64{}}
 	s.add(from)
 	s.add(to)
-	s.assume(s.gatedHalves())
-	s.assume(append(s.segments(from), s.segments(to)...))
+	// Segments that both plans state outweigh names. Those of one plan may just be a way to cut.
+	before, after := s.segments(from), s.segments(to)
+	s.assume(confirmed(before, after))
+	s.assume(slices.Concat(s.gatedHalves(), before, after))
 	s.assume(s.leastPadding(from, to))
 	return s
 }
@@ -191,6 +193,19 @@ func (s *sizes) assume(claims []claim) {
 		}
 	}
 	s.propagate()
+}
+
+// confirmed returns the claims whose every size the others claim too.
+func confirmed(claims, others []claim) []claim {
+	claimed := map[*int64]int64{}
+	for _, c := range others {
+		for i, size := range c.sizes {
+			claimed[size] = c.values[i]
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(claims), func(c claim) bool {
+		return !slices.EqualFunc(c.sizes, c.values, func(size *int64, value int64) bool { return claimed[size] == value })
+	})
 }
 
 // concatenated is along for the dim of a concat, and nil for any other rule.

@@ -74,6 +74,8 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 				m.from.Tensors[state].Name(), m.from.Tensors[state].Shape, source.Name(), source.Shape)}
 		case ok:
 			part.Tensor = state
+		case t.Suffix == master && m.from.codes[part.Tensor] != nil:
+			return result{err: unsafef("it would start as the raw codes of %q, which is quantised", source.Name())}
 		case t.Suffix == master:
 			part.cast, a.Mapped = true, true
 		default:

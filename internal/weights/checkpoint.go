@@ -130,7 +130,7 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 	if err := c.checkTied(model); err != nil {
 		return nil, err
 	}
-	scaled, err := c.scaledFor(model)
+	scaled, err := c.scaledFor(model, p.Spec().GetOptimizer() != nil)
 	if err != nil {
 		return nil, err
 	}

@@ -15,8 +15,9 @@ import (
 
 // scaledFor returns, by name, the quantised weights that a model wants the values
 // of, and not the codes. Those are read with cast: true by a float of 16 bits or
-// more, and the model reads none of their scales.
-func (c *Checkpoint) scaledFor(model *sources.Model) (map[string]*quant.Values, error) {
+// more, and the model reads none of their scales. If it is trained, the values of
+// the codes that it keeps are returned too, as the masters that the checkpoint lacks.
+func (c *Checkpoint) scaledFor(model *sources.Model, trained bool) (map[string]*quant.Values, error) {
 	if len(c.quantised.Weights) == 0 {
 		return nil, nil
 	}
@@ -35,6 +36,9 @@ func (c *Checkpoint) scaledFor(model *sources.Model) (map[string]*quant.Values, 
 	scaled := map[string]*quant.Values{}
 	for _, w := range c.quantised.Weights {
 		codes, scale := c.listed[w.Codes()].Name, c.listed[w.Member(quant.Scale).Tensor].Name
+		if trained && asOther[codes] {
+			c.addMaster(scaled, w)
+		}
 		_, taken := c.tensors[w.Name]
 		if !asFloat[w.Name] || asOther[codes] || asFloat[scale] || asOther[scale] || taken && w.Name != codes {
 			continue
@@ -49,6 +53,18 @@ func (c *Checkpoint) scaledFor(model *sources.Model) (map[string]*quant.Values, 
 		scaled[w.Name] = values
 	}
 	return scaled, nil
+}
+
+// addMaster adds a weight's values under the name of its master. If they cannot be
+// worked out it adds nothing, and a plan that needs the master is refused later.
+func (c *Checkpoint) addMaster(scaled map[string]*quant.Values, w *quant.Weight) {
+	name := c.listed[w.Codes()].Name + ".master"
+	if _, stored := c.tensors[name]; stored || w.Layout != quant.Bytes || c.saved != nil {
+		return
+	}
+	if values, err := c.quantised.Values(w, c.read); err == nil {
+		scaled[name] = values
+	}
 }
 
 // addScaled declares the values of weights in a checkpoint's program, in place of any codes of that name.

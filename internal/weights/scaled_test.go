@@ -78,6 +78,15 @@ func TestScaledWeightsAreJoinedAndStartTheirMasters(t *testing.T) {
 	}
 }
 
+func TestTheMasterOfCodesStartsAsTheirValues(t *testing.T) {
+	path := checkpointOf(t, append(fp8("gate", 1, 2), fp8("up", 1, 0.5)...)...)
+	p := stated(t, nil, `{mesh: x=1, optimizer: {kind: sgd}, tensors: {w: "f8_e4m3[2,1]", w_scale_inv: "f32[2,1]"}, sources: {w: {concat: [up, gate]}}}`)
+	got := must(loadedTensors(t, path, p, 0))
+	if !bytes.Equal(got["w"], []byte{0x7e, 0x7e}) || !bytes.Equal(got["w.master"], float32s(224, 896)) {
+		t.Errorf("got %x", got)
+	}
+}
+
 func TestTheConfigSettlesTheBlock(t *testing.T) {
 	path := checkpointOf(t, fp8("w", 6, 1, 2)...)
 	p := stated(t, nil, `{mesh: x=1, tensors: {w: "f32[6,1]"}, sources: {w: {cast: true}}}`)
@@ -85,15 +94,20 @@ func TestTheConfigSettlesTheBlock(t *testing.T) {
 		t.Errorf("got %v without a config", err)
 	}
 	config := filepath.Join(filepath.Dir(path), "config.json")
+	const text = `{"time_step_limit": [0.0, Infinity], "quantization_config": {"weight_block_size": [%d, 128]}}`
 	for block, want := range map[int][]byte{3: float32s(448, 448, 448, 896, 896, 896), 4: float32s(448, 448, 448, 448, 896, 896)} {
-		must(0, os.WriteFile(config, fmt.Appendf(nil, `{"quantization_config": {"weight_block_size": [%d, 128]}}`, block), 0o600))
+		must(0, os.WriteFile(config, fmt.Appendf(nil, text, block), 0o600))
 		if got := must(loadedTensors(t, path, p, 0)); !bytes.Equal(got["w"], want) {
 			t.Errorf("blocks of %d give %x", block, got)
 		}
 	}
 	must(0, os.WriteFile(config, []byte("{"), 0o600))
-	if _, err := Open(path); err == nil || !strings.Contains(err.Error(), "config.json should say how") {
+	if _, err := loadedTensors(t, path, p, 0); err == nil || !strings.Contains(err.Error(), "config.json should say how") {
 		t.Errorf("got %v for a malformed config", err)
+	}
+	asItIs := stated(t, must(format.ReadFile(path)), "mesh: x=1")
+	if got := must(loadedTensors(t, path, asItIs, 0)); !bytes.Equal(got["w_scale_inv"], float32s(1, 2)) {
+		t.Errorf("beside a malformed config, the scales load as %x", got)
 	}
 }
 

@@ -175,6 +175,31 @@ func TestCopiesOfATiedWeightMustAgree(t *testing.T) {
 	}
 }
 
+func TestATiedWeightIsLoadedUnderAnyOfItsNames(t *testing.T) {
+	prog := &program.Program{}
+	prog.AddVar("embed", program.Parameter, program.Int32, 4).Aliases = []string{"head"}
+	for entries, name := range map[string]string{
+		`head: ignore`:                 "embed",
+		`embed: ignore`:                "head",
+		`"*": "x.*"`:                   "x.head",
+		`head: x.head, embed: x.embed`: "x.embed",
+	} {
+		want := weightstest.Counting(name, 1, 4)
+		got, err := loadedTensors(t, checkpointOf(t, want), stated(t, prog, "{mesh: x=1, sources: {"+entries+"}}"), 0)
+		if err != nil || !bytes.Equal(got["embed"], want.Data) {
+			t.Errorf("%s: got %v, %v", entries, got, err)
+		}
+	}
+	apart := checkpointOf(t, weightstest.Counting("x.embed", 0, 4), weightstest.Counting("x.head", 9, 4))
+	if _, err := loadedTensors(t, apart, stated(t, prog, "{mesh: x=1, sources: {head: ignore}}"), 0); err != nil {
+		t.Errorf("got %v for a weight that is ignored and absent", err)
+	}
+	_, err := loadedTensors(t, apart, stated(t, prog, `{mesh: x=1, sources: {"*": "x.*"}}`), 0)
+	if err == nil || !strings.Contains(err.Error(), "which differ") {
+		t.Errorf("got %v for renamed copies that differ", err)
+	}
+}
+
 func TestStridedWeightsTakeOneCopyForEachChunk(t *testing.T) {
 	path := checkpointOf(t, weightstest.Counting("a", 0, 512, 256), weightstest.Counting("b", 0, 512, 256))
 	for text, chunks := range map[string]int64{

@@ -17,10 +17,9 @@ const tiedSample = 4 << 10
 // one weight, as that of a model whose head was trained apart from its embedding does.
 func (c *Checkpoint) checkTied(model *sources.Model) error {
 	for i, t := range model.Tensors {
-		read, _ := model.Reads(i)
 		var copies []safetensors.Tensor
-		for _, name := range t.Names {
-			if stored, ok := c.tensors[name]; ok && slices.Contains(read, name) {
+		for _, name := range model.Copies(i) {
+			if stored, ok := c.tensors[name]; ok {
 				copies = append(copies, stored)
 			}
 		}
