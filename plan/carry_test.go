@@ -264,6 +264,19 @@ func TestOptimizerStateFollowsItsWeight(t *testing.T) {
 	expectCarried(t, carried(t, halfTheState, to), wants{"l.w.master": "up.master0 gate0", "l.w.exp_avg": `refused: no exp_avg for "gate"`})
 }
 
+func TestEntriesCanNameOptimizerState(t *testing.T) {
+	from := statedPlan(t, nil, `{mesh: x=1, tensors: {w: "bf16[1]", optim.w.m: "f32[1]", w.exp_avg_sq: "bf16[1]"}}`)
+	to := statedPlan(t, nil, `{mesh: x=1, optimizer: {kind: adam}, tensors: {w: "bf16[1]"},
+  sources: {"*.exp_avg": "optim.*.m", "*.exp_avg_sq": {cast: true}}}`)
+	expectCarried(t, carried(t, from, to), wants{"w.exp_avg": "optim.w.m0", "w.exp_avg_sq": "w.exp_avg_sq0", "w.master": "w0"})
+}
+
+func TestAnIgnoredMasterStartsAsItsWeight(t *testing.T) {
+	from := statedPlan(t, nil, `{mesh: x=1, tensors: {w: "bf16[1]", w.master: "f32[1]", w.exp_avg: "f32[1]"}}`)
+	to := statedPlan(t, nil, `{mesh: x=1, optimizer: {kind: adam}, tensors: {w: "bf16[1]"}, sources: {"*.{master,exp_avg}": ignore}}`)
+	expectCarried(t, carried(t, from, to), wants{"w.master": "w0", "w.exp_avg": "-"})
+}
+
 func TestTwoTensorsAreNotCarriedIntoATiedOne(t *testing.T) {
 	prog := &program.Program{}
 	prog.AddVar("embed", program.Parameter, program.Float32, 1).Aliases = []string{"head"}

@@ -143,9 +143,9 @@ func (g *Graph) build(ctx context.Context, spec *Spec, complete bool) (*Plan, er
 		return nil, err
 	}
 	d := newDraft(ctx, g, cfg, complete)
-	steps := []func() error{d.declare, d.bind, d.annotate, d.placeAsStated, d.checkAsStated, d.checkSources, d.addOptimizer, d.layOut}
+	steps := []func() error{d.declare, d.bind, d.annotate, d.placeAsStated, d.checkAsStated, d.addOptimizer, d.checkSources, d.layOut}
 	if complete {
-		steps = []func() error{d.declare, d.infer, d.annotate, d.complete, d.placeReshards, d.checkSources, d.addOptimizer, d.layOut}
+		steps = []func() error{d.declare, d.infer, d.annotate, d.complete, d.placeReshards, d.addOptimizer, d.checkSources, d.layOut}
 	}
 	for _, step := range steps {
 		if err := cmp.Or(ctx.Err(), step()); err != nil {

@@ -1,8 +1,10 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
@@ -25,9 +27,10 @@ func (d *draft) loadingFindings() []string {
 		return nil // checkSources reports it, with its line.
 	}
 	var found findings
+	misfits := m.QuantisedMisfits()
 	for i := range m.Tensors {
-		if err := m.checkLoadable(i); err != nil {
-			found.add(err.Error(), m.Tensors[i].Name(), err.Error())
+		if err := cmp.Or(m.checkLoadable(i), misfits[i]); err != nil {
+			found.add(layerNumber.ReplaceAllString(err.Error(), ""), m.Tensors[i].Name(), err.Error())
 		}
 	}
 	cuts := newCutChecker(m, func(v int32) bool { return d.stated[v] != nil })
@@ -38,6 +41,9 @@ func (d *draft) loadingFindings() []string {
 	}
 	return found.texts()
 }
+
+// layerNumber matches the number of a layer within a name.
+var layerNumber = regexp.MustCompile(`\.\d+\.`)
 
 // findings keeps the first of those that are alike, as the layers of a model are.
 type findings struct {

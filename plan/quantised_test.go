@@ -12,7 +12,7 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// One weight in each layout, of 384 outputs and 384 inputs.
+// One weight in each layout, of 384 outputs and 384 inputs unless its last block is short.
 const (
 	fp8Blocks  = `weight: "f8_e4m3[384,384]", weight_scale_inv: "f32[3,3]"`
 	fp8Ragged  = `weight: "f8_e4m3[576,256]", weight_scale_inv: "f32[5,2]"`
@@ -22,6 +22,7 @@ const (
 	packedInt4 = `weight_packed: "i32[384,48]", weight_scale: "bf16[384,3]", weight_zero_point: "i32[48,3]", weight_shape: "i64[2]"`
 	gptq4      = `qweight: "i32[48,384]", scales: "f16[3,384]", qzeros: "i32[3,48]", g_idx: "i32[384]"`
 	gptq3      = `qweight: "i32[36,384]", scales: "f16[1,384]", qzeros: "i32[1,36]", g_idx: "i32[384]"`
+	gptqRagged = `qweight: "i32[120,384]", scales: "f16[8,384]", qzeros: "i32[8,48]", g_idx: "i32[960]"`
 	awq        = `qweight: "i32[384,48]", scales: "f16[3,384]", qzeros: "i32[3,48]"`
 	nvfp4      = `weight: "u8[384,192]", weight_scale: "f8_e4m3[384,24]", weight_scale_2: "f32[]"`
 	mxfp4      = `gate_up_proj_blocks: "u8[4,384,12,16]", gate_up_proj_scales: "u8[4,384,12]"`
@@ -62,6 +63,7 @@ func TestStrictKeepsAQuantisedWeightTogether(t *testing.T) {
 		{2, gptq4, `g_idx: [tp], qweight: [tp, _]`, ""},
 		{4, gptq4, `g_idx: [_], "*": [_, tp]`, ""},
 		{2, gptq4, `g_idx: [tp], "*": [_, tp]`, `needs [0,384) of its group index`},
+		{2, gptqRagged, `g_idx: [tp], "*": [tp, _]`, `use "qweight": [tp(unit=16), _], "g_idx": [tp(unit=128)]`},
 		{4, gptq3, `g_idx: [tp], qweight: [tp, _]`, ""},
 		{8, gptq3, `g_idx: [tp], qweight: [tp, _]`, `use "qweight": [tp(unit=3), _], "g_idx": [tp(unit=32)]`},
 		{8, gptq3, `g_idx: [_], "*": [_, tp]`, `"qweight": [_, tp(unit=32)]`},
@@ -102,6 +104,31 @@ func TestStrictFindsEntriesThatCannotFit(t *testing.T) {
 		"{rename: a, transpose: true}": "rearranges the last dim",
 	} {
 		refused(t, nil, `{mesh: x=1, strict: true, tensors: {w: "f4[3,4]"}, sources: {w: `+entry+"}}", finding)
+	}
+}
+
+func TestStrictFindsEntriesThatPartCodesFromScales(t *testing.T) {
+	const even, odd = `w: "f8_e4m3[512,128]", w_scale: "f32[4,1]"`, `w: "f8_e4m3[384,128]", w_scale: "f32[3,1]"`
+	const experts = `w: "f8_e4m3[2,384,128]", w_scale: "f32[2,3,1]"`
+	for _, c := range []struct{ tensors, entries, finding string }{
+		{even, `w: {concat: [gate, up]}, w_scale: {concat: [gate_scale, up_scale]}`, ""},
+		{even, `w: {concat: [gate, up]}, w_scale: {concat: [up_scale, gate_scale]}`, "in another order than its codes"},
+		{even, `w: {interleave: [gate, up]}`, "interleaves rows of dim 0"},
+		{fp8Channel, `weight: {interleave: [gate, up]}`, ""},
+		{even, `w_scale: ignore`, `"w_scale" is ignored`},
+		{even, `"*": ignore`, ""},
+		{even + `, v: "bf16[512,128]"`, `v: {rename: w, cast: true}`, "would be raw codes"},
+		{`w: "bf16[512,128]", w_scale_inv: "f32[4,1]"`, `w: {cast: true}`, "leave the scale out"},
+		{`w: "bf16[512,128]", w_scale_inv: "f32[4,1]"`, `w: {cast: true}, w_scale_inv: ignore`, ""},
+		{odd, `w: {concat: [q, k, v]}`, ""},
+		{odd, `w: {concat: [gate, up]}`, `its part "gate" has 192 along dim 0, which ends inside a block of 128`},
+		{experts, `w: {stack: ["e.{0,1}"]}, "e.*": {concat: ["*.w1", "*.w3"]}`, `its part "0.w1" has 192`},
+	} {
+		spec := fmt.Sprintf("{mesh: x=1, strict: true, tensors: {%s}, sources: {%s}}", c.tensors, c.entries)
+		_, err := tryPlan(t, nil, spec)
+		if (err == nil) != (c.finding == "") || err != nil && !strings.Contains(err.Error(), c.finding) {
+			t.Errorf("%s\n got %v\nwant %s", spec, err, c.finding)
+		}
 	}
 }
 

@@ -95,6 +95,9 @@ func (p *Plan) sourcesTensor(v int32) sources.Tensor {
 	pl, order := p.placeOf(v), p.originalDims(v)
 	t := sources.Tensor{Names: p.sourceNames(v), Kind: sources.Buffer, DType: pl.dtype, Shape: toOriginal(pl.shape, order)}
 	t.ScaleBlock, t.ActOrder = p.variable(v).ScaleBlock, p.variable(v).ActOrder
+	if p.variable(v).Role == program.Parameter && !slices.ContainsFunc(t.Shape, func(size int64) bool { return size != 1 }) {
+		t.Value = p.variable(v).Value
+	}
 	if stored := p.variable(v).Name; stored != t.Name() {
 		t.StoredName = stored
 	}

@@ -68,21 +68,30 @@ func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) ([]*Te
 	if err != nil {
 		return nil, err
 	}
-	var all []*TensorTransfers
-	for i, t := range l.to.Tensors {
-		a, err := l.find(i)
-		if err == nil && a != nil {
-			all, err = l.appendLists(all, i, a)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("tensor %q: %w", t.Name(), tooLarge(err))
-		}
+	all, err := l.all()
+	if err != nil {
+		return nil, err
 	}
 	if rank != AllRanks && p.stageOf(rank) < 0 && source.stageOf(rank) < 0 {
 		return nil, fmt.Errorf("rank %d %w: the source has ranks %.200s and the target %.200s", rank, ErrNotFound, source.Mesh().IDsText(), p.Mesh().IDsText())
 	}
 	return all, nil
 }
+
+// LoadFrom is TransfersFrom for a caller that reads the source itself, as from a
+// checkpoint. The lists hold only what rank receives, and one that entries share
+// counts once towards the limit, so it may be far too much to send.
+func (p *Plan) LoadFrom(ctx context.Context, source *Plan, rank int) ([]*TensorTransfers, error) {
+	l, err := newLister(ctx, source, p, rank, sources.Options{})
+	if err != nil {
+		return nil, err
+	}
+	l.receivedOnly, l.budget = true, maxShared
+	return l.all()
+}
+
+// maxShared bounds the transfers of LoadFrom, counting a shared list each time.
+const maxShared = 64 * maxRanges
 
 // A lister turns the parts of tensors into one rank's transfers.
 type lister struct {
@@ -92,10 +101,11 @@ type lister struct {
 	// parted holds why some tensors of the target must not be filled as they lie.
 	parted map[int]error
 	rank   int
-	// carry leaves out sends, and takes the terms of a partial tensor as they lie.
-	carry  bool
-	lists  map[string][]*Transfer
-	budget int64
+	// receivedOnly leaves out sends.
+	receivedOnly bool
+	lists        map[string][]*Transfer
+	// budget bounds the transfers of all entries, and made counts those of the distinct lists.
+	budget, made int64
 }
 
 func newLister(ctx context.Context, from, to *Plan, rank int, o sources.Options) (*lister, error) {
@@ -109,7 +119,21 @@ func newLister(ctx context.Context, from, to *Plan, rank int, o sources.Options)
 		return nil, err
 	}
 	return &lister{movers: m, ctx: ctx, matcher: matcher, parted: partedWeights(m.from, m.to, matcher), rank: rank,
-		carry: o.Carry, lists: map[string][]*Transfer{}, budget: maxRanges}, nil
+		receivedOnly: o.Carry, lists: map[string][]*Transfer{}, budget: maxRanges}, nil
+}
+
+// all lists every tensor of the target, and fails if one cannot be filled.
+func (l *lister) all() (all []*TensorTransfers, err error) {
+	for i, t := range l.to.Tensors {
+		a, err := l.find(i)
+		if err == nil && a != nil {
+			all, err = l.appendLists(all, i, a)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("tensor %q: %w", t.Name(), tooLarge(err))
+		}
+	}
+	return all, nil
 }
 
 // find is the matcher's, but refuses a quantised weight that the target parts from its scales.
@@ -129,7 +153,7 @@ func (l *lister) appendLists(all []*TensorTransfers, i int, a *sources.Assembly)
 			return nil, err
 		}
 		l.budget -= int64(len(list))
-		if l.budget < 0 {
+		if l.budget < 0 || l.made > maxRanges {
 			return nil, fmt.Errorf("%w: there are more than the limit of %d transfers; ask for one rank at a time", ErrTooLarge, maxRanges)
 		}
 		target, source := &l.to.Tensors[i], &l.from.Tensors[part.Tensor]
@@ -153,12 +177,13 @@ func (l *lister) list(i int, part sources.Part) ([]*Transfer, error) {
 		return nil, err
 	}
 	enumerate := mover.List
-	if l.carry {
+	if l.receivedOnly {
 		enumerate = mover.Received
 	}
 	list, err := enumerate(l.ctx, l.rank, maxRanges)
 	if err == nil {
 		l.lists[key] = list
+		l.made += int64(len(list))
 	}
 	return list, err
 }

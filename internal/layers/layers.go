@@ -67,8 +67,13 @@ var (
 	encoderWords   = words("encoder|vision|visual|audio")
 	projectorWords = words("projector|connector|merger")
 	outputWords    = words("head|output|embed_out|classifier|score|pooler|cls|fc")
-	inputWords     = words("embed|embeddings?|wte|wpe|shared|rotary|rope|stem|pre_layer_?norm|pre_layrnorm")
-	normWords      = words("norm|layernorm|ln_f")
+	inputWords     = words("embed|embd|embedder|embeddings?|wte|wpe|shared|rotary|rope|stem")
+	// These have a word of another place in them.
+	firstNames = words("cls_token|pre_layer_?norm|pre_layrnorm|pre_norm|norm_pre|ln_pre|input_norm")
+	lastNorms  = words("output_norm|fc_norm|ln_out")
+	// It follows the embedding in some models, and the last block in others.
+	eitherEnd = words("embedding_norm")
+	normWords = words("norm|layernorm|ln_f")
 )
 
 func words(choices string) *regexp.Regexp {
@@ -79,6 +84,12 @@ func (l Layer) place() int {
 	switch {
 	case l.numbered:
 		return body
+	case firstNames.MatchString(l.Name):
+		return input
+	case lastNorms.MatchString(l.Name):
+		return finalNorm
+	case eitherEnd.MatchString(l.Name):
+		return unknown
 	case outputWords.MatchString(l.Name) || projectorWords.MatchString(l.Name):
 		return output
 	case inputWords.MatchString(l.Name):
@@ -131,7 +142,7 @@ func Sort(layers []Layer) (guessed []string) {
 // no output layer, as in the checkpoint of a model whose head is tied.
 func LacksHead(layers []Layer) bool {
 	has := func(place int) bool {
-		return slices.ContainsFunc(layers, func(l Layer) bool { return l.place() == place && l.tower() != projector })
+		return slices.ContainsFunc(layers, func(l Layer) bool { return l.place() == place && (place != output || l.tower() == main) })
 	}
 	return has(input) && has(body) && !has(output)
 }

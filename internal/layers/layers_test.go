@@ -19,6 +19,9 @@ func TestSortFindsTheModelsOrder(t *testing.T) {
 		"gemma3": {layers: "vision_tower.vision_model.embeddings.patch_embedding vision_tower.vision_model.encoder.layers.0 " +
 			"vision_tower.vision_model.post_layernorm multi_modal_projector.mm_soft_emb_norm " +
 			"language_model.model.embed_tokens language_model.model.layers.0 language_model.model.norm"},
+		"timm": {layers: "cls_token patch_embed.proj pos_embed blocks.0 fc_norm head"},
+		"gguf": {layers: "token_embd blk.0 output_norm output"},
+		"lfm2": {layers: "model.embed_tokens model.layers.0 model.embedding_norm", guessed: "model.embedding_norm"},
 		"unet": {layers: "down.0 up.0 middle", guessed: "up.0 middle"},
 	} {
 		var names, got []string
@@ -34,5 +37,12 @@ func TestSortFindsTheModelsOrder(t *testing.T) {
 		if strings.Join(got, " ") != c.layers || strings.Join(guessed, " ") != c.guessed {
 			t.Errorf("%s: got %v, and guesses for %v", model, got, guessed)
 		}
+	}
+}
+
+func TestAVisionTowersHeadIsNotTheModels(t *testing.T) {
+	names := []string{"vision_tower.head.probe", "language_model.embed_tokens.weight", "language_model.layers.0.weight"}
+	if !LacksHead(Of(names)) || LacksHead(Of(append(names, "lm_head.weight"))) {
+		t.Error("the language model's head is not what counts")
 	}
 }

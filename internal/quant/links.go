@@ -20,6 +20,9 @@ func link(w *Weight, tensors []Tensor) {
 			m.Links = slices.Repeat([]Link{{Dim: Everywhere}}, len(shape))
 		case m.Role == Groups:
 			m.Links = linkGroups(w, codes.Shape, shape)
+		case w.Layout == GPTQ && len(shape) == len(codes.Shape):
+			m.Links = linkGrid(w, codes, shape)
+			preferUsualGroup(w, tensors, m)
 		default:
 			m.Links = linkGrid(w, codes, shape)
 		}
@@ -146,6 +149,23 @@ func linkGrid(w *Weight, codes *Tensor, shape []int64) []Link {
 		*groups = shortLastGroup(rows, sizes[rows], shape[rows])
 	}
 	return links
+}
+
+// preferUsualGroup makes GPTQ's group a power of two where another size fits as well:
+// 960 inputs in 8 groups are more likely 7 of 128 and one of 64 than 8 of 120.
+func preferUsualGroup(w *Weight, tensors []Tensor, m *Member) {
+	dim, bits := w.inputDim(), gptqBits(w, tensors)
+	if bits == 0 {
+		return
+	}
+	inputs := tensors[w.Codes()].Shape[dim] * 32 / bits
+	group := powerOfTwo(inputs, tensors[m.Tensor].Shape[dim])
+	usual := Link{dim, group * bits / 32, 1}
+	if group == 0 || group*bits%32 != 0 || m.Links[dim] == usual {
+		return
+	}
+	w.Guessed = w.Guessed || m.Links[dim].Dim == dim
+	m.Links[dim] = usual
 }
 
 // shortLastGroup links groups that do not divide their dim.

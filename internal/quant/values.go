@@ -141,9 +141,9 @@ func (c *Checkpoint) unpackWords(v *Values, w *Weight, zero *safetensors.Tensor,
 func (c *Checkpoint) findScales(v *Values, w *Weight, read ReadFunc) (err error) {
 	m := w.Member(Scale)
 	scale := c.stored[m.Tensor]
-	if w.Guessed {
+	if w.Guessed && w.Member(Groups) == nil {
 		return fmt.Errorf("the shape %v of its scales fits more than one size of block; "+
-			"put a config.json with weight_block_size beside it", scale.Shape)
+			"it needs a config.json with weight_block_size beside it, or a group index", scale.Shape)
 	}
 	v.blocks, v.grid = slices.Clone(v.Shape), slices.Repeat([]int64{1}, len(v.Shape))
 	for dim, l := range m.Links {

@@ -9,6 +9,7 @@
 package sources
 
 import (
+	"bytes"
 	"fmt"
 	"strings"
 
@@ -47,6 +48,8 @@ type Tensor struct {
 	// ScaleBlock and ActOrder are as in program.Var.
 	ScaleBlock []int64
 	ActOrder   bool
+	// Value is the one element of a checkpoint's scale or zero point, and nil for any other tensor.
+	Value []byte
 	// Weight and Suffix are set for optimiser state and gradients: the name of
 	// their weight, and what they are to it, as in "exp_avg" or "grad".
 	Weight, Suffix string
@@ -129,6 +132,12 @@ func (m *Model) Find(names ...string) (int, bool) {
 		}
 	}
 	return 0, false
+}
+
+// sameScalar reports whether two tensors are known to be one element of the same value.
+func (m *Model) sameScalar(i, k int) bool {
+	a, b := &m.Tensors[i], &m.Tensors[k]
+	return len(a.Value) > 0 && a.DType == b.DType && bytes.Equal(a.Value, b.Value)
 }
 
 // HasRule reports whether an entry matches tensor i.

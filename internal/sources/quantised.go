@@ -27,9 +27,28 @@ func (m *Matcher) matchQuantised() {
 			taken[part.Tensor] = true
 		}
 	}
+	for _, w := range m.to.Weights {
+		m.markShared(w, taken)
+	}
 	for i, r := range m.results {
 		for _, part := range r.parts() {
 			m.refuse(i, m.checkCodes(i, part, taken))
+		}
+	}
+}
+
+// markShared marks the single scales of a weight's sources for which it takes an equal one.
+func (m *Matcher) markShared(w *quant.Weight, taken map[int]bool) {
+	for _, source := range m.WeightsFor(w) {
+		for _, theirs := range source.Members {
+			ours := w.Member(theirs.Role)
+			if ours == nil {
+				continue
+			}
+			equal := func(part Part) bool { return m.from.sameScalar(part.Tensor, theirs.Tensor) }
+			if slices.ContainsFunc(m.results[ours.Tensor].parts(), equal) {
+				taken[theirs.Tensor] = true
+			}
 		}
 	}
 }
@@ -145,7 +164,7 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 	if err != nil {
 		return err
 	}
-	if own.Assembly != nil && own.sameElements(derived) {
+	if own.Assembly != nil && (own.sameElements(derived) || m.sameScalars(own.Assembly, derived)) {
 		return m.checkMemberCast(member, own.Assembly)
 	}
 	// An entry that matches the codes too, or that both plans have, says nothing of how this moves.
@@ -177,6 +196,11 @@ func (m *Matcher) checkMemberCast(member *quant.Member, a *Assembly) error {
 // sameElements reports whether two assemblies take the same elements to the same places, however their thin dims are written.
 func (a *Assembly) sameElements(b *Assembly) bool {
 	return slices.EqualFunc(a.Parts, b.Parts, samePart)
+}
+
+// sameScalars reports whether two assemblies of one shape are each a single element, of equal value.
+func (m *Matcher) sameScalars(a, b *Assembly) bool {
+	return elements(a.Shape) == 1 && len(a.Parts) == 1 && len(b.Parts) == 1 && m.from.sameScalar(a.Parts[0].Tensor, b.Parts[0].Tensor)
 }
 
 func samePart(a, b Part) bool {

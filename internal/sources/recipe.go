@@ -130,14 +130,7 @@ func (r *recipe) sameSteps(other *recipe) bool {
 // of all its parts have in common. Entries for two checkpoints that differ by
 // a prefix have the same outline: "concat 0(q,k,v,)".
 func (r *recipe) outline() string {
-	var parts []string
-	r.walk(func(n *recipe) bool {
-		if n.rule == nil {
-			parts = append(parts, n.names[0])
-		}
-		return true
-	})
-	parts = differences(parts)
+	parts := r.parts()
 	var text strings.Builder
 	var write func(n *recipe)
 	write = func(n *recipe) {
@@ -159,6 +152,18 @@ func (r *recipe) outline() string {
 	}
 	write(r)
 	return text.String()
+}
+
+// parts returns the names that a recipe comes down to, in order, without what they have in common.
+func (r *recipe) parts() []string {
+	var names []string
+	r.walk(func(n *recipe) bool {
+		if n.rule == nil {
+			names = append(names, n.names[0])
+		}
+		return true
+	})
+	return differences(names)
 }
 
 // differences returns the names without the words that all of them start or end with.

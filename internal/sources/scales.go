@@ -43,7 +43,7 @@ func (m *Matcher) derive(w *quant.Weight, member *quant.Member, codes *Assembly,
 		switch {
 		case clash < 0:
 			a.Parts = append(a.Parts, next)
-		case samePart(a.Parts[clash], next):
+		case samePart(a.Parts[clash], next), m.from.sameScalar(a.Parts[clash].Tensor, next.Tensor):
 		// Projections of one input have the same groups, but only those in order surely do.
 		case member.Role == quant.Groups && m.actOrder(w):
 			return nil, errUnrelated

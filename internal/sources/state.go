@@ -30,7 +30,7 @@ func (m *Matcher) matchState(i int) result {
 	// An entry that the source has too describes a checkpoint, and not the source.
 	shared := slices.ContainsFunc(m.from.rules, func(r *Rule) bool { return proto.Equal(r.Source, rule.Source) })
 	if rule.Ignore && (!shared || !m.Carry) {
-		return result{}
+		return m.freshState(i)
 	}
 	if shared || rule.names == nil && !transposes(rule) {
 		return m.followWeight(i, rule.Cast)
@@ -40,6 +40,28 @@ func (m *Matcher) matchState(i int) result {
 		return m.followWeight(i, rule.Cast)
 	}
 	return result{a, err}
+}
+
+// freshState matches state that is not to be read. A master still starts as its
+// weight, or the first step would wipe that.
+func (m *Matcher) freshState(i int) result {
+	weight, ok := m.to.Find(m.to.Tensors[i].Weight)
+	if !ok || m.to.Tensors[i].Suffix != master || m.results[weight].Assembly == nil {
+		return result{}
+	}
+	found := m.results[weight]
+	a := &Assembly{Shape: found.Shape, Parts: slices.Clone(found.Parts), Mapped: true}
+	a.allowCast(true)
+	for _, part := range a.Parts {
+		if m.from.codes[part.Tensor] != nil {
+			return result{err: errMasterOfCodes(m.from.Tensors[part.Tensor].Name())}
+		}
+	}
+	return result{Assembly: a}
+}
+
+func errMasterOfCodes(codes string) error {
+	return unsafef("it would start as the raw codes of %q, which is quantised", codes)
 }
 
 // followWeight takes state from the same places as its weight: each part of
@@ -75,7 +97,7 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 		case ok:
 			part.Tensor = state
 		case t.Suffix == master && m.from.codes[part.Tensor] != nil:
-			return result{err: unsafef("it would start as the raw codes of %q, which is quantised", source.Name())}
+			return result{err: errMasterOfCodes(source.Name())}
 		case t.Suffix == master:
 			part.cast, a.Mapped = true, true
 		default:

@@ -67,6 +67,25 @@ func (c *Checkpoint) addMaster(scaled map[string]*quant.Values, w *quant.Weight)
 	}
 }
 
+// addSingleScales gives a checkpoint's program the value of each scale or zero point
+// that has one element. Parts whose values are equal can then be joined under one.
+func (c *Checkpoint) addSingleScales(prog *program.Program) error {
+	for _, w := range c.quantised.Weights {
+		for _, member := range w.Members[1:] {
+			t := c.listed[member.Tensor]
+			if volume(t.Shape) != 1 {
+				continue
+			}
+			value := make([]byte, t.Size)
+			if err := c.read(t, value, 0); err != nil {
+				return err
+			}
+			prog.Vars[member.Tensor].Value = value
+		}
+	}
+	return nil
+}
+
 // addScaled declares the values of weights in a checkpoint's program, in place of any codes of that name.
 func addScaled(prog *program.Program, scaled map[string]*quant.Values) {
 	prog.Vars = slices.DeleteFunc(prog.Vars, func(v *program.Var) bool { return scaled[v.Name] != nil })

@@ -87,6 +87,20 @@ func TestTheMasterOfCodesStartsAsTheirValues(t *testing.T) {
 	}
 }
 
+func TestPartsShareAScaleOnlyIfTheirsAreEqual(t *testing.T) {
+	for _, entry := range []string{"", ", w_scale_inv: up_scale_inv"} {
+		p := stated(t, nil, `{mesh: x=1, tensors: {w: "f8_e4m3[2,1]", w_scale_inv: "f32[1,1]"}, sources: {w: {concat: [gate, up]}`+entry+"}}")
+		got, err := loadedTensors(t, checkpointOf(t, append(fp8("gate", 1, 2), fp8("up", 1, 2)...)...), p, 0)
+		if err != nil || !bytes.Equal(got["w_scale_inv"], float32s(2)) {
+			t.Errorf("equal scales give %x, %v", got, err)
+		}
+		_, err = loadedTensors(t, checkpointOf(t, append(fp8("gate", 1, 2), fp8("up", 1, 3)...)...), p, 0)
+		if err == nil || !strings.Contains(err.Error(), "each has its own") {
+			t.Errorf("got %v for scales that differ", err)
+		}
+	}
+}
+
 func TestTheConfigSettlesTheBlock(t *testing.T) {
 	path := checkpointOf(t, fp8("w", 6, 1, 2)...)
 	p := stated(t, nil, `{mesh: x=1, tensors: {w: "f32[6,1]"}, sources: {w: {cast: true}}}`)

@@ -56,6 +56,9 @@ func (c *Checkpoint) asPlan(ctx context.Context, p *plan.Plan, scaled map[string
 	}
 	spec := &plan.Spec{Mesh: "file=1", ProcessIds: strconv.Itoa(spare)}
 	prog := c.quantised.Program()
+	if err := c.addSingleScales(prog); err != nil {
+		return nil, err
+	}
 	addScaled(prog, scaled)
 	if c.saved != nil {
 		c.restoreAliases(prog, p)
@@ -141,7 +144,7 @@ func reachedSources(ctx context.Context, entries []*plan.Source, prog *program.P
 // supplies what only workers write, such as a tensor that both plans ignore.
 func (c *Checkpoint) lists(ctx context.Context, p, source *plan.Plan, rank int) ([]*plan.TensorTransfers, error) {
 	if c.saved == nil {
-		return p.TransfersFrom(ctx, source, rank)
+		return p.LoadFrom(ctx, source, rank)
 	}
 	lists, rest, err := p.CarryFrom(ctx, source, rank)
 	for _, name := range slices.Sorted(maps.Keys(rest)) {

@@ -200,6 +200,24 @@ func TestATiedWeightIsLoadedUnderAnyOfItsNames(t *testing.T) {
 	}
 }
 
+// Together the layers have more rows than a transfer list may have boxes.
+func TestManyInterleavedLayersCanBeLoaded(t *testing.T) {
+	const layers, rows = 80, 28672
+	var tensors []weightstest.Tensor
+	prog := &program.Program{}
+	for i := range layers {
+		prog.AddVar(fmt.Sprint(i, ".w"), program.Parameter, program.Int32, 2*rows)
+		tensors = append(tensors, weightstest.Counting(fmt.Sprint(i, ".gate"), 0, rows), weightstest.Counting(fmt.Sprint(i, ".up"), rows, rows))
+	}
+	p := stated(t, prog, `{mesh: x=1, sources: {"*.w": {interleave: ["*.gate", "*.up"]}}}`)
+	c := must(Open(checkpointOf(t, tensors...)))
+	defer c.Close()
+	fills, err := c.Fills(t.Context(), p, []*plan.RankView{must(p.Rank(0))})
+	if err != nil || fills[0]["79.w"].Bytes() != 2*rows*4 {
+		t.Errorf("the last layer is not filled: %v", err)
+	}
+}
+
 func TestStridedWeightsTakeOneCopyForEachChunk(t *testing.T) {
 	path := checkpointOf(t, weightstest.Counting("a", 0, 512, 256), weightstest.Counting("b", 0, 512, 256))
 	for text, chunks := range map[string]int64{
