@@ -120,6 +120,9 @@ func (a *agent) nothingWanted() string {
 
 // show announces a state, and why the last reload or save failed.
 func (a *agent) show(commit client.Commit, state, detail string) {
+	if state == stateReady && a.notice != "" {
+		detail = ""
+	}
 	a.announce(commit, state, joinClauses(a.notice, detail))
 }
 
@@ -162,10 +165,7 @@ func (a *agent) stage(ctx context.Context, now situation) error {
 	if err != nil {
 		return err
 	}
-	// Workers are not kept off for a version that another agent has failed to place.
-	if drain := !s.landed && !now.job.Blocked; drain != a.draining {
-		a.update(func() { a.draining = drain })
-	}
+	a.drainFor(s, now.job)
 	if len(inTheWay) > 0 {
 		a.show(s.Commit, stateWaiting, waitingForWorkers(inTheWay))
 		return nil
@@ -206,12 +206,18 @@ func (a *agent) prepare(ctx context.Context, now situation) error {
 	return nil
 }
 
+// drainFor keeps new workers off the old version if s needs its room, unless another agent has failed to place s.
+func (a *agent) drainFor(s *staging, job *pb.Job) {
+	drain := !s.landed && !job.Blocked
+	if drain != a.draining {
+		a.update(func() { a.draining = drain })
+	}
+}
+
 // showStaged says what the staged version waits for.
 func (a *agent) showStaged(job *pb.Job) {
 	s := a.next
-	if drain := !s.landed && !job.Blocked; drain != a.draining {
-		a.update(func() { a.draining = drain })
-	}
+	a.drainFor(s, job)
 	switch {
 	case s.checked && !job.Blocked:
 		a.show(s.Commit, stateReady, "it takes over the running weights when a worker attaches")

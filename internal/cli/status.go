@@ -164,7 +164,7 @@ func weightsText(state *distattrv1.WeightsState) string {
 }
 
 func unfilledText(r *distattrv1.AgentReport) string {
-	shown := r.Unfilled[:min(len(r.Unfilled), 8)]
+	shown := r.Unfilled[:min(len(r.Unfilled), 4)]
 	text := strings.Join(shown, ", ")
 	if more := int(r.UnfilledCount) - len(shown); more > 0 {
 		text += fmt.Sprintf(" and %d more", more)

@@ -62,7 +62,7 @@ func (s *Save) Merge(ctx context.Context, path string, keep func(*pb.TensorInfo)
 		err = os.Rename(hidden, path)
 	}
 	if err != nil {
-		return nil, errors.Join(err, os.RemoveAll(hidden))
+		return nil, fmt.Errorf("cannot write %s: %w", path, errors.Join(err, os.RemoveAll(hidden)))
 	}
 	return tensors, nil
 }
