@@ -229,6 +229,15 @@ func TestARenamedTrainedTensorIsNotLoadedAfresh(t *testing.T) {
 	n.attach(client.AttachOptions{Version: 3}).has("b", 9, 1)
 }
 
+func TestOtherSourcesLoadAnUnwrittenTensorAfresh(t *testing.T) {
+	n := newNode(t, "host")
+	n.pushSpec(`{mesh: tp=2, tensors: {a: "parameter int32[2,2]"}, sources: {a: b}}`)
+	n.start()
+	n.attach(current).has("a", 10, 11)
+	n.pushSpec(`{mesh: tp=2, tensors: {a: "parameter int32[2,2]"}}`)
+	n.attach(client.AttachOptions{Version: 2}).has("a", 0, 1)
+}
+
 func TestAResizedCacheStartsAgain(t *testing.T) {
 	n := newNode(t, "host")
 	n.push("[tp, _]", 8)

@@ -29,8 +29,8 @@ type Change struct {
 	lists map[int]map[string][]*plan.TensorTransfers
 	// rest is as in [plan.Plan.CarryFrom].
 	rest map[string]error
-	// restated marks the new tensors that would differ if they were loaded
-	// afresh, since their dtype or the program's value for them has changed.
+	// restated marks the new tensors that might differ if they were loaded afresh,
+	// since their dtype, the program's value for them or the plan's sources have changed.
 	restated map[string]bool
 	// used and moved mark the running tensors that are carried, and that change place on the way.
 	used, moved map[string]bool
@@ -68,7 +68,8 @@ func (c *Change) classify() {
 		for _, list := range lists {
 			old := c.From.Tensor(list.Source)
 			c.used[list.Source] = true
-			if list.Dtype != list.SourceDtype || value != nil && !bytes.Equal(value, oldValues[storedName(old)]) {
+			otherValue := value != nil && !bytes.Equal(value, oldValues[storedName(old)])
+			if list.Dtype != list.SourceDtype || otherValue || !sameSources {
 				c.restated[name] = true
 			}
 			if !sameSources || !c.samePlace(old, t) {

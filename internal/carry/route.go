@@ -160,7 +160,7 @@ type choice struct {
 	inCheckpoint bool
 }
 
-var errRestated = errors.New("its dtype or value has changed, and the other ranks do not load it afresh")
+var errRestated = errors.New("its dtype, its value or the plan's sources have changed, and the other ranks do not load it afresh")
 
 func (r *router) routeBoxes(want source.Want, lists []*plan.TensorTransfers) error {
 	var choices []choice
