@@ -98,7 +98,7 @@ func TestFailedVersionLeavesTheOldWhole(t *testing.T) {
 		must(0, os.Rename(n.Weights, n.Weights+".away"))
 		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", c: "parameter int32[2,2]"}, sources: {c: a}, shard: {b: [_, tp]}}`)
 		n.expect(3, "ready", "")
-		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", e: "parameter int32[3]"}}`)
+		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", c: "parameter int32[2,2]", e: "parameter int32[3]"}, sources: {c: a}}`)
 		n.expect(4, "failed", `the running version cannot supply tensor "e"`)
 		w := n.attach(client.AttachOptions{})
 		w.has("b", 11, 13)
