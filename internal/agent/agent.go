@@ -112,6 +112,8 @@ type agent struct {
 	next    *staging
 	// retired lists the earlier holdings that workers are still attached to, newest first.
 	retired []*holding
+	// freeing counts the released holdings whose memory is not yet free.
+	freeing int
 	// draining keeps off all workers but those that name the old version. sealed keeps off all.
 	draining, sealed bool
 }
@@ -143,6 +145,7 @@ func Run(ctx context.Context, c Config) (err error) {
 			err = errors.Join(err, l.Close())
 		}
 		serving.Wait()
+		a.awaitFreed(nil)
 		err = errors.Join(err, closeManagers(a.managers), closeManager(a.spare))
 	}()
 

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -79,18 +80,18 @@ func (a *agent) allocateGraphs(h *holding) error {
 			err = checkExport(region)
 		}
 		if err != nil {
-			a.freeGraphs(h)
+			a.closeGraphs(h.graphs)
+			h.graphs = nil
 			return fmt.Errorf("rank %d on %s: %w", rank, deviceName(a.devices[rank]), err)
 		}
 	}
 	return nil
 }
 
-func (a *agent) freeGraphs(h *holding) {
-	for _, region := range h.graphs {
+func (a *agent) closeGraphs(graphs map[int]*gpu.Region) {
+	for _, region := range graphs {
 		a.closeTwice(region.Close)
 	}
-	h.graphs = nil
 }
 
 // holdings lists the whole versions, the current one first. The caller has the lock.
@@ -122,12 +123,32 @@ func (a *agent) freeRetired() {
 	}
 }
 
-// release frees a holding that is none of the agent's, but not memory that one of those shares. The caller has the lock.
+// release frees a holding that is none of the agent's, but not memory that one of
+// those shares. The caller has the lock, which every worker's update needs, so the
+// slow part goes on in the background.
 func (a *agent) release(h *holding) {
-	a.freeGraphs(h)
+	graphs, jobs := h.graphs, []*gpu.Job(nil)
+	h.graphs = nil
 	if !slices.ContainsFunc(a.holdings(), func(other *holding) bool { return other.memory == h.memory }) {
-		a.free(h.memory)
+		jobs = h.memory.detach()
 	}
+	a.freeing++
+	go func() {
+		a.closeGraphs(graphs)
+		a.closeJobs(jobs)
+		a.update(func() { a.freeing-- })
+	}()
+}
+
+// awaitFreed returns once all that was released is free. If look is not nil, it runs under the lock at that moment.
+func (a *agent) awaitFreed(look func()) {
+	// Freeing waits for nothing but the devices, so there is no cause to give up.
+	_ = a.await(context.Background(), func() bool {
+		if a.freeing == 0 && look != nil {
+			look()
+		}
+		return a.freeing == 0
+	})
 }
 
 // behind reports whether the job has gone on with other weights than the current ones. The caller has the lock.

@@ -96,11 +96,19 @@ func checkExport(region *gpu.Region) error {
 	return exported.Close()
 }
 
-func (a *agent) free(m *memory) {
-	for _, job := range m.jobs {
+func (a *agent) free(m *memory) { a.closeJobs(m.detach()) }
+
+// detach leaves m without regions, and returns the jobs that own them.
+func (m *memory) detach() []*gpu.Job {
+	jobs := m.jobs
+	m.jobs, m.ranks = nil, nil
+	return jobs
+}
+
+func (a *agent) closeJobs(jobs []*gpu.Job) {
+	for _, job := range jobs {
 		a.closeTwice(job.Close)
 	}
-	m.jobs, m.ranks = nil, nil
 }
 
 // closeTwice tries again after a failure, since closing resumes where it left off.

@@ -32,7 +32,7 @@ func (a *agent) addHolding(f footprint, h *holding, counted map[*memory]bool) {
 // the devices, and allocates nothing, so it takes no memory from under a worker.
 func (a *agent) fitsBeside(h *holding) (bool, error) {
 	need, others := footprint{}, footprint{}
-	a.inspect(func() {
+	a.awaitFreed(func() {
 		counted := map[*memory]bool{h.memory: h.memory.ranks != nil && !h.memory.parked}
 		a.addHolding(need, h, counted)
 		for _, other := range a.holdings() {
