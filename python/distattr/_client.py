@@ -9,7 +9,6 @@ import json
 import os
 import random
 import ssl
-import sys
 import time
 import urllib.parse
 import uuid
@@ -17,7 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _errors
+from . import _errors, _model
 from ._views import Head, RankView, Ref, as_ref, head_from, rank_view_from
 
 if TYPE_CHECKING:
@@ -140,9 +139,7 @@ class Client:
         plan file as a dict. `force` stores a plan that does not fit, and
         `replace` drops the edits that the latest version has.
         """
-        data = None if model is None else _model_bytes(model)
-        if data is not None and not data.startswith(b"\x1f\x8b"):
-            data = gzip.compress(data, 1, mtime=0)
+        data = None if model is None else _model.packed(model)
         answer = self.call(
             "PutProgram",
             name=name,
@@ -204,30 +201,3 @@ def plan_text(plan: str | os.PathLike[str] | Mapping[str, Any] | None) -> str | 
     if isinstance(plan, Mapping):
         return json.dumps(dict(plan), ensure_ascii=False)
     return None if plan is None else Path(plan).read_text(encoding="utf-8-sig")
-
-
-def _model_bytes(model: str | os.PathLike[str] | bytes | ExportedProgram) -> bytes:
-    if isinstance(model, bytes):
-        return model
-    if isinstance(model, (str, os.PathLike)):
-        return Path(model).read_bytes()
-    if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].export.ExportedProgram):
-        raise TypeError(f"a model is a path, bytes or an ExportedProgram, not {type(model).__name__}")
-    return _graph_json(model)
-
-
-def _graph_json(program: ExportedProgram) -> bytes:
-    """Returns what torch.export.save writes as models/model.json, without touching the weights."""
-    import torch
-    from torch._export.serde import schema, serialize
-
-    graph = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
-    record = schema.ExportedProgram(
-        graph_module=graph.serialize(program.graph_module),
-        opset_version={"aten": torch._C._get_max_operator_version()},
-        range_constraints=serialize.serialize_range_constraints(program.range_constraints),
-        schema_version=schema.SchemaVersion(*schema.SCHEMA_VERSION),
-        verifiers=[verifier.dialect for verifier in program.verifiers],
-        torch_version=torch.__version__,
-    )
-    return serialize._to_json_bytes(record)

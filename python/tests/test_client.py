@@ -1,3 +1,5 @@
+import gzip
+import io
 import json
 import shutil
 import socket
@@ -5,6 +7,7 @@ import subprocess
 import sys
 import threading
 import zipfile
+from unittest import mock
 
 import pytest
 
@@ -52,6 +55,14 @@ def test_fails_over(server):
             distattr.Client(dead, patience=0).programs()
 
 
+def test_reads_an_answer_that_is_large_enough_to_come_gzipped(client):
+    names = [f"{i}.{'w' * 200}" for i in range(8000)]
+    ref = client.push("many", plan={"mesh": "x=1", "tensors": dict.fromkeys(names, "float32[2]")})
+    with mock.patch("gzip.decompress", wraps=gzip.decompress) as decompress:
+        assert set(client.rank(ref, 0).tensors) == set(names)
+    decompress.assert_called()
+
+
 def exported():
     import torch
 
@@ -61,17 +72,42 @@ def exported():
 def test_an_exported_program_is_sent_as_its_saved_graph(tmp_path):
     import torch
 
-    from distattr._client import _model_bytes
+    from distattr._model import packed
 
     program = exported()
     torch.export.save(program, tmp_path / "m.pt2")
     saved = json.loads(zipfile.ZipFile(tmp_path / "m.pt2").read("m/models/model.json"))
-    assert json.loads(_model_bytes(program)) == saved
+    assert json.loads(zipfile.ZipFile(io.BytesIO(packed(program))).read("model/models/model.json")) == saved
 
 
 def test_pushes_an_exported_program(client):
     ref = client.push("exported", exported(), {"mesh": "tp=2", "shard": {"0.weight": "[tp, _]"}})
     assert client.rank(ref, 1).tensors["0.weight"].ranges == (((8, 16),), ((0, 8),))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_pushed_program_keeps_its_ties(client, tmp_path, device):
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            # As in T5, the tied weight's first name is of a module that never runs.
+            self.shared, self.embed = torch.nn.Embedding(6, 4), torch.nn.Embedding(6, 4)
+            self.embed.weight = self.shared.weight
+            self.left, self.right = map(torch.nn.Parameter, torch.ones(2, 4).unbind())
+
+        def forward(self, ids):
+            return self.embed(ids) * self.left + self.right
+
+    with torch.device(device):
+        models = [torch.export.export(Model(), (torch.zeros(3, dtype=torch.long),))]
+    if device == "cpu":
+        torch.export.save(models[0], tmp_path / "m.pt2")
+        models.append(tmp_path / "m.pt2")
+    for model in models:
+        tensors = client.rank(client.push("tied-" + device, model, {"mesh": "tp=2"}), 0).tensors
+        assert {name: view.aliases for name, view in tensors.items()} == {"shared.weight": ("embed.weight",), "left": (), "right": ()}
 
 
 def test_installs_and_needs_only_the_standard_library(root, tmp_path):
