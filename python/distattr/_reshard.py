@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _combine, _float4, _placements, _state
+from . import _boxes, _combine, _float4, _placements, _state
 from ._attach import Attachment
 from ._client import Client
 from ._errors import LayoutError, NotFound
@@ -34,6 +34,8 @@ class _Box(NamedTuple):
     shape: tuple[int, ...]
     from_offset: tuple[int, ...]
     to_offset: tuple[int, ...]
+    #: Where it lies along the source's dims that the target lacks, as when a stack is taken apart.
+    plane: tuple[int, ...]
 
 
 @dataclass
@@ -42,7 +44,7 @@ class _Entry:
 
     tensor: str
     boxes: list[_Box]
-    #: This rank's shards, where it has a part in them; the source has the target's dims.
+    #: This rank's shards, where it has a part in them. The source has the planes' dims, and then the target's.
     source: torch.Tensor | None
     target: torch.Tensor | None
     wire: torch.dtype
@@ -52,6 +54,10 @@ class _Entry:
         """Returns the bytes that the largest of 2**level slices needs."""
         staged = (box for box in self.boxes if box.sender != box.receiver or self.reduce)
         return sum(math.prod(_slice(box, level, 0).shape) for box in staged) * self.wire.itemsize
+
+    def read(self, box: _Box) -> torch.Tensor:
+        assert self.source is not None
+        return _window(self.source[box.plane], box.from_offset, box.shape)
 
 
 def reshard(
@@ -124,8 +130,8 @@ def _slice(box: _Box, level: int, index: int) -> _Box:
         dim = most.index(max(most))
         half = most[dim] = (most[dim] + 1) // 2
         start[dim], shape[dim] = (start[dim] + half, max(shape[dim] - half, 0)) if upper else (start[dim], min(shape[dim], half))
-    offsets = (tuple(a + b for a, b in zip(offset, start, strict=True)) for offset in (box.from_offset, box.to_offset))
-    return _Box(box.sender, box.receiver, tuple(shape), *offsets)
+    from_offset, to_offset = (tuple(a + b for a, b in zip(offset, start, strict=True)) for offset in (box.from_offset, box.to_offset))
+    return box._replace(shape=tuple(shape), from_offset=from_offset, to_offset=to_offset)
 
 
 def _window(tensor: torch.Tensor | None, offset: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
@@ -144,7 +150,7 @@ def _dtypes(listed: Mapping[str, Any]) -> tuple[torch.dtype, torch.dtype]:
 
     names, dims = (listed["sourceDtype"], listed["dtype"]), listed["sourceDims"]
     if names == (_float4.SINGLE, _float4.SINGLE):
-        if not dims or dims[-1] != max(dims):
+        if not dims or dims[-1] != max(dims) or any(len(t["fromOffset"]) != dims[-1] + 1 for t in listed["transfers"]):
             raise LayoutError(f"tensor {listed['tensor']!r}: float4 is paired along the last dim, which cannot be transposed or stacked")
         return torch.uint8, torch.uint8
     before, after = map(_placements.torch_dtype, names)
@@ -154,7 +160,15 @@ def _dtypes(listed: Mapping[str, Any]) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _in_pairs(name: str, box: _Box) -> _Box:
-    return _Box(box.sender, box.receiver, *(_float4.halve(name, values) for values in (box.shape, box.from_offset, box.to_offset)))
+    shape, from_offset, to_offset = (_float4.halve(name, values) for values in (box.shape, box.from_offset, box.to_offset))
+    return box._replace(shape=shape, from_offset=from_offset, to_offset=to_offset)
+
+
+def _turned(source: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """Returns a view that has the dims which are not listed, and then one for each entry of the list."""
+    unlisted = [dim for dim in range(source.ndim) if dim not in dims]
+    source = source.permute(unlisted + [dim for dim in dims if dim >= 0])
+    return source[tuple(None if dim < 0 else slice(None) for dim in (*unlisted, *dims))]
 
 
 class _Job:
@@ -166,6 +180,8 @@ class _Job:
         self.filled: dict[str, torch.Tensor] = {}
         # Where out holds a tied weight twice: the spare, and the shard that it copies at the end.
         self.spares: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # Views of what no box fills. They are cleared last, since they may share memory with the state.
+        self.padding: list[torch.Tensor] = []
 
     def _views(self, client: Client, ref: Ref) -> Mapping[str, TensorView] | None:
         try:
@@ -194,8 +210,7 @@ class _Job:
             source = None
             if sources and any(box.sender == self.ranks.rank for box in boxes):
                 _, source = next(self._shards(self.state, "state", sources[listed["source"]]))
-                source = source.permute([dim for dim in dims if dim >= 0])
-                source = source[tuple(None if dim < 0 else slice(None) for dim in dims)]
+                source = _turned(source, dims)
             if targets and name in targets and name not in shards:
                 shards[name] = self._target(targets[name])
             wire = after if after.itemsize < before.itemsize and not reduce else before
@@ -203,6 +218,16 @@ class _Job:
             if boxes:
                 self._check_arithmetic(self.entries[-1], before, after)
         self._check_overlap()
+        self._find_padding(shards)
+
+    def _find_padding(self, shards: Mapping[str, torch.Tensor]) -> None:
+        covered: dict[str, set[_boxes.Box]] = {name: set() for name in shards}
+        for entry in self.entries:
+            for box in entry.boxes:
+                if box.receiver == self.ranks.rank:
+                    covered[entry.tensor].add(_boxes.Box(box.to_offset, box.shape))
+        for name, shard in shards.items():
+            self.padding += [_window(shard, *gap) for gap in _boxes.gaps(shard.shape, covered[name])]
 
     def _devices(self, entry: _Entry) -> set[torch.device]:
         return {self.ranks.device} | {tensor.device for tensor in (entry.source, entry.target) if tensor is not None}
@@ -224,6 +249,7 @@ class _Job:
             ints(transfer["shape"]),
             offset,
             ints(transfer["toOffset"]),
+            tuple(int(index) for dim, index in enumerate(transfer["fromOffset"]) if dim not in dims),
         )
 
     def _shards(self, tensors: Mapping[str, torch.Tensor], what: str, view: TensorView) -> Iterator[tuple[str, torch.Tensor]]:
@@ -324,7 +350,7 @@ class _Job:
                 entry, box = pieces[i]
                 staged[i] = part.view(entry.wire).view(box.shape)
                 if sender == me:
-                    staged[i].copy_(_window(entry.source, box.from_offset, box.shape))
+                    staged[i].copy_(entry.read(box))
             if sender != receiver:
                 op, peer = (dist.isend, receiver) if sender == me else (dist.irecv, sender)
                 ops.append(dist.P2POp(op, message, group=self.ranks.handle, group_peer=peer))
@@ -335,14 +361,16 @@ class _Job:
         for _, run in itertools.groupby(arrived, lambda i: (id(pieces[i][0]), pieces[i][1].to_offset)):
             first, *others = run
             entry, box = pieces[first]
-            value = staged[first] if first in staged else _window(entry.source, box.from_offset, box.shape)
+            value = staged[first] if first in staged else entry.read(box)
             value = _combine.combine(entry.reduce, [value, *(staged[i] for i in others)])
             _window(entry.target, box.to_offset, box.shape).copy_(value)
 
     def finish(self) -> None:
-        """Fills the spares, and waits for the devices. Over NCCL, waiting for a message only orders it in a stream."""
+        """Fills the padding and spares, and waits for the devices. Over NCCL, waiting for a message only orders it in a stream."""
         import torch
 
+        for gap in self.padding:
+            gap.zero_()
         for spare, shard in self.spares:
             spare.copy_(shard)
         devices = {device for entry in self.entries for device in self._devices(entry)} | {spare.device for spare, _ in self.spares}
