@@ -46,6 +46,7 @@ func TestStrictKeepsAQuantisedWeightTogether(t *testing.T) {
 		{2, fp8Blocks, `weight: "[256@tp + 128@_, _]", "*": "[2@tp + 1@_, _]"`, ""},
 		{2, fp8Blocks, `weight: "[256@tp + 128@tp, _]"`, `use "weight": [256@tp(unit=128) + 128@tp(unit=128), _], "weight_scale_inv": [2@tp + 1@tp, _]`},
 		{2, fp8Ragged, `"*": [_, tp]`, ""},
+		{2, `weight: "f8_e4m3[192,192]", weight_scale_inv: "f32[2,2]"`, `"*": [tp, _]`, "a block of 128 (the size of a block is assumed"},
 		{5, fp8Channel, `"*": [tp, _]`, ""},
 		{2, fp8Channel, `weight: [_, tp]`, ""},
 		{2, fp8Channel, `"*": [_, tp]`, `rank 1 needs all of dim 1 of its scale "weight_scale"; use "weight_scale": [_, _]`},

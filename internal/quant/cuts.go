@@ -28,9 +28,13 @@ type Fault struct {
 // The text names cuts that work, if there are any.
 func (w *Weight) CheckCuts(placed []Placed) *Fault {
 	fault := w.worstFault(placed)
-	if fault != nil {
-		fault.Text += "; " + w.advise(placed)
+	if fault == nil {
+		return nil
 	}
+	if w.Guessed {
+		fault.Text += " (the size of a block is assumed: the shapes allow others, and no config.json that can be read gives it)"
+	}
+	fault.Text += "; " + w.advise(placed)
 	return fault
 }
 
