@@ -142,6 +142,15 @@ def test_every_thread_waits_for_a_copy_longer_than_the_attach_timeout(attached):
     assert agent.actions == ["begin", "end"]
 
 
+@pytest.fixture
+def interruptible():
+    """Make SIGINT raise even in a background job, which starts with it ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupted_wait_does_not_answer_the_next(attached):
     agent, weights = attached()
     agent.free.clear()
