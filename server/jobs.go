@@ -115,9 +115,6 @@ func (j *jobs) retire(key jobKey, wake chan struct{}) bool {
 func (j *jobs) advance(key jobKey) error {
 	for {
 		changed, err := j.change(j.ctx, key, func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
-			if len(members) == 0 && job.Round == nil {
-				return &pb.Job{}, nil
-			}
 			return round.Advance(job, members, rand.Text), nil
 		})
 		if !changed || err != nil {

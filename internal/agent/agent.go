@@ -103,8 +103,10 @@ type agent struct {
 	job *pb.Job
 	// outOfTouch says that the claim has probably expired.
 	outOfTouch bool
-	status     status
-	vote       *pb.Vote
+	// displaced says that the server last gave some of the ranks as another agent's.
+	displaced bool
+	status    status
+	vote      *pb.Vote
 	// waiting holds the requests of workers that have yet to get memory.
 	waiting map[*pb.AttachRequest]bool
 	// Only the goroutine that stages changes current and next, so it reads them without the lock.

@@ -41,7 +41,8 @@ func TestNewVersionIsFilledFromTheRunningOne(t *testing.T) {
 		w.set("a", 0)
 		old.has("a", 2, 3)
 		old.has("b", 52, 13)
-		if r := n.expect(2, "ready", "4 shard(s) kept"); !slices.Equal(r.Held, []int64{1}) {
+		// Rank 0's cache has never been filled, so there is nothing of it to keep.
+		if r := n.expect(2, "ready", "3 shard(s) kept"); !slices.Equal(r.Held, []int64{1}) {
 			n.Errorf("it holds %v besides, want version 1", r.Held)
 		}
 		n.attach(client.AttachOptions{Version: 1}).has("b", 52, 13)

@@ -124,8 +124,7 @@ func (f *filling) surveyMemory(ctx context.Context, r *pb.Round, c census, vote 
 		return err
 	}
 	index := shard.NewIndex(f.held.plan)
-	vote.Unfilled, err = f.findUnfilled(m, index)
-	if err != nil {
+	if err := f.surveyUnfilled(m, index, vote); err != nil {
 		return err
 	}
 	// Comparing reads the checkpoint, which is needless for what is copied in any case.

@@ -25,6 +25,14 @@ type failure struct {
 	pause  time.Duration
 }
 
+// reminder is empty if there has been no failure.
+func (f failure) reminder() string {
+	if f.commit == "" {
+		return ""
+	}
+	return "the last try failed: " + f.reason
+}
+
 // A situation is what the agent knows at one moment.
 type situation struct {
 	catalog
@@ -167,7 +175,7 @@ func (a *agent) stage(ctx context.Context, now situation) error {
 	}
 	a.drainFor(s, now.job)
 	if len(inTheWay) > 0 {
-		a.show(s.Commit, stateWaiting, waitingForWorkers(inTheWay))
+		a.show(s.Commit, stateWaiting, joinClauses(waitingForWorkers(inTheWay), a.failure.reminder()))
 		return nil
 	}
 	// Loading now keeps the round short, in which the other agents' workers are held.
@@ -206,9 +214,9 @@ func (a *agent) prepare(ctx context.Context, now situation) error {
 	return nil
 }
 
-// drainFor keeps new workers off the old version if s needs its room, unless another agent has failed to place s.
+// drainFor keeps new workers off the old version if s needs its room, unless some agent has failed to place s.
 func (a *agent) drainFor(s *staging, job *pb.Job) {
-	drain := !s.landed && !job.Blocked
+	drain := !s.landed && !job.Blocked && a.failure.commit == ""
 	if drain != a.draining {
 		a.update(func() { a.draining = drain })
 	}

@@ -27,18 +27,34 @@ type gate struct {
 	// While it is closed, only a worker that has begun fewer than upTo updates may begin another.
 	closed bool
 	upTo   int64
-	// past has the counts of the last few workers that have left.
-	past []int64
+	// past has, by rank, the count of a worker that has left, until another comes.
+	past map[int]int64
 }
 
-const keptCounts = 4
+func (g *gate) enter(w *worker) {
+	g.workers = append(g.workers, w)
+	delete(g.past, w.rank)
+}
 
 func (g *gate) leave(w *worker) {
 	g.workers = slices.DeleteFunc(g.workers, func(other *worker) bool { return other == w })
-	if w.begun > 0 && !slices.Contains(g.past, w.begun) {
-		g.past = append(g.past, w.begun)
-		g.past = g.past[max(0, len(g.past)-keptCounts):]
+	if w.begun > 0 {
+		g.past[w.rank] = w.begun
 	}
+}
+
+// lagging returns a worker that steps with the others, and has yet to begin the update that they have reached.
+func (g *gate) lagging(updates int64) *worker {
+	reached := map[int]bool{}
+	for _, w := range g.workers {
+		reached[w.rank] = reached[w.rank] || w.begun == updates
+	}
+	for _, w := range g.workers {
+		if w.begun > 0 && w.begun == updates-1 && !reached[w.rank] {
+			return w
+		}
+	}
+	return nil
 }
 
 // answer carries out one of a worker's requests.
@@ -76,7 +92,7 @@ func (a *agent) pause(m *memory, vote *pb.Vote) {
 		for _, w := range m.gate.workers {
 			vote.Updates = max(vote.Updates, w.begun)
 		}
-		vote.PastUpdates = slices.Clone(m.gate.past)
+		vote.PastUpdates = slices.Compact(slices.Sorted(maps.Values(m.gate.past)))
 	})
 }
 
@@ -85,7 +101,7 @@ func (a *agent) pause(m *memory, vote *pb.Vote) {
 func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 	a.update(func() { m.gate.closed, m.gate.upTo = true, updates })
 	isOpen := func(w *worker) bool { return w.open }
-	// One that is further behind counts from another start, and one that stays behind does not step with the rest.
+	// One that is further behind counts from another start. One that has begun no update may only be reading.
 	isDue := func(w *worker) bool { return w.open || w.begun == updates-1 }
 	grace, cancel := context.WithTimeout(ctx, a.TTL/2)
 	defer cancel()
@@ -94,18 +110,22 @@ func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 	limit := 3 * a.TTL
 	patience, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	slow := 0
+	var unsettled error
 	err := a.await(patience, func() bool {
-		i := slices.IndexFunc(m.gate.workers, isOpen)
-		if i >= 0 {
-			slow = m.gate.workers[i].rank
+		if i := slices.IndexFunc(m.gate.workers, isOpen); i >= 0 {
+			unsettled = fmt.Errorf("a worker of rank %d has been inside one update for over %v", m.gate.workers[i].rank, limit)
+			return false
+		}
+		if w := m.gate.lagging(updates); w != nil {
+			unsettled = fmt.Errorf("after %v a worker of rank %d is still at update %d, and other ranks are at %d; "+
+				"every rank that writes must make one update for each step", limit, w.rank, w.begun, updates)
 			return false
 		}
 		m.gate.upTo = 0
 		return true
 	})
 	if errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("a worker of rank %d has been inside one update for over %v", slow, limit)
+		return unsettled
 	}
 	return err
 }

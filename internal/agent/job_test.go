@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"time"
 
@@ -94,4 +95,10 @@ func (n *node) offersNothing(rank int, opts client.AttachOptions) {
 		n.Errorf("rank %d is on offer at version %d", rank, a.Version)
 		must(0, a.Close())
 	}
+}
+
+// anyAttached reports whether some agent has told the server of a worker.
+func (n *node) anyAttached() bool {
+	res := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+	return slices.ContainsFunc(res.Agents, func(a *pb.Agent) bool { return a.Report.GetMember().GetAttached() })
 }

@@ -39,7 +39,10 @@ type memory struct {
 }
 
 func newMemory(views []*plan.RankView, incarnation int) *memory {
-	return &memory{views: views, incarnation: incarnation, exposed: map[int]bool{}, torn: map[int]bool{}}
+	return &memory{
+		views: views, incarnation: incarnation,
+		exposed: map[int]bool{}, torn: map[int]bool{}, gate: gate{past: map[int]int64{}},
+	}
 }
 
 // allocate gives m zeroed regions, on the devices unless it is parked.

@@ -89,10 +89,11 @@ func (a *agent) member() *pb.Member {
 }
 
 // keepReporting reports every change, and often enough to keep the claim. It
-// outlasts any outage, but not the loss of the ranks to another agent.
+// outlasts any outage, but not the loss of the ranks to another agent that stays.
 func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 	var report client.Report
 	reached, lastReached := true, time.Now()
+	var displacedSince time.Time
 	for {
 		quiet, cancel := context.WithTimeout(ctx, a.TTL/4)
 		sent := report.Proto()
@@ -104,10 +105,15 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 		call, cancel := context.WithTimeout(ctx, a.TTL/2)
 		err := claim.Report(call, report)
 		cancel()
+		claimed := errors.Is(err, client.ErrClaimed)
 		switch {
 		case ctx.Err() != nil:
 			return ctx.Err()
-		case errors.Is(err, client.ErrClaimed):
+		case claimed && !a.displaced:
+			// A snapshot of etcd brings back the claims of dead agents, and exiting would lose the weights.
+			displacedSince = time.Now()
+			a.Log.Warn("the ranks are claimed by another agent; offering nothing while that claim may expire", "cause", err)
+		case claimed && time.Since(displacedSince) > 3*a.TTL:
 			return err
 		case err != nil && reached:
 			a.Log.Warn("cannot report to the server; workers are still served", "cause", err)
@@ -118,9 +124,11 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 		if reached {
 			lastReached = time.Now()
 		}
-		// Only this goroutine changes the flag.
-		if out := time.Since(lastReached) > a.TTL; out != a.outOfTouch {
-			a.update(func() { a.outOfTouch = out })
+		// Only this goroutine changes the flags.
+		out := time.Since(lastReached) > a.TTL
+		displaced := claimed || a.displaced && !reached
+		if out != a.outOfTouch || displaced != a.displaced {
+			a.update(func() { a.outOfTouch, a.displaced = out, displaced })
 		}
 	}
 }

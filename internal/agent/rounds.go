@@ -32,6 +32,8 @@ type task interface {
 // An ending says how a round went for this agent.
 type ending struct {
 	committed bool
+	// undecided says that the agent is stopping after its copy, and the others may yet switch.
+	undecided bool
 	// own is this agent's failure, and problem that or another's.
 	own     error
 	problem string
@@ -99,13 +101,13 @@ func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
 	vote := &pb.Vote{Round: r.Id}
 	copied, own := a.prepareSwitch(ctx, r, t, vote)
 	if own != nil {
-		// Workers go on at once. If the others have switched already, this agent still does.
-		a.thaw()
-		a.cast(vote, vote.Phase, own)
+		a.withdraw(vote, copied, own)
 	}
 	to, err := a.awaitDecision(ctx, r.Id)
-	e := ending{own: own}
-	if err == nil && to != nil && copied {
+	e := ending{own: own, undecided: copied && err != nil}
+	// Nothing has held the others' workers for an agent that joins, so its copy may have fallen behind.
+	outdated := own != nil && r.Kind == round.Fill && r.From != nil && !r.Moves && a.holder(r) == nil
+	if err == nil && to != nil && copied && !outdated {
 		a.lender.Recall()
 		e.own, e.committed = t.commit(to), true
 		a.cast(vote, round.Switch, e.own)
@@ -117,9 +119,7 @@ func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
 			return a.roundNamed(r.Id) == nil
 		})
 	}
-	if e.own != nil {
-		e.problem = e.own.Error()
-	}
+	e.problem = explain(e.problem, e.own)
 	fatal := t.conclude(e)
 	// The vote goes last, since no round begins while it stands.
 	a.update(func() { a.vote = nil })
@@ -127,6 +127,29 @@ func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
 		fatal = e.own
 	}
 	return cmp.Or(err, fatal)
+}
+
+// explain joins why a round ended with this agent's own failure. If those
+// differ, the second may only follow from the first, so it must not hide it.
+func explain(ended string, own error) string {
+	switch {
+	case own == nil:
+		return ended
+	case ended == "" || strings.HasSuffix(ended, clip(own.Error(), maxProblem)):
+		return own.Error()
+	}
+	return fmt.Sprintf("%s; and here: %v", clip(ended, maxProblem/2), own)
+}
+
+// withdraw tells the server why the agent cannot go on, and lets its workers go on
+// at once. After a copy that may be too late: the others may have switched, and this
+// agent must then follow. So weights that the round replaces stay as they are, and
+// off offer, until the agent has heard how it ended.
+func (a *agent) withdraw(vote *pb.Vote, copied bool, problem error) {
+	if !copied || !a.sealed {
+		a.thaw()
+	}
+	a.cast(vote, vote.Phase, problem)
 }
 
 // prepareSwitch goes through the phases before the switch. It fails only for a

@@ -38,8 +38,7 @@ func (s *saving) survey(ctx context.Context, r *pb.Round, vote *pb.Vote) (err er
 		return err
 	}
 	s.index = shard.NewIndex(s.held.plan)
-	vote.Unfilled, err = s.findUnfilled(s.held.memory, s.index)
-	return err
+	return s.surveyUnfilled(s.held.memory, s.index, vote)
 }
 
 func (s *saving) copy(ctx context.Context, r *pb.Round, _ *pb.Vote) error {
@@ -57,7 +56,7 @@ func (s *saving) copy(ctx context.Context, r *pb.Round, _ *pb.Vote) error {
 		return running.Blank(name) && !meant
 	}
 	manifest := saved.Manifest{Program: s.Name, Version: r.Version, Commit: r.Commit, Weights: r.From.Id}
-	manifest.Tensors, err = saved.Choose(s.index, rankSet(c.holders), blank)
+	manifest.Tensors, err = saved.Choose(s.index, rankSet(c.holders), blank, running.Filled)
 	if err != nil {
 		return err
 	}
@@ -68,7 +67,8 @@ func (s *saving) commit(*pb.WeightsState) error { return s.draft.Publish() }
 
 func (s *saving) conclude(e ending) error {
 	s.noteFailure("save", e)
-	if s.draft == nil {
+	// On a shared disk another agent may be giving this very folder its label.
+	if s.draft == nil || e.undecided {
 		return nil
 	}
 	if err := s.draft.Discard(); err != nil {

@@ -148,7 +148,7 @@ func (a *agent) enter(h *holding, rank int) (w *worker, unfilled []*pb.TensorVie
 	}
 	w = &worker{holding: h, rank: rank}
 	h.workers++
-	m.gate.workers = append(m.gate.workers, w)
+	m.gate.enter(w)
 	m.exposed[rank] = true
 	m.weights = proto.CloneOf(m.weights)
 	m.weights.Touched = true
@@ -185,6 +185,9 @@ func asksFor(req *pb.AttachRequest, version int64) bool {
 
 // offer returns the holding that answers a request, or why there is none yet. The caller has the lock.
 func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, string) {
+	if a.displaced {
+		return nil, "another agent has claimed this one's ranks"
+	}
 	for _, h := range a.holdings() {
 		if !a.mayOffer(h, req) {
 			continue
@@ -193,6 +196,9 @@ func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, string) {
 			return nil, fmt.Sprintf("version %d has no rank %d", h.Version, rank)
 		}
 		return h, ""
+	}
+	if a.sealed && a.outOfTouch {
+		return nil, "the agent lost touch with the server at the end of a change of weights, and must first hear whether that took effect"
 	}
 	return nil, strings.TrimSuffix(fmt.Sprintf("the agent is at version %d, %s: %s", a.status.version, a.status.state, a.status.detail), ": ")
 }

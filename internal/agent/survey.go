@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/carry"
@@ -15,35 +16,58 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// findUnfilled returns the tensors that nothing has filled on any of the ranks.
-func (a *agent) findUnfilled(m *memory, index *shard.Index) (carry.Set, error) {
-	blank, filled := map[string]bool{}, map[string]bool{}
+// surveyUnfilled adds to a vote the tensors that nothing has filled, on all of the ranks or on some.
+func (a *agent) surveyUnfilled(m *memory, index *shard.Index, vote *pb.Vote) error {
+	blank, filled := map[int][]*pb.TensorView{}, map[string]bool{}
 	for _, view := range m.views {
 		rank := int(view.Rank)
-		var suspect, unfilled []*pb.TensorView
+		var suspect []*pb.TensorView
 		a.inspect(func() {
 			if m.exposed[rank] {
 				suspect = m.unfilled[rank]
 			}
 		})
 		if err := a.recheck(m, rank, suspect); err != nil {
-			return nil, err
+			return err
 		}
-		a.inspect(func() { unfilled = m.unfilled[rank] })
-		for _, t := range unfilled {
-			blank[t.Name] = true
-		}
-		for _, t := range without(view.Tensors, unfilled) {
+		a.inspect(func() { blank[rank] = m.unfilled[rank] })
+		for _, t := range without(view.Tensors, blank[rank]) {
 			filled[t.Name] = filled[t.Name] || t.Bytes > 0
 		}
 	}
-	var set carry.Set
-	for i, t := range index.Tensors {
-		if blank[t.Name] && !filled[t.Name] {
-			set.Add(i)
+	var everywhere carry.Set
+	// Ranks that lack the same tensors share an entry, which keeps the report small.
+	alike := map[string][]int{}
+	for _, rank := range slices.Sorted(maps.Keys(blank)) {
+		var here carry.Set
+		for _, t := range blank[rank] {
+			if filled[t.Name] {
+				here.Add(index.Position(t.Name))
+			} else {
+				everywhere.Add(index.Position(t.Name))
+			}
+		}
+		if here != nil {
+			alike[string(here)] = append(alike[string(here)], rank)
 		}
 	}
-	return set, nil
+	vote.Unfilled, vote.UnfilledOn = everywhere, map[string][]byte{}
+	for set, ranks := range alike {
+		vote.UnfilledOn[mesh.FormatIDs(ranks)] = []byte(set)
+	}
+	return nil
+}
+
+// unfilledByRank unpacks a vote's UnfilledOn.
+func unfilledByRank(vote *pb.Vote) map[int]carry.Set {
+	sets := map[int]carry.Set{}
+	for text, set := range vote.UnfilledOn {
+		ranks, _ := mesh.ParseIDs(text) // An agent has formatted them.
+		for _, rank := range ranks {
+			sets[rank] = set
+		}
+	}
+	return sets
 }
 
 // findWritten returns the tensors that may differ from the checkpoint on some
@@ -178,7 +202,7 @@ func (c census) running(r *pb.Round, index *shard.Index, self string) (*carry.Ru
 		member := other.Report.Member
 		h := &carry.Holder{
 			Name: round.Describe(other), Ranks: round.Ranks(other), Own: other.Id == self, Lends: member.PeerAddress != "",
-			Written: member.Vote.Written, Unfilled: member.Vote.Unfilled,
+			Written: member.Vote.Written, Unfilled: member.Vote.Unfilled, UnfilledOn: unfilledByRank(member.Vote),
 		}
 		holders, agents[h] = append(holders, h), other
 	}

@@ -149,3 +149,29 @@ func TestWorkersAreNotHeldForAServerThatIsAway(t *testing.T) {
 	n.startServer()
 	n.attach(client.AttachOptions{Version: 2}).has("b", 11, 6)
 }
+
+func TestRanksAtDifferentStepsAreNotCopied(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	n.startWith(n.member(0))
+	n.startWith(n.member(1))
+	step := func(workers ...*worker) {
+		for _, w := range workers {
+			must(0, w.Updating(func() error { return nil }))
+		}
+	}
+	fast, slow := n.attachRank(0, current), n.attachRank(1, current)
+	step(fast, slow, fast)
+	_, err := n.Client.Save(n.ctx, "m", "x")
+	n.fails(err, "rank 1 is still at update 1, and other ranks are at 2")
+	step(slow)
+	must(n.Client.Save(n.ctx, "m", "x"))
+
+	// How far an earlier run got says nothing of this one.
+	fast.close()
+	slow.close()
+	n.eventually("detached", func(*pb.GetStatusResponse) bool { return !n.anyAttached() })
+	step(n.attachRank(0, current), n.attachRank(1, current))
+	must(n.Client.Save(n.ctx, "m", "y"))
+}

@@ -355,3 +355,69 @@ func TestASocketFolderThatOthersCanWriteTo(t *testing.T) {
 		cancel()
 	}
 }
+
+func TestABufferThatOnlySomeRanksHaveFilled(t *testing.T) {
+	for name, c := range map[string]struct {
+		start func(n *node)
+		// reaches says that rank 0 can read rank 1.
+		reaches bool
+	}{
+		"one agent": {func(n *node) { n.startWith(n.member(0, 1)) }, true},
+		"peers":     {func(n *node) { n.startWith(n.lending(n.member(0))); n.startWith(n.lending(n.member(1))) }, true},
+		"no peers":  {func(n *node) { n.startWith(n.member(0)); n.startWith(n.member(1)) }, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, "host")
+			const spec = `{mesh: tp=2, shard: {a: %s, cut: [tp]}, tensors: {a: "parameter int32[2,2]", whole: "buffer int32[1]", cut: "buffer int32[2]"}}`
+			n.pushSpec(fmt.Sprintf(spec, "[tp, _]"))
+			c.start(n)
+			n.ready()
+			w := n.attach(current)
+			w.set("whole", 5)
+			w.set("cut", 6)
+			w.close()
+			must(n.Client.Save(n.ctx, "m", "x"))
+			if got := n.merged(filepath.Join(n.SaveDir, "x")); !slices.Equal(got["whole"], []int64{5}) {
+				t.Errorf("saved: %v", got)
+			}
+
+			n.pushSpec(fmt.Sprintf(spec, "[_, tp]"))
+			n.attach(client.AttachOptions{Version: 2}).has("cut", 6)
+			w = n.attachRank(0, client.AttachOptions{Version: 2})
+			want := []string{"cut", "whole"}
+			if c.reaches {
+				w.has("whole", 5)
+				want = []string{"cut"}
+			}
+			if got := slices.Sorted(slices.Values(w.Unfilled)); !slices.Equal(got, want) {
+				t.Errorf("the attachment names %v, want %v", got, want)
+			}
+		})
+	}
+}
+
+func TestARefusedVersionThatNeedsTheRoomKeepsNoWorkerOut(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "host")
+	n.MemoryLimit = 6 << 20
+	const spec = `{mesh: tp=2, tensors: {%s: "parameter int32[2,2]", cache: "state uint8[3145728]"}}`
+	n.pushSpec(fmt.Sprintf(spec, "a"))
+	n.start()
+	w := n.attach(current)
+	w.set("a", 9)
+	w.close()
+	n.pushSpec(fmt.Sprintf(spec, "b"))
+	n.refused("would be dropped")
+	n.attach(current).has("a", 9)
+	s := n.eventually("tried again", func(s *pb.GetStatusResponse) bool { return s.Agents[0].Report.State == "waiting" })
+	if detail := s.Agents[0].Report.Detail; !strings.Contains(detail, "would be dropped") {
+		t.Errorf("the reason is gone: %s", detail)
+	}
+	brief, cancel := context.WithTimeout(n.ctx, 5*time.Second)
+	defer cancel()
+	a, err := client.Attach(brief, "m", 0, &client.AttachOptions{SocketDir: n.SocketDir})
+	if err != nil {
+		t.Fatal(err)
+	}
+	must(0, a.Close())
+}

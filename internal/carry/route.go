@@ -177,6 +177,10 @@ func (r *router) routeBoxes(want source.Want, lists []*plan.TensorTransfers) err
 			choices = append(choices, c)
 		}
 	}
+	if len(choices) > 0 && !slices.ContainsFunc(choices, r.isFilled) {
+		r.routes.Blank = append(r.routes.Blank, want)
+		return nil
+	}
 	loads := r.checkpoint.Preloaded || slices.ContainsFunc(choices, func(c choice) bool { return c.holder == nil })
 	if loads {
 		r.routes.Load = append(r.routes.Load, want)
@@ -189,6 +193,11 @@ func (r *router) routeBoxes(want source.Want, lists []*plan.TensorTransfers) err
 	}
 	r.routes.Diverges = r.routes.Diverges || r.restated[want.Tensor.Name]
 	return nil
+}
+
+// isFilled is false for a box that would bring only the zeros of an unfilled shard.
+func (r *router) isFilled(c choice) bool {
+	return c.holder == nil || r.running.Filled(c.box.List.Source, c.box.Rank)
 }
 
 // mayGoWithout reports whether a shard can be handed over as unfilled. Each step
@@ -207,7 +216,7 @@ func (r *router) choose(want source.Want, list *plan.TensorTransfers, transfer *
 	if r.restated[list.Tensor] {
 		cannot = cmp.Or(cannot, errRestated)
 	}
-	rank, holder := r.running.sender(replicas, want.Rank, int(transfer.FromRank))
+	rank, holder := r.running.sender(list.Source, replicas, want.Rank, int(transfer.FromRank))
 	if holder == nil && cannot != nil {
 		return choice{}, fmt.Errorf("rank %d needs some of tensor %q, but %s, and the checkpoint cannot stand in: %w",
 			want.Rank, list.Source, r.running.unreadable(replicas), cannot)

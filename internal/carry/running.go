@@ -31,6 +31,8 @@ type Holder struct {
 	// Written has the tensors that may differ from the checkpoint on any of its
 	// ranks, and Unfilled those that nothing has filled on any.
 	Written, Unfilled Set
+	// UnfilledOn has, by rank, the other tensors that nothing has filled there.
+	UnfilledOn map[int]Set
 }
 
 // An Absence says what became of a rank that has no holder.
@@ -92,6 +94,12 @@ func (r *Running) Blank(tensor string) bool {
 	return held
 }
 
+// Filled reports whether a rank has a holder, and something has filled its shard of a tensor.
+func (r *Running) Filled(tensor string, rank int) bool {
+	h, i := r.holders[rank], r.index.Position(tensor)
+	return h != nil && !h.Unfilled.Has(i) && !h.UnfilledOn[rank].Has(i)
+}
+
 // wasWhole reports whether each of the running plan's ranks has had an agent.
 func (r *Running) wasWhole() bool {
 	return !slices.ContainsFunc(r.index.Plan.Ranks(), func(rank int) bool { return r.holders[rank] == nil && r.absent[rank] == NeverHeld })
@@ -107,9 +115,22 @@ func (r *Running) worstAbsence() (worst Absence, which int) {
 	return worst, which
 }
 
-// sender returns a rank among replicas that can be read: the receiver itself,
+// sender returns a rank among replicas that can be read, and if possible one on which the tensor is filled.
+func (r *Running) sender(tensor string, replicas []int, receiver, listed int) (rank int, holder *Holder) {
+	rank, holder = r.nearest(replicas, receiver, listed)
+	if holder == nil || r.Filled(tensor, rank) {
+		return rank, holder
+	}
+	filled := slices.DeleteFunc(slices.Clone(replicas), func(replica int) bool { return !r.Filled(tensor, replica) })
+	if other, h := r.nearest(filled, receiver, listed); h != nil {
+		return other, h
+	}
+	return rank, holder
+}
+
+// nearest returns a rank among replicas that can be read: the receiver itself,
 // another of its agent's, the one that the list names, or any other.
-func (r *Running) sender(replicas []int, receiver, listed int) (rank int, holder *Holder) {
+func (r *Running) nearest(replicas []int, receiver, listed int) (rank int, holder *Holder) {
 	best := 0
 	for i := range replicas {
 		// Receivers start at different replicas, to share the load.

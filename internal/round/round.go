@@ -36,6 +36,9 @@ const keptOutcomes = 16
 // Advance returns the job one step on, or an equal one if it must wait. members
 // come from [Members], and random gives a new unguessable word at each call.
 func Advance(job *pb.Job, members []*pb.Agent, random func() string) *pb.Job {
+	if len(members) == 0 && job.Round == nil {
+		return dormant(job)
+	}
 	job = proto.CloneOf(job)
 	job.Roster = roster(members)
 	if job.Round != nil {
@@ -45,6 +48,18 @@ func Advance(job *pb.Job, members []*pb.Agent, random func() string) *pb.Job {
 	job.Weights = leading(job.Weights, members)
 	beginFill(job, members, random)
 	return job
+}
+
+// dormant returns what is kept of a job with no live agent. That is nothing, unless
+// some missed a switch: they may only be out of touch, and must hear of it.
+func dormant(job *pb.Job) *pb.Job {
+	kept := &pb.Job{}
+	for _, o := range job.Outcomes {
+		if o.Switched && o.Problem != "" {
+			kept.Outcomes = append(kept.Outcomes, proto.CloneOf(o))
+		}
+	}
+	return kept
 }
 
 // CallOff returns the job without the round of that id, unless it is too late.

@@ -85,6 +85,23 @@ func TestAllSwitchOrNone(t *testing.T) {
 	}
 }
 
+func TestASwitchIsRememberedForAgentsThatMissedIt(t *testing.T) {
+	s := running(t, 2)
+	s.stage(0, 1)
+	for _, phase := range []string{Survey, Copy} {
+		s.expect(phase)
+		s.vote(0, 1)
+	}
+	s.expect(Switch)
+	id := s.job.Round.Id
+	s.members = nil
+	s.expect("")
+	s.expect("")
+	if Outcome(s.job, id).GetWeights() == nil || s.job.Weights != nil {
+		t.Errorf("the job is %v", s.job)
+	}
+}
+
 func TestTheCopyWaitsForTheFirstWorkerWhoAsks(t *testing.T) {
 	s := running(t, 2)
 	s.stage(0, 1)

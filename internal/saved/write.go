@@ -17,8 +17,9 @@ import (
 )
 
 // Choose returns a manifest's Tensors: for each shard, the lowest of the held
-// ranks that have it. It leaves out gradients, and the tensors that are blank.
-func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) bool) (map[string]string, error) {
+// ranks on which it is filled, or else of all that are held. It leaves out
+// gradients, and the tensors that are blank.
+func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) bool, filled func(tensor string, rank int) bool) (map[string]string, error) {
 	tensors := map[string]string{}
 	for _, t := range index.Tensors {
 		if t.Role == shard.Gradient || blank(t.Name) {
@@ -38,13 +39,21 @@ func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) boo
 		var writers, missing []int
 		for _, rank := range slices.Sorted(maps.Keys(replicas)) {
 			group := replicas[rank]
-			first := slices.IndexFunc(group, func(replica int) bool { return held[replica] })
-			if first < 0 {
-				missing = append(missing, rank)
-			} else if group[first] == rank {
-				writers = append(writers, rank)
+			if group[0] != rank {
+				continue
+			}
+			writer := slices.IndexFunc(group, func(replica int) bool { return held[replica] && filled(t.Name, replica) })
+			if writer < 0 {
+				writer = slices.IndexFunc(group, func(replica int) bool { return held[replica] })
+			}
+			if writer < 0 {
+				missing = append(missing, group...)
+			} else {
+				writers = append(writers, group[writer])
 			}
 		}
+		slices.Sort(missing)
+		slices.Sort(writers)
 		if len(missing) > 0 {
 			return nil, fmt.Errorf("no agent has the weights of ranks %.200s, so the save would lack some of tensor %q", mesh.FormatIDs(missing), t.Name)
 		}

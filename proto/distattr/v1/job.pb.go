@@ -262,7 +262,9 @@ type Vote struct {
 	// The fingerprint of the checkpoint that it can load from; absent if it has none to trust.
 	Checkpoint *string `protobuf:"bytes,8,opt,name=checkpoint,proto3,oneof" json:"checkpoint,omitempty"`
 	// The ranks with no agent for which written elements were dropped: "4-7".
-	Forfeited     string `protobuf:"bytes,9,opt,name=forfeited,proto3" json:"forfeited,omitempty"`
+	Forfeited string `protobuf:"bytes,9,opt,name=forfeited,proto3" json:"forfeited,omitempty"`
+	// Like unfilled, for the tensors that others of its ranks have filled. A key lists ranks: "4-7".
+	UnfilledOn    map[string][]byte `protobuf:"bytes,10,rep,name=unfilled_on,json=unfilledOn,proto3" json:"unfilled_on,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -358,6 +360,13 @@ func (x *Vote) GetForfeited() string {
 		return x.Forfeited
 	}
 	return ""
+}
+
+func (x *Vote) GetUnfilledOn() map[string][]byte {
+	if x != nil {
+		return x.UnfilledOn
+	}
+	return nil
 }
 
 // What the agents of a job have agreed on.
@@ -709,7 +718,7 @@ const file_distattr_v1_job_proto_rawDesc = "" +
 	"\fpeer_address\x18\t \x01(\tR\vpeerAddress\x12)\n" +
 	"\x10peer_certificate\x18\n" +
 	" \x01(\fR\x0fpeerCertificate\x12%\n" +
-	"\x04vote\x18\v \x01(\v2\x11.distattr.v1.VoteR\x04vote\"\x91\x02\n" +
+	"\x04vote\x18\v \x01(\v2\x11.distattr.v1.VoteR\x04vote\"\x94\x03\n" +
 	"\x04Vote\x12\x14\n" +
 	"\x05round\x18\x01 \x01(\tR\x05round\x12\x14\n" +
 	"\x05phase\x18\x02 \x01(\tR\x05phase\x12\x18\n" +
@@ -721,7 +730,13 @@ const file_distattr_v1_job_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\b \x01(\tH\x00R\n" +
 	"checkpoint\x88\x01\x01\x12\x1c\n" +
-	"\tforfeited\x18\t \x01(\tR\tforfeitedB\r\n" +
+	"\tforfeited\x18\t \x01(\tR\tforfeited\x12B\n" +
+	"\vunfilled_on\x18\n" +
+	" \x03(\v2!.distattr.v1.Vote.UnfilledOnEntryR\n" +
+	"unfilledOn\x1a=\n" +
+	"\x0fUnfilledOnEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\r\n" +
 	"\v_checkpoint\"\x83\x02\n" +
 	"\x03Job\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x123\n" +
@@ -764,7 +779,7 @@ func file_distattr_v1_job_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_job_proto_rawDescData
 }
 
-var file_distattr_v1_job_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_distattr_v1_job_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_distattr_v1_job_proto_goTypes = []any{
 	(*WeightsState)(nil), // 0: distattr.v1.WeightsState
 	(*Member)(nil),       // 1: distattr.v1.Member
@@ -772,20 +787,22 @@ var file_distattr_v1_job_proto_goTypes = []any{
 	(*Job)(nil),          // 3: distattr.v1.Job
 	(*Round)(nil),        // 4: distattr.v1.Round
 	(*RoundOutcome)(nil), // 5: distattr.v1.RoundOutcome
+	nil,                  // 6: distattr.v1.Vote.UnfilledOnEntry
 }
 var file_distattr_v1_job_proto_depIdxs = []int32{
 	2, // 0: distattr.v1.Member.vote:type_name -> distattr.v1.Vote
-	0, // 1: distattr.v1.Job.weights:type_name -> distattr.v1.WeightsState
-	4, // 2: distattr.v1.Job.round:type_name -> distattr.v1.Round
-	5, // 3: distattr.v1.Job.outcomes:type_name -> distattr.v1.RoundOutcome
-	0, // 4: distattr.v1.Round.from:type_name -> distattr.v1.WeightsState
-	0, // 5: distattr.v1.Round.to:type_name -> distattr.v1.WeightsState
-	0, // 6: distattr.v1.RoundOutcome.weights:type_name -> distattr.v1.WeightsState
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	6, // 1: distattr.v1.Vote.unfilled_on:type_name -> distattr.v1.Vote.UnfilledOnEntry
+	0, // 2: distattr.v1.Job.weights:type_name -> distattr.v1.WeightsState
+	4, // 3: distattr.v1.Job.round:type_name -> distattr.v1.Round
+	5, // 4: distattr.v1.Job.outcomes:type_name -> distattr.v1.RoundOutcome
+	0, // 5: distattr.v1.Round.from:type_name -> distattr.v1.WeightsState
+	0, // 6: distattr.v1.Round.to:type_name -> distattr.v1.WeightsState
+	0, // 7: distattr.v1.RoundOutcome.weights:type_name -> distattr.v1.WeightsState
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_job_proto_init() }
@@ -800,7 +817,7 @@ func file_distattr_v1_job_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_job_proto_rawDesc), len(file_distattr_v1_job_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,166 @@
+package agent_test
+
+import (
+	"context"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/distattr/distattrd/client"
+	"github.com/distattr/distattrd/internal/agent"
+	"github.com/distattr/distattrd/internal/round"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// A puppet is an agent of rank 1 whose votes a test casts, to hold a round at a phase.
+type puppet struct {
+	n      *node
+	claim  *client.Claim
+	report client.Report
+}
+
+func (n *node) newPuppet(report client.Report) *puppet {
+	p := &puppet{n, must(n.Client.Claim(n.ctx, "m", []int{1}, time.Minute)), report}
+	must(0, p.claim.Report(n.ctx, report))
+	return p
+}
+
+// awaitVote returns once the agent of rank 0 has finished a phase.
+func (p *puppet) awaitVote(phase string) *pb.Vote {
+	for ; ; time.Sleep(time.Millisecond) {
+		res := must(p.n.Client.WeightsService().WaitJob(p.n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+		vote := res.Agents[0].Report.GetMember().GetVote()
+		if vote.GetPhase() == phase && vote.Round == res.Job.Round.GetId() {
+			return vote
+		}
+	}
+}
+
+// agree votes as the agent of rank 0 does.
+func (p *puppet) agree(phases ...string) {
+	for _, phase := range phases {
+		p.report.Member.Vote = p.awaitVote(phase)
+		must(0, p.claim.Report(p.n.ctx, p.report))
+	}
+}
+
+// The others may have switched, and be handing out the new weights under the same version.
+func TestAnAgentThatMissesTheEndOfAReloadOffersNothing(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	n.startWith(n.member(0))
+	w := n.attachRank(0, current)
+	other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+	n.save(100)
+	go func() { _, _ = n.Client.Reload(n.ctx, "m") }() // The outage fails it.
+	other.agree(round.Survey)
+	other.awaitVote(round.Copy)
+	n.stopServer()
+	time.Sleep(4 * time.Second)
+	n.offersNothing(0, current)
+	must(0, w.Updating(func() error { return nil }))
+
+	n.startServer()
+	n.attachRank(0, current).has("a", 0, 1)
+}
+
+// The copy may have taken effect, and then a write to the old memory would be lost.
+func TestAnAgentThatMissesTheEndOfACopyHoldsItsWorkers(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	n.startWith(n.member(0))
+	w := n.attachRank(0, current)
+	other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+	n.push("[_, tp]", 8)
+	other.report.Version = 2
+	other.report.Commit = must(n.Client.History(n.ctx, "m"))[0].ID
+	other.report.Member = &pb.Member{Staged: true, Asked: true}
+	must(0, other.claim.Report(n.ctx, other.report))
+	other.agree(round.Pause, round.Survey)
+	other.awaitVote(round.Copy)
+	n.stopServer()
+	updated := make(chan error, 1)
+	go func() { updated <- w.Updating(func() error { return nil }) }()
+	time.Sleep(4 * time.Second)
+	n.offersNothing(0, current)
+	if len(updated) > 0 {
+		t.Error("a worker updated memory that may have been replaced")
+	}
+
+	n.startServer()
+	must(0, <-updated)
+}
+
+// On a shared disk the folder also has the others' files, and they may be publishing it.
+func TestAnAgentThatStopsAfterWritingASaveLeavesItsFiles(t *testing.T) {
+	n := newNode(t, "host")
+	n.pushSpec(`{mesh: dp=2, tensors: {a: "parameter int32[2,2]"}}`)
+	stop := n.startWith(n.member(0))
+	w := n.attachRank(0, current)
+	w.close()
+	held := &pb.Member{HeldVersion: 1, HeldCommit: w.Commit}
+	other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "ready", Weights: w.Weights, Member: held})
+	n.eventually("detached", func(*pb.GetStatusResponse) bool {
+		res := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+		return res.Agents[0].Report.Weights.GetTouched() && !res.Agents[0].Report.Member.Attached
+	})
+	ctx, giveUp := context.WithCancel(n.ctx)
+	defer giveUp()
+	go func() { _, _ = n.Client.Save(ctx, "m", "x") }() // It cannot succeed.
+	other.agree(round.Survey)
+	other.awaitVote(round.Copy)
+	stop()
+	if files := must(filepath.Glob(filepath.Join(n.SaveDir, ".partial-*", "*.shards"))); len(files) != 1 {
+		t.Errorf("left: %v", files)
+	}
+}
+
+func TestASnapshotThatBringsBackADeadAgentsClaim(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	stop := n.startWith(n.member(0, 1))
+	n.ready()
+	snapshot := filepath.Join(t.TempDir(), "snapshot")
+	n.stopServer()
+	must(0, exec.Command("cp", "-a", n.dataDir, snapshot).Run())
+	n.startServer()
+	stop()
+	n.startWith(n.member(0, 1))
+	w := n.attach(current)
+	w.set("a", 9)
+	w.close()
+
+	n.stopServer()
+	must(0, os.RemoveAll(n.dataDir))
+	must(0, os.Rename(snapshot, n.dataDir))
+	n.startServer()
+	n.eventually("the same weights", func(s *pb.GetStatusResponse) bool {
+		return slices.ContainsFunc(s.Agents, func(a *pb.Agent) bool {
+			return a.Live && a.Report.GetState() == "ready" && a.Report.GetWeights().GetId() == w.Weights.Id
+		})
+	})
+	n.attach(current).has("a", 9, 3)
+}
+
+func TestAnAgentWhoseRanksAreTakenOffersNothingAndExits(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	exited := make(chan error, 1)
+	go func() { exited <- agent.Run(n.ctx, n.member(0)) }()
+	n.attachRank(0, current).close()
+	for taken := false; !taken; {
+		must(n.Client.Service().ReleaseRanks(n.ctx, &pb.ReleaseRanksRequest{Name: "m", Agent: n.status().Agents[0].Id}))
+		_, err := n.Client.Claim(n.ctx, "m", []int{0}, time.Minute)
+		taken = err == nil
+	}
+	time.Sleep(2 * time.Second)
+	n.offersNothing(0, current)
+	n.fails(<-exited, "rank 0 is claimed")
+}
