@@ -16,7 +16,8 @@ import (
 type worker struct {
 	holding *holding
 	rank    int
-	// begun counts its updates, and open says that the last has not ended.
+	// begun counts its updates, and open says that the last has not ended. One
+	// that it abandoned is left out, so that making it again keeps it in step.
 	begun int64
 	open  bool
 }
@@ -66,10 +67,7 @@ func (a *agent) answer(ctx context.Context, w *worker, req *pb.UpdateRequest) (*
 	err := a.await(ctx, func() bool {
 		switch {
 		case req.Action != attach.Begin:
-			if w.open {
-				m.torn[w.rank] = req.Action == attach.Abandon
-			}
-			w.open = false
+			m.finishUpdate(w, req.Action == attach.Abandon)
 		case w.open:
 		case m.gate.closed && w.begun >= m.gate.upTo:
 			return false
@@ -83,6 +81,18 @@ func (a *agent) answer(ctx context.Context, w *worker, req *pb.UpdateRequest) (*
 		return true
 	})
 	return res, err
+}
+
+// finishUpdate closes a worker's update, if it has one open. The caller has the lock.
+func (m *memory) finishUpdate(w *worker, abandoned bool) {
+	if !w.open {
+		return
+	}
+	w.open = false
+	m.torn[w.rank] = abandoned
+	if abandoned {
+		w.begun--
+	}
 }
 
 // pause closes the gate, and adds to a vote how far the workers have got.
@@ -102,7 +112,8 @@ func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 	a.update(func() { m.gate.closed, m.gate.upTo = true, updates })
 	isOpen := func(w *worker) bool { return w.open }
 	// One that is further behind counts from another start. One that has begun no update may only be reading.
-	isDue := func(w *worker) bool { return w.open || w.begun == updates-1 }
+	// A torn rank is refused for that, with no need to wait.
+	isDue := func(w *worker) bool { return w.open || w.begun == updates-1 && !m.torn[w.rank] }
 	grace, cancel := context.WithTimeout(ctx, a.TTL/2)
 	defer cancel()
 	_ = a.await(grace, func() bool { return !slices.ContainsFunc(m.gate.workers, isDue) })
@@ -116,7 +127,7 @@ func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 			unsettled = fmt.Errorf("a worker of rank %d has been inside one update for over %v", m.gate.workers[i].rank, limit)
 			return false
 		}
-		if w := m.gate.lagging(updates); w != nil {
+		if w := m.gate.lagging(updates); w != nil && !m.torn[w.rank] {
 			unsettled = fmt.Errorf("after %v a worker of rank %d is still at update %d, and other ranks are at %d; "+
 				"every rank that writes must make one update for each step", limit, w.rank, w.begun, updates)
 			return false

@@ -168,6 +168,14 @@ func TestRanksAtDifferentStepsAreNotCopied(t *testing.T) {
 	step(slow)
 	must(n.Client.Save(n.ctx, "m", "x"))
 
+	// An update that is made again after a failure is still one step.
+	step(fast)
+	n.fails(slow.Updating(func() error { return errors.New("no room") }), "no room")
+	_, err = n.Client.Save(n.ctx, "m", "again")
+	n.fails(err, "ranks 1 began an update and never finished it")
+	step(slow)
+	must(n.Client.Save(n.ctx, "m", "again"))
+
 	// How far an earlier run got says nothing of this one.
 	fast.close()
 	slow.close()
