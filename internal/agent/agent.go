@@ -91,7 +91,8 @@ type agent struct {
 	placed     bool
 	downloaded version
 	failure    failure
-	lastRound  string
+	// joined has the ids of the rounds that the agent has taken part in.
+	joined map[string]bool
 	// notice says why the last reload or save failed.
 	notice string
 
@@ -123,7 +124,7 @@ type agent struct {
 // Run holds the ranks until ctx ends. It fails if the first version cannot be
 // placed, or the claim is lost; any later failure leaves the old version in place.
 func Run(ctx context.Context, c Config) (err error) {
-	a := &agent{Config: c, changed: make(chan struct{}), waiting: map[*pb.AttachRequest]bool{}}
+	a := &agent{Config: c, changed: make(chan struct{}), waiting: map[*pb.AttachRequest]bool{}, joined: map[string]bool{}}
 	a.TTL, a.SocketDir = cmp.Or(a.TTL, 10*time.Second), attach.Dir(a.SocketDir)
 	b, err := openBackend(&a.Config)
 	if err != nil {

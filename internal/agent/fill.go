@@ -167,6 +167,9 @@ func (f *filling) copy(ctx context.Context, r *pb.Round, vote *pb.Vote) error {
 		return vote == nil || vote.Checkpoint == nil
 	})
 	routes, err := change.Route(s.views, running, checkpoint, round.Ranks(c.present...))
+	if err != nil && len(c.outsiders) > 0 {
+		return fmt.Errorf("%w; %s has another --version, so it is not of this job", err, round.Describe(c.outsiders[0]))
+	}
 	if err != nil || r.Dry {
 		return err
 	}

@@ -75,7 +75,7 @@ func (a *agent) step(ctx context.Context, now situation) error {
 			a.replaceCurrent(nil)
 		})
 		return nil
-	case r != nil && r.Id != a.lastRound && slices.Contains(r.Agents, a.id):
+	case r != nil && slices.Contains(r.Agents, a.id):
 		return a.takePart(ctx, r)
 	}
 	if s := a.next; s != nil && (s.ID != now.wanted.ID || s.base != now.running || s.memory.incarnation != now.incarnation) {

@@ -109,7 +109,15 @@ func (a *agent) pause(m *memory, vote *pb.Vote) {
 // settle lets the workers catch up with those of the job that are ahead, and
 // returns once none is inside an update. The gate stays closed.
 func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
-	a.update(func() { m.gate.closed, m.gate.upTo = true, updates })
+	ahead := false
+	a.update(func() {
+		m.gate.closed, m.gate.upTo = true, updates
+		ahead = slices.ContainsFunc(m.gate.workers, func(w *worker) bool { return w.begun > updates })
+	})
+	// The round had no pause, because the server had not yet heard of these workers.
+	if ahead {
+		return errStale
+	}
 	isOpen := func(w *worker) bool { return w.open }
 	// One that is further behind counts from another start. One that has begun no update may only be reading.
 	// A torn rank is refused for that, with no need to wait.

@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -127,19 +128,14 @@ func TestASnapshotThatBringsBackADeadAgentsClaim(t *testing.T) {
 	stop := n.startWith(n.member(0, 1))
 	n.ready()
 	snapshot := filepath.Join(t.TempDir(), "snapshot")
-	n.stopServer()
-	must(0, exec.Command("cp", "-a", n.dataDir, snapshot).Run())
-	n.startServer()
+	n.copyData(n.dataDir, snapshot)
 	stop()
 	n.startWith(n.member(0, 1))
 	w := n.attach(current)
 	w.set("a", 9)
 	w.close()
 
-	n.stopServer()
-	must(0, os.RemoveAll(n.dataDir))
-	must(0, os.Rename(snapshot, n.dataDir))
-	n.startServer()
+	n.copyData(snapshot, n.dataDir)
 	n.eventually("the same weights", func(s *pb.GetStatusResponse) bool {
 		return slices.ContainsFunc(s.Agents, func(a *pb.Agent) bool {
 			return a.Live && a.Report.GetState() == "ready" && a.Report.GetWeights().GetId() == w.Weights.Id
@@ -163,4 +159,93 @@ func TestAnAgentWhoseRanksAreTakenOffersNothingAndExits(t *testing.T) {
 	time.Sleep(2 * time.Second)
 	n.offersNothing(0, current)
 	n.fails(<-exited, "rank 0 is claimed")
+}
+
+// copyData stops the server while it copies a data folder.
+func (n *node) copyData(from, to string) {
+	n.stopServer()
+	must(0, os.RemoveAll(to))
+	must(0, exec.Command("cp", "-a", from, to).Run())
+	n.startServer()
+}
+
+func TestASnapshotThatBringsBackARound(t *testing.T) {
+	phases := []string{round.Survey, round.Copy, round.Switch}
+	for i, phase := range phases {
+		t.Run(phase, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, "host")
+			n.push("[tp, _]", 8)
+			c := n.member(0)
+			c.TTL = 20 * time.Second
+			n.startWith(c)
+			w := n.attachRank(0, current)
+			other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+			reloaded := make(chan error)
+			go func() {
+				_, err := n.Client.Reload(n.ctx, "m")
+				reloaded <- err
+			}()
+			other.agree(phases[:i]...)
+			other.awaitVote(phase)
+			snapshot := filepath.Join(t.TempDir(), "snapshot")
+			n.copyData(n.dataDir, snapshot)
+			other.agree(phases[i:]...)
+			must(0, <-reloaded)
+			must(0, other.claim.Release(n.ctx))
+			// Another round comes between, though it fails.
+			_, err := n.Client.Save(n.ctx, "m", "x")
+			n.fails(err, "the save would lack")
+			n.attachRank(0, current).set("a", 9)
+
+			n.copyData(snapshot, n.dataDir)
+			refusal := other.awaitRefusal()
+			if !strings.Contains(refusal, "has been through this round before") {
+				t.Errorf("it refused with %q", refusal)
+			}
+			must(0, other.claim.Release(n.ctx))
+			n.attachRank(0, current).has("a", 9, 1)
+		})
+	}
+}
+
+// awaitRefusal returns why the agent of rank 0 cannot go on with the latest round.
+func (p *puppet) awaitRefusal() string {
+	for deadline := time.Now().Add(15 * time.Second); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		res := must(p.n.Client.WeightsService().WaitJob(p.n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+		problem := res.Agents[0].Report.GetMember().GetVote().GetProblem()
+		if res.Job.Round == nil {
+			problem = res.Job.Outcomes[len(res.Job.Outcomes)-1].Problem
+		}
+		if problem != "" {
+			return problem
+		}
+	}
+	return ""
+}
+
+// The others have published theirs, so these files are the rest of the save.
+func TestASaveThatCannotTakeItsLabelKeepsItsFiles(t *testing.T) {
+	n := newNode(t, "host")
+	n.pushSpec(`{mesh: dp=2, tensors: {a: "parameter int32[2,2]"}}`)
+	n.startWith(n.member(0))
+	report := n.eventually("loaded", func(s *pb.GetStatusResponse) bool { return s.Ready == 1 }).Agents[0].Report
+	held := &pb.Member{HeldVersion: 1, HeldCommit: report.Commit}
+	other := n.newPuppet(client.Report{Version: 1, Commit: report.Commit, State: "ready", Weights: report.Weights, Member: held})
+	failed := make(chan error)
+	go func() {
+		_, err := n.Client.Save(n.ctx, "m", "x")
+		failed <- err
+	}()
+	other.agree(round.Survey)
+	other.awaitVote(round.Copy)
+	must(0, os.Mkdir(filepath.Join(n.SaveDir, "x"), 0o777))
+	other.agree(round.Copy, round.Switch)
+	n.fails(<-failed, "it took effect, but not everywhere")
+	n.eventually("told", func(s *pb.GetStatusResponse) bool {
+		return strings.Contains(s.Agents[0].Report.Detail, "the last save failed")
+	})
+	if files := must(filepath.Glob(filepath.Join(n.SaveDir, ".partial-*", "*.shards"))); len(files) != 1 {
+		t.Errorf("left: %v", files)
+	}
 }

@@ -43,7 +43,8 @@ var (
 	errRoundOver  = errors.New("the round is over")
 	errOutOfTouch = errors.New("it lost touch with the server")
 	// errStale is no failure: the next round starts from fresh reports.
-	errStale = errors.New("it was not yet prepared for this; try again")
+	errStale    = errors.New("it was not yet prepared for this; try again")
+	errRepeated = errors.New("it has been through this round before; etcd may have been restored from a snapshot")
 )
 
 func (e ending) stale() bool { return strings.HasSuffix(e.problem, errStale.Error()) }
@@ -88,7 +89,6 @@ func (a *agent) roundNamed(id string) *pb.Round {
 
 // takePart returns once the round is over.
 func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
-	a.lastRound = r.Id
 	var t task
 	switch r.Kind {
 	case round.Reload:
@@ -155,6 +155,11 @@ func (a *agent) withdraw(vote *pb.Vote, copied bool, problem error) {
 // prepareSwitch goes through the phases before the switch. It fails only for a
 // cause of this agent's own, and not because the round has ended.
 func (a *agent) prepareSwitch(ctx context.Context, r *pb.Round, t task, vote *pb.Vote) (copied bool, err error) {
+	// A second reload would drop what workers have written since the first.
+	if a.joined[r.Id] {
+		return false, errRepeated
+	}
+	a.joined[r.Id] = true
 	ctx, stop := a.whileRound(ctx, r.Id)
 	defer stop()
 	defer func() {

@@ -67,8 +67,8 @@ func (s *saving) commit(*pb.WeightsState) error { return s.draft.Publish() }
 
 func (s *saving) conclude(e ending) error {
 	s.noteFailure("save", e)
-	// On a shared disk another agent may be giving this very folder its label.
-	if s.draft == nil || e.undecided {
+	// Once other agents may have published their files, these are the rest of the save.
+	if s.draft == nil || e.undecided || e.committed {
 		return nil
 	}
 	if err := s.draft.Discard(); err != nil {

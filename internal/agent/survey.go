@@ -167,6 +167,8 @@ type census struct {
 	all []*pb.Agent
 	// present take part, and holders are those of them with the running weights.
 	present, holders []*pb.Agent
+	// outsiders are live and have weights, but are of another job, whose workers may yet be this one's.
+	outsiders []*pb.Agent
 }
 
 func (a *agent) takeCensus(ctx context.Context, r *pb.Round) (census, error) {
@@ -178,6 +180,12 @@ func (a *agent) takeCensus(ctx context.Context, r *pb.Round) (census, error) {
 	for _, other := range c.present {
 		if round.Holds(other, r.From) {
 			c.holders = append(c.holders, other)
+		}
+	}
+	for _, other := range all {
+		member := other.Report.GetMember()
+		if other.Live && member != nil && member.Follows != a.Version && other.Report.Weights != nil {
+			c.outsiders = append(c.outsiders, other)
 		}
 	}
 	return c, nil
@@ -218,7 +226,8 @@ func (c census) absences(r *pb.Round, p *plan.Plan) map[int]carry.Absence {
 	}
 	for _, other := range c.all {
 		// A dead agent matters if it had these weights, and a live one if it serves workers beside this job's.
-		relevant := round.Holds(other, r.From) || other.Live && other.Report.GetState() == stateReady
+		serves := other.Live && other.Report.GetState() == stateReady || slices.Contains(c.outsiders, other)
+		relevant := round.Holds(other, r.From) || serves
 		if !relevant || slices.Contains(c.present, other) {
 			continue
 		}

@@ -183,3 +183,24 @@ func TestRanksAtDifferentStepsAreNotCopied(t *testing.T) {
 	step(n.attachRank(0, current), n.attachRank(1, current))
 	must(n.Client.Save(n.ctx, "m", "y"))
 }
+
+// A round leaves out the pause if no report tells of a worker, but reports can be late.
+func TestWorkersThatTheServerHasNotHeardOfAreNotCopiedAtDifferentSteps(t *testing.T) {
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	n.TTL = time.Minute
+	n.start()
+	fast, slow := n.attachRank(0, current), n.attachRank(1, current)
+	for _, w := range []*worker{fast, slow, fast} {
+		must(0, w.Updating(func() error { return nil }))
+	}
+	// Only a change or a heartbeat makes the agent report again.
+	time.Sleep(500 * time.Millisecond)
+	late := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents[0]
+	late.Report.Member.Attached = false
+	must(n.Client.Service().Report(n.ctx, &pb.ReportRequest{Name: "m", Agent: late.Id, Report: late.Report}))
+	_, err := n.Client.Save(n.ctx, "m", "x")
+	n.fails(err, "try again")
+	must(0, slow.Updating(func() error { return nil }))
+	must(n.Client.Save(n.ctx, "m", "x"))
+}

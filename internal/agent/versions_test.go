@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -270,18 +269,12 @@ func TestANewMasterStartsAsTheTrainedWeight(t *testing.T) {
 
 func TestAVersionIsKnownByItsCommit(t *testing.T) {
 	n := newNode(t, "host")
-	copyData := func(from, to string) {
-		n.stopServer()
-		must(0, os.RemoveAll(to))
-		must(0, exec.Command("cp", "-a", from, to).Run())
-		n.startServer()
-	}
 	n.TTL = 2 * time.Second
 	n.push("[tp, _]", 8)
 	n.start()
 	n.ready()
 	snapshot := filepath.Join(t.TempDir(), "snapshot")
-	copyData(n.dataDir, snapshot)
+	n.copyData(n.dataDir, snapshot)
 	n.push("[_, tp]", 8)
 	before := n.attach(client.AttachOptions{Version: 2})
 	before.set("b", 5, 6)
@@ -294,7 +287,7 @@ func TestAVersionIsKnownByItsCommit(t *testing.T) {
 	aside.push("[_, _]", 8)
 	aside.Client.Close()
 	aside.stopServer()
-	copyData(snapshot, n.dataDir)
+	n.copyData(snapshot, n.dataDir)
 	n.ready()
 	after := n.attach(client.AttachOptions{Version: 2})
 	after.has("b", 10, 5, 12, 6)
@@ -420,4 +413,27 @@ func TestARefusedVersionThatNeedsTheRoomKeepsNoWorkerOut(t *testing.T) {
 		t.Fatal(err)
 	}
 	must(0, a.Close())
+}
+
+// Each is a job of its own, and is in the middle of its own change when the other looks at it.
+func TestAgentsThatDifferInWhatTheyFollowDoNotDropEachOthersWrites(t *testing.T) {
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	second := n.member(1)
+	second.Version = client.Latest
+	n.startWith(n.member(0))
+	n.startWith(second)
+	for rank := range 2 {
+		w := n.attachRank(rank, current)
+		w.set("b", 5, 6)
+		w.close()
+	}
+	n.eventually("detached", func(s *pb.GetStatusResponse) bool {
+		return s.Agents[0].Report.Weights.GetTouched() && s.Agents[1].Report.Weights.GetTouched() && !n.anyAttached()
+	})
+	n.push("[_, tp]", 8)
+	n.refused("has another --version")
+	for rank := range 2 {
+		n.attachRank(rank, current).has("b", 5, 6)
+	}
 }

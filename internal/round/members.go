@@ -114,7 +114,8 @@ func leading(incumbent *pb.WeightsState, members []*pb.Agent) *pb.WeightsState {
 		seen[w.Id] = true
 		holders := filter(members, func(other *pb.Agent) bool { return Holds(other, w) })
 		touched := slices.ContainsFunc(holders, func(h *pb.Agent) bool { return h.Report.Weights.Touched })
-		worth := []int{count(touched), len(Ranks(holders...)), count(w.Id == incumbent.GetId())}
+		// Of two that are equal so far, one that has had fewer ranks was loaded while the other's holders were away.
+		worth := []int{count(touched), len(Ranks(holders...)), len(rankSet(w.Ranks)), count(w.Id == incumbent.GetId())}
 		if slices.Compare(worth, bestWorth) > 0 {
 			best, bestWorth = w, worth
 		}

@@ -187,6 +187,18 @@ func TestWhichWeightsLead(t *testing.T) {
 	}
 }
 
+// The agent of rank 1 was restarted while that of rank 0 was out of touch, and has had a worker since.
+func TestWeightsLoadedInAnAbsenceGiveWayToThoseOfTheWholeJob(t *testing.T) {
+	s := running(t, 2)
+	s.members[0].Report.Weights.Touched = true
+	s.job.Weights = &pb.WeightsState{Id: "fresh", Lineage: "fresh", Generation: 1, Checkpoint: "file", Ranks: "1", Touched: true}
+	s.members[1].Report.Weights = s.job.Weights
+	s.expect("")
+	if s.job.Weights.Id != "old" {
+		t.Errorf("%s leads", s.job.Weights.Id)
+	}
+}
+
 func TestARequestCanBeCalledOffUntilTheSwitch(t *testing.T) {
 	s := running(t, 1)
 	s.job, _ = BeginSave(s.job, s.members, "save", "label", s.random)
