@@ -161,7 +161,10 @@ func (f *filling) copy(ctx context.Context, r *pb.Round, vote *pb.Vote) error {
 		return err
 	}
 	running, lenders := c.running(r, change.From, f.id)
-	checkpoint := carry.Checkpoint{Unusable: s.unusable, Preloaded: s.preloaded && s.unusable == nil}
+	if f.held != nil {
+		running.Dropped = f.held.memory.dropped
+	}
+	checkpoint := carry.Checkpoint{Unusable: s.unusable, Preloaded: s.preloaded && s.unusable == nil, Has: s.loader.Has}
 	checkpoint.Everywhere = !slices.ContainsFunc(c.present, func(other *pb.Agent) bool {
 		vote := other.Report.Member.GetVote()
 		return vote == nil || vote.Checkpoint == nil
@@ -174,6 +177,7 @@ func (f *filling) copy(ctx context.Context, r *pb.Round, vote *pb.Vote) error {
 		return err
 	}
 	f.wrote, f.diverges = true, routes.Diverges
+	s.memory.dropped = routes.Dropped
 	vote.Forfeited = mesh.FormatIDs(routes.Forfeited)
 	return f.followRoutes(ctx, r, routes, lenders)
 }

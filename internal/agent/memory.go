@@ -23,6 +23,8 @@ type memory struct {
 	incarnation int
 	// origin is the checkpoint that the weights started from, if this agent has seen it.
 	origin source.Identity
+	// dropped is as in [carry.Running].
+	dropped map[string]bool
 	// parked says that the regions are in spare memory, for want of room on the devices.
 	parked bool
 	ranks  source.Targets

@@ -224,14 +224,40 @@ func (p *puppet) awaitRefusal() string {
 	return ""
 }
 
-// The others have published theirs, so these files are the rest of the save.
-func TestASaveThatCannotTakeItsLabelKeepsItsFiles(t *testing.T) {
+func TestInterruptingASaveCallsItOff(t *testing.T) {
 	n := newNode(t, "host")
+	other := n.startSavers()
+	var out strings.Builder
+	save := n.command("save", "m", "x")
+	save.Stderr = &out
+	must(0, save.Start())
+	other.agree(round.Survey)
+	other.awaitVote(round.Copy)
+	must(0, save.Process.Signal(os.Interrupt))
+	if save.Wait() == nil || !strings.Contains(out.String(), "unless it has already taken effect") {
+		t.Errorf("it said %q", out.String())
+	}
+	n.eventually("told", func(s *pb.GetStatusResponse) bool {
+		return strings.Contains(s.Agents[0].Report.Detail, "the caller gave up")
+	})
+	if left := must(os.ReadDir(n.SaveDir)); len(left) > 0 {
+		t.Errorf("left: %v", left)
+	}
+}
+
+// startSavers starts the agent of rank 0, and returns a puppet that holds its replica.
+func (n *node) startSavers() *puppet {
 	n.pushSpec(`{mesh: dp=2, tensors: {a: "parameter int32[2,2]"}}`)
 	n.startWith(n.member(0))
 	report := n.eventually("loaded", func(s *pb.GetStatusResponse) bool { return s.Ready == 1 }).Agents[0].Report
 	held := &pb.Member{HeldVersion: 1, HeldCommit: report.Commit}
-	other := n.newPuppet(client.Report{Version: 1, Commit: report.Commit, State: "ready", Weights: report.Weights, Member: held})
+	return n.newPuppet(client.Report{Version: 1, Commit: report.Commit, State: "ready", Weights: report.Weights, Member: held})
+}
+
+// The others have published theirs, so these files are the rest of the save.
+func TestASaveThatCannotTakeItsLabelKeepsItsFiles(t *testing.T) {
+	n := newNode(t, "host")
+	other := n.startSavers()
 	failed := make(chan error)
 	go func() {
 		_, err := n.Client.Save(n.ctx, "m", "x")

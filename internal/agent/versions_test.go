@@ -437,3 +437,61 @@ func TestAgentsThatDifferInWhatTheyFollowDoNotDropEachOthersWrites(t *testing.T)
 		n.attachRank(rank, current).has("b", 5, 6)
 	}
 }
+
+func TestARollbackDoesNotLoadADroppedTrainedTensorAfresh(t *testing.T) {
+	const both, one = `a: "parameter int32[2,2]", b: "parameter int32[2,2]"`, `a: "parameter int32[2,2]"`
+	for _, written := range []string{"a", "b"} {
+		t.Run(written, func(t *testing.T) {
+			n := newNode(t, "host")
+			n.pushSpec(fmt.Sprintf(`{mesh: tp=2, tensors: {%s}}`, both))
+			n.start()
+			w := n.attach(current)
+			w.set(written, 9)
+			w.close()
+			for _, sharding := range []string{"[_, _]", "[tp, _]"} {
+				version := n.pushSpec(fmt.Sprintf(`{mesh: tp=2, tensors: {%s}, shard: {a: %s}}`, one, sharding))
+				n.attach(client.AttachOptions{Version: version}).close()
+			}
+			must(0, n.Client.Activate(n.ctx, "m", 1))
+			if written == "a" {
+				n.attach(client.AttachOptions{Version: 1}).has("b", 10, 11)
+				return
+			}
+			n.refused(`an earlier version dropped "b"`)
+
+			version := n.pushSpec(fmt.Sprintf(`{mesh: tp=2, tensors: {%s}, sources: {b: ignore}}`, both))
+			w = n.attach(client.AttachOptions{Version: version})
+			if !slices.Equal(w.Unfilled, []string{"b"}) {
+				t.Errorf("unfilled: %v", w.Unfilled)
+			}
+		})
+	}
+}
+
+// Agents start at different times, and the first one's worker need not wait for the rest.
+func TestALateAgentLeavesUnfilledWhatOnlyWorkersCanFill(t *testing.T) {
+	for name, weights := range map[string]bool{"no checkpoint": false, "a checkpoint without it": true} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, "host")
+			if !weights {
+				n.Weights = ""
+			}
+			n.pushSpec(`{mesh: dp=2, tensors: {head: "parameter int32[2]"}, sources: {head: ignore}}`)
+			n.startWith(n.member(0))
+			n.attachRank(0, current).set("head", 9)
+			stop := n.startWith(n.member(1))
+			n.ready()
+			w := n.attach(current)
+			if !slices.Equal(w.Unfilled, []string{"head"}) {
+				t.Errorf("unfilled: %v", w.Unfilled)
+			}
+
+			// A rank that had been filled is another matter.
+			w.set("head", 9)
+			w.close()
+			stop()
+			n.startWith(n.member(1))
+			n.refused("has no --peer-listen")
+		})
+	}
+}

@@ -133,7 +133,7 @@ func (c *Change) Doubtful() map[string]bool {
 		}
 	}
 	for _, t := range c.From.Tensors {
-		if c.restNeedsFilling() && !c.used[t.Name] {
+		if !c.used[t.Name] && (isTrained(t.Role) || c.restNeedsFilling()) {
 			doubtful[t.Name] = true
 		}
 	}

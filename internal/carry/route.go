@@ -22,6 +22,8 @@ type Checkpoint struct {
 	Everywhere bool
 	// Preloaded says that this agent's new memory has been loaded from it already.
 	Preloaded bool
+	// Has reports whether it fills a shard. It is called only if Unusable is nil.
+	Has func(source.Want) bool
 }
 
 // Routes says how an agent's new shards are filled. Each is in at most one of the
@@ -37,6 +39,8 @@ type Routes struct {
 	// Forfeited lists the ranks with no agent to which written elements should
 	// have gone. They must count as Lost from now on.
 	Forfeited []int
+	// Dropped is the new version's [Running.Dropped].
+	Dropped map[string]bool
 }
 
 // Route returns the routes for this agent's views of the new plan, or why it
@@ -53,6 +57,7 @@ func (c *Change) Route(views []*plan.RankView, running *Running, checkpoint Chec
 			return nil, err
 		}
 	}
+	r.routes.Dropped = r.dropped()
 	return r.routes, nil
 }
 
@@ -61,6 +66,19 @@ type router struct {
 	running    *Running
 	checkpoint Checkpoint
 	routes     *Routes
+}
+
+// dropped returns the trained tensors that this change or an earlier one has left behind.
+func (r *router) dropped() map[string]bool {
+	dropped := map[string]bool{}
+	maps.Copy(dropped, r.running.Dropped)
+	for _, t := range r.From.Tensors {
+		if isTrained(t.Role) && !r.used[t.Name] && r.running.written(t.Name) {
+			dropped[t.Name] = true
+		}
+	}
+	maps.DeleteFunc(dropped, func(name string, _ bool) bool { return r.To.Tensor(name) != nil })
+	return dropped
 }
 
 // checkDropped refuses to load a tensor afresh while what may be its trained self is dropped.
@@ -117,6 +135,9 @@ func (r *router) route(want source.Want) error {
 	lists := r.lists[want.Rank][name]
 	why, isRest := r.rest[name]
 	switch {
+	case isRest && r.running.Dropped[name] && r.checkpoint.Unusable == nil && r.checkpoint.Has(want):
+		return fmt.Errorf("an earlier version dropped %q, which workers may have written to, and the checkpoint has it only as it was before; "+
+			"reload, or ignore it under sources", name)
 	case isRest && why != nil && isTrained(want.Tensor.Role):
 		if r.checkpoint.Unusable != nil {
 			return fmt.Errorf("the running version cannot supply %w; nor can the checkpoint: %w", why, r.checkpoint.Unusable)
@@ -203,7 +224,12 @@ func (r *router) isFilled(c choice) bool {
 // mayGoWithout reports whether a shard can be handed over as unfilled. Each step
 // makes gradients anew, and an agent that joins cannot bring back a lost cache.
 func (r *router) mayGoWithout(want source.Want) bool {
-	return want.Tensor.Role == shard.Gradient || !r.Moves && !isTrained(want.Tensor.Role)
+	return want.Tensor.Role == shard.Gradient || !r.Moves && (!isTrained(want.Tensor.Role) || r.startsUnfilled(want))
+}
+
+// startsUnfilled reports whether a shard is of a rank that comes late, and would have been unfilled had it come first.
+func (r *router) startsUnfilled(want source.Want) bool {
+	return r.running.absent[want.Rank] == NeverHeld && r.checkpoint.Unusable == nil && !r.checkpoint.Has(want)
 }
 
 func (r *router) choose(want source.Want, list *plan.TensorTransfers, transfer *plan.Transfer) (choice, error) {

@@ -49,6 +49,10 @@ const (
 
 // Running is what is known of the running weights.
 type Running struct {
+	// Dropped has the parameters and optimiser state that workers had written to
+	// when an earlier version left them out, as far as the agent that asks has seen.
+	Dropped map[string]bool
+
 	index   *shard.Index
 	absent  map[int]Absence
 	holders map[int]*Holder

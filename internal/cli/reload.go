@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"fmt"
 	"io"
 
 	"github.com/spf13/cobra"
@@ -26,7 +27,7 @@ they attach again.`,
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
 		state, err := c.Reload(cmd.Context(), args[0])
 		if err != nil {
-			return err
+			return explainInterrupt(cmd, err)
 		}
 		return show(cmd, &distattrv1.ReloadResponse{Weights: state}, func(w io.Writer) {
 			printf(w, "%s now has %s", args[0], weightsText(state))
@@ -34,4 +35,12 @@ they attach again.`,
 	})
 	cmd.GroupID = groupDevice
 	return cmd
+}
+
+// explainInterrupt keeps an interrupted reload or save from reading as one that changed nothing.
+func explainInterrupt(cmd *cobra.Command, err error) error {
+	if cmd.Context().Err() == nil {
+		return err
+	}
+	return fmt.Errorf("interrupted; the %s is called off, unless it has already taken effect", cmd.Name())
 }

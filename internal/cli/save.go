@@ -26,7 +26,7 @@ and merge makes it a safetensors file.`,
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
 		state, err := c.Save(cmd.Context(), args[0], args[1])
 		if err != nil {
-			return err
+			return explainInterrupt(cmd, err)
 		}
 		return show(cmd, &distattrv1.SaveResponse{Weights: state}, func(w io.Writer) {
 			printf(w, "Saved weights %s of %s as %s", state.Id, args[0], args[1])
