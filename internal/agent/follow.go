@@ -191,8 +191,10 @@ func (a *agent) stage(ctx context.Context, now situation) error {
 
 // prepare sets next, and checks all that can be checked before any memory is touched.
 func (a *agent) prepare(ctx context.Context, now situation) error {
-	if a.failure.commit == "" {
+	if a.status.commit != now.wanted.ID {
 		a.notice = ""
+	}
+	if a.failure.commit == "" {
 		a.announce(now.wanted, stateLoading, "")
 	}
 	v, err := a.download(ctx, now.wanted)

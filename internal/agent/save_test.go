@@ -211,6 +211,20 @@ func TestReloadWhereBothDoNotFit(t *testing.T) {
 	})
 }
 
+// A reload takes the memory of the waiting version, which is then staged again.
+func TestAFailedReloadIsToldOfWhileAVersionWaits(t *testing.T) {
+	n := newNode(t, "host")
+	n.push("[tp, _]", 8)
+	n.start()
+	n.attach(current)
+	n.push("[_, tp]", 8)
+	n.ready()
+	must(0, os.Remove(n.Weights))
+	_, err := n.Client.Reload(n.ctx, "m")
+	n.fails(err, "no such file")
+	n.tells("the last reload failed")
+}
+
 func TestACheckpointThatChangesDuringAReload(t *testing.T) {
 	for name, change := range map[string]func(n *node){
 		"in place": func(n *node) {
