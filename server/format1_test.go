@@ -47,6 +47,11 @@ func answers(t *testing.T, c *client.Client) map[string]proto.Message {
 		all[h.Name+" head"], all[h.Name+" history"] = h, history
 		for _, v := range history.Versions {
 			key := fmt.Sprint(h.Name, " ", v.Version)
+			// The first release stored each version's commit, but did not give it in its answers.
+			if v.Commit == "" {
+				t.Errorf("%s has no commit", key)
+			}
+			v.Commit = ""
 			all[key+" program"] = must(api.GetProgram(ctx, &pb.GetProgramRequest{Name: h.Name, Version: v.Version}))
 			all[key+" submitted"] = must(api.GetProgram(ctx, &pb.GetProgramRequest{Name: h.Name, Version: v.Version, Submitted: true}))
 			all[key+" plan"] = must(api.GetPlan(ctx, &pb.GetPlanRequest{Name: h.Name, Version: v.Version, Tensors: true, Collectives: true}))
