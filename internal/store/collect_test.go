@@ -137,6 +137,9 @@ func fill(t *testing.T, s *Store) (last int64) {
 		out, err := s.Commit(t.Context(), Write{Name: "m"}, content(noise(byte(i), 512<<10)))
 		if errors.Is(err, ErrFull) {
 			wantErr(t, err, ErrFull, "distattrd prune")
+			if i == 0 {
+				t.Fatal("the store was full from the start")
+			}
 			if h := must(s.Head(t.Context(), "m")); h.Latest != last {
 				t.Fatalf("version %d was stored but reported as refused", h.Latest)
 			}

@@ -161,16 +161,20 @@ func (e *Embedded) Reclaim(ctx context.Context) error {
 		return err
 	}
 	db := e.etcd.Server.Backend()
-	alarmed := len(alarms.Alarms) > 0
+	alarmed, compacted := len(alarms.Alarms) > 0, false
 	if alarmed || db.Size() > e.quota/10*8 {
 		_, err := e.Client.Compact(ctx, e.etcd.Server.KV().Rev(), clientv3.WithCompactPhysical())
 		if err != nil && !errors.Is(err, rpctypes.ErrCompacted) {
 			return err
 		}
+		compacted = err == nil
 		// Freed pages count as free only after a later commit.
 		db.ForceCommit()
 	}
-	if holes := db.Size() - db.SizeInUse(); holes > max(db.Size()/2, 64<<20) || alarmed && holes > db.Size()/100 {
+	holes := db.Size() - db.SizeInUse()
+	// Pages that an open read can still see do not count as holes, so a full database does not go by those alone.
+	mayRecover := alarmed && (compacted || holes > db.Size()/100)
+	if mayRecover || holes > max(db.Size()/2, 64<<20) {
 		// The in-process client panics in its Defragment.
 		if err := e.etcd.Server.Defragment(); err != nil {
 			return err
