@@ -495,3 +495,32 @@ func TestALateAgentLeavesUnfilledWhatOnlyWorkersCanFill(t *testing.T) {
 		})
 	}
 }
+
+// Workers fill a rotary table when they attach, and that must not keep a job that only serves from growing.
+func TestAJobGrowsWithoutPeersThoughWorkersHaveFilledABuffer(t *testing.T) {
+	for sharding, grows := range map[string]bool{"[_]": true, "[tp]": false} {
+		t.Run(sharding, func(t *testing.T) {
+			n := newNode(t, "host")
+			const spec = `{mesh: tp=%d, shard: {a: [tp, _], table: %s}, tensors: {a: "parameter int32[2,2]", table: "buffer int32[2]"}}`
+			n.pushSpec(fmt.Sprintf(spec, 1, "[_]"))
+			n.startWith(n.member(0))
+			w := n.attachRank(0, current)
+			w.set("table", 5, 6)
+			w.close()
+			n.pushSpec(fmt.Sprintf(spec, 2, sharding))
+			n.startWith(n.member(1))
+			if !grows {
+				n.eventually("refused", func(s *pb.GetStatusResponse) bool {
+					return strings.Contains(failure(s), `rank 1 needs some of tensor "table"`)
+				})
+				return
+			}
+			n.attachRank(0, client.AttachOptions{Version: 2}).has("table", 5, 6)
+			w = n.attachRank(1, client.AttachOptions{Version: 2})
+			w.has("a", 2, 3)
+			if !slices.Equal(w.Unfilled, []string{"table"}) {
+				t.Errorf("unfilled: %v", w.Unfilled)
+			}
+		})
+	}
+}

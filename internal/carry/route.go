@@ -221,15 +221,42 @@ func (r *router) isFilled(c choice) bool {
 	return c.holder == nil || r.running.Filled(c.box.List.Source, c.box.Rank)
 }
 
-// mayGoWithout reports whether a shard can be handed over as unfilled. Each step
-// makes gradients anew, and an agent that joins cannot bring back a lost cache.
+// mayGoWithout reports whether a shard that cannot be read can be handed over as unfilled.
 func (r *router) mayGoWithout(want source.Want) bool {
-	return want.Tensor.Role == shard.Gradient || !r.Moves && (!isTrained(want.Tensor.Role) || r.startsUnfilled(want))
+	switch {
+	case want.Tensor.Role == shard.Gradient:
+		// Each step makes it anew.
+		return true
+	case r.Moves:
+		return !isTrained(want.Tensor.Role) && r.onlyWorkersFill(want) && r.isExtraReplica(want)
+	case isTrained(want.Tensor.Role):
+		// A rank that comes late gets what it would have got had it come first.
+		return r.running.absent[want.Rank] == NeverHeld && r.onlyWorkersFill(want)
+	}
+	// An agent that joins cannot bring back a lost cache.
+	return true
 }
 
-// startsUnfilled reports whether a shard is of a rank that comes late, and would have been unfilled had it come first.
-func (r *router) startsUnfilled(want source.Want) bool {
-	return r.running.absent[want.Rank] == NeverHeld && r.checkpoint.Unusable == nil && !r.checkpoint.Has(want)
+func (r *router) onlyWorkersFill(want source.Want) bool {
+	return r.checkpoint.Unusable == nil && !r.checkpoint.Has(want)
+}
+
+// isExtraReplica reports whether a shard is one more copy of a whole tensor
+// that all who have it now will keep, so that no write is lost without it.
+func (r *router) isExtraReplica(want source.Want) bool {
+	name := want.Tensor.Name
+	if !everyList(r.lists[want.Rank][name], func(from string) bool { return from == name }) {
+		return false
+	}
+	// The boxes were made from both layouts, so both exist.
+	before, _ := r.From.Replicas(name)
+	after, _ := r.To.Replicas(name)
+	for rank, replicas := range before {
+		if rank == want.Rank || len(replicas) < len(before) || len(after[rank]) < len(after) {
+			return false
+		}
+	}
+	return true
 }
 
 func (r *router) choose(want source.Want, list *plan.TensorTransfers, transfer *plan.Transfer) (choice, error) {
