@@ -48,6 +48,11 @@ func (n *node) status() *pb.GetStatusResponse {
 	return must(n.Client.Service().GetStatus(n.ctx, &pb.GetStatusRequest{Name: "m"}))
 }
 
+// job returns the job's record, and the agents with their votes.
+func (n *node) job() *pb.WaitJobResponse {
+	return must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+}
+
 // eventually polls the status until done accepts it.
 func (n *node) eventually(what string, done func(*pb.GetStatusResponse) bool) *pb.GetStatusResponse {
 	n.Helper()
@@ -99,6 +104,5 @@ func (n *node) offersNothing(rank int, opts client.AttachOptions) {
 
 // anyAttached reports whether some agent has told the server of a worker.
 func (n *node) anyAttached() bool {
-	res := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
-	return slices.ContainsFunc(res.Agents, func(a *pb.Agent) bool { return a.Report.GetMember().GetAttached() })
+	return slices.ContainsFunc(n.job().Agents, func(a *pb.Agent) bool { return a.Report.GetMember().GetAttached() })
 }

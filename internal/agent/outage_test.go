@@ -29,10 +29,18 @@ func (n *node) newPuppet(report client.Report) *puppet {
 	return p
 }
 
+// startBesidePuppet starts the agent of rank 0 with a worker, and a puppet that has yet to load rank 1.
+func (n *node) startBesidePuppet(c agent.Config) (*worker, *puppet) {
+	n.push("[tp, _]", 8)
+	n.startWith(c)
+	w := n.attachRank(0, current)
+	return w, n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+}
+
 // awaitVote returns once the agent of rank 0 has finished a phase.
 func (p *puppet) awaitVote(phase string) *pb.Vote {
 	for ; ; time.Sleep(time.Millisecond) {
-		res := must(p.n.Client.WeightsService().WaitJob(p.n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+		res := p.n.job()
 		vote := res.Agents[0].Report.GetMember().GetVote()
 		if vote.GetPhase() == phase && vote.Round == res.Job.Round.GetId() {
 			return vote
@@ -52,10 +60,7 @@ func (p *puppet) agree(phases ...string) {
 func TestAnAgentThatMissesTheEndOfAReloadOffersNothing(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, "host")
-	n.push("[tp, _]", 8)
-	n.startWith(n.member(0))
-	w := n.attachRank(0, current)
-	other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+	w, other := n.startBesidePuppet(n.member(0))
 	n.save(100)
 	go func() { _, _ = n.Client.Reload(n.ctx, "m") }() // The outage fails it.
 	other.agree(round.Survey)
@@ -73,10 +78,7 @@ func TestAnAgentThatMissesTheEndOfAReloadOffersNothing(t *testing.T) {
 func TestAnAgentThatMissesTheEndOfACopyHoldsItsWorkers(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, "host")
-	n.push("[tp, _]", 8)
-	n.startWith(n.member(0))
-	w := n.attachRank(0, current)
-	other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+	w, other := n.startBesidePuppet(n.member(0))
 	n.push("[_, tp]", 8)
 	other.report.Version = 2
 	other.report.Commit = must(n.Client.History(n.ctx, "m"))[0].ID
@@ -107,7 +109,7 @@ func TestAnAgentThatStopsAfterWritingASaveLeavesItsFiles(t *testing.T) {
 	held := &pb.Member{HeldVersion: 1, HeldCommit: w.Commit}
 	other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "ready", Weights: w.Weights, Member: held})
 	n.eventually("detached", func(*pb.GetStatusResponse) bool {
-		res := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+		res := n.job()
 		return res.Agents[0].Report.Weights.GetTouched() && !res.Agents[0].Report.Member.Attached
 	})
 	ctx, giveUp := context.WithCancel(n.ctx)
@@ -175,12 +177,9 @@ func TestASnapshotThatBringsBackARound(t *testing.T) {
 		t.Run(phase, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, "host")
-			n.push("[tp, _]", 8)
 			c := n.member(0)
 			c.TTL = 20 * time.Second
-			n.startWith(c)
-			w := n.attachRank(0, current)
-			other := n.newPuppet(client.Report{Version: 1, Commit: w.Commit, State: "loading", Member: &pb.Member{}})
+			_, other := n.startBesidePuppet(c)
 			reloaded := make(chan error)
 			go func() {
 				_, err := n.Client.Reload(n.ctx, "m")
@@ -212,7 +211,7 @@ func TestASnapshotThatBringsBackARound(t *testing.T) {
 // awaitRefusal returns why the agent of rank 0 cannot go on with the latest round.
 func (p *puppet) awaitRefusal() string {
 	for deadline := time.Now().Add(15 * time.Second); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-		res := must(p.n.Client.WeightsService().WaitJob(p.n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true}))
+		res := p.n.job()
 		problem := res.Agents[0].Report.GetMember().GetVote().GetProblem()
 		if res.Job.Round == nil {
 			problem = res.Job.Outcomes[len(res.Job.Outcomes)-1].Problem

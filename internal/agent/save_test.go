@@ -262,7 +262,7 @@ func TestACheckpointThatChangesDuringAReload(t *testing.T) {
 
 func reloadVote(n *node) *pb.Vote {
 	for {
-		for _, a := range must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents {
+		for _, a := range n.job().Agents {
 			if vote := a.Report.GetMember().GetVote(); strings.HasPrefix(vote.GetRound(), "reload") {
 				return vote
 			}

@@ -196,7 +196,7 @@ func TestWorkersThatTheServerHasNotHeardOfAreNotCopiedAtDifferentSteps(t *testin
 	}
 	// Only a change or a heartbeat makes the agent report again.
 	time.Sleep(500 * time.Millisecond)
-	late := must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents[0]
+	late := n.job().Agents[0]
 	late.Report.Member.Attached = false
 	must(n.Client.Service().Report(n.ctx, &pb.ReportRequest{Name: "m", Agent: late.Id, Report: late.Report}))
 	_, err := n.Client.Save(n.ctx, "m", "x")

@@ -132,8 +132,9 @@ func (c *Change) Doubtful() map[string]bool {
 			doubtful[list.Source] = true
 		}
 	}
+	loadsAfresh := c.restNeedsFilling()
 	for _, t := range c.From.Tensors {
-		if !c.used[t.Name] && (isTrained(t.Role) || c.restNeedsFilling()) {
+		if !c.used[t.Name] && (isTrained(t.Role) || loadsAfresh) {
 			doubtful[t.Name] = true
 		}
 	}

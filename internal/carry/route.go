@@ -68,12 +68,15 @@ type router struct {
 	routes     *Routes
 }
 
+// dropsWrites reports whether the new version leaves out a running tensor that workers may have written to.
+func (r *router) dropsWrites(tensor string) bool { return !r.used[tensor] && r.running.written(tensor) }
+
 // dropped returns the trained tensors that this change or an earlier one has left behind.
 func (r *router) dropped() map[string]bool {
 	dropped := map[string]bool{}
 	maps.Copy(dropped, r.running.Dropped)
 	for _, t := range r.From.Tensors {
-		if isTrained(t.Role) && !r.used[t.Name] && r.running.written(t.Name) {
+		if isTrained(t.Role) && r.dropsWrites(t.Name) {
 			dropped[t.Name] = true
 		}
 	}
@@ -85,7 +88,7 @@ func (r *router) dropped() map[string]bool {
 func (r *router) checkDropped() error {
 	dropped := ""
 	for _, t := range r.From.Tensors {
-		if t.Role == string(program.Parameter) && !r.used[t.Name] && r.running.written(t.Name) {
+		if t.Role == string(program.Parameter) && r.dropsWrites(t.Name) {
 			dropped = t.Name
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -37,8 +36,7 @@ func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) boo
 			return nil, err
 		}
 		var writers, missing []int
-		for _, rank := range slices.Sorted(maps.Keys(replicas)) {
-			group := replicas[rank]
+		for rank, group := range replicas {
 			if group[0] != rank {
 				continue
 			}
