@@ -1,0 +1,77 @@
+package server
+
+import (
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/grpcreflect/v2"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
+)
+
+// A policy is what a method needs of its caller and of the server.
+type policy struct {
+	role Role
+	// plans says that it counts against MaxPlanning, and large that one request
+	// can carry a whole program.
+	plans, large bool
+}
+
+// A method that is missing here cannot be called.
+var policies = map[string]policy{
+	rpc.ProgramServicePutProgramProcedure:    {role: Write, plans: true, large: true},
+	rpc.ProgramServiceUploadProgramProcedure: {role: Write, plans: true, large: true},
+	rpc.ProgramServiceUpdateAttrsProcedure:   {role: Write, plans: true},
+	rpc.ProgramServiceActivateProcedure:      {role: Write},
+	rpc.ProgramServiceDeleteProgramProcedure: {role: Write},
+	rpc.ProgramServicePruneProcedure:         {role: Write},
+	rpc.ProgramServiceRepairProcedure:        {role: Write},
+	rpc.ProgramServiceRestoreProcedure:       {role: Write},
+
+	rpc.WeightsServiceReloadProcedure: {role: Write},
+	rpc.WeightsServiceSaveProcedure:   {role: Write},
+
+	rpc.WeightsServiceWaitJobProcedure:      {role: Agent},
+	rpc.ProgramServiceClaimRanksProcedure:   {role: Agent},
+	rpc.ProgramServiceReportProcedure:       {role: Agent},
+	rpc.ProgramServiceReleaseRanksProcedure: {role: Agent},
+
+	rpc.ProgramServiceGetHeadProcedure:         {role: Read},
+	rpc.ProgramServiceListProgramsProcedure:    {role: Read},
+	rpc.ProgramServiceListVersionsProcedure:    {role: Read},
+	rpc.ProgramServiceGetPlanProcedure:         {role: Read},
+	rpc.ProgramServiceGetProgramProcedure:      {role: Read, plans: true},
+	rpc.ProgramServiceDownloadProgramProcedure: {role: Read, plans: true},
+	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read},
+	rpc.ProgramServiceGetAttrsProcedure:        {role: Read},
+	rpc.ProgramServiceGetRankProcedure:         {role: Read},
+	rpc.ProgramServiceExplainProcedure:         {role: Read},
+	rpc.ProgramServiceGetTransfersProcedure:    {role: Read},
+	rpc.ProgramServiceDiffProcedure:            {role: Read, plans: true},
+	rpc.ProgramServiceEvaluateProcedure:        {role: Read, plans: true, large: true},
+	rpc.ProgramServicePlanReshardProcedure:     {role: Read},
+	rpc.ProgramServiceConvertPaddleProcedure:   {role: Read},
+	rpc.ProgramServiceWatchProcedure:           {role: Read},
+	rpc.ProgramServiceWaitVersionProcedure:     {role: Read},
+	rpc.ProgramServiceGetStatusProcedure:       {role: Read},
+	rpc.ProgramServiceBackupProcedure:          {role: Read},
+
+	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read},
+	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read},
+	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone},
+}
+
+func (s *service) methods() *connect.Server {
+	methods := connect.NewServer(s.intercept)
+	rpc.RegisterProgramServiceHandler(methods, s)
+	rpc.RegisterWeightsServiceHandler(methods, s)
+	methods.Register(connect.Method{
+		Spec: connect.Spec{
+			Procedure:  grpc_health_v1.Health_Check_FullMethodName,
+			StreamType: connect.StreamTypeUnary,
+			Schema:     grpc_health_v1.File_grpc_health_v1_health_proto.Services().Get(0).Methods().ByName("Check"),
+		},
+		Handler: s.checkHealth,
+	})
+	grpcreflect.Register(methods)
+	return methods
+}
