@@ -87,13 +87,14 @@ func (d Dim) check(m mesh.Mesh, n int64, where string, earlier []use) ([]use, er
 	}
 	var all []use
 	var total int64
+	used := slices.Clone(earlier)
 	for _, seg := range d.segments(n) {
 		if len(d.Segments) > 0 && (seg.Size < 0 || seg.Size > MaxElements-total) {
 			return nil, fmt.Errorf("a segment of size %d is negative or overflows", seg.Size)
 		}
 		total += seg.Size
 		// Segments may share axes with each other, but with nothing else.
-		used := slices.Clone(earlier)
+		used = used[:len(earlier)]
 		for _, c := range seg.Cuts {
 			if len(c.Axes) == 0 || len(c.Axes) > maxCuts || len(seg.Cuts) > maxCuts {
 				return nil, fmt.Errorf("a dim takes up to %d cuts, each by 1 to %d axes", maxCuts, maxCuts)
@@ -204,7 +205,7 @@ func (seg Segment) checkSizes(m mesh.Mesh) error {
 				return fmt.Errorf("the sizes of %s add up to %d, but it cuts %d elements in %d block(s)", c.text(m), total, n, c.blocks())
 			}
 		}
-		lengths = c.lengthsAfter(lengths, c.ways(m))
+		lengths = c.lengthsAfter(nil, lengths, c.ways(m))
 	}
 	return nil
 }

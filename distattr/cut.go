@@ -3,6 +3,7 @@ package distattr
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/mesh"
 )
 
@@ -49,10 +50,11 @@ func (c Cut) length(n, i, k int64) int64 {
 }
 
 // lengthsAfter returns the distinct lengths that c leaves of the given ones, ascending.
-func (c Cut) lengthsAfter(lengths []int64, k int64) []int64 {
+func (c Cut) lengthsAfter(work *budget.Meter, lengths []int64, k int64) []int64 {
 	var out []int64
 	for _, n := range lengths {
 		if len(c.Sizes) > 0 {
+			work.Spend(budget.Shardings, 100*len(c.Sizes))
 			for i := range k {
 				out = append(out, c.length(n, i, k))
 			}
@@ -61,6 +63,7 @@ func (c Cut) lengthsAfter(lengths []int64, k int64) []int64 {
 		// Lengths never grow with i, so bisection finds each change.
 		var visit func(lo, hi int64)
 		visit = func(lo, hi int64) {
+			work.Spend(budget.Shardings, 200)
 			a, b := c.length(n, lo, k), c.length(n, hi, k)
 			out = append(out, a, b)
 			if a != b && hi-lo > 1 {
@@ -94,8 +97,12 @@ func (c Cut) apply(held []Range, i, k int64) []Range {
 	var next int     // the first range of held that is not used up
 	var before int64 // the elements ahead of it
 	block := ceilDiv(n, c.blocks())
+	var want Range
 	for base := int64(0); base < n; base += block {
-		want := c.piece(min(block, n-base), i, k)
+		// Only the last block can be shorter than the first.
+		if base == 0 || n-base < block {
+			want = c.piece(min(block, n-base), i, k)
+		}
 		for at, stop := base+want.Start, base+want.Stop; at < stop; {
 			r := held[next]
 			if at >= before+r.Len() {
@@ -140,6 +147,20 @@ func (d Dim) ranges(m mesh.Mesh, n int64, coords []int) []Range {
 	return out
 }
 
+// steps returns about what it costs to find one process's length of d, and its ranges.
+func (d Dim) steps(n int64) (length, ranges int) {
+	for _, seg := range d.segments(n) {
+		length += 30
+		blocks := 1
+		for _, c := range seg.Cuts {
+			length += 40 + 20*len(c.Axes)
+			blocks += int(min(c.blocks(), seg.Size, MaxRanges))
+			ranges += 100 + 50*blocks + len(c.Sizes)
+		}
+	}
+	return length, length + ranges
+}
+
 func (d Dim) length(m mesh.Mesh, n int64, coords []int) int64 {
 	var total int64
 	for _, seg := range d.segments(n) {
@@ -154,12 +175,12 @@ func (d Dim) length(m mesh.Mesh, n int64, coords []int) int64 {
 }
 
 // bounds returns the least and the most that any process holds of d.
-func (d Dim) bounds(m mesh.Mesh, n int64) (least, most int64) {
+func (d Dim) bounds(work *budget.Meter, m mesh.Mesh, n int64) (least, most int64) {
 	uneven := 0
 	for _, seg := range d.segments(n) {
 		lengths := []int64{seg.Size}
 		for _, c := range seg.Cuts {
-			lengths = c.lengthsAfter(lengths, c.ways(m))
+			lengths = c.lengthsAfter(work, lengths, c.ways(m))
 		}
 		least, most = least+lengths[0], most+lengths[len(lengths)-1]
 		uneven += min(len(lengths)-1, 1)
@@ -169,7 +190,9 @@ func (d Dim) bounds(m mesh.Mesh, n int64) (least, most int64) {
 	}
 	// Segments share axes, so their extremes need not meet on one process.
 	least, most = n, 0
+	steps, _ := d.steps(n)
 	for coords := range eachCoord(m, d.Parts()) {
+		work.Spend(budget.Ranks, steps)
 		length := d.length(m, n, coords)
 		least, most = min(least, length), max(most, length)
 	}

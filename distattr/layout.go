@@ -1,9 +1,11 @@
 package distattr
 
 import (
+	"context"
 	"errors"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/mesh"
 )
 
@@ -86,11 +88,21 @@ func (l *Layout) Shard(rank int) (Shard, bool) {
 
 // Shards returns every process's shard, in mesh order. Processes that hold the
 // same ranges of a dim may share the slice, so it must not be changed.
-func (l *Layout) Shards() []Shard {
+func (l *Layout) Shards() []Shard { return l.shards(nil) }
+
+// ShardsContext is Shards, but gives up when ctx ends.
+func (l *Layout) ShardsContext(ctx context.Context) (shards []Shard, err error) {
+	err = budget.Run(ctx, func(work *budget.Meter) { shards = l.shards(work) })
+	return shards, err
+}
+
+func (l *Layout) shards(work *budget.Meter) []Shard {
 	m, rank := l.mesh, len(l.shape)
+	work.Hold(budget.Ranks, m.Size()*(32+24*rank))
 	shards := make([]Shard, m.Size())
 	dims := make([][]Range, len(shards)*rank)
 	for i := range shards {
+		work.Spend(budget.Ranks, 10*m.NumAxes())
 		shards[i] = Shard{m.ID(i), dims[i*rank : (i+1)*rank : (i+1)*rank]}
 	}
 	coords := make([]int, m.NumAxes())
@@ -99,10 +111,14 @@ func (l *Layout) Shards() []Shard {
 		for _, p := range d.Parts() {
 			used[p.Axis] = true
 		}
+		_, steps := d.steps(l.shape[i])
+		bytes := 32 * int(d.rangeBound(l.shape[i]))
 		// fill covers the n processes from first, which share their coordinates before axis a.
 		var fill func(a, first, n int)
 		fill = func(a, first, n int) {
 			if a == len(coords) {
+				work.Spend(budget.Ranks, steps)
+				work.Hold(budget.Ranks, bytes)
 				dims[first*rank+i] = d.ranges(m, l.shape[i], coords)
 				return
 			}
@@ -135,10 +151,19 @@ func (l *Layout) LocalShape(rank int) ([]int64, bool) {
 }
 
 // Bounds returns, for each dim, the least and the most that any process holds.
-func (l *Layout) Bounds() (least, most []int64) {
+func (l *Layout) Bounds() (least, most []int64) { return l.bounds(nil) }
+
+// BoundsContext is Bounds, but gives up when ctx ends. A dim with several
+// unevenly cut segments takes a pass over the mesh.
+func (l *Layout) BoundsContext(ctx context.Context) (least, most []int64, err error) {
+	err = budget.Run(ctx, func(work *budget.Meter) { least, most = l.bounds(work) })
+	return least, most, err
+}
+
+func (l *Layout) bounds(work *budget.Meter) (least, most []int64) {
 	least, most = make([]int64, len(l.shape)), make([]int64, len(l.shape))
 	for i, d := range l.sharding.Dims {
-		least[i], most[i] = d.bounds(l.mesh, l.shape[i])
+		least[i], most[i] = d.bounds(work, l.mesh, l.shape[i])
 	}
 	return least, most
 }
@@ -155,7 +180,16 @@ func (l *Layout) RangeBound() int64 {
 
 // Equal reports whether two layouts on equal meshes put the same elements and
 // the same unfinished reductions in the same places, however they are written.
-func (l *Layout) Equal(other *Layout) bool {
+func (l *Layout) Equal(other *Layout) bool { return l.equal(nil, other) }
+
+// EqualContext is Equal, but gives up when ctx ends. A dim that is written in
+// two ways takes a pass over the mesh.
+func (l *Layout) EqualContext(ctx context.Context, other *Layout) (equal bool, err error) {
+	err = budget.Run(ctx, func(work *budget.Meter) { equal = l.equal(work, other) })
+	return equal, err
+}
+
+func (l *Layout) equal(work *budget.Meter, other *Layout) bool {
 	if l == nil || other == nil {
 		return l == other
 	}
@@ -168,7 +202,11 @@ func (l *Layout) Equal(other *Layout) bool {
 		if a.equal(b) {
 			continue
 		}
+		_, stepsA := a.steps(l.shape[i])
+		_, stepsB := b.steps(l.shape[i])
+		work.Need(budget.Shardings, 48*int(a.rangeBound(l.shape[i])+b.rangeBound(l.shape[i])))
 		for coords := range eachCoord(l.mesh, append(a.Parts(), b.Parts()...)) {
+			work.Spend(budget.Ranks, stepsA+stepsB)
 			if !slices.Equal(a.ranges(l.mesh, l.shape[i], coords), b.ranges(l.mesh, l.shape[i], coords)) {
 				return false
 			}

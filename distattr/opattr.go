@@ -185,8 +185,9 @@ func rename(entries []Entry, from, to string) []Entry {
 // unknown. Entries may be missing, and what the op computes is not looked at.
 func (a *OpAttr) Verify(inputs, outputs []string, shape func(name string) ([]int64, bool)) error {
 	verify := func(side string, entries []Entry, operands []string) error {
+		sorted := slices.Sorted(slices.Values(operands))
 		for _, e := range entries {
-			if e.Name == "" || !slices.Contains(operands, e.Name) {
+			if _, found := slices.BinarySearch(sorted, e.Name); e.Name == "" || !found {
 				return fmt.Errorf("it has an entry for %q, which is not among the op's %ss %q", e.Name, side, operands)
 			}
 			if e.Operand != AnyOperand && (e.Operand < 0 || e.Operand >= len(operands) || operands[e.Operand] != e.Name) {

@@ -34,7 +34,7 @@ func (s *scanner) xla() Sharding {
 
 func (s *scanner) xlaTiles(out *Sharding) {
 	grid := s.xlaGrid()
-	positions := s.xlaPositions()
+	tileParts := s.xlaDevices()
 	var last []string
 	if s.acceptWord("last_tile_dim_replicate") {
 		last = []string{"replicated"}
@@ -45,14 +45,14 @@ func (s *scanner) xlaTiles(out *Sharding) {
 	if len(grid) != s.rank+len(last) {
 		s.fail("it tiles %d dims, but the tensor has %d", len(grid)-len(last), s.rank)
 	}
-	stride := len(positions)
+	stride := s.mesh.Size()
 	for g := 0; g < len(grid) && s.err == nil; g++ {
 		stride /= grid[g]
 		switch {
 		case g < s.rank:
-			out.Dims[g] = flatDim(s.xlaParts(positions, stride, grid[g]))
+			out.Dims[g] = flatDim(tileParts(stride, grid[g]))
 		case last[g-s.rank] == "unreduced":
-			for _, p := range s.xlaParts(positions, stride, grid[g]) {
+			for _, p := range tileParts(stride, grid[g]) {
 				out.Partial = append(out.Partial, Partial{Part: p})
 			}
 		case last[g-s.rank] != "replicated":
@@ -76,17 +76,29 @@ func (s *scanner) xlaGrid() []int {
 	return grid
 }
 
-func (s *scanner) xlaPositions() []int {
-	var positions []int
-	if !s.accept("<=") {
-		for more := true; more; more = s.accept(",") {
-			positions = append(positions, int(s.number("a device", 0)))
-		}
-		if !isPermutation(positions, s.mesh.Size()) {
-			s.fail("it must list each of the devices 0..%d once", s.mesh.Size()-1)
-		}
-		return positions
+// xlaDevices reads the order of the devices. The function that it returns gives
+// the parts that spell a dim of the tile grid, from that dim's stride and size.
+func (s *scanner) xlaDevices() func(stride, size int) []Part {
+	if s.accept("<=") {
+		digits := s.xlaIota()
+		return func(stride, size int) []Part { return s.iotaParts(digits, stride, size) }
 	}
+	var positions []int
+	for more := true; more; more = s.accept(",") {
+		positions = append(positions, int(s.number("a device", 0)))
+	}
+	if !isPermutation(positions, s.mesh.Size()) {
+		s.fail("it must list each of the devices 0..%d once", s.mesh.Size()-1)
+	}
+	return func(stride, size int) []Part { return s.xlaParts(positions, stride, size) }
+}
+
+// An iotaDigit says that size places in a row of the order are step apart in the mesh.
+type iotaDigit struct{ size, step int }
+
+// xlaIota reads an order such as [2,4]T(1,0) as digits, major first, without
+// listing its devices. Digits that continue each other are joined.
+func (s *scanner) xlaIota() (digits []iotaDigit) {
 	shape := s.xlaGrid()
 	var order []int
 	if s.accept("T(") {
@@ -102,21 +114,57 @@ func (s *scanner) xlaPositions() []int {
 	if s.err != nil {
 		return nil
 	}
-	positions = []int{0}
 	for _, d := range order {
-		stride := 1
+		next := iotaDigit{size: shape[d], step: 1}
 		for _, n := range shape[d+1:] {
-			stride *= n
+			next.step *= n
 		}
-		next := make([]int, 0, len(positions)*shape[d])
-		for _, p := range positions {
-			for i := range shape[d] {
-				next = append(next, p+i*stride)
+		last := len(digits) - 1
+		if last >= 0 && digits[last].step == next.step*next.size {
+			digits[last] = iotaDigit{digits[last].size * next.size, next.step}
+		} else if next.size > 1 {
+			digits = append(digits, next)
+		}
+	}
+	return digits
+}
+
+// iotaParts is xlaParts for an order that is given as digits.
+func (s *scanner) iotaParts(digits []iotaDigit, stride, size int) (parts []Part) {
+	below := s.mesh.Size()
+	for _, d := range digits {
+		below /= d.size
+		low, high := s.sharedStrides(below, d.size, stride, size)
+		// The same stretch of the digit, among the mesh's positions.
+		step, count := d.step*low/below, high/low
+		inner := s.mesh.Size()
+		for a, axis := range s.mesh.Axes() {
+			inner /= axis.Size
+			if from, to := s.sharedStrides(inner, axis.Size, step, count); from < to {
+				parts = append(parts, s.part(a, inner*axis.Size/to, to/from))
 			}
 		}
-		positions = next
 	}
-	return positions
+	return parts
+}
+
+// sharedStrides returns the strides [low, high) that two digits of one number
+// have in common, or 1 and 1. It fails if the edge of one cuts the other unevenly.
+func (s *scanner) sharedStrides(strideA, sizeA, strideB, sizeB int) (low, high int) {
+	topA, topB := strideA*sizeA, strideB*sizeB
+	low, high = max(strideA, strideB), min(topA, topB)
+	if low >= high {
+		return 1, 1
+	}
+	if low%strideA != 0 || low%strideB != 0 || high%low != 0 || topA%high != 0 || topB%high != 0 {
+		s.failOrder()
+		return 1, 1
+	}
+	return low, high
+}
+
+func (s *scanner) failOrder() {
+	s.fail("its order of devices does not follow the axes of mesh %s; list the mesh's process ids in that order instead", s.mesh.AxesText())
 }
 
 func isPermutation(list []int, n int) bool {
@@ -131,6 +179,9 @@ func isPermutation(list []int, n int) bool {
 // xlaParts finds the axis parts whose coordinates spell the index along one
 // dim of the tile grid, then checks them against every device.
 func (s *scanner) xlaParts(positions []int, stride, size int) []Part {
+	if size == 1 {
+		return nil
+	}
 	var cut Cut
 	for done := 1; done < size; {
 		p, ok := s.xlaPart(func(i int) int { return positions[i*done*stride] - positions[0] }, size/done)
@@ -143,7 +194,7 @@ func (s *scanner) xlaParts(positions []int, stride, size int) []Part {
 	for i, position := range positions {
 		coords, _ := s.mesh.Coords(s.mesh.ID(position))
 		if index, _ := cut.index(s.mesh, coords); int(index) != i/stride%size {
-			s.fail("its order of devices does not follow the axes of mesh %s; list the mesh's process ids in that order instead", s.mesh.AxesText())
+			s.failOrder()
 			break
 		}
 	}

@@ -8,7 +8,6 @@ package mesh
 import (
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 )
 
@@ -30,17 +29,15 @@ type Mesh struct {
 	axes []Axis
 	// Where ids is nil, a process's id is first plus its coordinates times
 	// steps. That keeps default meshes and their slices free of per-rank data.
-	first     int
-	steps     []int
-	ids       []int
-	positions map[int]int
+	first int
+	steps []int
+	ids   *idList
 }
 
 // New returns the mesh with the given axes, major to minor, and process ids in
 // row-major order. No ids means 0..n-1.
 func New(axes []Axis, processIDs []int) (Mesh, error) {
-	size, err := checkAxes(axes)
-	if err != nil {
+	if err := checkAxes(axes); err != nil {
 		return Mesh{}, err
 	}
 	m := Mesh{axes: slices.Clone(axes), steps: make([]int, len(axes))}
@@ -48,57 +45,33 @@ func New(axes []Axis, processIDs []int) (Mesh, error) {
 		m.steps[a] = step
 		step *= axes[a].Size
 	}
-	if len(processIDs) == 0 {
-		return m, nil
-	}
-	if len(processIDs) != size {
-		return Mesh{}, fmt.Errorf("mesh %s has %d processes, but %d process ids are given", m.AxesText(), size, len(processIDs))
-	}
-	consecutive := true
-	for i, id := range processIDs {
-		if id < 0 || id > math.MaxInt32 {
-			return Mesh{}, fmt.Errorf("process id %d is outside 0..%d", id, math.MaxInt32)
-		}
-		consecutive = consecutive && id == processIDs[0]+i
-	}
-	if consecutive {
-		m.first = processIDs[0]
-		return m, nil
-	}
-	m.ids, m.positions = slices.Clone(processIDs), make(map[int]int, size)
-	for i, id := range processIDs {
-		if j, seen := m.positions[id]; seen {
-			return Mesh{}, fmt.Errorf("process id %d is at both position %d and position %d; ids must be distinct", id, j, i)
-		}
-		m.positions[id] = i
-	}
-	return m, nil
+	return m.withRuns(runsOf(processIDs))
 }
 
-func checkAxes(axes []Axis) (size int, err error) {
+func checkAxes(axes []Axis) error {
 	if len(axes) == 0 {
-		return 0, errors.New("a mesh needs at least one axis, as in dp=2,tp=8")
+		return errors.New("a mesh needs at least one axis, as in dp=2,tp=8")
 	}
 	if len(axes) > MaxAxes {
-		return 0, fmt.Errorf("a mesh has %d axes; the limit is %d", len(axes), MaxAxes)
+		return fmt.Errorf("a mesh has %d axes; the limit is %d", len(axes), MaxAxes)
 	}
-	size = 1
+	size := 1
 	for i, a := range axes {
 		if err := checkName(a.Name); err != nil {
-			return 0, err
+			return err
 		}
 		if slices.ContainsFunc(axes[:i], func(b Axis) bool { return a.Name == b.Name }) {
-			return 0, fmt.Errorf("axis %q is named twice; names must be distinct", a.Name)
+			return fmt.Errorf("axis %q is named twice; names must be distinct", a.Name)
 		}
 		if a.Size < 1 {
-			return 0, fmt.Errorf("axis %q has size %d; it must be at least 1", a.Name, a.Size)
+			return fmt.Errorf("axis %q has size %d; it must be at least 1", a.Name, a.Size)
 		}
 		if a.Size > MaxSize/size {
-			return 0, fmt.Errorf("axis %q of size %d takes the mesh past the limit of %d processes", a.Name, a.Size, MaxSize)
+			return fmt.Errorf("axis %q of size %d takes the mesh past the limit of %d processes", a.Name, a.Size, MaxSize)
 		}
 		size *= a.Size
 	}
-	return size, nil
+	return nil
 }
 
 // IsZero reports whether m is the zero Mesh.
@@ -141,7 +114,7 @@ func (m Mesh) Size() int {
 // ID returns the id of the process at a position in 0..Size()-1.
 func (m Mesh) ID(position int) int {
 	if m.ids != nil {
-		return m.ids[position]
+		return m.ids.runAt(position).id
 	}
 	id := m.first
 	for a := len(m.axes) - 1; a >= 0; a-- {
@@ -160,12 +133,11 @@ func (m Mesh) ProcessIDs() []int {
 	return ids
 }
 
-// Position returns where a process stands in the mesh, in time that does not
-// depend on the mesh's size.
+// Position returns where a process stands in the mesh, without going through
+// its processes.
 func (m Mesh) Position(id int) (position int, ok bool) {
 	if m.ids != nil {
-		position, ok = m.positions[id]
-		return position, ok
+		return m.ids.position(id)
 	}
 	rest := id - m.first
 	if rest < 0 || m.IsZero() {
@@ -218,15 +190,17 @@ func (m Mesh) Sub(axis string, coords ...int) (Mesh, error) {
 	for _, b := range m.axes[a+1:] {
 		inner *= b.Size
 	}
-	var ids []int
+	var runs []run
 	for base := 0; base < m.Size(); base += inner * size {
 		for _, c := range coords {
-			for i := range inner {
-				ids = append(ids, m.ID(base+c*inner+i))
-			}
+			runs = m.appendIDs(runs, base+c*inner, base+(c+1)*inner)
 		}
 	}
-	return New(axes, ids)
+	sub, err := New(axes, nil)
+	if err != nil {
+		return Mesh{}, err
+	}
+	return sub.withRuns(runs)
 }
 
 // Group returns the processes that differ from id only along the given axes,
@@ -267,15 +241,13 @@ func (m Mesh) Equal(other Mesh) bool {
 		}
 		return m.first == other.first
 	}
-	if m.ids != nil && other.ids != nil && &m.ids[0] == &other.ids[0] {
-		return true
+	switch {
+	case m.ids == nil:
+		return other.ids.equalsRising(m)
+	case other.ids == nil:
+		return m.ids.equalsRising(other)
 	}
-	for i := range m.Size() {
-		if m.ID(i) != other.ID(i) {
-			return false
-		}
-	}
-	return true
+	return m.ids == other.ids || slices.Equal(m.ids.byPosition, other.ids.byPosition)
 }
 
 // consecutive reports whether the ids are known to count up from the first.

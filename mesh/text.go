@@ -45,11 +45,23 @@ func Parse(text string) (Mesh, error) {
 		}
 		axes = append(axes, Axis{strings.Trim(name, " \t\"'"), size})
 	}
-	ids, err := ParseIDs(idText)
+	return withIDs(axes, idText)
+}
+
+// WithIDs returns the mesh that has m's axes, and process ids as ParseIDs reads
+// them. Empty text means 0..n-1.
+func (m Mesh) WithIDs(text string) (Mesh, error) { return withIDs(m.axes, text) }
+
+func withIDs(axes []Axis, text string) (Mesh, error) {
+	runs, err := parseRuns(text)
 	if err != nil {
 		return Mesh{}, err
 	}
-	return New(axes, ids)
+	m, err := New(axes, nil)
+	if err != nil {
+		return Mesh{}, err
+	}
+	return m.withRuns(runs)
 }
 
 // MustParse is Parse for text that is known to be valid. It panics on an error.
@@ -64,11 +76,16 @@ func MustParse(text string) Mesh {
 // ParseIDs reads a list of process ids and inclusive ranges, such as
 // "3,1,8-11", keeping their order. Empty text gives no ids.
 func ParseIDs(text string) ([]int, error) {
+	runs, err := parseRuns(text)
+	return idsOf(runs), err
+}
+
+func parseRuns(text string) ([]run, error) {
 	body := strings.Trim(text, " \t\r\n[]")
 	if body == "" {
 		return nil, nil
 	}
-	var ids []int
+	var runs []run
 	for part := range strings.SplitSeq(body, ",") {
 		low, high, isRange := strings.Cut(part, "-")
 		if !isRange {
@@ -79,35 +96,29 @@ func ParseIDs(text string) ([]int, error) {
 		if err1 != nil || err2 != nil || last < first {
 			return nil, fmt.Errorf("process ids: %q is neither an id nor a rising range, as in 0-7,12", part)
 		}
-		if int64(len(ids))+last-first >= MaxSize {
+		if int64(countIDs(runs))+last-first >= MaxSize {
 			return nil, fmt.Errorf("process ids: %q goes past the limit of %d processes", part, MaxSize)
 		}
-		for id := first; id <= last; id++ {
-			ids = append(ids, int(id))
-		}
+		runs = appendRun(runs, int(first), int(last-first)+1)
 	}
-	return ids, nil
+	return runs, nil
 }
 
 // FormatIDs writes ids as ParseIDs reads them, with runs as ranges.
-func FormatIDs(ids []int) string {
-	var parts []string
-	for i := 0; i < len(ids); {
-		j := i
-		for j+1 < len(ids) && ids[j+1] == ids[j]+1 {
-			j++
-		}
-		parts = append(parts, formatRun(ids[i], ids[j]))
-		i = j + 1
-	}
-	return strings.Join(parts, ",")
-}
+func FormatIDs(ids []int) string { return formatRuns(runsOf(ids)) }
 
-func formatRun(first, last int) string {
-	if first == last {
-		return strconv.Itoa(first)
+func formatRuns(runs []run) string {
+	var text []byte
+	for i, r := range runs {
+		if i > 0 {
+			text = append(text, ',')
+		}
+		text = strconv.AppendInt(text, int64(r.id), 10)
+		if r.count > 1 {
+			text = strconv.AppendInt(append(text, '-'), int64(r.id+r.count-1), 10)
+		}
 	}
-	return strconv.Itoa(first) + "-" + strconv.Itoa(last)
+	return string(text)
 }
 
 // AxesText returns the axes alone, as in "dp=2,tp=8".
@@ -120,12 +131,7 @@ func (m Mesh) AxesText() string {
 }
 
 // IDsText returns the process ids alone, as in "0-15".
-func (m Mesh) IDsText() string {
-	if m.consecutive() && !m.IsZero() {
-		return formatRun(m.first, m.first+m.Size()-1)
-	}
-	return FormatIDs(m.ProcessIDs())
-}
+func (m Mesh) IDsText() string { return formatRuns(m.appendIDs(nil, 0, m.Size())) }
 
 // String returns the axes, followed by "@" and the ids unless they are 0..n-1.
 // The zero Mesh is "none".

@@ -1,0 +1,150 @@
+// Package budget bounds what one request may cost, whatever it expands to.
+//
+// A [Budget] travels in a context. Code that loops or allocates by more than
+// the size of its input opens a [Meter], and charges it before it does the work:
+//
+//	func List(ctx context.Context, m mesh.Mesh) (_ []int, err error) {
+//		work := budget.Open(ctx)
+//		defer work.Close(&err)
+//		work.Hold(budget.Ranks, 8*m.Size())
+//		return m.ProcessIDs(), nil
+//	}
+//
+// A charge does not return if the budget has run out or the context has ended.
+// It unwinds to Close, so that deep arithmetic needs no error results and no
+// half-made value gets out. A meter must therefore not outlive the function
+// that opened it. In a context with no budget, a meter sees only cancellation.
+package budget
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/distattr/distattrd/internal/units"
+)
+
+// ErrExceeded is wrapped by the error of a request that has run out of budget.
+var ErrExceeded = errors.New("over the request's budget")
+
+// A Cause is a kind of work. A refusal names the one that cost the most.
+type Cause int
+
+// The causes.
+const (
+	Request Cause = iota
+	Program
+	Patterns
+	Names
+	Ranks
+	Shardings
+	Propagation
+	Reshards
+	Packing
+	Transfers
+	Answer
+	causes
+)
+
+var causeTexts = [causes]string{
+	Request:     "reading the request",
+	Program:     "going through the program's ops and tensors",
+	Patterns:    "expanding and matching patterns",
+	Names:       "making and comparing names",
+	Ranks:       "going through a mesh's ranks",
+	Shardings:   "working out the pieces of shardings",
+	Propagation: "choosing how ops run",
+	Reshards:    "searching for reshards",
+	Packing:     "packing buffers",
+	Transfers:   "listing transfers; ask for one rank at a time",
+	Answer:      "writing the answer; ask for less at once",
+}
+
+// Limits are what a request may cost.
+type Limits struct {
+	// Steps counts work. A step is weighted to take about a nanosecond of one core.
+	Steps int64
+	// Bytes counts memory that is held at once.
+	Bytes int64
+}
+
+// A Budget is safe for concurrent use. Once it has run out it stays so, even if
+// its limits rise, so code that ignores one refusal still fails at its Close.
+type Budget struct {
+	limits       func() Limits
+	steps, bytes tally
+	refusal      atomic.Pointer[error]
+}
+
+type tally struct {
+	total   atomic.Int64
+	byCause [causes]atomic.Int64
+}
+
+func (t *tally) add(cause Cause, n int64) (total int64) {
+	t.byCause[cause].Add(n)
+	return t.total.Add(n)
+}
+
+func (t *tally) largest() Cause {
+	var largest Cause
+	for cause := range causes {
+		if t.byCause[cause].Load() > t.byCause[largest].Load() {
+			largest = cause
+		}
+	}
+	return largest
+}
+
+// New returns a context that carries a budget. It asks for the limits at each
+// check, so they may rise as more of the request arrives.
+func New(ctx context.Context, limits func() Limits) (context.Context, *Budget) {
+	b := &Budget{limits: limits}
+	return context.WithValue(ctx, scopeKey{}, &scope{budget: b}), b
+}
+
+// Used returns the steps taken so far, and the bytes held now.
+func (b *Budget) Used() Limits { return Limits{b.steps.total.Load(), b.bytes.total.Load()} }
+
+func (b *Budget) spend(cause Cause, steps int64) {
+	total := b.steps.add(cause, steps)
+	if limit := b.limits().Steps; total > limit {
+		b.refuse(fmt.Sprintf("%d million steps", limit/1e6), b.steps.largest())
+	}
+}
+
+func (b *Budget) hold(cause Cause, bytes int64) {
+	total := b.bytes.add(cause, bytes)
+	if limit := b.limits().Bytes; total > limit {
+		b.refuse(units.Bytes(limit)+" of memory", b.bytes.largest())
+	}
+}
+
+func (b *Budget) refuse(limit string, cause Cause) {
+	err := fmt.Errorf("%w of %s (--budget), mostly by %s", ErrExceeded, limit, causeTexts[cause])
+	b.refusal.CompareAndSwap(nil, &err)
+}
+
+type scopeKey struct{}
+
+// A scope is the part of a request whose memory is let go together.
+type scope struct {
+	budget *Budget
+	held   [causes]atomic.Int64
+}
+
+// Scope returns a context for work that keeps nothing. release gives back the
+// bytes that were held under it; its steps stay spent.
+func Scope(ctx context.Context) (_ context.Context, release func()) {
+	outer, ok := ctx.Value(scopeKey{}).(*scope)
+	if !ok {
+		return ctx, func() {}
+	}
+	s := &scope{budget: outer.budget}
+	return context.WithValue(ctx, scopeKey{}, s), func() {
+		for cause := range causes {
+			s.budget.bytes.add(cause, -s.held[cause].Swap(0))
+		}
+	}
+}
