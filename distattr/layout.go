@@ -204,7 +204,7 @@ func (l *Layout) equal(work *budget.Meter, other *Layout) bool {
 		}
 		_, stepsA := a.steps(l.shape[i])
 		_, stepsB := b.steps(l.shape[i])
-		work.Need(budget.Shardings, 48*int(a.rangeBound(l.shape[i])+b.rangeBound(l.shape[i])))
+		work.Peak(budget.Shardings, 48*int(a.rangeBound(l.shape[i])+b.rangeBound(l.shape[i])))
 		for coords := range eachCoord(l.mesh, append(a.Parts(), b.Parts()...)) {
 			work.Spend(budget.Ranks, stepsA+stepsB)
 			if !slices.Equal(a.ranges(l.mesh, l.shape[i], coords), b.ranges(l.mesh, l.shape[i], coords)) {

@@ -10,6 +10,7 @@ package format
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -24,6 +25,8 @@ import (
 	"github.com/distattr/distattrd/format/internal/onnx"
 	"github.com/distattr/distattrd/format/internal/paddle"
 	"github.com/distattr/distattrd/format/internal/torch"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/program"
@@ -46,10 +49,10 @@ func ReadFile(path string) (*program.Program, error) {
 	case info.IsDir() || info.Mode().IsRegular() && isSafetensors(f):
 		return readCheckpoint(path)
 	case info.Mode().IsRegular():
-		p, err = read(f, info.Size())
+		p, err = read(nil, f, info.Size())
 	default:
 		var data []byte
-		if data, err = readAll(f, maxBudget); err == nil {
+		if data, err = readAll(nil, f, maxRoom); err == nil {
 			p, err = Read(data)
 		}
 	}
@@ -94,34 +97,55 @@ func readCheckpoint(path string) (*program.Program, error) {
 
 // Read is ReadFile for a file's contents.
 func Read(data []byte) (*program.Program, error) {
-	return read(bytes.NewReader(data), int64(len(data)))
+	return ReadContext(context.Background(), data)
 }
 
-// maxBudget bounds the memory that reading any file may take.
-const maxBudget = 4 << 30
+// ReadContext is Read, but gives up when ctx ends.
+func ReadContext(ctx context.Context, data []byte) (_ *program.Program, err error) {
+	ctx, release := budget.Scope(ctx)
+	defer release()
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	return read(work, bytes.NewReader(data), int64(len(data)))
+}
+
+// A meteredReader charges for the bytes that come out of a file.
+type meteredReader struct {
+	io.Reader
+	work *budget.Meter
+}
+
+func (r meteredReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	r.work.Spend(budget.Request, 10*n)
+	return n, err
+}
+
+// maxRoom bounds the memory that reading any file may take.
+const maxRoom = 4 << 30
 
 var errIndex = errors.New("a safetensors index can be read only beside the files that it names")
 
-func read(file io.ReaderAt, size int64) (*program.Program, error) {
+func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, error) {
 	// Real graphs take up to 60 times their gzipped size in memory.
-	budget := min(64<<20+200*size, maxBudget)
-	in := bufio.NewReader(io.NewSectionReader(file, 0, size))
+	room := min(64<<20+200*size, maxRoom)
+	in := bufio.NewReader(meteredReader{io.NewSectionReader(file, 0, size), work})
 	var unpacked io.ReadCloser
 	var storage torch.Storage
 	var err error
 	if head, _ := in.Peek(4); bytes.HasPrefix(head, []byte("\x1f\x8b\x08")) {
 		unpacked, err = gzip.NewReader(in)
 	} else if string(head) == "PK\x03\x04" {
-		unpacked, storage, err = torch.OpenArchive(file, size, budget/4)
+		unpacked, storage, err = torch.OpenArchive(file, size, room/4)
 	}
 	if err != nil {
 		return nil, err
 	}
 	if unpacked != nil {
 		defer unpacked.Close()
-		in, size = bufio.NewReader(unpacked), -1
+		in, size = bufio.NewReader(meteredReader{unpacked, work}), -1
 	}
-	name, p, err := sniff(in, size, budget, storage)
+	name, p, err := sniff(work, in, size, room, storage)
 	if err == nil {
 		err = p.Verify()
 	}
@@ -132,7 +156,7 @@ func read(file io.ReaderAt, size int64) (*program.Program, error) {
 }
 
 // sniff reads a program, and returns what it took the format for, as the start of a message.
-func sniff(in *bufio.Reader, size, budget int64, storage torch.Storage) (name string, p *program.Program, err error) {
+func sniff(work *budget.Meter, in *bufio.Reader, size, room int64, storage torch.Storage) (name string, p *program.Program, err error) {
 	head, _ := in.Peek(4096)
 	// A ProgramDesc and a Program both start with a message in field 1: a block,
 	// whose first field is a number, or a mesh, whose first field is text.
@@ -147,21 +171,27 @@ func sniff(in *bufio.Reader, size, budget int64, storage torch.Storage) (name st
 		tensors, err := safetensors.ReadHeader(in, size)
 		return "safetensors: ", safetensors.Program(tensors), err
 	case head[0] == 0x08:
-		p, err = onnx.Read(in, budget)
+		p, err = onnx.Read(in, room)
 		return "ONNX: ", p, err
 	case head[0] == 0x0a && inner == 0x08:
-		p, err = paddle.ReadDesc(in, budget)
+		p, err = paddle.ReadDesc(in, room)
 		return "Paddle ProgramDesc: ", p, err
 	case isJSON(head):
-		data, err := readAll(in, budget)
+		data, err := readAll(work, in, room)
 		if err != nil {
 			return "", nil, err
 		}
-		return readJSON(bytes.TrimPrefix(data, []byte("\ufeff")), storage)
+		// Each object and each item of a list becomes a value in memory.
+		objects, items := bytes.Count(data, []byte("{")), bytes.Count(data, []byte(","))
+		work.Hold(budget.Request, 64*objects+32*items)
+		work.Spend(budget.Request, 20*len(data)+300*(objects+items))
+		return readJSON(work, bytes.TrimPrefix(data, []byte("\ufeff")), storage)
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
-		data, err := readAll(in, budget)
+		data, err := readAll(work, in, room)
 		if err == nil {
-			p, err = readProgram(data, proto.Unmarshal)
+			// Two bytes make a message.
+			work.Hold(budget.Request, 100*len(data))
+			p, err = readProgram(work, data, proto.Unmarshal)
 		}
 		return "Program message: ", p, err
 	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
@@ -178,9 +208,10 @@ func isJSON(head []byte) bool {
 }
 
 // readAll reads a format that is parsed in memory, which takes several times its size.
-func readAll(in io.Reader, budget int64) ([]byte, error) {
-	limit := budget / 4
+func readAll(work *budget.Meter, in io.Reader, room int64) ([]byte, error) {
+	limit := room / 4
 	data, err := io.ReadAll(io.LimitReader(in, limit+1))
+	work.Hold(budget.Request, len(data))
 	if errors.Is(err, io.ErrUnexpectedEOF) {
 		return nil, errors.New("the file is truncated")
 	}
@@ -191,7 +222,7 @@ func readAll(in io.Reader, budget int64) ([]byte, error) {
 }
 
 // readJSON goes by the first key that belongs to just one format.
-func readJSON(data []byte, storage torch.Storage) (name string, p *program.Program, err error) {
+func readJSON(work *budget.Meter, data []byte, storage torch.Storage) (name string, p *program.Program, err error) {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	for _, err = dec.Token(); err == nil && dec.More(); {
 		var key json.Token
@@ -205,7 +236,8 @@ func readJSON(data []byte, storage torch.Storage) (name string, p *program.Progr
 		case "weight_map":
 			return "", nil, errIndex
 		case "meshes", "vars":
-			p, err = readProgram(data, protojson.Unmarshal)
+			work.Hold(budget.Request, 400*bytes.Count(data, []byte("{")))
+			p, err = readProgram(work, data, protojson.Unmarshal)
 			return "Program message: ", p, err
 		}
 		if err == nil {
@@ -218,10 +250,11 @@ func readJSON(data []byte, storage torch.Storage) (name string, p *program.Progr
 	return "", nil, errors.New("it is JSON, but has none of the keys graph_module (torch.export), base_code (Paddle PIR), weight_map (safetensors) and vars (an exported program)")
 }
 
-func readProgram(data []byte, unmarshal func([]byte, proto.Message) error) (*program.Program, error) {
+func readProgram(work *budget.Meter, data []byte, unmarshal func([]byte, proto.Message) error) (*program.Program, error) {
 	msg := &distattrv1.Program{}
 	if err := unmarshal(data, msg); err != nil {
 		return nil, err
 	}
+	metered.Attrs(work, msg.Vars, msg.Ops)
 	return program.FromProto(msg)
 }

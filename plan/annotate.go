@@ -8,9 +8,12 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/glob"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/suggest"
 	"github.com/distattr/distattrd/mesh"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // Who chose a variable's sharding. Entry i of the plan file's shard is byPattern+i.
@@ -34,8 +37,9 @@ type statement struct {
 func (d *draft) annotate() error {
 	d.stated = make([]*statement, len(d.kinds))
 	d.frozen.VarOrigins = make([]int32, len(d.kinds))
+	declared := d.indexDeclared()
 	for i, entry := range d.cfg.Shard {
-		if err := d.applyPattern(i, entry); err != nil {
+		if err := d.applyPattern(i, entry, declared); err != nil {
 			return at(d.cfg.Spec, "shard", i, err)
 		}
 	}
@@ -73,24 +77,41 @@ func (d *draft) meshIndex(m mesh.Mesh) int32 {
 		}
 	}
 	known := len(d.meshes)
-	i := d.meshes.Index(m)
+	i := d.addMesh(m)
 	d.foreign = d.foreign || len(d.meshes) > known
-	return int32(max(i, 0))
+	return max(i, 0)
 }
 
-func (d *draft) applyPattern(i int, entry *ShardPattern) error {
-	pattern, err := glob.Compile(entry.GetMatch())
+// addMesh returns the index of m, which it lists if need be, or -1 for the zero Mesh.
+func (d *draft) addMesh(m mesh.Mesh) int32 {
+	known := len(d.meshes)
+	d.work.Spend(budget.Ranks, 100*known)
+	i := d.meshes.Index(m)
+	if len(d.meshes) > known {
+		metered.Mesh(d.work, m)
+	}
+	return int32(i)
+}
+
+// indexDeclared indexes the names of the plan file's own tensors.
+func (d *draft) indexDeclared() *nameIndex {
+	var names []string
+	var vars []int32
+	for i, extra := range d.frozen.Extras {
+		names, vars = append(names, extra.Name), append(vars, int32(len(d.graph.flat.Vars)+i))
+	}
+	return &nameIndex{glob.NewIndex(names), vars}
+}
+
+func (d *draft) applyPattern(i int, entry *ShardPattern, declared *nameIndex) error {
+	pattern, err := glob.Compile(d.work, entry.GetMatch())
 	if err != nil {
 		return err
 	}
-	found := slices.Clip(d.graph.match(entry.Match, pattern))
-	for j, extra := range d.frozen.Extras {
-		if pattern.Match(extra.Name) {
-			found = append(found, int32(len(d.graph.flat.Vars)+j))
-		}
-	}
+	found := slices.Concat(d.graph.match(d.work, entry.Match, pattern), declared.match(d.work, pattern))
+	d.work.Spend(budget.Patterns, 10*len(found))
 	if len(found) == 0 {
-		return fmt.Errorf("pattern %q matches no tensor%s", entry.Match, suggest.HintWithin(pattern.Fragment(), d.allNames()))
+		return fmt.Errorf("pattern %q matches no tensor%s", entry.Match, suggest.HintWithin(d.work, pattern.Fragment(), d.allNames()))
 	}
 	parsed := map[int]*statement{} // by rank
 	used := false
@@ -101,6 +122,7 @@ func (d *draft) applyPattern(i int, entry *ShardPattern) error {
 		used = true
 		rank := d.kinds[v].rank()
 		if parsed[rank] == nil {
+			metered.ShardingText(d.work, entry.Sharding)
 			s, err := distattr.Parse(entry.Sharding, d.cfg.mesh, rank)
 			if err != nil {
 				return fmt.Errorf("pattern %q, on tensor %q of shape %v: %w", entry.Match, d.name(v), d.originalShape(v), err)
@@ -108,7 +130,7 @@ func (d *draft) applyPattern(i int, entry *ShardPattern) error {
 			parsed[rank] = &statement{sharding: s}
 		}
 		st := parsed[rank]
-		if order := d.originalDims(v); order != nil && (!d.renamed(v) || matchesOriginal(pattern, d.variable(v))) {
+		if order := d.originalDims(v); order != nil && (!d.renamed(v) || pattern.Match(d.work, originalNames(d.variable(v))...)) {
 			st = &statement{sharding: distattr.Sharding{Dims: toStored(st.sharding.Dims, order), Partial: st.sharding.Partial}}
 		}
 		if err := d.state(v, st, int32(byPattern+i)); err != nil {
@@ -138,6 +160,7 @@ func (d *draft) state(v int32, st *statement, origin int32) error {
 		if len(original.Dims) == len(order) {
 			original.Dims = toOriginal(original.Dims, order)
 		}
+		metered.Sharding(d.work, original)
 		if err := original.Check(m, d.originalShape(v)); err != nil {
 			return fmt.Errorf("tensor %q: %w", d.name(v), err)
 		}
@@ -178,20 +201,23 @@ func (d *draft) applyEdit(e *Edit) error {
 		return err
 	}
 	if e.Tensor != "" {
-		v, err := d.lookup(e.Tensor)
+		v, err := d.lookup(d.work, e.Tensor)
 		if err != nil || e.TensorAttr == nil {
 			return err
 		}
+		metered.TensorAttr(d.work, e.TensorAttr)
 		attr, err := d.editedTensor(e, v, d.kinds[v])
 		if err != nil {
 			return err
 		}
 		return d.stateAttr(v, attr, byOverride)
 	}
-	i, err := d.graph.findOp(e.Op)
+	i, err := d.graph.findOp(d.work, e.Op)
 	if err != nil || e.OpAttr == nil {
 		return err
 	}
+	metered.OpAttr(d.work, e.OpAttr)
+	d.work.Spend(budget.Program, 500*(len(d.graph.flat.Ops[i].In)+len(d.graph.flat.Ops[i].Out)))
 	d.opAttrs[i], err = d.editedOp(e, i, func(v int32) tensorKind { return d.kinds[v] })
 	return err
 }
@@ -250,10 +276,13 @@ func (p *Plan) editedOp(e *Edit, i int32, kindOf func(int32) tensorKind) (*dista
 	}
 	msg := e.OpAttr
 	if msg.Mesh == nil && msg.ProcessMesh == nil {
-		msg = proto.CloneOf(msg)
-		if msg.ProcessMesh = p.meshes[0].Proto(); op.DistAttr != nil && !op.DistAttr.Mesh().IsZero() {
-			msg.ProcessMesh = op.DistAttr.Mesh().Proto()
+		own := p.meshes[0]
+		if op.DistAttr != nil && !op.DistAttr.Mesh().IsZero() {
+			own = op.DistAttr.Mesh()
 		}
+		// As text, a range of ids stays short.
+		msg = proto.CloneOf(msg)
+		msg.ProcessMesh = &distattrv1.Mesh{Axes: own.String()}
 	}
 	attr, err := distattr.OpAttrFromProto(msg, p.editMeshes(), func(name string) int { return operands[name].rank() })
 	if err == nil {

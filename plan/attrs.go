@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"sort"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/program"
@@ -17,7 +18,11 @@ func (p *Plan) readEdits() {
 	for _, e := range p.Spec().Overrides {
 		if v, ok := p.find(e.Tensor); ok && e.TensorAttr != nil {
 			p.tensorEdits[v], _ = p.editedTensor(e, v, kindOf(v))
-		} else if i, err := p.graph.findOp(e.Op); err == nil && e.OpAttr != nil {
+		}
+		if e.OpAttr == nil {
+			continue
+		}
+		if i, err := p.graph.findOp(nil, e.Op); err == nil {
 			p.opEdits[i], _ = p.editedOp(e, i, kindOf)
 		}
 	}
@@ -126,11 +131,11 @@ func (p *Plan) Program() *program.Program {
 // Tensor describes one tensor, found by any of its names. Under a name that an
 // exporter gave it, it has the stored dim order, as an edit by that name does.
 func (p *Plan) Tensor(name string) (*TensorInfo, error) {
-	v, err := p.lookup(name)
+	v, err := p.lookup(nil, name)
 	if err != nil {
 		return nil, err
 	}
-	info := p.tensorInfo(v, p.meshes[p.placeOf(v).mesh].String())
+	info := p.tensorInfo(v)
 	if len(p.originalDims(v)) > 0 && p.renamed(v) && name == p.variable(v).Name {
 		info.Aliases = append([]string{info.Name}, info.Aliases...)
 		info.Name, info.Shape, info.Sharding, info.Stored = name, slices.Clone(p.placeOf(v).shape), info.Stored.Sharding, nil
@@ -143,7 +148,7 @@ func (p *Plan) Tensor(name string) (*TensorInfo, error) {
 
 // Layout returns how a tensor is spread, in its original dim order.
 func (p *Plan) Layout(name string) (*distattr.Layout, error) {
-	v, err := p.lookup(name)
+	v, err := p.lookup(nil, name)
 	if err != nil {
 		return nil, err
 	}
@@ -202,21 +207,17 @@ func (p *Plan) persistent() []int32 {
 }
 
 func (p *Plan) tensorInfos(vars []int32) []*TensorInfo {
-	meshes := make([]string, len(p.meshes))
-	for i, m := range p.meshes {
-		meshes[i] = m.String()
-	}
 	infos := make([]*TensorInfo, len(vars))
 	for i, v := range vars {
-		infos[i] = p.tensorInfo(v, meshes[p.placeOf(v).mesh])
+		infos[i] = p.tensorInfo(v)
 	}
 	return infos
 }
 
-func (p *Plan) tensorInfo(v int32, meshText string) *TensorInfo {
+func (p *Plan) tensorInfo(v int32) *TensorInfo {
 	pl := p.placeOf(v)
 	return &TensorInfo{Name: p.name(v), Dtype: string(pl.dtype), Shape: toOriginal(pl.shape, p.originalDims(v)), Role: p.role(v),
-		Mesh: meshText, Sharding: p.shardingText(v), ShardBytes: pl.bytes, Origin: p.origin(v), Aliases: p.aliases(v), Stored: p.stored(v, nil)}
+		Mesh: p.meshText(pl.mesh), Sharding: p.shardingText(v), ShardBytes: pl.bytes, Origin: p.origin(v), Aliases: p.aliases(v), Stored: p.stored(v, nil)}
 }
 
 func (p *Plan) origin(v int32) string {
@@ -236,18 +237,22 @@ func (p *Plan) origin(v int32) string {
 // Op describes one op and its reshards. ref is its name, or its index in
 // execution order, in which a body's ops follow their owner.
 func (p *Plan) Op(ref string) (*OpInfo, error) {
-	i, err := p.graph.findOp(ref)
+	i, err := p.graph.findOp(nil, ref)
 	if err != nil {
 		return nil, err
 	}
 	op := p.graph.flat.Ops[i]
 	info := &OpInfo{Index: i, Name: op.Name, Type: op.Type, Scope: op.Scope,
 		Inputs: op.InputNames(), Outputs: op.OutputNames(), Attr: p.opAttr(i).Proto(nil)}
-	for _, r := range p.frozen.Reshards {
-		if r.Op == i {
-			info.Reshards = append(info.Reshards, &distattrv1.OpReshard{
-				Tensor: p.variable(r.Var).Name, Output: r.Output, Operand: r.Operand, Reshard: p.frozen.Routes[r.Route].Reshard})
+	// Reshards are in the order of their ops, and the optimiser's come last.
+	reshards := p.frozen.Reshards
+	first := sort.Search(len(reshards), func(k int) bool { return reshards[k].Op >= i || reshards[k].Op < 0 })
+	for _, r := range reshards[first:] {
+		if r.Op != i {
+			break
 		}
+		info.Reshards = append(info.Reshards, &distattrv1.OpReshard{
+			Tensor: p.variable(r.Var).Name, Output: r.Output, Operand: r.Operand, Reshard: p.frozen.Routes[r.Route].Reshard})
 	}
 	return info, nil
 }

@@ -8,8 +8,10 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cast"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sources"
 )
@@ -28,7 +30,9 @@ import (
 //     reason otherwise, and also where running has the elements but they cannot
 //     be taken safely.
 func (p *Plan) CarryFrom(ctx context.Context, running *Plan, rank int) (lists []*TensorTransfers, rest map[string]error, err error) {
-	l, err := newLister(ctx, running, p, rank, sources.Options{Carry: true, SameConstant: sameConstants(running, p)})
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	l, err := newLister(work, running, p, rank, sources.Options{Carry: true, SameConstant: sameConstants(running, p)})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -97,7 +101,7 @@ func (l *lister) checkPartial(i int, a *sources.Assembly) error {
 		if err != nil {
 			return err
 		}
-		if !part.Equal(reshard.Whole(after.Shape())) || !before.Equal(after) {
+		if !part.Equal(reshard.Whole(after.Shape())) || !metered.Equal(l.work, before, after) {
 			return fmt.Errorf("a partial tensor is carried only if every element stays where it is, but it goes from %s on %.200s to %s on %.200s",
 				before, before.Mesh(), after, after.Mesh())
 		}
@@ -127,7 +131,7 @@ func sameConstants(from, to *Plan) func(target, source int) bool {
 	})
 	// The matcher asks only once both models are built.
 	return func(target, source int) bool {
-		v, old := to.model.vars[target], from.model.vars[source]
+		v, old := to.model.Load().vars[target], from.model.Load().vars[source]
 		if value, before := to.variable(v).Value, from.variable(old).Value; len(value) > 0 && len(before) > 0 {
 			return bytes.Equal(value, before)
 		}

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/spmd"
 )
@@ -87,6 +89,7 @@ func (d *draft) checkEntries(known *inference) error {
 			if entry == nil || known.Types[known.TypeOf[v]].Unranked {
 				continue
 			}
+			metered.Sharding(d.work, *entry)
 			err := entry.Check(d.meshes[d.meshIndex(d.opAttrs[int32(i)].Mesh())], known.Types[known.TypeOf[v]].Shape)
 			if err == nil && d.cfg.stageAxis >= 0 && axesOf(*entry)&(1<<d.cfg.stageAxis) != 0 {
 				err = fmt.Errorf("axis %q is the pipeline's, so it cannot also cut a tensor", d.cfg.Pipeline.Axis)
@@ -111,7 +114,7 @@ func (d *draft) complete() (err error) {
 	if err := d.checkEntries(d.completion.inference); err != nil {
 		return err
 	}
-	if d.solution, err = spmd.Solve(d.ctx, d.problem(d.completion.inference, base)); err != nil {
+	if d.solution, err = spmd.Solve(d.work.Context(), d.problem(d.completion.inference, base)); err != nil {
 		return err
 	}
 	d.placed = map[[2]int32]int32{}
@@ -239,8 +242,12 @@ func (d *draft) placeEntry(i int32, k int, entry distattr.Sharding) (int32, erro
 		return 0, errors.New("it must stay whole, since its shape is not known; declare the shape")
 	}
 	id, err := d.place(d.kinds[v], m, asWritten(entry, distattr.Sharding{}))
-	if err != nil || len(op.Bodies) == 0 || slices.Concat(d.Rules[i].In, d.Rules[i].Out)[k].Use != rule.Any {
+	if err != nil || len(op.Bodies) == 0 {
 		return id, err
+	}
+	d.work.Spend(budget.Program, 50*(len(op.In)+len(op.Out)))
+	if slices.Concat(d.Rules[i].In, d.Rules[i].Out)[k].Use != rule.Any {
+		return id, nil
 	}
 	// What passes to or from a body lies as the body has it, whatever the entry says.
 	inside, err := d.placeLayout(v, d.solution.Vars[v], m)
@@ -316,9 +323,10 @@ func (d *draft) checkAsStated() error {
 	if err == nil {
 		p := d.problem(known, 0)
 		clear(p.Vars) // an op is judged by its own entries
-		findings, err = spmd.Check(d.ctx, p)
+		findings, err = spmd.Check(d.work.Context(), p)
 	}
-	if err != nil && (d.cfg.Strict || d.ctx.Err() != nil) {
+	d.work.Check()
+	if err != nil && d.cfg.Strict {
 		return fmt.Errorf("strict check: %w", err)
 	}
 	if err != nil {
@@ -332,6 +340,7 @@ func (d *draft) report(findings []spmd.Finding) error {
 	texts := append(d.cutUnits(), d.loadingFindings()...)
 	for _, f := range findings {
 		text := d.graph.flat.Label(f.Op) + ": " + f.Text
+		d.work.Hold(budget.Names, len(text))
 		if f.Count > 1 {
 			text += fmt.Sprintf(" (%d more ops are alike)", f.Count-1)
 		}
@@ -353,7 +362,7 @@ func (d *draft) cutUnits() (texts []string) {
 	for v, st := range d.stated {
 		if id := d.frozen.VarPlaces[v]; st != nil && !seen[id] && d.places[id].layout != nil {
 			seen[id] = true
-			if text := spmd.CutUnit(d.places[id].layout); text != "" {
+			if text := spmd.CutUnit(d.work, d.places[id].layout); text != "" {
 				texts = append(texts, fmt.Sprintf("tensor %q %s", d.name(int32(v)), text))
 			}
 		}

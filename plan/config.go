@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/dimexpr"
 	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/mesh"
@@ -46,7 +47,7 @@ func at(spec *Spec, key string, entry int, err error) error {
 }
 
 // newConfig checks spec. fallback is the mesh to use if it names none.
-func newConfig(spec *Spec, fallback mesh.Mesh) (*config, error) {
+func newConfig(work *budget.Meter, spec *Spec, fallback mesh.Mesh) (*config, error) {
 	c := &config{Spec: spec, bucket: defaultBucket, dims: map[string]int64{}, stageAxis: -1}
 	if err := c.readMesh(fallback); err != nil {
 		return nil, err
@@ -73,6 +74,7 @@ func newConfig(spec *Spec, fallback mesh.Mesh) (*config, error) {
 		c.dims[d.GetName()] = d.GetValue()
 	}
 	for i, t := range spec.Tensors {
+		work.Spend(budget.Program, 2000+500*len(t.GetType()))
 		v, err := c.declare(t)
 		if err != nil {
 			return nil, at(spec, "tensors", i, fmt.Errorf("%q: %w", t.GetName(), err))
@@ -97,9 +99,8 @@ func (c *config) readMesh(fallback mesh.Mesh) (err error) {
 	if c.mesh.IsZero() {
 		return errors.New("plan file: mesh is missing; add a line such as mesh: dp=2,tp=8")
 	}
-	ids, err := mesh.ParseIDs(c.ProcessIds)
-	if err == nil && ids != nil {
-		c.mesh, err = mesh.New(c.mesh.Axes(), ids)
+	if strings.Trim(c.ProcessIds, " \t\r\n[]") != "" {
+		c.mesh, err = c.mesh.WithIDs(c.ProcessIds)
 	}
 	return at(c.Spec, "process_ids", -1, err)
 }

@@ -1,12 +1,13 @@
 package plan
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/internal/units"
@@ -39,8 +40,10 @@ type differ struct {
 // between ranks, and how much memory a rank needs while it holds both.
 // Persistent tensors match by name, or through their sources. One that is
 // cast travels in the narrower dtype, unless it has yet to be reduced.
-func Diff(ctx context.Context, from, to *Plan) (*distattrv1.Diff, error) {
-	m, err := newMovers(from, to)
+func Diff(ctx context.Context, from, to *Plan) (_ *distattrv1.Diff, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	m, err := newMovers(work, from, to)
 	if err != nil {
 		return nil, err
 	}
@@ -51,27 +54,26 @@ func Diff(ctx context.Context, from, to *Plan) (*distattrv1.Diff, error) {
 	d := &differ{movers: m, matcher: matcher, diff: &distattrv1.Diff{Notes: diffNotes(from, to)},
 		moves: map[string]*move{}, same: map[string]bool{}, read: map[int]bool{}}
 	for i := range m.to.Tensors {
-		if err := cmp.Or(ctx.Err(), d.compare(i)); err != nil {
+		if err := d.compare(i); err != nil {
 			return nil, err
 		}
 	}
 	for i, v := range m.from.vars {
 		if !d.read[i] {
-			d.diff.Tensors = append(d.diff.Tensors, &distattrv1.TensorChange{Name: from.name(v), Kind: "removed", From: from.placeText(v)})
+			d.diff.Tensors = append(d.diff.Tensors, &distattrv1.TensorChange{Name: from.name(v), Kind: "removed", From: d.placeText(from, v)})
 		}
 	}
 	received := map[int]int64{}
 	for _, mv := range d.moves {
 		mv.mover.Missing(func(rank int, elements int64) {
+			work.Spend(budget.Ranks, 100)
 			n := mv.bytes(elements)
 			received[rank] = min(received[rank]+min(n, maxRegion/mv.count+1)*mv.count, maxRegion)
 			d.diff.RecvBytes = max(d.diff.RecvBytes, received[rank])
 		})
-		if err := ctx.Err(); err != nil {
-			return nil, err
-		}
 	}
-	for _, rank := range slices.Concat(from.Ranks(), to.Ranks()) {
+	for _, rank := range slices.Concat(from.ranks(work), to.ranks(work)) {
+		work.Spend(budget.Ranks, 2*(from.membershipSteps()+to.membershipSteps()))
 		d.diff.ChangeoverBytes = max(d.diff.ChangeoverBytes, from.variableBytes(rank)+to.variableBytes(rank))
 	}
 	if memory := to.Summary().MemoryBytes; memory > 0 && d.diff.ChangeoverBytes > memory {
@@ -88,24 +90,25 @@ func (p *Plan) variableBytes(rank int) int64 {
 }
 
 // placeText describes a tensor as in "bfloat16[8,4] [tp, _] on tp=2".
-func (p *Plan) placeText(v int32) string {
+func (d *differ) placeText(p *Plan, v int32) string {
 	pl := p.placeOf(v)
+	d.work.Hold(budget.Answer, 1000+len(p.shardingText(v)))
 	shape := strings.ReplaceAll(fmt.Sprint(toOriginal(pl.shape, p.originalDims(v))), " ", ",")
-	return fmt.Sprintf("%s%s %s on %.200s", pl.dtype, shape, p.shardingText(v), p.meshes[pl.mesh])
+	return fmt.Sprintf("%s%s %s on %.200s", pl.dtype, shape, p.shardingText(v), p.meshText(pl.mesh))
 }
 
 // compare records what becomes of one tensor of the new plan.
 func (d *differ) compare(i int) error {
 	t := &d.to.Tensors[i]
 	a, why := d.matcher.Find(i)
-	change := &distattrv1.TensorChange{Name: t.Name(), Kind: "added", To: d.to.plan.placeText(d.to.vars[i])}
+	change := &distattrv1.TensorChange{Name: t.Name(), Kind: "added", To: d.placeText(d.to.plan, d.to.vars[i])}
 	// An entry that fails here may be meant for a checkpoint, so the name still counts.
 	if old, ok := d.from.Find(t.Names...); a == nil && ok {
 		d.read[old] = true
 		if before := &d.from.Tensors[old]; before.DType == t.DType && slices.Equal(before.Shape, t.Shape) && !sources.IsUnsafe(why) {
 			a = d.from.Whole(old)
 		} else {
-			change.Kind, change.From = "replaced", d.from.plan.placeText(d.from.vars[old])
+			change.Kind, change.From = "replaced", d.placeText(d.from.plan, d.from.vars[old])
 		}
 	}
 	switch {
@@ -118,9 +121,10 @@ func (d *differ) compare(i int) error {
 		d.diff.Unchanged++
 		return nil
 	default:
-		change.Kind, change.From = "resharded", d.from.plan.placeText(d.from.vars[a.Parts[0].Tensor])
+		change.Kind, change.From = "resharded", d.placeText(d.from.plan, d.from.vars[a.Parts[0].Tensor])
 		if a.Mapped {
 			change.Kind, change.From = "mapped", d.from.Describe(a)
+			d.work.Hold(budget.Answer, len(change.From))
 		}
 		if err := d.count(i, a, change); err != nil {
 			return fmt.Errorf("tensor %q: %w", change.Name, tooLarge(err))
@@ -149,7 +153,7 @@ func (d *differ) unchanged(i int, part sources.Part) bool {
 	if !ok {
 		before, after := d.from.place(part.Tensor), d.to.place(i)
 		sameOrder := slices.Equal(d.from.plan.originalDims(d.from.vars[part.Tensor]), d.to.plan.originalDims(d.to.vars[i]))
-		same = before.dtype == after.dtype && sameOrder && part.Equal(reshard.Whole(source.Shape)) && before.layout.Equal(after.layout)
+		same = before.dtype == after.dtype && sameOrder && part.Equal(reshard.Whole(source.Shape)) && metered.Equal(d.work, before.layout, after.layout)
 		d.same[key] = same
 	}
 	return same

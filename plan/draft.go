@@ -2,13 +2,14 @@ package plan
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/dimexpr"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/suggest"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -33,8 +34,8 @@ func (t tensorKind) rank() int {
 // A draft is a plan under construction.
 type draft struct {
 	*Plan
-	ctx context.Context
-	cfg *config
+	work *budget.Meter
+	cfg  *config
 	// kinds and stated hold an entry per variable, extras included.
 	kinds  []tensorKind
 	stated []*statement
@@ -53,12 +54,13 @@ type draft struct {
 	*completion
 }
 
-func newDraft(ctx context.Context, g *Graph, cfg *config, complete bool) *draft {
+func newDraft(work *budget.Meter, g *Graph, cfg *config, complete bool) *draft {
+	metered.Mesh(work, cfg.mesh)
 	frozen := &distattrv1.FrozenPlan{Spec: cfg.Spec, Completed: complete, Summary: &Summary{
 		Mesh: cfg.mesh.String(), Ops: int32(len(g.flat.Ops)), MemoryBytes: cfg.memory, ReserveBytes: cfg.reserve,
 	}}
 	p := &Plan{graph: g, frozen: frozen, meshes: distattr.Meshes{cfg.mesh}, extraNames: map[string]int32{}}
-	return &draft{Plan: p, ctx: ctx, cfg: cfg, opAttrs: map[int32]*distattr.OpAttr{}, placeIDs: map[string]int32{},
+	return &draft{Plan: p, work: work, cfg: cfg, opAttrs: map[int32]*distattr.OpAttr{}, placeIDs: map[string]int32{},
 		routeIDs: map[[2]int32]int32{}}
 }
 
@@ -92,6 +94,7 @@ func (d *draft) addExtra(name, role string, originalDims []int, kind tensorKind)
 	if _, taken := d.find(name); taken {
 		return 0, fmt.Errorf("there is already a tensor named %q", name)
 	}
+	d.work.Hold(budget.Program, 300+len(name))
 	v := int32(len(d.kinds))
 	d.extraNames[name], d.kinds = v, append(d.kinds, kind)
 	d.frozen.Extras = append(d.frozen.Extras, &distattrv1.FrozenTensor{Name: name, Role: role, OriginalDims: toInt32(originalDims)})
@@ -120,11 +123,13 @@ func (d *draft) bind() error {
 			}
 			size, seen := sizes[name]
 			if !seen {
+				d.work.Spend(budget.Names, 2000+1000*min(len(name), 1024))
 				if size, seen = dimexpr.Eval(name, d.cfg.dims); !seen {
 					size = -1
 				}
 				sizes[name] = size
 			}
+			d.work.Spend(budget.Program, 100+8*len(kind.shape))
 			kind.shape = slices.Clone(kind.shape)
 			kind.shape[dim] = size
 		}
@@ -147,7 +152,7 @@ func (d *draft) bindShape(s *InputShape) error {
 				inputs = append(inputs, v.Name)
 			}
 		}
-		return fmt.Errorf("the program has no tensor %q%s", s.GetName(), suggest.Hint(s.GetName(), inputs))
+		return fmt.Errorf("the program has no tensor %q%s", s.GetName(), suggest.HintAmong(d.work, s.GetName(), inputs))
 	}
 	if _, err := distattr.Elements(s.Shape); err != nil {
 		return fmt.Errorf("%q: %w", s.Name, err)
@@ -162,12 +167,15 @@ func (d *draft) bindShape(s *InputShape) error {
 
 // place returns the index of a type with a sharding on a mesh.
 func (d *draft) place(kind tensorKind, m int32, s distattr.Sharding) (int32, error) {
+	metered.Sharding(d.work, s)
 	text := s.Text(d.meshes[m])
+	d.work.Spend(budget.Shardings, 1000+len(text))
 	key := fmt.Sprint(kind, m, text)
 	if i, ok := d.placeIDs[key]; ok {
 		return i, nil
 	}
-	pl, err := newPlace(kind, m, d.meshes[m], s)
+	d.work.Hold(budget.Shardings, 500+3*len(text)+100*metered.Terms(s.Dims...))
+	pl, err := newPlace(d.work, kind, m, d.meshes[m], s)
 	if err != nil {
 		return 0, err
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/mesh"
 )
@@ -26,6 +27,9 @@ func (g *Graph) Evaluate(ctx context.Context, specs ...*Spec) ([]*Candidate, err
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i, spec := range specs {
+		if ctx.Err() != nil {
+			break
+		}
 		group.Go(func() (err error) {
 			// A panic here could not be recovered by the caller, and would end a server.
 			defer func() {
@@ -33,8 +37,8 @@ func (g *Graph) Evaluate(ctx context.Context, specs ...*Spec) ([]*Candidate, err
 					err = fmt.Errorf("internal error in planning candidate %d: %v", i, p)
 				}
 			}()
-			candidates[i] = g.evaluate(ctx, spec)
-			return nil
+			candidates[i], err = g.evaluate(ctx, spec)
+			return err
 		})
 	}
 	if err := cmp.Or(group.Wait(), ctx.Err()); err != nil {
@@ -43,17 +47,22 @@ func (g *Graph) Evaluate(ctx context.Context, specs ...*Spec) ([]*Candidate, err
 	return candidates, nil
 }
 
-func (g *Graph) evaluate(ctx context.Context, spec *Spec) *Candidate {
+func (g *Graph) evaluate(ctx context.Context, spec *Spec) (*Candidate, error) {
+	ctx, release := budget.Scope(ctx)
+	defer release()
 	c := &Candidate{Spec: spec}
 	p, err := g.Plan(ctx, spec)
+	if budget.Exceeded(err) {
+		return nil, err
+	}
 	if err != nil {
 		c.Rejected = err.Error()
-		return c
+		return c, nil
 	}
 	if c.Summary, c.Warnings = p.Summary(), p.Warnings(); c.Summary.Fits == "no" {
 		c.Rejected = fmt.Sprintf("needs %s, which is %s too much", units.Bytes(c.Summary.PeakBytes), units.Bytes(c.Summary.OverBytes))
 	}
-	return c
+	return c, nil
 }
 
 // Sweep tries every way to share so many devices among the axes of spec's
@@ -61,7 +70,7 @@ func (g *Graph) evaluate(ctx context.Context, spec *Spec) *Candidate {
 // communication first. The strict check's findings reject a candidate. Where a
 // candidate has another number of stages than split_before, it is balanced.
 func (g *Graph) Sweep(ctx context.Context, spec *Spec, devices int) ([]*Candidate, error) {
-	cfg, err := newConfig(cmp.Or(spec, &Spec{}), g.firstMesh())
+	cfg, err := newConfig(nil, cmp.Or(spec, &Spec{}), g.firstMesh())
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,7 @@ import (
 // Explain says why a tensor is sharded as it is: for each axis that it uses, the
 // shortest chain of ops by which that came from an annotation.
 func (p *Plan) Explain(tensor string) (*Explanation, error) {
-	v, err := p.lookup(tensor)
+	v, err := p.lookup(nil, tensor)
 	if err != nil {
 		return nil, err
 	}
@@ -53,7 +53,7 @@ func (p *Plan) explainStep(r *distattrv1.FrozenReshard, route *distattrv1.Frozen
 		e.Subject += " over " + strings.Join(step.Axes, ", ")
 	}
 	if a, b := p.places[route.From].mesh, p.places[route.To].mesh; a != b {
-		from, to = fmt.Sprintf("%s on ranks %.60s", from, p.meshes[a].IDsText()), fmt.Sprintf("%s on ranks %.60s", to, p.meshes[b].IDsText())
+		from, to = fmt.Sprintf("%s on ranks %.60s", from, p.idsText(a)), fmt.Sprintf("%s on ranks %.60s", to, p.idsText(b))
 	}
 	switch {
 	case r.Op < 0:

@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/glob"
 	"github.com/distattr/distattrd/internal/suggest"
@@ -31,6 +32,7 @@ type Graph struct {
 
 	packed   func() ([]byte, error)
 	opNames  func() map[string]int32
+	named    func() *nameIndex
 	matches  memo[[]int32]
 	inferred memo[*inference]
 }
@@ -46,6 +48,7 @@ func Prepare(p *program.Program) (*Graph, error) {
 	}
 	g := &Graph{flat: flat.New(p), other: map[string]int32{}, packed: sync.OnceValues(p.MarshalBinary)}
 	g.matches.limit, g.inferred.limit = 1024, 4
+	g.named = sync.OnceValue(g.indexNames)
 	g.names = make([]string, len(g.flat.Vars))
 	claim := func(name string, v int) bool {
 		_, taken := g.find(name)
@@ -130,7 +133,9 @@ func (g *Graph) AsStated(ctx context.Context, spec *Spec) (*Plan, error) {
 	return g.build(ctx, spec, false)
 }
 
-func (g *Graph) build(ctx context.Context, spec *Spec, complete bool) (*Plan, error) {
+func (g *Graph) build(ctx context.Context, spec *Spec, complete bool) (_ *Plan, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
 	if spec == nil {
 		spec = &Spec{}
 	}
@@ -138,20 +143,26 @@ func (g *Graph) build(ctx context.Context, spec *Spec, complete bool) (*Plan, er
 	if fallback.IsZero() && !complete {
 		fallback = mesh.MustParse("ranks=1")
 	}
-	cfg, err := newConfig(proto.CloneOf(spec), fallback)
+	work.Spend(budget.Program, 20_000+100*proto.Size(spec))
+	work.Check()
+	cfg, err := newConfig(work, proto.CloneOf(spec), fallback)
 	if err != nil {
 		return nil, err
 	}
-	d := newDraft(ctx, g, cfg, complete)
+	d := newDraft(work, g, cfg, complete)
 	steps := []func() error{d.declare, d.bind, d.annotate, d.placeAsStated, d.checkAsStated, d.addOptimizer, d.checkSources, d.layOut}
 	if complete {
 		steps = []func() error{d.declare, d.infer, d.annotate, d.complete, d.placeReshards, d.addOptimizer, d.checkSources, d.layOut}
 	}
 	for _, step := range steps {
-		if err := cmp.Or(ctx.Err(), step()); err != nil {
+		// Every step makes a few passes over the graph.
+		work.Spend(budget.Program, 15*(len(g.flat.Vars)+len(g.flat.Ops)+g.flat.Operands)+100*len(d.frozen.Extras))
+		work.Check()
+		if err := step(); err != nil {
 			return nil, err
 		}
 	}
+	d.chargeForReports()
 	return d.finish(), nil
 }
 
@@ -182,7 +193,7 @@ func (g *Graph) find(name string) (int32, bool) {
 }
 
 // findOp resolves an op's name, or its index.
-func (g *Graph) findOp(ref string) (int32, error) {
+func (g *Graph) findOp(work *budget.Meter, ref string) (int32, error) {
 	i, named := g.opNames()[ref]
 	if named && i < 0 {
 		return 0, fmt.Errorf("several ops are named %q; give the index of one", ref)
@@ -199,24 +210,53 @@ func (g *Graph) findOp(ref string) (int32, error) {
 			names = append(names, op.Name)
 		}
 	}
-	return 0, fmt.Errorf("op %q %w: give a name%s or an index below %d", ref, ErrNotFound, suggest.Hint(ref, names), len(g.flat.Ops))
+	return 0, fmt.Errorf("op %q %w: give a name%s or an index below %d", ref, ErrNotFound, suggest.HintAmong(work, ref, names), len(g.flat.Ops))
+}
+
+// A nameIndex holds every name of some variables.
+type nameIndex struct {
+	*glob.Index
+	// vars holds each name's variable, and never falls.
+	vars []int32
+}
+
+func (x *nameIndex) match(work *budget.Meter, pattern glob.Pattern) (found []int32) {
+	for _, i := range x.Find(work, pattern) {
+		found = append(found, x.vars[i])
+	}
+	return slices.Compact(found)
+}
+
+func (g *Graph) indexNames() *nameIndex {
+	names, vars := make([]string, 0, len(g.flat.Vars)), make([]int32, 0, len(g.flat.Vars))
+	for i, v := range g.flat.Vars {
+		if v.Opaque {
+			continue
+		}
+		names = append(append(names, v.Name), originalNames(v.Var)...)
+		for len(vars) < len(names) {
+			vars = append(vars, int32(i))
+		}
+	}
+	return &nameIndex{glob.NewIndex(names), vars}
 }
 
 // match returns the variables that a pattern matches under any of their names.
-func (g *Graph) match(text string, pattern glob.Pattern) []int32 {
-	found, _ := g.matches.get(text, func() (found []int32, _ error) {
-		for i, v := range g.flat.Vars {
-			if !v.Opaque && (pattern.Match(v.Name) || matchesOriginal(pattern, v.Var)) {
-				found = append(found, int32(i))
-			}
-		}
+func (g *Graph) match(work *budget.Meter, text string, pattern glob.Pattern) []int32 {
+	found, _ := g.matches.get(text, func() ([]int32, error) {
+		found := g.named().match(work, pattern)
+		work.Hold(budget.Patterns, 8*len(found))
 		return found, nil
 	})
 	return found
 }
 
-func matchesOriginal(pattern glob.Pattern, v *program.Var) bool {
-	return v.OriginalName != "" && pattern.Match(v.OriginalName) || slices.ContainsFunc(v.Aliases, pattern.Match)
+// originalNames returns v's names in the model that the program was exported from.
+func originalNames(v *program.Var) []string {
+	if v.OriginalName == "" {
+		return v.Aliases
+	}
+	return append([]string{v.OriginalName}, v.Aliases...)
 }
 
 // A memo remembers up to limit results, and forgets them all when full.

@@ -2,9 +2,11 @@ package plan
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/dimexpr"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
@@ -42,11 +44,12 @@ func (d *draft) inference() (*inference, error) {
 				return nil, err
 			}
 		}
+		d.work.Spend(budget.Program, 300*(len(g.Vars)+len(g.Ops)))
 		declared := make([]ops.Type, len(g.Vars))
 		for v, kind := range d.kinds[:len(g.Vars)] {
 			declared[v] = ops.Type{DType: kind.dtype, Shape: kind.shape, Unranked: kind.unranked}
 		}
-		result, err := ops.Infer(d.ctx, g, declared, custom)
+		result, err := ops.Infer(d.work.Context(), g, declared, custom)
 		if err != nil {
 			return nil, err
 		}
@@ -74,15 +77,18 @@ func (d *draft) infer() error {
 
 func (d *draft) customRules() (map[string]*ops.Custom, error) {
 	custom := map[string]*ops.Custom{}
+	if len(d.cfg.Rules) == 0 {
+		return custom, nil
+	}
+	types := map[string]bool{}
+	for _, op := range d.graph.flat.Ops {
+		types[op.Type] = true
+	}
 	for i, r := range d.cfg.Rules {
-		var types []string
-		for _, op := range d.graph.flat.Ops {
-			types = append(types, op.Type)
-		}
-		parsed, err := ops.ParseCustom(r.GetRule())
-		if err == nil && (!slices.Contains(types, r.GetOpType()) || custom[r.GetOpType()] != nil) {
-			slices.Sort(types)
-			err = fmt.Errorf("no op has the type %q, or it has a rule already%s", r.GetOpType(), suggest.Hint(r.GetOpType(), slices.Compact(types)))
+		parsed, err := ops.ParseCustom(d.work, r.GetRule())
+		if err == nil && (!types[r.GetOpType()] || custom[r.GetOpType()] != nil) {
+			hint := suggest.HintAmong(d.work, r.GetOpType(), slices.Sorted(maps.Keys(types)))
+			err = fmt.Errorf("no op has the type %q, or it has a rule already%s", r.GetOpType(), hint)
 		}
 		if err != nil {
 			return nil, at(d.cfg.Spec, "rules", i, err)
@@ -103,6 +109,7 @@ func (d *draft) checkBound() error {
 			source := g.Vars[v]
 			var missing []string
 			for dim, text := range source.DimNames {
+				d.work.Spend(budget.Names, (1000+10*len(missing))*min(len(text), 1024))
 				for _, name := range dimexpr.Names(text) {
 					if _, bound := d.cfg.dims[name]; !bound && name != "" && d.kinds[v].shape[dim] < 0 && !slices.Contains(missing, name+": N") {
 						missing = append(missing, name+": N")

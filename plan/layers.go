@@ -1,8 +1,7 @@
 package plan
 
 import (
-	"slices"
-
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/layers"
 )
 
@@ -29,7 +28,7 @@ func (s *staging) placeLayers() error {
 	}
 	stage := stageSet{0}
 	for i, a := range anchors {
-		if slices.Contains(firsts, i) {
+		if stage[0] < len(firsts) && firsts[stage[0]] == i {
 			stage = stageSet{stage[0] + 1}
 		}
 		for _, v := range a.weights {
@@ -52,6 +51,7 @@ func (s *staging) orderedLayers(vars []int32) []layers.Layer {
 	names := make([]string, len(vars))
 	for i, v := range vars {
 		names[i] = s.name(v)
+		s.work.Spend(budget.Names, 1000+200*len(names[i]))
 	}
 	found := layers.Of(names)
 	if len(s.graph.persistent) == 0 || s.cfg.stages() == 1 {

@@ -3,6 +3,7 @@ package plan
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
@@ -239,6 +240,7 @@ func (t *tracer) noteReuses(i int32, inputs []location, made location) {
 		in := &t.places[places[k]]
 		return !inputs[k].strided && in.bytes == out.bytes && in.dtype.Bits() == out.dtype.Bits() && slices.Equal(in.shape, out.shape)
 	}
+	t.work.Spend(budget.Program, 10*len(inputs)*len(inputs))
 	for _, l := range inputs {
 		b := &t.buffers[l.buffer]
 		safe := l.buffer != 0 && b.bytes == out.bytes && b.mesh == out.mesh && t.graph.flat.Vars[b.v].Role != program.Input

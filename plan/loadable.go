@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/sources"
 )
@@ -22,18 +24,20 @@ func (d *draft) loadingFindings() []string {
 	if len(d.cfg.Sources) == 0 && !slices.ContainsFunc(d.persistent(), worthChecking) {
 		return nil
 	}
-	m, err := d.newModel()
+	m, err := d.newModel(d.work)
 	if err != nil {
 		return nil // checkSources reports it, with its line.
 	}
 	var found findings
-	misfits := m.QuantisedMisfits()
+	partedBytes := map[int32]bool{}
+	misfits := m.QuantisedMisfits(d.work)
 	for i := range m.Tensors {
-		if err := cmp.Or(m.checkLoadable(i), misfits[i]); err != nil {
+		if err := cmp.Or(m.checkLoadable(d.work, i, partedBytes), misfits[i]); err != nil {
+			d.work.Spend(budget.Names, 50*len(err.Error()))
 			found.add(layerNumber.ReplaceAllString(err.Error(), ""), m.Tensors[i].Name(), err.Error())
 		}
 	}
-	cuts := newCutChecker(m, func(v int32) bool { return d.stated[v] != nil })
+	cuts := newCutChecker(d.work, m, func(v int32) bool { return d.stated[v] != nil })
 	for _, w := range m.Weights {
 		if fault, key := cuts.check(w); fault != nil {
 			found.add(key, m.Tensors[w.Codes()].Name(), fault.Text)
@@ -75,7 +79,8 @@ func (f *findings) texts() (texts []string) {
 }
 
 // checkLoadable says why no checkpoint could fill the parameter i, or returns nil.
-func (m *model) checkLoadable(i int) error {
+// partedBytes remembers, by place, whether a cut goes through a byte.
+func (m *model) checkLoadable(work *budget.Meter, i int, partedBytes map[int32]bool) error {
 	t := &m.Tensors[i]
 	if names, _ := m.Reads(i); t.Kind != sources.Parameter || len(names) == 0 {
 		return nil
@@ -101,14 +106,24 @@ func (m *model) checkLoadable(i int) error {
 	if t.Shape[last]%unit != 0 {
 		return fmt.Errorf("its rows of %d elements of %s end inside a byte", t.Shape[last], t.DType)
 	}
-	if l := m.place(i).layout; listable(l) {
-		for _, shard := range l.Shards() {
-			if slices.ContainsFunc(shard.Dims[last], func(r distattr.Range) bool { return r.Start%unit != 0 || r.Stop%unit != 0 }) {
-				return fmt.Errorf("a shard of %s must be cut between whole bytes; give the cuts of its last dim unit=%d", t.DType, unit)
-			}
-		}
+	place := m.plan.frozen.VarPlaces[m.vars[i]]
+	if _, known := partedBytes[place]; !known {
+		partedBytes[place] = cutsUnits(work, m.place(i).layout, last, unit)
+	}
+	if partedBytes[place] {
+		return fmt.Errorf("a shard of %s must be cut between whole bytes; give the cuts of its last dim unit=%d", t.DType, unit)
 	}
 	return nil
+}
+
+// cutsUnits reports whether some shard is known to start or stop within a unit of a dim.
+func cutsUnits(work *budget.Meter, l *distattr.Layout, dim int, unit int64) bool {
+	if !listable(l) {
+		return false
+	}
+	return slices.ContainsFunc(metered.Shards(work, l), func(shard distattr.Shard) bool {
+		return slices.ContainsFunc(shard.Dims[dim], func(r distattr.Range) bool { return r.Start%unit != 0 || r.Stop%unit != 0 })
+	})
 }
 
 // listable reports whether all of a layout's shards have few enough ranges to be listed.

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -36,6 +38,18 @@ func (c rankClass) first() int {
 	return c.whole.ID(0)
 }
 
+func (c rankClass) all(yield func(rank int) bool) {
+	if c.ids != nil {
+		slices.Values(c.ids)(yield)
+		return
+	}
+	for position := range c.whole.Size() {
+		if !yield(c.whole.ID(position)) {
+			return
+		}
+	}
+}
+
 func (d *draft) rankClasses() []rankClass {
 	var classes []rankClass
 	if !d.foreign {
@@ -44,15 +58,18 @@ func (d *draft) rankClasses() []rankClass {
 			wholes = []int32{0}
 		}
 		for _, m := range wholes {
+			d.work.Spend(budget.Ranks, d.membershipSteps())
 			classes = append(classes, rankClass{meshes: d.membership(d.meshes[m].ID(0)), whole: d.meshes[m]})
 		}
 		return classes
 	}
 	index := map[string]int{}
-	for _, id := range d.Ranks() {
+	for _, id := range d.ranks(d.work) {
+		d.work.Spend(budget.Ranks, d.membershipSteps())
 		in := d.membership(id)
 		key := string(in)
 		if _, ok := index[key]; !ok {
+			d.work.Hold(budget.Ranks, 1000+16*len(in))
 			index[key], classes = len(classes), append(classes, rankClass{meshes: in})
 		}
 		classes[index[key]].ids = append(classes[index[key]].ids, id)
@@ -72,6 +89,7 @@ func (d *draft) layOut() error {
 	})
 	region := d.graphBuffers()
 	for i, class := range d.rankClasses() {
+		d.work.Spend(budget.Program, (10+len(class.meshes))*(len(persistent)+len(region)))
 		stage := &distattrv1.FrozenStage{Meshes: class.meshes}
 		figures := &distattrv1.Stage{Ranks: class.whole.IDsText(), PeakOpIndex: -1}
 		if class.ids != nil {
@@ -128,6 +146,7 @@ func (d *draft) variableRegion(class rankClass, persistent []int32, stage *dista
 		if !slices.Contains(class.meshes, pl.mesh) {
 			continue
 		}
+		d.work.Hold(budget.Program, 50)
 		stage.Vars, stage.Offsets = append(stage.Vars, v), append(stage.Offsets, figures.VariableRegionBytes)
 		if figures.VariableRegionBytes += align(pl.bytes, alignment); figures.VariableRegionBytes > maxRegion {
 			return errRegionOverflow
@@ -139,6 +158,7 @@ func (d *draft) variableRegion(class rankClass, persistent []int32, stage *dista
 		most = true
 		for u, count := range counts {
 			pl := &d.places[u.place]
+			d.work.Spend(budget.Ranks, 300+40*metered.Terms(pl.sharding.Dims...))
 			local, _ := pl.layout.LocalShape(rank)
 			n := pl.dtype.Bytes(product(local))
 			if sum, most = sum+n*count, most && n == pl.bytes; record {
@@ -149,12 +169,9 @@ func (d *draft) variableRegion(class rankClass, persistent []int32, stage *dista
 	}
 	heaviest := class.first()
 	if best, most := held(heaviest, false); !most {
-		for _, rank := range append(class.whole.ProcessIDs(), class.ids...) {
+		for rank := range class.all {
 			if sum, _ := held(rank, false); sum > best {
 				heaviest, best = rank, sum
-			}
-			if err := d.ctx.Err(); err != nil {
-				return err
 			}
 		}
 	}

@@ -6,7 +6,9 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -52,7 +54,7 @@ func (d *draft) addOptimizer() error {
 
 // train adds what one parameter needs, and returns the reshard that gathers it after the step, if any.
 func (d *draft) train(v int32, pl place, spread []digit.Span, joint bool) (*distattrv1.FrozenReshard, error) {
-	grid := digit.Grid{Mesh: d.meshes[pl.mesh]}
+	grid := digit.Grid{Mesh: d.meshes[pl.mesh], Work: d.work}
 	add := func(suffix, role string, dtype program.DType, s distattr.Sharding) (int32, error) {
 		kind := tensorKind{dtype: dtype, shape: pl.shape}
 		id, err := d.place(kind, pl.mesh, s)
@@ -126,8 +128,8 @@ func cutFurther(g digit.Grid, shape []int64, s distattr.Sharding, axis int) dist
 		if dim.Auto = false; len(dim.Segments) == 0 {
 			dim.Cuts = append(dim.Cuts, cut)
 		}
-		if l, err := distattr.NewLayout(g.Mesh, shape, tried); err == nil {
-			if _, most := l.Bounds(); least < 0 || product(most) < least {
+		if l, err := metered.NewLayout(g.Work, g.Mesh, shape, tried); err == nil {
+			if _, most := metered.Bounds(g.Work, l); least < 0 || product(most) < least {
 				best, least = tried, product(most)
 			}
 		}
@@ -172,6 +174,7 @@ func (d *draft) spreadOver() map[int32][]digit.Span {
 				continue
 			}
 			add := func(spans, except []digit.Span) {
+				d.work.Spend(budget.Propagation, 20+5*len(spans)*(len(except)+len(spread[v])))
 				for _, span := range spans {
 					if span.Size() > 1 && !slices.ContainsFunc(except, span.Overlaps) && !slices.Contains(spread[v], span) {
 						spread[v] = append(spread[v], span)
@@ -223,6 +226,7 @@ func (d *draft) freeOfInputs() []bool {
 // cutSpans lists the spans that cut a place.
 func (d *draft) cutSpans(id int32) (spans []digit.Span) {
 	pl := &d.places[id]
+	d.work.Spend(budget.Propagation, 50*metered.Terms(pl.sharding.Dims...))
 	for _, dim := range pl.sharding.Dims {
 		for _, p := range dim.Parts() {
 			spans = append(spans, digit.Grid{Mesh: d.meshes[pl.mesh]}.Span(p))

@@ -75,7 +75,7 @@ func fromParts(parts [][]byte, known []*Graph) (*Plan, error) {
 		if err != nil {
 			return nil, err
 		}
-		pl, err := newPlace(kind, msg.Mesh, p.meshes[msg.Mesh], s)
+		pl, err := newPlace(nil, kind, msg.Mesh, p.meshes[msg.Mesh], s)
 		if err != nil {
 			return nil, err
 		}

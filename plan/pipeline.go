@@ -7,7 +7,9 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/rule"
+	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -28,7 +30,10 @@ func (s stageSet) with(t stageSet) stageSet {
 }
 
 func (s stageSet) has(t stageSet) bool {
-	return !slices.ContainsFunc(t, func(stage int) bool { return !slices.Contains(s, stage) })
+	return !slices.ContainsFunc(t, func(stage int) bool {
+		_, found := slices.BinarySearch(s, stage)
+		return !found
+	})
 }
 
 // A staging says where a pipeline puts each op and variable. Most are on one
@@ -57,13 +62,24 @@ func (d *draft) addStageMeshes() error {
 		return fmt.Errorf("it has %d stages; the limit is %d", d.cfg.stages(), maxStages)
 	}
 	for stage := range d.cfg.stages() {
-		m, err := d.cfg.mesh.Sub(d.cfg.Pipeline.Axis, stage)
+		m, err := d.stageMesh(stage)
 		if err != nil {
 			return err
 		}
-		d.stageMeshes = append(d.stageMeshes, int32(d.meshes.Index(m)))
+		d.stageMeshes = append(d.stageMeshes, d.addMesh(m))
 	}
 	return nil
+}
+
+// stageMesh returns the ranks of some stages.
+func (d *draft) stageMesh(stages ...int) (mesh.Mesh, error) {
+	// Their ids may come to one run for each place on the axes before the pipeline's.
+	runs := len(stages)
+	for axis := range d.cfg.stageAxis {
+		runs *= d.cfg.mesh.Axis(axis).Size
+	}
+	d.work.Hold(budget.Ranks, 100*runs)
+	return d.cfg.mesh.Sub(d.cfg.Pipeline.Axis, stages...)
 }
 
 // mesh returns the index of the mesh of some stages. None means the first.
@@ -71,10 +87,11 @@ func (s *staging) mesh(set stageSet) int32 {
 	if len(set) <= 1 {
 		return s.stageMeshes[append(slices.Clip(set), 0)[0]]
 	}
+	s.work.Spend(budget.Program, 100*len(set))
 	key := fmt.Sprint(set)
 	if _, ok := s.unions[key]; !ok {
-		m, _ := s.cfg.mesh.Sub(s.cfg.Pipeline.Axis, set...) // the axis and the stages exist
-		s.unions[key] = int32(s.meshes.Index(m))
+		m, _ := s.stageMesh(set...) // the axis and the stages exist
+		s.unions[key] = s.addMesh(m)
 	}
 	return s.unions[key]
 }
@@ -112,6 +129,8 @@ func (s *staging) eachInput(i int32, visit func(v int32)) {
 	for j := i; j < g.Ops[i].End; j++ {
 		for k, v := range g.Ops[j].In {
 			if v >= 0 && (s.Rules[j].In[k].Use != rule.Any || len(g.Ops[j].Bodies) > 0) {
+				// Visitors go through the weights behind v, and through lists of stages.
+				s.work.Spend(budget.Program, 20+(30+s.cfg.stages())*len(s.weights[v])+5*len(s.ops[i])+20*len(s.vars[v]))
 				visit(v)
 			}
 		}
@@ -161,6 +180,7 @@ func (s *staging) findFloating() {
 			floats = floats && (v < 0 || g.Vars[v].Writes == 1 && g.Vars[v].Role == program.Activation && !g.Vars[v].Result)
 		}
 		if s.floating[i] = floats; floats {
+			s.work.Hold(budget.Program, 4*cap(weights))
 			slices.Sort(weights)
 			weights = slices.Compact(weights)
 			for _, v := range op.Out {

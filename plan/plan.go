@@ -4,11 +4,15 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/suggest"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
@@ -28,12 +32,14 @@ type Plan struct {
 	tensorEdits map[int32]*distattr.TensorAttr
 	opEdits     map[int32]*distattr.OpAttr
 
+	meshTextsOnce sync.Once
+	meshTexts     []string
+
 	readersOnce sync.Once
 	readers     [][]int32 // per variable, the ops that read it
 
-	modelOnce sync.Once
-	model     *model
-	modelErr  error
+	// model is made by the first caller whose budget covers it.
+	model atomic.Pointer[model]
 }
 
 // A place is a type with a sharding on a mesh. Plans have few distinct ones.
@@ -47,16 +53,16 @@ type place struct {
 	bytes int64
 }
 
-func newPlace(kind tensorKind, index int32, m mesh.Mesh, s distattr.Sharding) (place, error) {
+func newPlace(work *budget.Meter, kind tensorKind, index int32, m mesh.Mesh, s distattr.Sharding) (place, error) {
 	pl := place{tensorKind: kind, mesh: index, sharding: s}
 	if !kind.known() {
 		return pl, nil
 	}
 	var err error
-	if pl.layout, err = distattr.NewLayout(m, kind.shape, s); err != nil {
+	if pl.layout, err = metered.NewLayout(work, m, kind.shape, s); err != nil {
 		return pl, err
 	}
-	_, most := pl.layout.Bounds()
+	_, most := metered.Bounds(work, pl.layout)
 	pl.bytes = kind.dtype.Bytes(product(most))
 	return pl, nil
 }
@@ -87,10 +93,32 @@ func (p *Plan) Warnings() []string { return p.frozen.Warnings }
 // Mesh returns the plan file's mesh, or else the program's first.
 func (p *Plan) Mesh() mesh.Mesh { return p.meshes[0] }
 
+// meshText returns a mesh as text, which grows with its ranks unless they count up.
+func (p *Plan) meshText(index int32) string {
+	p.meshTextsOnce.Do(func() {
+		for _, m := range p.meshes {
+			p.meshTexts = append(p.meshTexts, m.String())
+		}
+	})
+	return p.meshTexts[index]
+}
+
+// idsText returns a mesh's process ids as text.
+func (p *Plan) idsText(index int32) string {
+	if _, ids, listed := strings.Cut(p.meshText(index), "@"); listed {
+		return ids
+	}
+	return p.meshes[index].IDsText()
+}
+
 // Ranks returns the process ids of all the plan's meshes, ascending.
-func (p *Plan) Ranks() []int {
+func (p *Plan) Ranks() []int { return p.ranks(nil) }
+
+func (p *Plan) ranks(work *budget.Meter) []int {
 	var ids []int
 	for _, m := range p.meshes {
+		work.Hold(budget.Ranks, 40*m.Size())
+		work.Spend(budget.Ranks, (50+10*m.NumAxes())*m.Size())
 		ids = append(ids, m.ProcessIDs()...)
 	}
 	slices.Sort(ids)
@@ -104,11 +132,13 @@ func (p *Plan) Update(ctx context.Context, edits ...*Edit) (*Plan, error) {
 	// Ops are numbered below 0, to share a key with variables.
 	target := func(e *Edit) (int32, error) {
 		if e.Tensor != "" {
-			return p.lookup(e.Tensor)
+			return p.lookup(nil, e.Tensor)
 		}
-		i, err := p.graph.findOp(e.Op)
+		i, err := p.graph.findOp(nil, e.Op)
 		return -1 - i, err
 	}
+	// last holds the index of the last edit of each target.
+	last, targets := map[int32]int{}, make([]int32, len(edits))
 	for i, e := range edits {
 		if err := checkEdit(e); err != nil {
 			return nil, fmt.Errorf("edit %d: %w", i, err)
@@ -120,11 +150,15 @@ func (p *Plan) Update(ctx context.Context, edits ...*Edit) (*Plan, error) {
 		if extra := p.extra(id); extra != nil && (extra.Role == roleGradient || extra.Role == roleOptimizer) {
 			return nil, fmt.Errorf("edit %d: tensor %q is the optimizer's, and follows its parameter; edit that, or the plan file's optimizer", i, e.Tensor)
 		}
-		spec.Overrides = slices.DeleteFunc(spec.Overrides, func(old *Edit) bool {
-			other, _ := target(old)
-			return other == id
-		})
-		if e.TensorAttr != nil || e.OpAttr != nil {
+		last[id], targets[i] = i, id
+	}
+	spec.Overrides = slices.DeleteFunc(spec.Overrides, func(old *Edit) bool {
+		id, _ := target(old)
+		_, edited := last[id]
+		return edited
+	})
+	for i, e := range edits {
+		if last[targets[i]] == i && (e.TensorAttr != nil || e.OpAttr != nil) {
 			spec.Overrides = append(spec.Overrides, e)
 		}
 	}
@@ -192,10 +226,10 @@ func (p *Plan) find(name string) (int32, bool) {
 	return v, ok
 }
 
-func (p *Plan) lookup(name string) (int32, error) {
+func (p *Plan) lookup(work *budget.Meter, name string) (int32, error) {
 	v, ok := p.find(name)
 	if !ok {
-		return 0, fmt.Errorf("tensor %q %w%s", name, ErrNotFound, suggest.Hint(name, p.allNames()))
+		return 0, fmt.Errorf("tensor %q %w%s", name, ErrNotFound, suggest.HintAmong(work, name, p.allNames()))
 	}
 	return v, nil
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/sources"
 )
@@ -12,17 +13,19 @@ import (
 // A cutChecker checks the cuts of a model's quantised weights, once for each that are alike.
 type cutChecker struct {
 	*model
+	work   *budget.Meter
 	stated func(v int32) bool
 	// sound holds the keys of weights that have no fault.
 	sound map[string]bool
 }
 
-func newCutChecker(m *model, stated func(v int32) bool) *cutChecker {
-	return &cutChecker{m, stated, map[string]bool{}}
+func newCutChecker(work *budget.Meter, m *model, stated func(v int32) bool) *cutChecker {
+	return &cutChecker{m, work, stated, map[string]bool{}}
 }
 
 // check returns a weight's fault or nil, and a key that is equal for weights that lie alike.
 func (c *cutChecker) check(w *quant.Weight) (*quant.Fault, string) {
+	c.work.Spend(budget.Program, 3000*len(w.Members))
 	key := fmt.Append(nil, w.Layout, w.ActOrder, w.Guessed)
 	for _, member := range w.Members {
 		key = fmt.Append(c.layoutKey(key, member.Tensor), member.Role, member.Links, c.stated(c.vars[member.Tensor]))
@@ -39,7 +42,7 @@ func (c *cutChecker) check(w *quant.Weight) (*quant.Fault, string) {
 		}
 		placed = append(placed, quant.Placed{Name: c.plan.name(v), Layout: l, Stated: c.stated(v)})
 	}
-	fault := w.CheckCuts(placed)
+	fault := w.CheckCuts(c.work, placed)
 	c.sound[string(key)] = fault == nil
 	return fault, string(key)
 }
@@ -65,9 +68,9 @@ func (p *Plan) movedBeforeUse(v int32) bool {
 }
 
 // partedWeights returns, by tensor, why a rank could not use its shard of a quantised weight of the target.
-func partedWeights(from, to *model, matcher *sources.Matcher) map[int]error {
+func partedWeights(work *budget.Meter, from, to *model, matcher *sources.Matcher) map[int]error {
 	allStated := func(int32) bool { return true }
-	before, after := newCutChecker(from, allStated), newCutChecker(to, allStated)
+	before, after := newCutChecker(work, from, allStated), newCutChecker(work, to, allStated)
 	parted := map[int]error{}
 	for _, w := range to.Weights {
 		taken := matcher.WeightsFor(w)

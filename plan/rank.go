@@ -1,15 +1,21 @@
 package plan
 
 import (
+	"context"
 	"fmt"
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // maxRanges bounds the ranges or transfers in one answer.
 const maxRanges = 1 << 22
+
+// rangeBytes is about what a range takes as a message.
+const rangeBytes = 128
 
 // membership lists the meshes that hold a rank.
 func (p *Plan) membership(rank int) []int32 {
@@ -22,6 +28,9 @@ func (p *Plan) membership(rank int) []int32 {
 	return in
 }
 
+// membershipSteps returns about what membership costs.
+func (p *Plan) membershipSteps() int { return 100 + len(p.meshes)*(20+10*p.meshes[0].NumAxes()) }
+
 // stageOf returns the index of a rank's stage, or -1.
 func (p *Plan) stageOf(rank int) int {
 	in := p.membership(rank)
@@ -33,7 +42,12 @@ func (p *Plan) noRank(rank int) error {
 }
 
 // Rank returns the shard and offset of each persistent tensor that a process holds.
-func (p *Plan) Rank(rank int) (*RankView, error) {
+func (p *Plan) Rank(rank int) (*RankView, error) { return p.RankContext(context.Background(), rank) }
+
+// RankContext is Rank, but gives up when ctx ends.
+func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
 	index := p.stageOf(rank)
 	if index < 0 {
 		return nil, p.noRank(rank)
@@ -51,6 +65,8 @@ func (p *Plan) Rank(rank int) (*RankView, error) {
 			return nil, fmt.Errorf("%w: rank %d holds more than the limit of %d ranges", ErrTooLarge, rank, maxRanges)
 		}
 		if shards[id] == nil {
+			work.Hold(budget.Answer, rangeBytes*int(pl.layout.RangeBound()))
+			work.Spend(budget.Shardings, 50*int(pl.layout.RangeBound())*min(metered.Terms(pl.sharding.Dims...), 64))
 			shard, _ := pl.layout.Shard(rank)
 			shards[id] = shardProto(shard)
 		}

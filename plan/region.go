@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/pack"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -45,11 +46,13 @@ func (d *draft) graphRegion(index int, class rankClass, all []buffer, stage *dis
 		copies, extra = 1, (inFlight-1)*saved
 	}
 	room := (d.cfg.memory - d.cfg.reserve - figures.VariableRegionBytes - extra) / copies
-	result, err := pack.Pack(d.ctx, packed, pack.Options{Capacity: max(room, 0)})
+	result, err := pack.Pack(d.work.Context(), packed, pack.Options{Capacity: max(room, 0)})
 	if err != nil {
 		return err
 	}
 	figures.GraphRegionBytes, figures.GraphLowerBound = copies*result.Height+extra, copies*result.LowerBound+extra
+	d.work.Hold(budget.Program, 64*len(buffers))
+	d.work.Spend(budget.Program, 20*len(d.graph.flat.Ops))
 	var last buffer
 	for i, b := range buffers {
 		stage.BufferVars, stage.BufferKinds = append(stage.BufferVars, b.v-last.v), append(stage.BufferKinds, b.kind)
@@ -99,6 +102,7 @@ func (d *draft) describePeak(buffers []buffer, offsets []int64, figures *distatt
 		figures.PeakOpIndex = peak / 3
 	}
 	figures.PeakOp = d.opTitle(figures.PeakOpIndex)
+	d.work.Hold(budget.Names, 4*len(figures.PeakOp))
 	var then []int
 	for i, b := range buffers {
 		if b.start > peak || b.end <= peak {
@@ -113,6 +117,7 @@ func (d *draft) describePeak(buffers []buffer, offsets []int64, figures *distatt
 	slices.SortStableFunc(then, func(a, b int) int { return cmp.Compare(buffers[b].bytes, buffers[a].bytes) })
 	for _, i := range then[:min(len(then), largestListed)] {
 		b := buffers[i]
+		d.work.Hold(budget.Names, 200+4*len(d.name(b.v)))
 		figures.Largest = append(figures.Largest, &Buffer{Name: d.name(b.v), Kind: bufferKinds[b.kind], Offset: offsets[i], Bytes: b.bytes, Start: b.start, End: b.end})
 	}
 }

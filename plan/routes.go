@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/rule"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -23,7 +26,7 @@ func (d *draft) route(from, to int32) (int32, error) {
 			route.Reshard.Steps, route.Seconds = []*distattrv1.Step{{Kind: "send", Sharding: text, GroupSize: 2, ToMesh: d.meshes[b.mesh].String()}}, []float64{0}
 		}
 	} else {
-		msg, steps, err := planReshard(d.ctx, a.layout, b.layout, reshard.Options{Bits: a.dtype.Bits(), Rates: d.cfg.ratesOn(d.meshes[a.mesh])})
+		msg, steps, err := planReshard(d.work, a.layout, b.layout, reshard.Options{Bits: a.dtype.Bits(), Rates: d.cfg.ratesOn(d.meshes[a.mesh])})
 		if err != nil {
 			return 0, err
 		}
@@ -32,6 +35,7 @@ func (d *draft) route(from, to int32) (int32, error) {
 			route.Seconds[k] = steps[k].Cost
 		}
 	}
+	d.work.Hold(budget.Reshards, 500+4*proto.Size(route))
 	d.routeIDs[[2]int32{from, to}], d.frozen.Routes = int32(len(d.frozen.Routes)), append(d.frozen.Routes, route)
 	return int32(len(d.frozen.Routes) - 1), nil
 }
@@ -59,7 +63,10 @@ func (d *draft) placeReshards() error {
 	f, g := d.frozen, d.graph.flat
 	d.reads = slices.Repeat([]int32{-1}, g.Operands)
 	copies := map[int32][]int32{} // per variable, the reshards that left one
-	inLoop := false
+	inLoop, loops := false, map[int32]bool{}
+	for _, i := range d.Loops {
+		loops[i] = true
+	}
 	for index, op := range g.Ops {
 		i, before := int32(index), len(f.Reshards)
 		if len(op.Bodies) > 0 {
@@ -95,7 +102,7 @@ func (d *draft) placeReshards() error {
 		}
 		for _, r := range f.Reshards[before:] {
 			for owner := op.Owner; owner >= 0 && !inLoop; owner = g.Ops[owner].Owner {
-				inLoop = slices.Contains(d.Loops, owner) && slices.ContainsFunc(d.steps(r.Route), moves)
+				inLoop = loops[owner] && slices.ContainsFunc(d.steps(r.Route), moves)
 			}
 		}
 	}
@@ -107,6 +114,7 @@ func (d *draft) placeReshards() error {
 }
 
 func (d *draft) addReshard(r *distattrv1.FrozenReshard, source int32) int32 {
+	d.work.Spend(budget.Reshards, 1000)
 	d.frozen.Reshards = append(d.frozen.Reshards, r)
 	if d.completion != nil {
 		d.sources = append(d.sources, source)
@@ -130,6 +138,7 @@ func (d *draft) reshardInput(i int32, k int, copies map[int32][]int32) error {
 	}
 	source := int32(-1)
 	for _, earlier := range copies[v] {
+		d.work.Spend(budget.Reshards, 200)
 		// A copy made in one body is not there in another.
 		if maker := f.Reshards[earlier].Op; d.graph.flat.Ops[maker].Owner != op.Owner || op.Owner >= 0 && !d.sameBody(maker, i) {
 			continue
@@ -150,6 +159,7 @@ func (d *draft) reshardInput(i int32, k int, copies map[int32][]int32) error {
 func (d *draft) sameBody(a, b int32) bool {
 	g := d.graph.flat
 	for _, body := range g.Ops[g.Ops[a].Owner].Bodies {
+		d.work.Spend(budget.Program, 5)
 		if body.Start <= a && a < body.End {
 			return body.Start <= b && b < body.End
 		}

@@ -1,12 +1,12 @@
 package plan
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/internal/suggest"
 	"github.com/distattr/distattrd/program"
@@ -15,10 +15,10 @@ import (
 // maxBlocks bounds the blocks of a cut that are taken for the parts of a joined tensor.
 const maxBlocks = 4096
 
-func sourceRules(spec *Spec) (sources.Rules, error) {
+func sourceRules(work *budget.Meter, spec *Spec) (sources.Rules, error) {
 	var rules sources.Rules
 	for i, s := range spec.Sources {
-		r, err := sources.ParseRule(s)
+		r, err := sources.ParseRule(work, s)
 		if err != nil {
 			return nil, at(spec, "sources", i, err)
 		}
@@ -35,7 +35,7 @@ func (p *Plan) sourceNames(v int32) []string {
 
 // checkSources refuses entries that are malformed or can never apply.
 func (d *draft) checkSources() error {
-	rules, err := sourceRules(d.cfg.Spec)
+	rules, err := sourceRules(d.work, d.cfg.Spec)
 	if len(rules) == 0 {
 		return err
 	}
@@ -43,12 +43,12 @@ func (d *draft) checkSources() error {
 	for _, v := range d.persistent() {
 		names = append(names, d.sourceNames(v))
 	}
-	reached, err := rules.Reached(d.ctx, names)
+	reached, err := rules.Reached(d.work.Context(), names)
 	if err != nil {
-		return cmp.Or(d.ctx.Err(), at(d.cfg.Spec, "sources", -1, err))
+		return at(d.cfg.Spec, "sources", -1, err)
 	}
 	if i := slices.Index(reached, false); i >= 0 {
-		hint := suggest.HintWithin(rules[i].Pattern.Fragment(), d.allNames())
+		hint := suggest.HintWithin(d.work, rules[i].Pattern.Fragment(), d.allNames())
 		err := fmt.Errorf("pattern %q matches no persistent tensor and no name that another entry reads%s", rules[i].Match, hint)
 		return at(d.cfg.Spec, "sources", i, err)
 	}
@@ -66,13 +66,17 @@ type model struct {
 func (m *model) place(i int) *place { return m.plan.placeOf(m.vars[i]) }
 
 // sourcesModel returns the model of a finished plan.
-func (p *Plan) sourcesModel() (*model, error) {
-	p.modelOnce.Do(func() { p.model, p.modelErr = p.newModel() })
-	return p.model, p.modelErr
+func (p *Plan) sourcesModel(work *budget.Meter) (*model, error) {
+	if m := p.model.Load(); m != nil {
+		return m, nil
+	}
+	m, err := p.newModel(work)
+	p.model.CompareAndSwap(nil, m)
+	return m, err
 }
 
-func (p *Plan) newModel() (*model, error) {
-	rules, err := sourceRules(p.Spec())
+func (p *Plan) newModel(work *budget.Meter) (*model, error) {
+	rules, err := sourceRules(work, p.Spec())
 	if err != nil {
 		return nil, err
 	}
@@ -81,10 +85,12 @@ func (p *Plan) newModel() (*model, error) {
 	for _, v := range p.persistent() {
 		if p.placeOf(v).layout != nil {
 			m.vars = append(m.vars, v)
-			tensors = append(tensors, p.sourcesTensor(v))
+			t := p.sourcesTensor(v)
+			work.Hold(budget.Program, 600+8*len(slices.Concat(t.Segments...)))
+			tensors = append(tensors, t)
 		}
 	}
-	m.Model, err = sources.NewModel(tensors, rules)
+	m.Model, err = sources.NewModel(work, tensors, rules)
 	if err != nil {
 		return nil, fmt.Errorf("%w: sources: %w", ErrTooLarge, err)
 	}

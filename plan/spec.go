@@ -2,14 +2,13 @@ package plan
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v4"
 	"google.golang.org/protobuf/encoding/protojson"
@@ -18,9 +17,6 @@ import (
 	"github.com/distattr/distattrd/internal/suggest"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
-
-// maxSpecBytes bounds a plan file.
-const maxSpecBytes = 16 << 20
 
 // ReadSpec reads a plan file from disk.
 func ReadSpec(path string) (*Spec, error) {
@@ -38,36 +34,20 @@ func ReadSpec(path string) (*Spec, error) {
 // ParseSpec reads a plan file in YAML or JSON, or the JSON of a Spec message.
 // It checks the file's form; planning checks the values.
 func ParseSpec(data []byte) (*Spec, error) {
-	if len(data) > maxSpecBytes {
-		return nil, fmt.Errorf("the plan file is over the limit of %d MiB", maxSpecBytes>>20)
-	}
-	var docs []yaml.Node
-	for dec := yaml.NewDecoder(strings.NewReader(string(data))); ; {
-		var doc yaml.Node
-		if err := dec.Decode(&doc); err != nil {
-			if errors.Is(err, io.EOF) {
-				break
-			}
-			return nil, fmt.Errorf("%w (a pattern that starts with * or {, and a sharding with text after its brackets, need quotes)", err)
-		}
-		if len(doc.Content) == 1 && !isNull(doc.Content[0]) {
-			docs = append(docs, doc)
-		}
-	}
-	if len(docs) != 1 {
-		return nil, fmt.Errorf("the plan file has %d YAML documents; it needs one, with at least a line such as mesh: dp=2,tp=8", len(docs))
+	root, err := loadYAML(data)
+	if err != nil {
+		return nil, err
 	}
 	r := &specReader{spec: &Spec{Lines: map[string]int32{}}}
-	r.fields(docs[0].Content[0], "the plan file", r.topLevel())
+	r.fields(root, "the plan file", r.topLevel())
 	return r.spec, r.err
 }
 
 // A specReader keeps its first error.
 type specReader struct {
-	spec  *Spec
-	key   string // the top-level key being read
-	nodes int    // visited so far, since aliases can multiply them
-	err   error
+	spec *Spec
+	key  string // the top-level key being read
+	err  error
 }
 
 type readers map[string]func(*yaml.Node)
@@ -126,43 +106,22 @@ func (r *specReader) fail(n *yaml.Node, format string, args ...any) {
 	}
 }
 
-func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
-
-// children returns a node's content with aliases followed.
-func (r *specReader) children(n *yaml.Node) []*yaml.Node {
-	if r.nodes += len(n.Content); r.nodes > maxSpecBytes/4 {
-		r.fail(n, "its aliases expand without end")
-	}
-	if r.err != nil {
-		return nil
-	}
-	content := slices.Clone(n.Content)
-	for i, c := range content {
-		if c.Kind == yaml.AliasNode {
-			if c.Alias.Line <= n.Line && contains(c.Alias, c) {
-				r.fail(c, "alias *%s contains itself", c.Value)
-				return nil
-			}
-			content[i] = c.Alias
-		}
-	}
-	return content
-}
-
-func contains(tree, n *yaml.Node) bool {
-	return tree == n || slices.ContainsFunc(tree.Content, func(c *yaml.Node) bool { return contains(c, n) })
-}
-
 // pairs visits a mapping in order, and refuses a repeated key.
 func (r *specReader) pairs(n *yaml.Node, what string, visit func(key, value *yaml.Node)) {
+	if i := strings.IndexFunc(n.Value, isOddSpace); i >= 0 {
+		r.fail(n, "%v", oddSpaceError([]rune(n.Value[i:])[0]))
+	}
 	if n.Kind != yaml.MappingNode {
 		r.fail(n, "%s must be a mapping of KEY: VALUE lines", what)
 	}
 	seen := map[string]int{}
-	for content := r.children(n); len(content) >= 2 && r.err == nil; content = content[2:] {
+	for content := n.Content; len(content) >= 2 && r.err == nil; content = content[2:] {
 		key := content[0]
 		if key.Kind != yaml.ScalarNode {
 			r.fail(key, "a key of %s is not text; put a pattern that starts with { or [ in quotes", what)
+		}
+		if first, _ := utf8.DecodeRuneInString(key.Value); isOddSpace(first) && key.Style == 0 {
+			r.fail(key, "%v", oddSpaceError(first))
 		}
 		if line, ok := seen[key.Value]; ok {
 			r.fail(key, "%q is already set on line %d", key.Value, line)
@@ -210,7 +169,10 @@ func entries[T any, M interface {
 			r.pairs(n, r.key, func(key, value *yaml.Node) { add(key, read(key.Value, value)) })
 			return
 		}
-		for _, item := range r.children(n) {
+		for _, item := range n.Content {
+			if r.err != nil {
+				return
+			}
 			var value any
 			var data []byte
 			entry := M(new(T))
@@ -235,7 +197,7 @@ func items[T any](r *specReader, n *yaml.Node, read func(*yaml.Node) T) []T {
 		return []T{read(n)}
 	}
 	var list []T
-	for _, item := range r.children(n) {
+	for _, item := range n.Content {
 		list = append(list, read(item))
 	}
 	return list
@@ -272,7 +234,7 @@ func (r *specReader) boolean(n *yaml.Node) bool {
 // flow returns the text of a value that YAML took for a list or mapping.
 func (r *specReader) flow(n *yaml.Node) string {
 	var parts []string
-	for _, c := range r.children(n) {
+	for _, c := range n.Content {
 		switch {
 		case !isNull(c):
 			parts = append(parts, r.flow(c))

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/glob"
 	"github.com/distattr/distattrd/internal/suggest"
 )
@@ -33,6 +34,7 @@ func (s *staging) anchors() []anchor {
 		for _, w := range a.weights {
 			a.bytes += s.placeOf(w).bytes
 		}
+		s.work.Hold(budget.Program, 4*cap(a.weights))
 		if len(a.weights) > 0 {
 			anchors = append(anchors, a)
 		}
@@ -67,7 +69,7 @@ func (s *staging) firsts(anchors []anchor) ([]int, error) {
 		return nil, fmt.Errorf("%d stages need as many uses of parameters, but there are %d", s.cfg.stages(), len(anchors))
 	}
 	if len(s.cfg.Pipeline.SplitBefore) == 0 {
-		return balance(anchors, s.cfg.stages()), nil
+		return balance(s.work, anchors, s.cfg.stages()), nil
 	}
 	return s.named(anchors)
 }
@@ -76,16 +78,16 @@ func (s *staging) firsts(anchors []anchor) ([]int, error) {
 func (s *staging) named(anchors []anchor) (firsts []int, err error) {
 	next := 1
 	for _, text := range s.cfg.Pipeline.SplitBefore {
-		pattern, err := glob.Compile(text)
+		pattern, err := glob.Compile(s.work, text)
 		if err != nil {
 			return nil, err
 		}
 		matches := func(a anchor) bool {
-			if ops := s.graph.flat.Ops; len(ops) > 0 && (pattern.Match(ops[a.index].Scope) || pattern.Match(ops[a.index].Name)) {
+			if ops := s.graph.flat.Ops; len(ops) > 0 && pattern.Match(s.work, ops[a.index].Scope, ops[a.index].Name) {
 				return true
 			}
 			return slices.ContainsFunc(a.weights, func(v int32) bool {
-				return pattern.Match(s.variable(v).Name) || matchesOriginal(pattern, s.variable(v))
+				return pattern.Match(s.work, s.variable(v).Name) || pattern.Match(s.work, originalNames(s.variable(v))...)
 			})
 		}
 		found := slices.IndexFunc(anchors[next:], matches)
@@ -93,7 +95,7 @@ func (s *staging) named(anchors []anchor) (firsts []int, err error) {
 			return nil, fmt.Errorf("split_before %q would leave a stage empty; list the splits in the order of execution", text)
 		}
 		if found < 0 {
-			return nil, fmt.Errorf("split_before %q matches no parameter, nor an op that uses one%s", text, suggest.HintWithin(pattern.Fragment(), s.allNames()))
+			return nil, fmt.Errorf("split_before %q matches no parameter, nor an op that uses one%s", text, suggest.HintWithin(s.work, pattern.Fragment(), s.allNames()))
 		}
 		firsts, next = append(firsts, next+found), next+found+1
 	}
@@ -103,7 +105,7 @@ func (s *staging) named(anchors []anchor) (firsts []int, err error) {
 // balance is named for a plan file that leaves the splits open. Of those that
 // keep the heaviest stage within 5% of the least possible, it takes the one
 // whose largest crossing is smallest.
-func balance(anchors []anchor, stages int) []int {
+func balance(work *budget.Meter, anchors []anchor, stages int) []int {
 	var total int64
 	var crossings []int64
 	for _, a := range anchors {
@@ -112,6 +114,7 @@ func balance(anchors []anchor, stages int) []int {
 	slices.Sort(crossings)
 	// split fills each stage up to most bytes, cutting only where at most limit bytes cross.
 	split := func(most, limit int64) (firsts []int, ok bool) {
+		work.Spend(budget.Program, 20*len(anchors)+50*stages)
 		var allowed []int
 		before := make([]int64, len(anchors)+1)
 		for i, a := range anchors {

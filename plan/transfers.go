@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/program"
@@ -21,7 +22,9 @@ const AllRanks = -1
 // tensor from one layout to another, on any mesh. A rank gets each element once
 // (per term, if from is partial), and from itself if it holds it. RecvBytes is
 // the busiest rank's, whichever rank asks.
-func Transfers(ctx context.Context, from, to *distattr.Layout, dtype program.DType, rank int) (*distattrv1.Reshard, error) {
+func Transfers(ctx context.Context, from, to *distattr.Layout, dtype program.DType, rank int) (_ *distattrv1.Reshard, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
 	if dtype.Bits() == 0 {
 		return nil, fmt.Errorf("transfers need a dtype of fixed width, not %q", dtype)
 	}
@@ -32,18 +35,18 @@ func Transfers(ctx context.Context, from, to *distattr.Layout, dtype program.DTy
 	if _, receives := to.Mesh().Position(rank); rank != AllRanks && !sends && !receives {
 		return nil, fmt.Errorf("rank %d %w: the source has ranks %.200s and the target %.200s", rank, ErrNotFound, from.Mesh().IDsText(), to.Mesh().IDsText())
 	}
-	senders, err1 := reshard.NewSenders(from)
-	receivers, err2 := reshard.NewReceivers(to)
+	senders, err1 := reshard.NewSenders(work, from)
+	receivers, err2 := reshard.NewReceivers(work, to)
 	if err := errors.Join(err1, err2); err != nil {
 		return nil, tooLarge(err)
 	}
-	mover := reshard.NewMover(senders, receivers, reshard.Whole(to.Shape()))
-	list, err := mover.List(ctx, rank, maxRanges)
+	mover := reshard.NewMover(work, senders, receivers, reshard.Whole(to.Shape()))
+	list, err := mover.List(rank, maxRanges)
 	if err != nil {
 		return nil, tooLarge(err)
 	}
 	o := reshard.Options{Bits: dtype.Bits()}
-	msg := &distattrv1.Reshard{From: from.String(), To: to.String(), Transfers: list, PeakBytes: max(o.LocalBytes(from), o.LocalBytes(to))}
+	msg := &distattrv1.Reshard{From: from.String(), To: to.String(), Transfers: list, PeakBytes: max(o.LocalBytes(work, from), o.LocalBytes(work, to))}
 	mover.Missing(func(_ int, elements int64) { msg.RecvBytes = max(msg.RecvBytes, dtype.Bytes(elements)) })
 	return msg, nil
 }
@@ -63,8 +66,10 @@ func tooLarge(err error) error {
 //
 // Every rank gets the same entries in the same order, some with no transfers.
 // Entries whose layouts are equal share one list.
-func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) ([]*TensorTransfers, error) {
-	l, err := newLister(ctx, source, p, rank, sources.Options{})
+func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) (_ []*TensorTransfers, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	l, err := newLister(work, source, p, rank, sources.Options{})
 	if err != nil {
 		return nil, err
 	}
@@ -81,12 +86,14 @@ func (p *Plan) TransfersFrom(ctx context.Context, source *Plan, rank int) ([]*Te
 // LoadFrom is TransfersFrom for a caller that reads the source itself, as from a
 // checkpoint. The lists hold only what rank receives, and one that entries share
 // counts once towards the limit, so it may be far too much to send.
-func (p *Plan) LoadFrom(ctx context.Context, source *Plan, rank int) ([]*TensorTransfers, error) {
-	l, err := newLister(ctx, source, p, rank, sources.Options{})
+func (p *Plan) LoadFrom(ctx context.Context, source *Plan, rank int) (_ []*TensorTransfers, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	l, err := newLister(work, source, p, rank, sources.Options{})
 	if err != nil {
 		return nil, err
 	}
-	l.receivedOnly, l.budget = true, maxShared
+	l.receivedOnly, l.left = true, maxShared
 	return l.all()
 }
 
@@ -96,7 +103,6 @@ const maxShared = 64 * maxRanges
 // A lister turns the parts of tensors into one rank's transfers.
 type lister struct {
 	*movers
-	ctx     context.Context
 	matcher *sources.Matcher
 	// parted holds why some tensors of the target must not be filled as they lie.
 	parted map[int]error
@@ -104,22 +110,22 @@ type lister struct {
 	// receivedOnly leaves out sends.
 	receivedOnly bool
 	lists        map[string][]*Transfer
-	// budget bounds the transfers of all entries, and made counts those of the distinct lists.
-	budget, made int64
+	// left bounds the transfers of all entries, and made counts those of the distinct lists.
+	left, made int64
 }
 
-func newLister(ctx context.Context, from, to *Plan, rank int, o sources.Options) (*lister, error) {
-	m, err := newMovers(from, to)
+func newLister(work *budget.Meter, from, to *Plan, rank int, o sources.Options) (*lister, error) {
+	m, err := newMovers(work, from, to)
 	if err != nil {
 		return nil, err
 	}
 	m.dropPartial = o.Carry
-	matcher, err := sources.NewMatcher(ctx, m.from.Model, m.to.Model, o)
+	matcher, err := sources.NewMatcher(work.Context(), m.from.Model, m.to.Model, o)
 	if err != nil {
 		return nil, err
 	}
-	return &lister{movers: m, ctx: ctx, matcher: matcher, parted: partedWeights(m.from, m.to, matcher), rank: rank,
-		receivedOnly: o.Carry, lists: map[string][]*Transfer{}, budget: maxRanges}, nil
+	return &lister{movers: m, matcher: matcher, parted: partedWeights(work, m.from, m.to, matcher), rank: rank,
+		receivedOnly: o.Carry, lists: map[string][]*Transfer{}, left: maxRanges}, nil
 }
 
 // all lists every tensor of the target, and fails if one cannot be filled.
@@ -148,14 +154,17 @@ func (l *lister) find(i int) (*sources.Assembly, error) {
 // appendLists appends an entry for each part of the target's tensor i.
 func (l *lister) appendLists(all []*TensorTransfers, i int, a *sources.Assembly) ([]*TensorTransfers, error) {
 	for _, part := range a.Parts {
+		l.work.Hold(budget.Transfers, 200+4*len(part.Dims))
 		list, err := l.list(i, part)
 		if err != nil {
 			return nil, err
 		}
-		l.budget -= int64(len(list))
-		if l.budget < 0 || l.made > maxRanges {
+		l.left -= int64(len(list))
+		if l.left < 0 || l.made > maxRanges {
 			return nil, fmt.Errorf("%w: there are more than the limit of %d transfers; ask for one rank at a time", ErrTooLarge, maxRanges)
 		}
+		// The answer has the list again for each entry that shares it.
+		l.work.Spend(budget.Transfers, 200*len(list))
 		target, source := &l.to.Tensors[i], &l.from.Tensors[part.Tensor]
 		entry := &TensorTransfers{Tensor: target.Name(), Dtype: string(target.DType), Transfers: list,
 			Source: source.Name(), SourceDtype: string(source.DType)}
@@ -180,7 +189,7 @@ func (l *lister) list(i int, part sources.Part) ([]*Transfer, error) {
 	if l.receivedOnly {
 		enumerate = mover.Received
 	}
-	list, err := enumerate(l.ctx, l.rank, maxRanges)
+	list, err := enumerate(l.rank, maxRanges)
 	if err == nil {
 		l.lists[key] = list
 		l.made += int64(len(list))
@@ -190,6 +199,7 @@ func (l *lister) list(i int, part sources.Part) ([]*Transfer, error) {
 
 // movers indexes each distinct layout of two plans once.
 type movers struct {
+	work      *budget.Meter
 	from, to  *model
 	senders   map[string]*reshard.Senders
 	receivers map[string]*reshard.Receivers
@@ -197,16 +207,16 @@ type movers struct {
 	dropPartial bool
 }
 
-func newMovers(from, to *Plan) (*movers, error) {
-	source, err := from.sourcesModel()
+func newMovers(work *budget.Meter, from, to *Plan) (*movers, error) {
+	source, err := from.sourcesModel(work)
 	if err != nil {
 		return nil, err
 	}
-	target, err := to.sourcesModel()
+	target, err := to.sourcesModel(work)
 	if err != nil {
 		return nil, err
 	}
-	return &movers{from: source, to: target, senders: map[string]*reshard.Senders{}, receivers: map[string]*reshard.Receivers{}}, nil
+	return &movers{work: work, from: source, to: target, senders: map[string]*reshard.Senders{}, receivers: map[string]*reshard.Receivers{}}, nil
 }
 
 // layoutKey appends what determines the layout of tensor i in its original dim order.
@@ -223,21 +233,22 @@ func (m *model) layoutKey(key []byte, i int) []byte {
 
 // key is equal for parts that need the same transfers.
 func (m *movers) key(i int, part sources.Part) string {
+	m.work.Spend(budget.Transfers, 300+50*len(part.Dims))
 	key := m.to.layoutKey(make([]byte, 0, 64), i)
 	key = m.from.layoutKey(key, part.Tensor)
 	return string(part.AppendKey(key))
 }
 
 func (m *movers) mover(i int, part sources.Part) (*reshard.Mover, error) {
-	senders, err := indexed(m.senders, m.from, part.Tensor, m.dropPartial, reshard.NewSenders)
+	senders, err := indexed(m.work, m.senders, m.from, part.Tensor, m.dropPartial, reshard.NewSenders)
 	if err != nil {
 		return nil, err
 	}
-	receivers, err := indexed(m.receivers, m.to, i, m.dropPartial, reshard.NewReceivers)
-	return reshard.NewMover(senders, receivers, part.Window), err
+	receivers, err := indexed(m.work, m.receivers, m.to, i, m.dropPartial, reshard.NewReceivers)
+	return reshard.NewMover(m.work, senders, receivers, part.Window), err
 }
 
-func indexed[T any](cache map[string]*T, m *model, i int, dropPartial bool, index func(*distattr.Layout) (*T, error)) (*T, error) {
+func indexed[T any](work *budget.Meter, cache map[string]*T, m *model, i int, dropPartial bool, index func(*budget.Meter, *distattr.Layout) (*T, error)) (*T, error) {
 	key := string(m.layoutKey(nil, i))
 	if cache[key] != nil {
 		return cache[key], nil
@@ -247,7 +258,7 @@ func indexed[T any](cache map[string]*T, m *model, i int, dropPartial bool, inde
 		l, err = distattr.NewLayout(l.Mesh(), l.Shape(), distattr.Sharding{Dims: l.Sharding().Dims})
 	}
 	if err == nil {
-		cache[key], err = index(l)
+		cache[key], err = index(work, l)
 	}
 	return cache[key], err
 }

@@ -168,9 +168,9 @@ func (w *packer) value(msg *distattrv1.AttrValue) {
 }
 
 // UnmarshalBinary replaces p by what MarshalBinary encoded. Ops may share the
-// slices in their Attrs. Call Verify before using data that is not trusted.
+// slices in their Attrs, and variables their Values. Call Verify before using data that is not trusted.
 func (p *Program) UnmarshalBinary(data []byte) error {
-	r := &unpacker{}
+	r := &unpacker{constants: map[int64][]byte{}}
 	if err := proto.Unmarshal(data, &r.msg); err != nil {
 		return fmt.Errorf("packed program: %w", err)
 	}
@@ -208,8 +208,12 @@ type unpacker struct {
 	next    int64 // the first string not yet seen
 	meshes  distattr.Meshes
 	values  []any
-	depth   int
-	err     error
+	// constants holds the strings that are variables' values, by number.
+	constants map[int64][]byte
+	// tensorAttrs and opAttrs count those that have been read.
+	tensorAttrs, opAttrs int64
+	depth                int
+	err                  error
 }
 
 func (r *unpacker) check(err error) {
@@ -236,13 +240,41 @@ func at[T any](r *unpacker, table []T, i int64) (item T) {
 	return table[i]
 }
 
-func (r *unpacker) text() string {
+// textIndex reads a reference to a string.
+func (r *unpacker) textIndex() int64 {
 	n := r.word()
 	if n == 0 {
 		r.next++
 		n = r.next
 	}
-	return at(r, r.strings, n-1)
+	return n - 1
+}
+
+func (r *unpacker) text() string { return at(r, r.strings, r.textIndex()) }
+
+// constant reads a string as bytes, which it copies only once.
+func (r *unpacker) constant() []byte {
+	i := r.textIndex()
+	text := at(r, r.strings, i)
+	if text != "" && r.constants[i] == nil {
+		r.constants[i] = []byte(text)
+	}
+	return r.constants[i]
+}
+
+// nextAttr reads a reference to an attribute, and returns nil if there is none.
+// Each has one owner, so that a long one cannot be had many times for a word each.
+func nextAttr[T any](r *unpacker, table []*T, read *int64) *T {
+	n := r.word()
+	if n == 0 {
+		return nil
+	}
+	*read++
+	if n != *read {
+		r.check(fmt.Errorf("attribute %d is out of turn", n-1))
+		return nil
+	}
+	return at(r, table, n-1)
 }
 
 func unpack[T any](r *unpacker, item func() T) []T {
@@ -285,15 +317,11 @@ func (r *unpacker) variable() *Var {
 	}
 	v.DimNames, v.Aliases, v.OriginalName = unpack(r, r.text), unpack(r, r.text), r.text()
 	v.OriginalDims = unpack(r, func() int { return int(r.word()) })
-	if value := r.text(); value != "" {
-		v.Value = []byte(value)
-	}
+	v.Value = r.constant()
 	v.GradientOf = r.text()
-	if n := r.word(); n != 0 {
-		var err error
-		v.DistAttr, err = distattr.TensorAttrFromProto(at(r, r.msg.TensorAttrs, n-1), r.meshes, v.rank())
-		r.check(err)
-	}
+	var err error
+	v.DistAttr, err = distattr.TensorAttrFromProto(nextAttr(r, r.msg.TensorAttrs, &r.tensorAttrs), r.meshes, v.rank())
+	r.check(err)
 	return v
 }
 
@@ -305,11 +333,9 @@ func (r *unpacker) op() *Op {
 		return struct{}{}
 	})
 	op.Blocks = unpack(r, r.block)
-	if n := r.word(); n != 0 {
-		var err error
-		op.DistAttr, err = distattr.OpAttrFromProto(at(r, r.msg.OpAttrs, n-1), r.meshes, nil)
-		r.check(err)
-	}
+	var err error
+	op.DistAttr, err = distattr.OpAttrFromProto(nextAttr(r, r.msg.OpAttrs, &r.opAttrs), r.meshes, nil)
+	r.check(err)
 	return op
 }
 

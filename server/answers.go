@@ -8,6 +8,7 @@ import (
 	"connectrpc.com/connect/v2"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -28,9 +29,10 @@ func speaksBinary(ctx context.Context) bool {
 
 // encodeOnce adds the fields of the message that build makes to another of its
 // type. They go in as unknown fields, which the binary codec copies out as they are.
-func (s *service) encodeOnce(ctx context.Context, into proto.Message, key answerKey, build func() (proto.Message, error)) error {
-	wire, err := s.answers.get(ctx, key, func(context.Context) ([]byte, int64, error) {
-		msg, err := build()
+func (s *service) encodeOnce(ctx context.Context, into proto.Message, key answerKey, build func(context.Context) (proto.Message, error)) error {
+	wire, err := s.answers.get(ctx, key, func(ctx context.Context) ([]byte, int64, error) {
+		// Others may be waiting for this, so the first caller's budget must not fail it.
+		msg, err := build(budget.Without(ctx))
 		if err != nil {
 			return nil, 0, err
 		}

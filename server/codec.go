@@ -11,32 +11,41 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // A codec wraps one of Connect's. It measures a request before decoding it,
 // since two bytes on the wire can become hundreds in memory.
 type codec struct {
 	connect.StableCodec
-	measure func(data []byte, of protoreflect.MessageDescriptor, left *int, depth int) error
-	decode  func([]byte, proto.Message) error
+	measure      func(data []byte, of protoreflect.MessageDescriptor, m *measure, depth int) error
+	decode       func([]byte, proto.Message) error
+	stepsPerByte int
 }
+
+// A measure counts the messages in a request, and the other values of its fields and lists.
+type measure struct{ objects, items int }
+
+// These are about what each takes once it is decoded.
+const objectBytes, itemBytes = 160, 32
 
 func codecs() []connect.Codec {
 	binary, json := connectproto.NewBinaryCodec(), connectproto.NewJSONCodec()
 	json.UnmarshalOptions.DiscardUnknown = false
 	json.MarshalOptions.EmitDefaultValues = true
 	return []connect.Codec{
-		codec{binary, measureBinary, binary.UnmarshalOptions.Unmarshal},
+		codec{binary, measureBinary, binary.UnmarshalOptions.Unmarshal, 10},
 		codec{json, measureJSON, func(data []byte, msg proto.Message) error {
 			// Editors on Windows save a byte order mark.
 			return json.UnmarshalOptions.Unmarshal(bytes.TrimPrefix(data, []byte("\xef\xbb\xbf")), msg)
-		}},
+		}, 40},
 	}
 }
 
 var buffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
 
-func (c codec) UnmarshalRead(_ context.Context, src io.Reader, msg any) error {
+func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error {
 	m, ok := msg.(proto.Message)
 	if !ok {
 		return connectproto.ErrNotProtoMessage
@@ -56,16 +65,32 @@ func (c codec) UnmarshalRead(_ context.Context, src io.Reader, msg any) error {
 	data := buf.Next(buf.Len())
 	// Less than this can pass neither limit.
 	if len(data) > maxNesting {
-		left := maxObjects
-		if err := c.measure(data, m.ProtoReflect().Descriptor(), &left, 0); err != nil {
+		var size measure
+		if err := c.measure(data, m.ProtoReflect().Descriptor(), &size, 0); err != nil {
+			return err
+		}
+		if err := c.charge(ctx, len(data), size); err != nil {
 			return err
 		}
 	}
 	return c.decode(data, m)
 }
 
-func checkMeasure(left, depth int) error {
-	if left < 0 {
+// charge pays for decoding a message, which may have been sent compressed.
+func (c codec) charge(ctx context.Context, bytes int, size measure) error {
+	if callOf(ctx).lasts {
+		return nil
+	}
+	return budget.Run(ctx, func(work *budget.Meter) {
+		work.Hold(budget.Request, 2*bytes+objectBytes*size.objects+itemBytes*size.items)
+		work.Spend(budget.Request, c.stepsPerByte*bytes+500*size.objects+100*size.items)
+	})
+}
+
+// addObject counts a message at some depth.
+func (m *measure) addObject(depth int) error {
+	m.objects++
+	if m.objects > maxObjects {
 		return overLimit("objects in one message", maxObjects)
 	}
 	if depth > maxNesting {
@@ -75,9 +100,8 @@ func checkMeasure(left, depth int) error {
 }
 
 // measureBinary leaves malformed data for the decoder to describe.
-func measureBinary(data []byte, of protoreflect.MessageDescriptor, left *int, depth int) error {
-	*left--
-	if err := checkMeasure(*left, depth); err != nil {
+func measureBinary(data []byte, of protoreflect.MessageDescriptor, m *measure, depth int) error {
+	if err := m.addObject(depth); err != nil {
 		return err
 	}
 	for len(data) > 0 {
@@ -91,16 +115,20 @@ func measureBinary(data []byte, of protoreflect.MessageDescriptor, left *int, de
 		}
 		if field := of.Fields().ByNumber(number); kind == protowire.BytesType && field != nil && field.Message() != nil {
 			inner, _ := protowire.ConsumeBytes(data[n:])
-			if err := measureBinary(inner, field.Message(), left, depth+1); err != nil {
+			if err := measureBinary(inner, field.Message(), m, depth+1); err != nil {
 				return err
 			}
+		} else if kind == protowire.BytesType && field != nil && field.IsPacked() {
+			m.items += size
+		} else {
+			m.items++
 		}
 		data = data[n+size:]
 	}
 	return nil
 }
 
-func measureJSON(data []byte, _ protoreflect.MessageDescriptor, left *int, depth int) error {
+func measureJSON(data []byte, _ protoreflect.MessageDescriptor, m *measure, depth int) error {
 	quoted := false
 	for i := 0; i < len(data); i++ {
 		switch c := data[i]; {
@@ -109,12 +137,13 @@ func measureJSON(data []byte, _ protoreflect.MessageDescriptor, left *int, depth
 		case quoted && c == '\\':
 			i++
 		case quoted:
+		case c == ',':
+			m.items++
 		case c == '}':
 			depth--
 		case c == '{':
-			*left--
 			depth++
-			if err := checkMeasure(*left, depth); err != nil {
+			if err := m.addObject(depth); err != nil {
 				return err
 			}
 		}

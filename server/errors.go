@@ -11,6 +11,7 @@ import (
 	"connectrpc.com/connect/v2/connectproto"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
@@ -46,6 +47,9 @@ func toConnect(err error) *connect.Error {
 	if e, ok := errors.AsType[limitError](err); ok {
 		return connect.NewError(connect.CodeResourceExhausted, e.Error())
 	}
+	if e, ok := errors.AsType[*budget.Error](err); ok {
+		return connect.NewError(connect.CodeResourceExhausted, e.Error())
+	}
 	if e, ok := errors.AsType[*connect.Error](err); ok {
 		return e
 	}
@@ -76,11 +80,11 @@ func withDetail(e *connect.Error, detail proto.Message) *connect.Error {
 }
 
 // refused gives a code to an error from the core, whose messages are written
-// for users. Nil and a context's error pass through.
+// for users. Nil and the errors of a context or a budget pass through.
 func refused(err error) error {
 	code := connect.CodeInvalidArgument
 	switch {
-	case err == nil, errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+	case err == nil, errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded), budget.Exceeded(err):
 		return err
 	case errors.Is(err, plan.ErrCorrupt):
 		code = connect.CodeDataLoss

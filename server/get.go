@@ -7,13 +7,19 @@ import (
 	"connectrpc.com/connect/v2"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/program"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
 )
 
 func (s *service) programOf(ctx context.Context, v *version, submitted bool) (*pb.Program, error) {
-	return onCore(ctx, s.cores, func() (*pb.Program, error) {
+	return onCore(ctx, func() (_ *pb.Program, err error) {
+		work := budget.Open(ctx)
+		defer work.Close(&err)
+		ops, vars := countProgram(v.plan.Graph().Program())
+		work.Hold(budget.Answer, 3000*ops+1000*vars)
+		work.Check()
 		var p *program.Program
 		if submitted {
 			p = v.plan.Graph().Program()
@@ -130,19 +136,28 @@ func (s *service) GetAttrs(ctx context.Context, req *pb.GetAttrsRequest) (*pb.Ge
 		return nil, err
 	}
 	if len(req.Tensors) != 1 || len(req.Ops) != 0 || !speaksBinary(ctx) {
-		return attrsOf(v, req)
+		return attrsOf(ctx, v, req)
 	}
 	res := &pb.GetAttrsResponse{}
-	return res, s.encodeOnce(ctx, res, answerKey{commit: v.Commit, tensor: req.Tensors[0]}, func() (proto.Message, error) { return attrsOf(v, req) })
+	return res, s.encodeOnce(ctx, res, answerKey{commit: v.Commit, tensor: req.Tensors[0]}, func(ctx context.Context) (proto.Message, error) { return attrsOf(ctx, v, req) })
 }
 
-func attrsOf(v *version, req *pb.GetAttrsRequest) (*pb.GetAttrsResponse, error) {
+// attrsOf pays for each entry as it goes, since a few bytes can ask for a long one again.
+func attrsOf(ctx context.Context, v *version, req *pb.GetAttrsRequest) (_ *pb.GetAttrsResponse, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	charge := func(entry proto.Message) {
+		size := proto.Size(entry)
+		work.Hold(budget.Answer, 500+8*size)
+		work.Spend(budget.Answer, 3000+100*size)
+	}
 	res := &pb.GetAttrsResponse{Version: v.Version}
 	for _, name := range req.Tensors {
 		info, err := v.plan.Tensor(name)
 		if err != nil {
 			return nil, refused(err)
 		}
+		charge(info)
 		res.Tensors = append(res.Tensors, info)
 	}
 	for _, ref := range req.Ops {
@@ -150,6 +165,7 @@ func attrsOf(v *version, req *pb.GetAttrsRequest) (*pb.GetAttrsResponse, error) 
 		if err != nil {
 			return nil, refused(err)
 		}
+		charge(info)
 		res.Ops = append(res.Ops, info)
 	}
 	return res, nil
@@ -160,14 +176,14 @@ func (s *service) GetRank(ctx context.Context, req *pb.GetRankRequest) (*pb.GetR
 	if err != nil {
 		return nil, err
 	}
-	view, err := v.plan.Rank(int(req.Rank))
+	view, err := v.plan.RankContext(ctx, int(req.Rank))
 	if err != nil || !speaksBinary(ctx) {
 		return &pb.GetRankResponse{Version: v.Version, View: view}, refused(err)
 	}
 	res := &pb.GetRankResponse{Version: v.Version, View: &pb.RankView{
 		Rank: view.Rank, Stage: view.Stage, VariableRegionBytes: view.VariableRegionBytes, GraphRegionBytes: view.GraphRegionBytes,
 	}}
-	return res, s.encodeOnce(ctx, res.View, answerKey{commit: v.Commit, shards: shardsDigest(view)}, func() (proto.Message, error) {
+	return res, s.encodeOnce(ctx, res.View, answerKey{commit: v.Commit, shards: shardsDigest(view)}, func(context.Context) (proto.Message, error) {
 		return &pb.RankView{Tensors: view.Tensors}, nil
 	})
 }

@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"errors"
+	"net/http/httptest"
 	"strings"
 	"testing"
 
@@ -27,12 +28,17 @@ func TestPanicFailsOneCall(t *testing.T) {
 	defer s.Shutdown(t.Context()) //nolint:errcheck // Nothing is in flight.
 	svc := s.service
 	call := svc.intercept(func(ctx context.Context, _ connect.Spec, _ connect.ServerStream) error {
-		_, err := onCore(ctx, svc.cores, func() (int, error) { panic("secret") })
+		_, err := onCore(ctx, func() (int, error) { panic("secret") })
 		return err
 	})
 	// More panics than there are cores or places, each of which must be given back.
-	for range cap(svc.cores) + 1 {
-		err := call(t.Context(), connect.Spec{Procedure: rpc.ProgramServicePutProgramProcedure}, nil)
+	for range cap(svc.writes.cores) + 1 {
+		r, end := svc.begin(httptest.NewRecorder(), httptest.NewRequest("POST", "/", nil), policies[rpc.ProgramServicePutProgramProcedure])
+		if err := callOf(r.Context()).startPlanning(); err != nil {
+			t.Fatal(err)
+		}
+		err := call(r.Context(), connect.Spec{Procedure: rpc.ProgramServicePutProgramProcedure}, nil)
+		end()
 		if connect.CodeOf(err) != connect.CodeInternal || strings.Contains(err.Error(), "secret") {
 			t.Fatal(err)
 		}

@@ -5,9 +5,10 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
-// The fixed limits. docs/operations.md states them.
+// The fixed limits. docs/limits.md states them.
 const (
 	// Sizes are after decompression.
 	maxMessageBytes = 4 << 20
@@ -24,6 +25,24 @@ const (
 	maxLookups    = 1 << 16
 	maxCandidates = 4096
 	maxPage       = 1000
+
+	// A call gets one share of budget for each shareBytes of its input, and at least one.
+	shareBytes    = 64 << 10
+	stepsPerShare = 1_000_000_000
+	bytesPerShare = 96 << 20
+	// Evaluate counts a stored program again for each so many candidates.
+	candidatesPerRead = 32
+	// Past unpooledBytes each, the calls of a lane share its memory.
+	unpooledBytes = 1 << 20
+	readBytes     = 2 << 30
+	writeBytes    = 8 << 30
+
+	// A body may pause for bodyPatience, or for streamPatience if it is a stream of messages.
+	bodyPatience   = 10 * time.Second
+	streamPatience = time.Minute
+	// These are the fewest bytes a second that a caller must send, and take.
+	bodyRate   = 16 << 10
+	answerRate = 256 << 10
 
 	// pieceBytes is the size that streamed messages aim for.
 	pieceBytes = 1 << 20
@@ -53,19 +72,6 @@ func (g *gate) enter() error {
 }
 
 func (g *gate) leave() { g.inside.Add(-1) }
-
-// onCore runs work once a core is free for it. Planning more at once would
-// only hold more memory.
-func onCore[T any](ctx context.Context, cores chan struct{}, work func() (T, error)) (T, error) {
-	select {
-	case cores <- struct{}{}:
-		defer func() { <-cores }()
-		return work()
-	case <-ctx.Done():
-		var none T
-		return none, ctx.Err()
-	}
-}
 
 // turns is a lock for each name, which a waiter can give up on.
 type turns struct{ held sync.Map }

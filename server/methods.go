@@ -14,18 +14,21 @@ type policy struct {
 	// plans says that it counts against MaxPlanning, and large that one request
 	// can carry a whole program.
 	plans, large bool
+	// streamsIn says that the request is a stream of messages, and lasts that
+	// messages pass through the call for as long as need be, and do not pile up.
+	streamsIn, lasts bool
 }
 
 // A method that is missing here cannot be called.
 var policies = map[string]policy{
 	rpc.ProgramServicePutProgramProcedure:    {role: Write, plans: true, large: true},
-	rpc.ProgramServiceUploadProgramProcedure: {role: Write, plans: true, large: true},
+	rpc.ProgramServiceUploadProgramProcedure: {role: Write, plans: true, large: true, streamsIn: true},
 	rpc.ProgramServiceUpdateAttrsProcedure:   {role: Write, plans: true},
 	rpc.ProgramServiceActivateProcedure:      {role: Write},
 	rpc.ProgramServiceDeleteProgramProcedure: {role: Write},
 	rpc.ProgramServicePruneProcedure:         {role: Write},
 	rpc.ProgramServiceRepairProcedure:        {role: Write},
-	rpc.ProgramServiceRestoreProcedure:       {role: Write},
+	rpc.ProgramServiceRestoreProcedure:       {role: Write, streamsIn: true, lasts: true},
 
 	rpc.WeightsServiceReloadProcedure: {role: Write},
 	rpc.WeightsServiceSaveProcedure:   {role: Write},
@@ -41,7 +44,7 @@ var policies = map[string]policy{
 	rpc.ProgramServiceGetPlanProcedure:         {role: Read},
 	rpc.ProgramServiceGetProgramProcedure:      {role: Read, plans: true},
 	rpc.ProgramServiceDownloadProgramProcedure: {role: Read, plans: true},
-	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read},
+	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read, lasts: true},
 	rpc.ProgramServiceGetAttrsProcedure:        {role: Read},
 	rpc.ProgramServiceGetRankProcedure:         {role: Read},
 	rpc.ProgramServiceExplainProcedure:         {role: Read},
@@ -50,13 +53,13 @@ var policies = map[string]policy{
 	rpc.ProgramServiceEvaluateProcedure:        {role: Read, plans: true, large: true},
 	rpc.ProgramServicePlanReshardProcedure:     {role: Read},
 	rpc.ProgramServiceConvertPaddleProcedure:   {role: Read},
-	rpc.ProgramServiceWatchProcedure:           {role: Read},
+	rpc.ProgramServiceWatchProcedure:           {role: Read, lasts: true},
 	rpc.ProgramServiceWaitVersionProcedure:     {role: Read},
 	rpc.ProgramServiceGetStatusProcedure:       {role: Read},
-	rpc.ProgramServiceBackupProcedure:          {role: Read},
+	rpc.ProgramServiceBackupProcedure:          {role: Read, lasts: true},
 
-	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read},
-	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read},
+	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read, streamsIn: true, lasts: true},
+	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read, streamsIn: true, lasts: true},
 	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone},
 }
 

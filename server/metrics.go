@@ -26,7 +26,9 @@ func newMetrics(s *service) *metrics {
 		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
 	}
 	gauge("distattr_watchers", "Open watches and long polls.", s.watchers.inside.Load)
-	gauge("distattr_planning", "Calls that plan, running or waiting.", s.planning.inside.Load)
+	gauge("distattr_planning", "Calls that plan, running or waiting.", func() int64 {
+		return s.reads.planning.inside.Load() + s.writes.planning.inside.Load()
+	})
 	gauge("distattr_cache_bytes", "Estimated memory of the cached versions.", func() int64 { return s.versions.size() })
 	gauge("distattr_ready", "1 if etcd answers and the server is not shutting down.", func() int64 {
 		if s.ready() != nil {

@@ -4,8 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
@@ -18,7 +24,7 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 	}
 	specs := req.Specs
 	for i, text := range req.PlanFiles {
-		spec, err := plan.ParseSpec([]byte(text))
+		spec, err := parsePlanFile(ctx, text)
 		if err != nil {
 			return nil, refused(fmt.Errorf("plan_files[%d]: %w", i, err))
 		}
@@ -33,6 +39,7 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 		var v *version
 		if v, err = s.versions.get(ctx, req.Name, req.Version); err == nil {
 			g = v.plan.Graph()
+			callOf(ctx).readFor(v, len(specs))
 		}
 	default:
 		g, err = s.prepare(ctx, req.Program, nil)
@@ -40,8 +47,27 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 	if err != nil {
 		return nil, err
 	}
-	candidates, err := onCore(ctx, s.cores, func() ([]*plan.Candidate, error) { return g.Evaluate(ctx, specs...) })
+	candidates, err := evaluate(ctx, g, specs)
 	return &pb.EvaluateResponse{Candidates: candidates}, refused(err)
+}
+
+// evaluate waits for a core for each candidate, so that other reads get their turns in between.
+func evaluate(ctx context.Context, g *plan.Graph, specs []*plan.Spec) ([]*plan.Candidate, error) {
+	candidates := make([]*plan.Candidate, len(specs))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i := 0; i < len(specs) && ctx.Err() == nil; i++ {
+		group.Go(func() error {
+			outcome, err := onCore(ctx, func() ([]*plan.Candidate, error) { return g.Evaluate(ctx, specs[i]) })
+			if err != nil {
+				return err
+			}
+			candidates[i] = outcome[0]
+			return budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Answer, 4*proto.Size(outcome[0])) })
+		})
+	}
+	// Wait ends ctx, so it is asked first.
+	return candidates, cmp.Or(context.Cause(ctx), group.Wait())
 }
 
 func (s *service) Explain(ctx context.Context, req *pb.ExplainRequest) (*pb.ExplainResponse, error) {
@@ -76,7 +102,7 @@ func (s *service) Diff(ctx context.Context, req *pb.DiffRequest) (*pb.DiffRespon
 	if err != nil {
 		return nil, err
 	}
-	diff, err := onCore(ctx, s.cores, func() (*pb.Diff, error) { return plan.Diff(ctx, from.plan, to.plan) })
+	diff, err := onCore(ctx, func() (*pb.Diff, error) { return plan.Diff(ctx, from.plan, to.plan) })
 	return &pb.DiffResponse{FromVersion: from.Version, ToVersion: to.Version, Diff: diff}, refused(err)
 }
 
@@ -101,11 +127,12 @@ func (s *service) GetTransfers(ctx context.Context, req *pb.GetTransfersRequest)
 	if err != nil {
 		return nil, err
 	}
-	tensors, err := onCore(ctx, s.cores, func() ([]*plan.TensorTransfers, error) { return to.plan.TransfersFrom(ctx, from.plan, rank) })
+	tensors, err := onCore(ctx, func() ([]*plan.TensorTransfers, error) { return to.plan.TransfersFrom(ctx, from.plan, rank) })
 	return &pb.GetTransfersResponse{FromVersion: from.Version, ToVersion: to.Version, Tensors: tensors}, refused(err)
 }
 
-func layoutOf(field, meshText string, shape []int64, sharding string) (l *distattr.Layout, err error) {
+func layoutOf(work *budget.Meter, field, meshText string, shape []int64, sharding string) (l *distattr.Layout, err error) {
+	metered.ShardingText(work, sharding)
 	m, err := mesh.Parse(meshText)
 	if err == nil {
 		l, err = distattr.ParseLayout(m, shape, sharding)
@@ -124,10 +151,12 @@ func (s *service) PlanReshard(ctx context.Context, req *pb.PlanReshardRequest) (
 	if req.Rank != nil && !req.Transfers {
 		return nil, invalidf("rank needs transfers; collectives are the same for every rank")
 	}
-	reshard, err := onCore(ctx, s.cores, func() (*pb.Reshard, error) {
+	reshard, err := onCore(ctx, func() (_ *pb.Reshard, err error) {
+		work := budget.Open(ctx)
+		defer work.Close(&err)
 		dtype, typeErr := program.ParseDType(cmp.Or(req.Dtype, "float32"))
-		from, fromErr := layoutOf("from", req.Mesh, req.Shape, req.From)
-		to, toErr := layoutOf("to", cmp.Or(req.ToMesh, req.Mesh), req.Shape, req.To)
+		from, fromErr := layoutOf(work, "from", req.Mesh, req.Shape, req.From)
+		to, toErr := layoutOf(work, "to", cmp.Or(req.ToMesh, req.Mesh), req.Shape, req.To)
 		if err := cmp.Or(typeErr, fromErr, toErr); err != nil {
 			return nil, err
 		}

@@ -14,11 +14,9 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/plan"
-	"github.com/distattr/distattrd/program"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
 )
@@ -66,74 +64,19 @@ func (s *service) UploadProgram(ctx context.Context, stream rpc.ProgramServiceUp
 	return &pb.UploadProgramResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err
 }
 
-func checkCounts(ops, vars int) error {
-	if ops > maxOps {
-		return overLimit("ops in a program", maxOps)
-	}
-	if vars > maxVars {
-		return overLimit("variables in a program", maxVars)
-	}
-	return nil
-}
-
-func countProgram(p *program.Program) (ops, vars int) {
-	for b := range p.Blocks() {
-		ops, vars = ops+len(b.Ops), vars+len(b.Vars)
-	}
-	return ops, vars
-}
-
-// prepare readies a program given as a message, as packed bytes, or not at all.
-func (s *service) prepare(ctx context.Context, msg *pb.Program, packed []byte) (*plan.Graph, error) {
-	if err := checkCounts(len(msg.GetOps()), len(msg.GetVars())); err != nil {
-		return nil, err
-	}
-	return onCore(ctx, s.cores, func() (g *plan.Graph, err error) {
-		p := &program.Program{}
-		if msg != nil {
-			p, err = program.FromProto(msg)
-		} else if packed != nil {
-			err = p.UnmarshalBinary(packed)
-		}
-		if err != nil {
-			return nil, refused(err)
-		}
-		if err := checkCounts(countProgram(p)); err != nil {
-			return nil, err
-		}
-		g, err = plan.Prepare(p)
-		return g, refused(err)
-	})
-}
-
-// prepareFile readies the program in a model file.
-func (s *service) prepareFile(ctx context.Context, data []byte) (*plan.Graph, error) {
-	return onCore(ctx, s.cores, func() (*plan.Graph, error) {
-		p, err := format.Read(data)
-		if err != nil {
-			return nil, refused(fmt.Errorf("model_file: %w", err))
-		}
-		if err := checkCounts(countProgram(p)); err != nil {
-			return nil, err
-		}
-		g, err := plan.Prepare(p)
-		return g, refused(err)
-	})
-}
-
-func specOf(req *pb.PutProgramRequest) (*plan.Spec, error) {
+func specOf(ctx context.Context, req *pb.PutProgramRequest) (*plan.Spec, error) {
 	switch {
 	case req.PlanFile == "":
 		return req.Spec, nil
 	case req.Spec != nil:
 		return nil, invalidf("give either spec or plan_file, not both")
 	}
-	spec, err := plan.ParseSpec([]byte(req.PlanFile))
+	spec, err := parsePlanFile(ctx, req.PlanFile)
 	return spec, refused(err)
 }
 
 func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []byte) (*pb.Report, error) {
-	spec, err := specOf(req)
+	spec, err := specOf(ctx, req)
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +123,7 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 		if req.Complete {
 			build = g.Plan
 		}
-		p, err = onCore(ctx, s.cores, func() (*plan.Plan, error) { return build(ctx, spec) })
+		p, err = onCore(ctx, func() (*plan.Plan, error) { return build(ctx, spec) })
 		return p, refused(err)
 	})
 }
@@ -227,7 +170,7 @@ func (s *service) UpdateAttrs(ctx context.Context, req *pb.UpdateAttrsRequest) (
 		if err != nil {
 			return nil, err
 		}
-		p, err := onCore(ctx, s.cores, func() (*plan.Plan, error) { return base.plan.Update(ctx, req.Edits...) })
+		p, err := onCore(ctx, func() (*plan.Plan, error) { return base.plan.Update(ctx, req.Edits...) })
 		return p, refused(err)
 	})
 	return &pb.UpdateAttrsResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err

@@ -29,11 +29,13 @@ type service struct {
 	metrics  *metrics
 	jobs     *jobs
 
-	cores              chan struct{}
-	editors            turns
-	planning, watchers gate
-	interrupts         interrupts
-	draining           atomic.Bool
+	reads, writes *lane
+	// budgetScale multiplies every call's budget.
+	budgetScale float64
+	editors     turns
+	watchers    gate
+	interrupts  interrupts
+	draining    atomic.Bool
 }
 
 func (s *service) routes(viewer http.Handler) http.Handler {
@@ -77,10 +79,20 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 			}
 			w.Header().Set("Content-Type", "application/gzip")
 			w.Header().Set("Cache-Control", "no-store")
-			_, _ = w.Write(encoded)
+			// If the caller has gone, there is nobody to tell.
+			_ = callOf(r.Context()).answer(len(encoded), func() error {
+				_, err := w.Write(encoded)
+				return err
+			})
 		})
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		p := policies[r.URL.Path]
+		if r.URL.Path == web.PlanPath {
+			p = viewerPolicy
+		}
+		r, end := s.begin(w, r, p)
+		defer end()
 		if err := s.access.checkBrowser(r); err != nil {
 			_ = errs.Write(w, r, err)
 			return
@@ -109,13 +121,7 @@ func (s *service) intercept(next connect.ServerFunc) connect.ServerFunc {
 				}
 				ctx = context.WithValue(ctx, callerKey{}, who)
 			}
-			if p.plans {
-				if err := s.planning.enter(); err != nil {
-					return err
-				}
-				defer s.planning.leave()
-			}
-			return next(ctx, spec, stream)
+			return next(ctx, spec, callStream{stream, ctx, p.streamsIn})
 		})
 		took := time.Since(start)
 		if cause == nil {

@@ -14,7 +14,6 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"runtime"
 	"strings"
 	"sync"
 	"time"
@@ -64,8 +63,11 @@ type Config struct {
 	// MaxWatchers limits watches and long polls. Default: 100,000.
 	MaxWatchers int
 	// MaxPlanning limits the calls that plan, running or waiting for a core.
-	// Default: 64.
+	// Reads and writes each have so many. Default: 64.
 	MaxPlanning int
+	// Budget multiplies the work and memory that each call may take, which
+	// docs/limits.md states. It is at most a million. Default: 1.
+	Budget float64
 
 	// Viewer, if set, answers every path that the server does not, "/" among
 	// them. It is open to all, so it must fetch its data through the API.
@@ -97,6 +99,9 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 	if c.EtcdQuota < 0 || c.CacheBytes < 0 || c.MaxWatchers < 0 || c.MaxPlanning < 0 {
 		return nil, errors.New("a quota or limit cannot be negative")
 	}
+	if !(c.Budget >= 0 && c.Budget <= 1e6) {
+		return nil, fmt.Errorf("the budget is %v times the usual; want more than 0, and at most a million", c.Budget)
+	}
 	access, err := newAccess(&c)
 	if err != nil {
 		return nil, err
@@ -112,13 +117,15 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 		}
 	}()
 
+	scale, maxPlanning := cmp.Or(c.Budget, 1), cmp.Or(c.MaxPlanning, 64)
 	svc := &service{
-		log:      c.Log,
-		access:   access,
-		answers:  newCache[answerKey, []byte](answerCacheBytes),
-		cores:    make(chan struct{}, runtime.GOMAXPROCS(0)),
-		planning: gate{what: "calls that plan at once (--max-planning)", limit: int64(cmp.Or(c.MaxPlanning, 64))},
-		watchers: gate{what: "watchers (--max-watchers)", limit: int64(cmp.Or(c.MaxWatchers, 100_000))},
+		log:         c.Log,
+		access:      access,
+		answers:     newCache[answerKey, []byte](answerCacheBytes),
+		budgetScale: scale,
+		reads:       newLane("reads", maxPlanning, int64(scale*readBytes)),
+		writes:      newLane("writes", maxPlanning, int64(scale*writeBytes)),
+		watchers:    gate{what: "watchers (--max-watchers)", limit: int64(cmp.Or(c.MaxWatchers, 100_000))},
 	}
 	s.service = svc
 	if svc.store, err = s.openStore(ctx, &c); err != nil {

@@ -28,9 +28,10 @@ const (
 // A version is a stored plan, thawed.
 type version struct {
 	store.Manifest
-	plan  *plan.Plan
-	graph *sharedGraph
-	ranks func() []int
+	plan      *plan.Plan
+	graph     *sharedGraph
+	ranks     func() []int
+	inputSize func() int64
 	// checked is when etcd was last asked about it, in Unix nanoseconds.
 	checked atomic.Int64
 }
@@ -110,6 +111,7 @@ func (vs *versions) numbered(ctx context.Context, name string, number int64) (*v
 	if err != nil {
 		return nil, err
 	}
+	callOf(ctx).read(v)
 	// After a long gap the caller waits for the check; under load nobody does.
 	now, last := time.Now().UnixNano(), v.checked.Load()
 	if age := time.Duration(now - last); age > recheckEvery && v.checked.CompareAndSwap(last, now) {
@@ -174,6 +176,7 @@ func (vs *versions) knownGraph(m store.Manifest) *sharedGraph {
 // graph, since any of them may be the last to hold it.
 func (vs *versions) wrap(m store.Manifest, p *plan.Plan, graphPart []byte) (*version, int64) {
 	v := &version{Manifest: m, plan: p, graph: vs.knownGraph(m), ranks: sync.OnceValue(p.Ranks)}
+	v.inputSize = sync.OnceValue(func() int64 { return inputSize(p) })
 	v.checked.Store(time.Now().UnixNano())
 	if v.graph == nil || v.graph.Graph != p.Graph() {
 		v.graph = &sharedGraph{p.Graph(), graphPart}

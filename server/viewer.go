@@ -8,6 +8,8 @@ import (
 	"github.com/distattr/distattrd/internal/web"
 )
 
+var viewerPolicy = policy{role: Read, plans: true}
+
 // viewerPlan returns a version as the viewer's page reads it. The form changes
 // with the page, so it is kept out of the schema.
 func (s *service) viewerPlan(r *http.Request) (encoded []byte, err error) {
@@ -19,16 +21,15 @@ func (s *service) viewerPlan(r *http.Request) (encoded []byte, err error) {
 	if err != nil {
 		return nil, invalidf("version %.40q is not a number", query.Get("version"))
 	}
-	if err := s.planning.enter(); err != nil {
+	if err := callOf(r.Context()).startPlanning(); err != nil {
 		return nil, err
 	}
-	defer s.planning.leave()
 	err = guarded(func() error {
 		v, err := s.versions.get(r.Context(), query.Get("name"), number)
 		if err != nil {
 			return err
 		}
-		encoded, err = onCore(r.Context(), s.cores, func() ([]byte, error) { return web.Encode(r.Context(), v.plan) })
+		encoded, err = onCore(r.Context(), func() ([]byte, error) { return web.Encode(r.Context(), v.plan) })
 		return err
 	})
 	return encoded, err

@@ -25,8 +25,21 @@ import (
 	"github.com/distattr/distattrd/internal/units"
 )
 
-// ErrExceeded is wrapped by the error of a request that has run out of budget.
-var ErrExceeded = errors.New("over the request's budget")
+// An Error says that a request has run out of budget.
+type Error struct {
+	limit string
+	cause Cause
+}
+
+func (e *Error) Error() string {
+	return fmt.Sprintf("over the budget of %s (--budget), mostly by %s", e.limit, causeTexts[e.cause])
+}
+
+// Exceeded reports whether err wraps an [Error].
+func Exceeded(err error) bool {
+	_, ok := errors.AsType[*Error](err)
+	return ok
+}
 
 // A Cause is a kind of work. A refusal names the one that cost the most.
 type Cause int
@@ -69,12 +82,26 @@ type Limits struct {
 	Bytes int64
 }
 
+// A Pool bounds the memory of many requests together.
+type Pool struct {
+	name        string
+	limit, free int64
+	held        atomic.Int64
+}
+
+// NewPool takes a plural noun for its requests. The first free bytes of each are
+// not counted, so that small ones are never refused for the sake of large ones.
+func NewPool(name string, limit, free int64) *Pool {
+	return &Pool{name: name, limit: limit, free: free}
+}
+
 // A Budget is safe for concurrent use. Once it has run out it stays so, even if
 // its limits rise, so code that ignores one refusal still fails at its Close.
 type Budget struct {
 	limits       func() Limits
+	pool         *Pool
 	steps, bytes tally
-	refusal      atomic.Pointer[error]
+	refusal      atomic.Pointer[Error]
 }
 
 type tally struct {
@@ -98,11 +125,14 @@ func (t *tally) largest() Cause {
 }
 
 // New returns a context that carries a budget. It asks for the limits at each
-// check, so they may rise as more of the request arrives.
-func New(ctx context.Context, limits func() Limits) (context.Context, *Budget) {
-	b := &Budget{limits: limits}
+// check, so they may rise as more of the request arrives. The caller must Close it.
+func New(ctx context.Context, pool *Pool, limits func() Limits) (context.Context, *Budget) {
+	b := &Budget{limits: limits, pool: pool}
 	return context.WithValue(ctx, scopeKey{}, &scope{budget: b}), b
 }
+
+// Close gives the budget's memory back to its pool. Nothing may charge it afterwards.
+func (b *Budget) Close() { b.addBytes(Request, -b.bytes.total.Load()) }
 
 // Used returns the steps taken so far, and the bytes held now.
 func (b *Budget) Used() Limits { return Limits{b.steps.total.Load(), b.bytes.total.Load()} }
@@ -115,15 +145,23 @@ func (b *Budget) spend(cause Cause, steps int64) {
 }
 
 func (b *Budget) hold(cause Cause, bytes int64) {
-	total := b.bytes.add(cause, bytes)
+	total, fits := b.addBytes(cause, bytes)
 	if limit := b.limits().Bytes; total > limit {
 		b.refuse(units.Bytes(limit)+" of memory", b.bytes.largest())
+	} else if !fits {
+		b.refuse(fmt.Sprintf("%s of memory for all %s in progress", units.Bytes(b.pool.limit), b.pool.name), b.bytes.largest())
 	}
 }
 
+// addBytes returns the bytes that are then held, and whether the pool has room for them.
+func (b *Budget) addBytes(cause Cause, bytes int64) (total int64, fits bool) {
+	total = b.bytes.add(cause, bytes)
+	pooled := max(total-b.pool.free, 0) - max(total-bytes-b.pool.free, 0)
+	return total, pooled == 0 || b.pool.held.Add(pooled) <= b.pool.limit
+}
+
 func (b *Budget) refuse(limit string, cause Cause) {
-	err := fmt.Errorf("%w of %s (--budget), mostly by %s", ErrExceeded, limit, causeTexts[cause])
-	b.refusal.CompareAndSwap(nil, &err)
+	b.refusal.CompareAndSwap(nil, &Error{limit, cause})
 }
 
 type scopeKey struct{}
@@ -133,6 +171,9 @@ type scope struct {
 	budget *Budget
 	held   [causes]atomic.Int64
 }
+
+// Without returns a context that has no budget, for work that outlives its request.
+func Without(ctx context.Context) context.Context { return context.WithValue(ctx, scopeKey{}, nil) }
 
 // Scope returns a context for work that keeps nothing. release gives back the
 // bytes that were held under it; its steps stay spent.
@@ -144,7 +185,7 @@ func Scope(ctx context.Context) (_ context.Context, release func()) {
 	s := &scope{budget: outer.budget}
 	return context.WithValue(ctx, scopeKey{}, s), func() {
 		for cause := range causes {
-			s.budget.bytes.add(cause, -s.held[cause].Swap(0))
+			s.budget.addBytes(cause, -s.held[cause].Swap(0))
 		}
 	}
 }

@@ -84,13 +84,14 @@ func (m *Meter) Hold(cause Cause, bytes int) {
 	m.Spend(cause, bytes)
 }
 
-// Need is Hold for bytes that are let go before the next charge.
-func (m *Meter) Need(cause Cause, bytes int) {
-	if m != nil && m.scope != nil {
-		m.scope.budget.hold(cause, capped(bytes))
-		m.scope.budget.bytes.add(cause, -capped(bytes))
+// Peak checks that there is room for bytes that will soon be let go.
+func (m *Meter) Peak(cause Cause, bytes int) {
+	if m == nil || m.scope == nil || bytes < checkEvery {
+		return
 	}
-	m.Spend(cause, bytes)
+	m.scope.budget.hold(cause, capped(bytes))
+	m.scope.budget.addBytes(cause, -capped(bytes))
+	m.Check()
 }
 
 // Check stops at once if the budget has run out or the context has ended.
@@ -112,7 +113,7 @@ func (m *Meter) settle() error {
 		}
 		if refusal := m.scope.budget.refusal.Load(); refusal != nil {
 			m.owed = [causes]int64{}
-			return *refusal
+			return refusal
 		}
 	}
 	m.owed, m.unchecked = [causes]int64{}, 0

@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 )
 
@@ -73,7 +75,16 @@ func Even(digits ...Digit) Dim {
 }
 
 // A Grid does the algebra on one mesh.
-type Grid struct{ mesh.Mesh }
+type Grid struct {
+	mesh.Mesh
+	// Work, if set, is charged for uneven cuts, which can be long and can take a pass over the mesh.
+	Work *budget.Meter
+}
+
+// charge pays for a pass over d.
+func (g Grid) charge(d distattr.Dim) {
+	metered.Sharding(g.Work, distattr.Sharding{Dims: []distattr.Dim{d}})
+}
 
 // Span converts a part.
 func (g Grid) Span(p distattr.Part) Span {
@@ -101,6 +112,7 @@ func (g Grid) Spans(d Dim) []Span {
 		spans = append(spans, digit.Span)
 	}
 	if d.Odd != nil {
+		g.charge(*d.Odd)
 		for _, p := range d.Odd.Parts() {
 			spans = append(spans, g.Span(p))
 		}
@@ -136,6 +148,7 @@ func (g Grid) Of(d distattr.Dim, n int64) Dim {
 	if len(d.Segments) > 0 {
 		return g.ofSegments(d.Segments)
 	}
+	g.charge(d)
 	var cuts []distattr.Cut
 	for _, c := range d.Cuts {
 		c.Axes = slices.DeleteFunc(slices.Clone(c.Axes), func(p distattr.Part) bool { return g.Span(p).Size() == 1 })
@@ -157,6 +170,7 @@ func (g Grid) ofSegments(segments []distattr.Segment) Dim {
 	var first Dim
 	alike := true
 	for _, seg := range segments {
+		g.Work.Spend(budget.Shardings, 200)
 		if seg.Size == 0 {
 			continue
 		}
@@ -244,7 +258,7 @@ func (g Grid) Dim(d Dim, n int64) distattr.Dim {
 
 // layout returns d as a vector's layout, or nil if it is past a limit.
 func (g Grid) layout(d Dim, n int64) *distattr.Layout {
-	l, _ := distattr.NewLayout(g.Mesh, []int64{n}, distattr.Sharding{Dims: []distattr.Dim{g.Dim(d, n)}})
+	l, _ := metered.NewLayout(g.Work, g.Mesh, []int64{n}, distattr.Sharding{Dims: []distattr.Dim{g.Dim(d, n)}})
 	return l
 }
 
@@ -257,13 +271,13 @@ func (g Grid) Equal(a, b Dim, n int64) bool {
 		return true
 	}
 	l := g.layout(a, n)
-	return !a.Whole() && !b.Whole() && l != nil && l.Equal(g.layout(b, n))
+	return !a.Whole() && !b.Whole() && l != nil && metered.Equal(g.Work, l, g.layout(b, n))
 }
 
 // Bounds returns the least and the most that a rank holds of n elements.
 func (g Grid) Bounds(d Dim, n int64) (least, most int64) {
 	if d.Odd != nil {
-		low, high := g.layout(d, n).Bounds()
+		low, high := metered.Bounds(g.Work, g.layout(d, n))
 		return low[0], high[0]
 	}
 	for _, digit := range d.Digits {
@@ -306,6 +320,7 @@ func (g Grid) Contains(a, b Dim, n int64) bool { return b.Whole() || g.Equal(g.M
 // Union returns a with whichever of b's cuts fit beside its own and avoid taken.
 func (g Grid) Union(a, b Dim, n int64, taken []Span) Dim {
 	if a.Odd != nil || b.Odd != nil {
+		g.Work.Spend(budget.Shardings, 5*len(taken)*len(g.Spans(b)))
 		if g.Contains(b, a, n) && !AnyOverlap(g.Spans(b), taken) {
 			return b
 		}
@@ -316,6 +331,7 @@ func (g Grid) Union(a, b Dim, n int64, taken []Span) Dim {
 	}
 	digits := slices.Clone(a.Digits)
 	for _, whole := range b.Digits {
+		g.Work.Spend(budget.Shardings, 200+5*len(taken)*len(taken))
 		// Offer the digit in pieces, so that a clash costs only the part that clashes.
 		edges := []int64{whole.Lo, whole.Hi}
 		for _, s := range append(g.Spans(a), taken...) {

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 func product(sizes []int64) int64 {
@@ -25,6 +26,7 @@ func GCD(a, b int64) int64 {
 // Split views a dim as a row-major grid of the given sizes, and returns the
 // cuts of each. Cuts that have no such form are left out.
 func (g Grid) Split(d Dim, sizes []int64) []Dim {
+	g.Work.Spend(budget.Shardings, len(sizes)*(100+2*len(sizes)))
 	out := make([]Dim, len(sizes))
 	switch {
 	case len(sizes) == 1:
@@ -61,6 +63,7 @@ func (g Grid) splitOdd(d Dim, sizes []int64, out []Dim) {
 	copy(out, g.Split(g.Of(distattr.Dim{Cuts: cuts[:even]}, n), sizes))
 	blocks := int64(1)
 	for f, size := range sizes {
+		g.charge(*d.Odd)
 		rest, ok := rescale(distattr.Dim{Cuts: cuts[even:], Segments: d.Odd.Segments}, func(v int64) (int64, bool) {
 			inner := product(sizes[f+1:])
 			return v / inner, v%inner == 0
@@ -113,6 +116,7 @@ func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 	if len(parts) == 1 {
 		return parts[0], true
 	}
+	g.Work.Spend(budget.Shardings, len(sizes)*(100+2*len(sizes)))
 	n := product(sizes)
 	var digits []Digit
 	blocks := int64(1)
@@ -165,6 +169,7 @@ func (g Grid) scales(d distattr.Dim, n, blocks int64) bool {
 // Slice views a dim as stretches of the given sizes laid end to end, and
 // returns the cuts of each. Cuts that have no such form are left out.
 func (g Grid) Slice(d Dim, sizes []int64) []Dim {
+	g.Work.Spend(budget.Shardings, 200*len(sizes))
 	out := make([]Dim, len(sizes))
 	var n int64
 	for _, size := range sizes {
@@ -202,7 +207,9 @@ func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 			at += size
 		}
 		for i, part := range g.Slice(g.Of(distattr.Dim{Cuts: seg.Cuts}, seg.Size), overlaps) {
-			pieces[i] = append(pieces[i], g.segments(part, overlaps[i])...)
+			if overlaps[i] > 0 {
+				pieces[i] = append(pieces[i], g.segments(part, overlaps[i])...)
+			}
 		}
 		start += seg.Size
 	}
@@ -224,6 +231,7 @@ func (g Grid) Concat(parts []Dim, sizes []int64) (Dim, bool) {
 	var segments []distattr.Segment
 	var n int64
 	for i, part := range parts {
+		g.Work.Spend(budget.Shardings, 200)
 		segments, n = append(segments, g.segments(part, sizes[i])...), n+sizes[i]
 	}
 	d := g.ofSegments(segments)

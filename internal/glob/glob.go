@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // maxAlternatives bounds what a pattern's braces expand to.
@@ -16,17 +18,18 @@ const maxAlternatives = 4096
 type Pattern [][]string
 
 // Compile reads a pattern.
-func Compile(text string) (Pattern, error) {
-	alternatives, err := Expand(text)
+func Compile(work *budget.Meter, text string) (Pattern, error) {
+	alternatives, err := Expand(work, text)
 	p := make(Pattern, len(alternatives))
 	for i, a := range alternatives {
+		work.Hold(budget.Patterns, 100+16*strings.Count(a, "*"))
 		p[i] = strings.Split(a, "*")
 	}
 	return p, err
 }
 
 // Expand returns a pattern's alternatives in order, with their stars.
-func Expand(text string) ([]string, error) {
+func Expand(work *budget.Meter, text string) ([]string, error) {
 	if text == "" || len(text) > 4096 {
 		return nil, fmt.Errorf("pattern %.80q must have 1 to 4096 bytes", text)
 	}
@@ -38,14 +41,16 @@ func Expand(text string) ([]string, error) {
 		if !ok {
 			return nil, fmt.Errorf("pattern %q has unbalanced braces", text)
 		}
+		work.Spend(budget.Patterns, 100+2*len(next)+(100+len(next))*len(options))
 		if options == nil {
+			work.Hold(budget.Patterns, 32+len(next))
 			done = append(done, next)
+		}
+		if len(done)+len(todo)+len(options) > maxAlternatives {
+			return nil, fmt.Errorf("pattern %q has more than the limit of %d alternatives", text, maxAlternatives)
 		}
 		for _, option := range slices.Backward(options) {
 			todo = append(todo, head+option+tail)
-		}
-		if len(done)+len(todo) > maxAlternatives {
-			return nil, fmt.Errorf("pattern %q has more than the limit of %d alternatives", text, maxAlternatives)
 		}
 	}
 	return done, nil
@@ -84,27 +89,30 @@ func appendOption(options []string, option string) []string {
 	return options
 }
 
-// Match reports whether the whole name matches.
-func (p Pattern) Match(name string) bool {
-	for _, pieces := range p {
-		if match(pieces, name, nil) {
-			return true
+// Match reports whether the whole of any of the names matches.
+func (p Pattern) Match(work *budget.Meter, names ...string) bool {
+	for _, name := range names {
+		for _, pieces := range p {
+			if match(work, pieces, name, nil) {
+				return true
+			}
 		}
 	}
 	return false
 }
 
 // Capture is Match, and also returns what each star matched.
-func (p Pattern) Capture(name string) ([]string, bool) {
+func (p Pattern) Capture(work *budget.Meter, name string) ([]string, bool) {
 	for _, pieces := range p {
-		if stars := []string{}; match(pieces, name, &stars) {
+		if stars := []string{}; match(work, pieces, name, &stars) {
 			return stars, true
 		}
 	}
 	return nil, false
 }
 
-func match(pieces []string, name string, stars *[]string) bool {
+func match(work *budget.Meter, pieces []string, name string, stars *[]string) bool {
+	work.Spend(budget.Patterns, 15+len(name)/16)
 	if len(pieces) == 1 {
 		return name == pieces[0]
 	}
@@ -116,6 +124,7 @@ func match(pieces []string, name string, stars *[]string) bool {
 		return false
 	}
 	for _, piece := range pieces[1 : len(pieces)-1] {
+		work.Spend(budget.Patterns, 20+len(name))
 		var before string
 		if before, name, ok = strings.Cut(name, piece); !ok {
 			return false

@@ -11,13 +11,13 @@ func TestCapture(t *testing.T) {
 		{"l.{8..11}.*", "l.10.w", "[w] true"}, {"l.{8..11}.*", "l.1.w", "[] false"}, {"a*a", "a", "[] false"},
 		{"{a,b{c,}}*.*", "bx.y.z", "[x y.z] true"}, {"w[0]?", "w[0]?", "[] true"},
 	} {
-		p, err := Compile(c[0])
-		if got := fmt.Sprintln(p.Capture(c[1])); err != nil || got != c[2]+"\n" {
+		p, err := Compile(nil, c[0])
+		if got := fmt.Sprintln(p.Capture(nil, c[1])); err != nil || got != c[2]+"\n" {
 			t.Errorf("%s on %s: got %s%v", c[0], c[1], got, err)
 		}
 	}
 	for _, text := range []string{"", "{a", "a}", "{0..99}{0..99}"} {
-		if _, err := Compile(text); err == nil {
+		if _, err := Compile(nil, text); err == nil {
 			t.Errorf("%q is accepted", text)
 		}
 	}

@@ -3,11 +3,13 @@
 package metered
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/mesh"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // ListedIDs returns how many process ids m's message lists: none if they are 0..n-1.
@@ -62,7 +64,35 @@ func Sharding(work *budget.Meter, s distattr.Sharding) {
 func ShardingText(work *budget.Meter, text string) {
 	parts := strings.Count(text, ":")
 	work.Spend(budget.Shardings, 2000+150*len(text)+4*parts*parts)
-	work.Hold(budget.Shardings, 64*len(text))
+	work.Hold(budget.Shardings, 1000+64*len(text))
+}
+
+// TensorAttr is ShardingText for an attribute, which may be nil.
+func TensorAttr(work *budget.Meter, msg *distattrv1.TensorAttr) {
+	if msg != nil {
+		ShardingText(work, msg.Sharding)
+		work.Hold(budget.Shardings, 200*len(msg.DimsMapping))
+	}
+}
+
+// OpAttr is TensorAttr for each entry.
+func OpAttr(work *budget.Meter, msg *distattrv1.OpAttr) {
+	for _, entry := range slices.Concat(msg.GetInputs(), msg.GetOutputs()) {
+		TensorAttr(work, entry.GetAttr())
+	}
+}
+
+// Attrs is TensorAttr and OpAttr for a block's message, and the blocks within it.
+func Attrs(work *budget.Meter, vars []*distattrv1.Var, ops []*distattrv1.Op) {
+	for _, v := range vars {
+		TensorAttr(work, v.GetDistAttr())
+	}
+	for _, op := range ops {
+		OpAttr(work, op.GetDistAttr())
+		for _, b := range op.GetBlocks() {
+			Attrs(work, b.GetVars(), b.GetOps())
+		}
+	}
 }
 
 // NewLayout is [distattr.NewLayout].

@@ -158,8 +158,8 @@ func init() {
 	}
 	aten("linear", slots("input weight bias", addBias(true)))
 	aten("addmm baddbmm addmv", slots("mat1|batch1|mat mat2|batch2|vec self", addBias(false)))
-	aten("outer", equation("i,j->ij").build)
-	aten("einsum", func(c *call) { equation(c.attrText("equation", "")).build(c) })
+	aten("outer", func(c *call) { c.equation("i,j->ij").build(c) })
+	aten("einsum", func(c *call) { c.equation(c.attrText("equation", "")).build(c) })
 
 	for _, name := range fields("wrap wrap_with_set_grad_enabled wrap_with_autocast tag_activation_checkpoint invoke_subgraph hints_wrapper cond") {
 		controls["higher_order."+name] = func(b *body) error {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
@@ -15,6 +16,7 @@ import (
 // shapes. An input that it does not mention must be replicated.
 type call struct {
 	*rule.Rule
+	work  *budget.Meter
 	op    *flat.Op
 	opset int
 	// in, out and declared are nil for omitted operands.
@@ -39,6 +41,7 @@ func (c *call) has(k int) bool { return k >= 0 && k < len(c.in) && c.in[k] != ni
 
 // present lists the inputs that are not omitted.
 func (c *call) present() []int {
+	c.work.Spend(budget.Program, 10*len(c.in))
 	var inputs []int
 	for k := range c.in {
 		if c.has(k) {
@@ -56,6 +59,7 @@ func (c *call) shape(k int) []int64 {
 	if !c.in[k].Known() {
 		c.unknown("the shape of an input is not known")
 	}
+	c.work.Spend(budget.Program, 50+5*len(c.in[k].Shape))
 	return slices.Clone(c.in[k].Shape)
 }
 
@@ -135,6 +139,8 @@ func (c *call) axis(a int64, rank int) int {
 }
 
 func (c *call) axes(list []int64, rank int) []int {
+	// Builders look axes up in the list, and insert dims at them.
+	c.work.Spend(budget.Program, 12*len(list)*len(list))
 	axes := make([]int, len(list))
 	for i, a := range list {
 		axes[i] = c.axis(a, rank)
@@ -156,6 +162,7 @@ func (c *call) factor(size int64) dim {
 	if size < 0 || size > distattr.MaxElements {
 		c.fail("its operands and attributes give a dim the size %d", size)
 	}
+	c.work.Hold(budget.Program, 200)
 	c.Factors = append(c.Factors, rule.Factor{Size: size, Group: len(c.Factors), Whole: size <= 1})
 	return dim{len(c.Factors) - 1}
 }
@@ -225,6 +232,7 @@ func (c *call) bind(k int, dims ...dim) {
 	if !slices.EqualFunc(dims, shape, func(d dim, size int64) bool { return c.size(d) == size }) {
 		c.fail("input %q has shape %v, but its other operands call for %v", c.op.InputNames()[c.inputIndex(k)], shape, c.shapeOf(dims))
 	}
+	c.work.Hold(budget.Program, 32*len(dims))
 	c.In[k].Dims = ruleDims(dims)
 }
 
@@ -262,6 +270,7 @@ func (c *call) fresh(k int) []dim {
 // give sets output k's type and dims, unless it is omitted.
 func (c *call) give(k int, dtype program.DType, dims ...dim) {
 	if k >= 0 && k < len(c.out) && c.declared[k] != nil {
+		c.work.Hold(budget.Program, 40*len(dims))
 		c.Out[k].Dims, c.out[k] = ruleDims(dims), &value{Type: Type{DType: dtype, Shape: c.shapeOf(dims)}}
 	}
 }
@@ -275,6 +284,7 @@ func (c *call) givePassive(k int, dtype program.DType, dims ...dim) {
 
 // linear says that the op is linear in the given inputs together.
 func (c *call) linear(inputs ...int) {
+	c.work.Hold(budget.Program, 32+8*len(inputs))
 	c.Linear = append(c.Linear, slices.DeleteFunc(slices.Clone(inputs), func(k int) bool { return !c.has(k) }))
 }
 

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/rule"
 )
 
@@ -39,8 +40,16 @@ var (
 		"product": distattr.Product, "avg": distattr.Avg, "any": distattr.Any, "all": distattr.All}
 )
 
+const maxRuleBytes = 4096
+
+// chargeRule pays for a pass that compares each name in a rule with every other.
+func chargeRule(work *budget.Meter, text string) {
+	work.Spend(budget.Names, 500*len(text)+8*len(text)*len(text))
+}
+
 // ParseCustom reads a rule. docs/plan-file.md gives the grammar.
-func ParseCustom(text string) (*Custom, error) {
+func ParseCustom(work *budget.Meter, text string) (*Custom, error) {
+	chargeRule(work, text[:min(len(text), maxRuleBytes)])
 	r := &Custom{text: text, sizes: map[string]int64{}, marks: map[string][]string{}}
 	if err := r.parse(); err != nil {
 		return nil, fmt.Errorf("rule %q: %w", text, err)
@@ -51,7 +60,7 @@ func ParseCustom(text string) (*Custom, error) {
 func (r *Custom) parse() (err error) {
 	clauses := strings.Split(r.text, ";")
 	in, out, ok := strings.Cut(clauses[0], "->")
-	if !ok || len(r.text) > 4096 {
+	if !ok || len(r.text) > maxRuleBytes {
 		return errors.New("write it as INPUTS -> OUTPUTS in at most 4096 bytes, as in m k, k n -> m n; sum k")
 	}
 	if r.in, err = parseTerms(in); err != nil {
@@ -66,8 +75,9 @@ func (r *Custom) parse() (err error) {
 			return fmt.Errorf("clause %q: %w", strings.TrimSpace(clause), err)
 		}
 	}
+	given := names(r.out...)
 	for _, name := range names(r.in...) {
-		if !slices.Contains(names(r.out...), name) && len(r.marks[name]) == 0 {
+		if !slices.Contains(given, name) && len(r.marks[name]) == 0 {
 			return fmt.Errorf("no output has %s; add \"; sum %s\" if it is summed, or \"; whole %s\" if it cannot be cut", name, name, name)
 		}
 	}
@@ -160,13 +170,14 @@ func names(terms ...term) []string {
 }
 
 // equation returns the rule of an einsum in letters, such as "bij,bjk->bik".
-func equation(text string) *Custom {
+func (c *call) equation(text string) *Custom {
+	chargeRule(c.work, text)
 	r := &Custom{text: text, marks: map[string][]string{}, broadcasts: true}
 	letters := func(operand string) term {
 		t := term{}
 		for _, letter := range strings.ReplaceAll(strings.ReplaceAll(operand, " ", ""), ellipsis, ".") {
 			name := strings.Replace(string(letter), ".", ellipsis, 1)
-			if slices.Contains(names(t), name) {
+			if slices.ContainsFunc(t, func(d []string) bool { return d[0] == name && name != wholeDim }) {
 				r.marks[name] = append(r.marks[name], "whole") // a diagonal
 			}
 			t = append(t, []string{name})
@@ -216,6 +227,7 @@ func (r *Custom) align(c *call, t term, shape []int64) [][]int64 {
 }
 
 func (r *Custom) build(c *call) {
+	chargeRule(c.work, r.text)
 	inputs := c.present()
 	if len(inputs) != len(r.in) || len(c.out) != len(r.out) {
 		c.fail("rule %q has %d inputs and %d outputs, but the op has %d and %d", r.text, len(r.in), len(r.out), len(inputs), len(c.out))

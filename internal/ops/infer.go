@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
@@ -64,9 +65,11 @@ type Result struct {
 
 // Infer works out every variable's type from the declared ones, and every op's
 // rule. Custom rules replace the tables' for their op types.
-func Infer(ctx context.Context, g *flat.Graph, declared []Type, custom map[string]*Custom) (*Result, error) {
-	n := &inferrer{ctx: ctx, graph: g, custom: custom, values: make([]*value, len(g.Vars)), declared: make([]*value, len(g.Vars)),
-		interned: map[string]*value{}, outcomes: map[string]*outcome{}, budget: 8*len(g.Ops) + 1000,
+func Infer(ctx context.Context, g *flat.Graph, declared []Type, custom map[string]*Custom) (_ *Result, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	n := &inferrer{work: work, graph: g, custom: custom, values: make([]*value, len(g.Vars)), declared: make([]*value, len(g.Vars)),
+		interned: map[string]*value{}, outcomes: map[string]*outcome{}, visitsLeft: 8*len(g.Ops) + 1000,
 		Result: &Result{Rules: make([]*rule.Rule, len(g.Ops)), Reasons: map[*rule.Rule]string{}}}
 	for v, t := range declared {
 		n.declared[v] = n.intern(&value{Type: t})
@@ -106,7 +109,7 @@ func (n *inferrer) dropStaleRules() {
 
 type inferrer struct {
 	*Result
-	ctx              context.Context
+	work             *budget.Meter
 	graph            *flat.Graph
 	custom           map[string]*Custom
 	values, declared []*value
@@ -114,8 +117,8 @@ type inferrer struct {
 	// outcomes remembers what builders did, since real graphs repeat their layers.
 	outcomes map[string]*outcome
 	rules    int
-	// budget bounds the visits to ops, since loops may be gone through again.
-	budget        int
+	// visitsLeft bounds the visits to ops, since loops may be gone through again.
+	visitsLeft    int
 	key, valueKey []byte
 }
 
@@ -136,11 +139,9 @@ func (n *inferrer) value(v int32) *value {
 
 func (n *inferrer) block(b flat.Block) error {
 	for i := b.Start; i < b.End; i = n.graph.Ops[i].End {
-		if n.budget--; n.budget < 0 {
+		n.visitsLeft--
+		if n.visitsLeft < 0 {
 			return errors.New("loops whose values change shape are nested too deep")
-		}
-		if n.budget%1024 == 0 && n.ctx.Err() != nil {
-			return n.ctx.Err()
 		}
 		visit := n.plainOp
 		if len(n.graph.Ops[i].Bodies) > 0 {
@@ -184,12 +185,14 @@ func (n *inferrer) plainOp(i int32) error {
 		key = append(key, 1)
 	}
 	n.key = key
+	n.work.Spend(budget.Program, 300+200*len(op.Attrs)+10*len(key))
 	o := n.outcomes[string(key)]
 	if o == nil {
 		var err error
 		if o, err = n.build(op); err != nil {
 			return fmt.Errorf("%s: %w", n.graph.Label(i), err)
 		}
+		n.work.Hold(budget.Program, len(key))
 		n.outcomes[string(key)] = o
 	}
 	n.Rules[i] = o.rule
@@ -224,7 +227,8 @@ func (n *inferrer) write(v int32, val *value) error {
 }
 
 func (n *inferrer) newCall(op *flat.Op) *call {
-	c := &call{op: op, opset: n.graph.Program.ONNXOpset, out: make([]*value, len(op.Out)),
+	n.work.Hold(budget.Program, 400+100*(len(op.In)+len(op.Out)))
+	c := &call{work: n.work, op: op, opset: n.graph.Program.ONNXOpset, out: make([]*value, len(op.Out)),
 		Rule: &rule.Rule{In: make([]rule.Tensor, len(op.In)), Out: make([]rule.Tensor, len(op.Out))}}
 	for _, v := range op.In {
 		c.in = append(c.in, n.value(v))
@@ -283,7 +287,8 @@ func (u unknown) Error() string { return string(u) }
 type failure struct{ error }
 
 // run calls a builder and checks its work. Builders index operands and
-// attributes freely, so one that trips over a malformed op yields no rule.
+// attributes freely, so one that trips yields no rule. The op may be malformed,
+// but the builder may as well have missed a case.
 func (c *call) run(b builder) (err error) {
 	defer func() {
 		switch p := recover().(type) {
@@ -291,7 +296,7 @@ func (c *call) run(b builder) (err error) {
 		case failure:
 			err = p.error
 		case runtime.Error:
-			err = unknown("its operands or attributes are not those of its type")
+			err = unknown(fmt.Sprintf("distattrd's own rule failed (%v), which is a bug in distattrd if the op is valid; add a rule under rules:", p))
 		default:
 			panic(p)
 		}
@@ -334,6 +339,7 @@ func (c *call) close() {
 		if c.declared[k] == nil || t.Passive {
 			continue
 		}
+		c.work.Spend(budget.Program, 20*len(c.Factors))
 		active = append(active, k)
 		groups := map[int]bool{}
 		for _, d := range t.Dims {

@@ -3,6 +3,7 @@ package ops
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -42,6 +43,7 @@ func (n *inferrer) guardMutations() {
 			families[v], firstName[v] = f, v
 		}
 		if mutates(op.Type) {
+			n.work.Spend(budget.Program, 30*len(f.members))
 			f.whole = f.whole || slices.ContainsFunc(f.members, func(v int32) bool {
 				return firstName[v] != firstName[in] && (lastUse[v] > i || g.Vars[v].Result || g.Vars[v].Writes == 0)
 			})

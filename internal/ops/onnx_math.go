@@ -207,7 +207,7 @@ func init() {
 		c.bindBroadcast(3, m.b...)
 		c.give(0, program.Int32, m.out...)
 	})
-	define("Einsum", func(c *call) { equation(c.attrText("equation", "")).build(c) })
+	define("Einsum", func(c *call) { c.equation(c.attrText("equation", "")).build(c) })
 
 	define("QuantizeLinear", func(c *call) {
 		dtype := program.Uint8

@@ -182,7 +182,7 @@ func onnxConstant(c *call) {
 func onnxSlice(c *call) {
 	axes := c.axes(c.listAt(3, "axes"), c.rank(0))
 	if len(axes) == 0 && c.has(1) {
-		axes = span(0, int(c.shape(1)[0]))
+		axes = span(0, int(min(c.shape(1)[0], maxStatic)))
 	}
 	if c.has(1) && (!c.static(1) || !c.static(2)) {
 		c.resize(c.declaredShape(0), func(axis int) bool { return slices.Contains(axes, axis) })

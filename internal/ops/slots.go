@@ -21,7 +21,7 @@ func slots(signature string, b builder) builder {
 		if named {
 			out = operandsOf(c.op.Outputs, outputs)
 		}
-		inner := &call{op: c.op, order: in, Rule: &rule.Rule{In: make([]rule.Tensor, len(in)), Out: make([]rule.Tensor, len(out))},
+		inner := &call{work: c.work, op: c.op, order: in, Rule: &rule.Rule{In: make([]rule.Tensor, len(in)), Out: make([]rule.Tensor, len(out))},
 			in: gatherAt(c.in, in), declared: gatherAt(c.declared, out), out: make([]*value, len(out)), outer: c}
 		b(inner)
 		built, sides := *inner.Rule, *c.Rule

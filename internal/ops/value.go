@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -137,9 +138,11 @@ func (n *inferrer) intern(v *value) *value {
 		key = fmt.Append(key, "p", *v.pieces)
 	}
 	n.valueKey = key
+	n.work.Spend(budget.Program, 20*len(key))
 	if known := n.interned[string(key)]; known != nil {
 		return known
 	}
+	n.work.Hold(budget.Program, 200+5*len(key))
 	v.id, v.plain = int64(len(n.interned)), v
 	if n.interned[string(key)] = v; v.nums != nil || v.pieces != nil {
 		v.plain = n.intern(&value{Type: v.Type})
@@ -190,6 +193,7 @@ func (c *call) fold(k int, inputs []int, element func(index []int64) num) {
 	if out == nil || !small(out.Shape) || slices.ContainsFunc(inputs, func(i int) bool { return c.in[i].nums == nil }) {
 		return
 	}
+	c.work.Spend(budget.Program, int(product(out.Shape))*(50+10*out.rank())*(1+len(inputs)))
 	nums, index := make([]num, product(out.Shape)), make([]int64, out.rank())
 	for i := range nums {
 		rest := int64(i)

@@ -18,7 +18,7 @@ import (
 type solver struct {
 	p      *problem
 	height int64
-	steps  *budget
+	steps  *allowance
 	rng    *rand.Rand
 	alive  [][]int32 // the items of each section
 
@@ -58,7 +58,7 @@ const (
 )
 
 // exact looks for a packing no higher than height, which is at least p.bound.
-func (p *problem) exact(height int64, b *budget) (layout, bool) {
+func (p *problem) exact(height int64, b *allowance) (layout, bool) {
 	n, m := len(p.items), len(p.load)
 	s := &solver{
 		p: p, height: height, steps: b, rng: newRand(),

@@ -58,7 +58,7 @@ func newFitter(p *problem) *fitter {
 }
 
 // run places the items in the given order. It gives up if b runs out.
-func (f *fitter) run(order []int32, b *budget) (layout, bool) {
+func (f *fitter) run(order []int32, b *allowance) (layout, bool) {
 	for n := range f.own {
 		f.own[n], f.below[n] = f.own[n][:0], f.below[n][:0]
 	}

@@ -10,6 +10,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // A Buffer needs Size bytes during the half-open interval [Start, End).
@@ -45,13 +47,14 @@ type Result struct {
 }
 
 // Pack places the buffers. It fails only on bad input or when ctx ends.
-func Pack(ctx context.Context, buffers []Buffer, opts Options) (Result, error) {
+func Pack(ctx context.Context, buffers []Buffer, opts Options) (_ Result, err error) {
 	if err := validate(buffers, opts); err != nil {
 		return Result{}, err
 	}
-	if err := ctx.Err(); err != nil {
-		return Result{}, err
-	}
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	work.Spend(budget.Packing, 1000*len(buffers))
+	work.Check()
 	p := newProblem(buffers)
 	res := Result{Offsets: make([]int64, len(buffers)), LowerBound: p.bound}
 	if len(p.items) == 0 {
@@ -62,16 +65,13 @@ func Pack(ctx context.Context, buffers []Buffer, opts Options) (Result, error) {
 	if opts.Capacity >= p.bound {
 		goal = min(goal, opts.Capacity)
 	}
-	best := p.fast(goal)
+	best := p.fast(work, goal)
 	if best.height > goal {
 		steps := opts.Steps
 		if steps == 0 {
 			steps = DefaultSteps
 		}
-		best = p.search(ctx, best, goal, opts.Capacity, steps)
-		if err := ctx.Err(); err != nil {
-			return Result{}, err
-		}
+		best = p.search(work, best, goal, opts.Capacity, steps)
 	}
 	for i, it := range p.items {
 		res.Offsets[it.index] = best.offsets[i]
@@ -112,44 +112,38 @@ type layout struct {
 // nested lifetimes, the shape of a training graph; first fit by size does better
 // where a few large buffers dominate. Only the first must finish: the others are
 // dropped on inputs that would make them much worse than linear.
-func (p *problem) fast(goal int64) layout {
+func (p *problem) fast(work *budget.Meter, goal int64) layout {
 	byLifetime := func(it item) float64 { return float64(it.end-it.start) + p.share(it) }
 	byArea := func(it item) float64 { return float64(it.end-it.start) * float64(it.size) }
-	best, _ := p.skyline(byLifetime, &budget{left: math.MaxInt64})
-	for _, packer := range []func(*budget) (layout, bool){
-		func(b *budget) (layout, bool) { return newFitter(p).run(p.bySize(), b) },
-		func(b *budget) (layout, bool) { return p.skyline(byArea, b) },
+	best, _ := p.skyline(byLifetime, &allowance{left: math.MaxInt64, work: work})
+	for _, packer := range []func(*allowance) (layout, bool){
+		func(b *allowance) (layout, bool) { return newFitter(p).run(p.bySize(), b) },
+		func(b *allowance) (layout, bool) { return p.skyline(byArea, b) },
 	} {
 		if best.height <= goal {
 			break
 		}
-		if l, ok := packer(&budget{left: 1_000_000 + 500*int64(len(p.items))}); ok && l.height < best.height {
+		if l, ok := packer(&allowance{left: 1_000_000 + 500*int64(len(p.items)), work: work}); ok && l.height < best.height {
 			best = l
 		}
 	}
 	return best
 }
 
-// A budget counts steps down.
-type budget struct {
+// An allowance counts a packer's steps down. Running out of it only ends that
+// packer, whereas running out of the request's budget ends the whole packing.
+type allowance struct {
 	left int64
-	// ctx, if set, empties the budget when it ends. It is polled once every
-	// pollSteps, which is when untilPoll runs out.
-	ctx       context.Context
-	untilPoll int64
+	work *budget.Meter
 }
 
-const pollSteps = 1 << 20
+// stepWeight is how many of a budget's steps one of a packer's takes.
+const stepWeight = 4
 
-// spend takes n steps and reports whether the budget covered them.
-func (b *budget) spend(n int) bool {
+// spend takes n steps and reports whether the allowance covered them.
+func (b *allowance) spend(n int) bool {
+	b.work.Spend(budget.Packing, stepWeight*n)
 	b.left -= int64(n)
-	if b.untilPoll -= int64(n); b.untilPoll < 0 {
-		b.untilPoll = pollSteps
-		if b.ctx != nil && b.ctx.Err() != nil {
-			b.left = -1
-		}
-	}
 	return b.left >= 0
 }
 
@@ -158,17 +152,17 @@ func (b *budget) spend(n int) bool {
 const maxExactItems = 2500
 
 // search improves on best until it reaches goal or the steps run out.
-func (p *problem) search(ctx context.Context, best layout, goal, capacity, steps int64) layout {
+func (p *problem) search(work *budget.Meter, best layout, goal, capacity, steps int64) layout {
 	if len(p.items) > maxExactItems {
-		return p.promote(best, goal, &budget{left: steps, ctx: ctx})
+		return p.promote(best, goal, &allowance{left: steps, work: work})
 	}
-	best = p.promote(best, goal, &budget{left: min(steps/4, DefaultSteps), ctx: ctx})
+	best = p.promote(best, goal, &allowance{left: min(steps/4, DefaultSteps), work: work})
 	steps -= min(steps/4, DefaultSteps)
 
-	try := func(height, allowance int64) bool {
-		b := budget{left: allowance, ctx: ctx}
+	try := func(height, allowed int64) bool {
+		b := allowance{left: allowed, work: work}
 		l, ok := p.exact(height, &b)
-		steps -= allowance - max(b.left, 0)
+		steps -= allowed - max(b.left, 0)
 		if ok {
 			best = l
 		}
@@ -194,7 +188,7 @@ func (p *problem) search(ctx context.Context, best layout, goal, capacity, steps
 
 // promote repeats first fit, each time moving the items that ended above goal
 // to a random earlier place in the order.
-func (p *problem) promote(best layout, goal int64, b *budget) layout {
+func (p *problem) promote(best layout, goal int64, b *allowance) layout {
 	order := p.bySize()
 	rank := make([]float64, len(order))
 	f, rng := newFitter(p), newRand()

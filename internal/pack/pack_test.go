@@ -135,7 +135,7 @@ func TestExactAgreesWithBruteForce(t *testing.T) {
 			buffers = slices.Delete(buffers, 5, 6)
 		}
 		p := newProblem(buffers)
-		l, ok := p.exact(p.bound, &budget{left: math.MaxInt64})
+		l, ok := p.exact(p.bound, &allowance{left: math.MaxInt64})
 		if want := fits(buffers, nil, p.bound); ok != want {
 			t.Fatalf("%v in %d: found %v, brute force %v", buffers, p.bound, ok, want)
 		}

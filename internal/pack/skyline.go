@@ -17,7 +17,7 @@ type ledge struct {
 // neighbour. Each placement adds at most two ledges and each rise removes one,
 // so there are O(n) steps. Priorities must be positive, and not fall as lifetime
 // or size grows. It gives up if b runs out.
-func (p *problem) skyline(priority func(item) float64, b *budget) (layout, bool) {
+func (p *problem) skyline(priority func(item) float64, b *allowance) (layout, bool) {
 	w := newWaiting(p, priority)
 	l := layout{offsets: make([]int64, len(p.items))}
 

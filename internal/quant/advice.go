@@ -6,11 +6,13 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // advise names shardings that have no fault, and are near the one that the codes have.
-func (w *Weight) advise(placed []Placed) string {
+func (w *Weight) advise(work *budget.Meter, placed []Placed) string {
 	if w.Layout == Flat {
 		return "a 4-bit weight of bitsandbytes cannot be cut, so leave all its tensors whole"
 	}
@@ -24,13 +26,13 @@ func (w *Weight) advise(placed []Placed) string {
 		}
 		dims[dim] = aligned
 	}
-	advised, ok := w.following(placed, dims)
+	advised, ok := w.following(work, placed, dims)
 	if !ok {
 		return "leave all its tensors whole"
 	}
 	var entries []string
 	for i, p := range advised {
-		if p.Layout.Mesh().Equal(placed[i].Layout.Mesh()) && p.Layout.Equal(placed[i].Layout) {
+		if p.Layout.Mesh().Equal(placed[i].Layout.Mesh()) && metered.Equal(work, p.Layout, placed[i].Layout) {
 			continue
 		}
 		entries = append(entries, fmt.Sprintf("%q: %s", p.Name, p.Layout))
@@ -62,7 +64,7 @@ func (w *Weight) cutWithCodes(m *Member, l Link) bool {
 func lcm(a, b int64) int64 { return a / digit.GCD(a, b) * b }
 
 // following lays out every member to go with codes that are cut as dims say. It reports whether that has no fault.
-func (w *Weight) following(placed []Placed, dims []distattr.Dim) ([]Placed, bool) {
+func (w *Weight) following(work *budget.Meter, placed []Placed, dims []distattr.Dim) ([]Placed, bool) {
 	var out []Placed
 	for i := range w.Members {
 		m, shape := &w.Members[i], placed[i].Layout.Shape()
@@ -76,9 +78,9 @@ func (w *Weight) following(placed []Placed, dims []distattr.Dim) ([]Placed, bool
 		if err != nil {
 			return nil, false
 		}
-		out = append(out, Placed{placed[i].Name, withoutUnits(layout), true})
+		out = append(out, Placed{placed[i].Name, withoutUnits(work, layout), true})
 	}
-	return out, w.worstFault(out) == nil
+	return out, w.worstFault(work, out) == nil
 }
 
 // inUnits makes each cut of a dim keep units whole. It reports false if a segment or block is not whole units.
@@ -122,7 +124,7 @@ func (l Link) scaled(d distattr.Dim) distattr.Dim {
 }
 
 // withoutUnits drops the units of the dims where they make no difference.
-func withoutUnits(l *distattr.Layout) *distattr.Layout {
+func withoutUnits(work *budget.Meter, l *distattr.Layout) *distattr.Layout {
 	for dim := range l.Shape() {
 		s := l.Sharding()
 		lists := [][]distattr.Cut{s.Dims[dim].Cuts}
@@ -134,7 +136,7 @@ func withoutUnits(l *distattr.Layout) *distattr.Layout {
 				cuts[i].Unit = 0
 			}
 		}
-		if plain, err := distattr.NewLayout(l.Mesh(), l.Shape(), s); err == nil && plain.Equal(l) {
+		if plain, err := metered.NewLayout(work, l.Mesh(), l.Shape(), s); err == nil && metered.Equal(work, plain, l) {
 			l = plain
 		}
 	}

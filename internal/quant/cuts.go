@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // A Placed is a member of a weight as a plan lays it out.
@@ -26,24 +28,32 @@ type Fault struct {
 
 // CheckCuts returns the worst fault of a weight whose members lie as placed, or nil.
 // The text names cuts that work, if there are any.
-func (w *Weight) CheckCuts(placed []Placed) *Fault {
-	fault := w.worstFault(placed)
+func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
+	fault := w.worstFault(work, placed)
 	if fault == nil {
 		return nil
 	}
 	if w.Guessed {
 		fault.Text += " (the size of a block is assumed: the shapes allow others, and no config.json that can be read gives it)"
 	}
-	fault.Text += "; " + w.advise(placed)
+	fault.Text += "; " + w.advise(work, placed)
 	return fault
 }
 
-func (w *Weight) worstFault(placed []Placed) (worst *Fault) {
-	shards := placed[0].Layout.Shards()
+func (w *Weight) worstFault(work *budget.Meter, placed []Placed) (worst *Fault) {
+	ctx, release := budget.Scope(work.Context())
+	defer release()
+	shards, err := placed[0].Layout.ShardsContext(ctx)
+	if err != nil {
+		work.Check()
+	}
 	// The codes come last, since a fault of a scale says more.
 	for k := range w.Members {
 		i := (k + 1) % len(w.Members)
+		own := placed[i].Layout
+		steps := 500 + 50*int(placed[0].Layout.RangeBound()+own.RangeBound()) + 100*metered.Terms(own.Sharding().Dims...)
 		for _, codes := range shards {
+			work.Spend(budget.Ranks, steps)
 			fault := w.faultOn(codes, placed[0], &w.Members[i], placed[i])
 			if fault != nil && fault.Lacks {
 				return fault

@@ -13,7 +13,9 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 )
 
@@ -85,8 +87,8 @@ func (o Options) slowest() float64 {
 }
 
 // LocalBytes returns the size of a layout's largest shard.
-func (o Options) LocalBytes(l *distattr.Layout) int64 {
-	_, most := l.Bounds()
+func (o Options) LocalBytes(work *budget.Meter, l *distattr.Layout) int64 {
+	_, most := metered.Bounds(work, l)
 	return o.bytes(product(most))
 }
 
@@ -100,40 +102,45 @@ func product(sizes []int64) int64 {
 
 // Plan returns the steps from one layout to another of the same shape: none if
 // they are equal.
-func Plan(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, error) {
+func Plan(ctx context.Context, from, to *distattr.Layout, o Options) (_ []Step, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	work.Spend(budget.Reshards, 5000)
+	metered.Sharding(work, from.Sharding())
+	metered.Sharding(work, to.Sharding())
 	if !slices.Equal(from.Shape(), to.Shape()) {
 		return nil, fmt.Errorf("the shapes %v and %v differ", from.Shape(), to.Shape())
 	}
-	if peak := max(o.LocalBytes(from), o.LocalBytes(to)); o.MaxPeak > 0 && peak > o.MaxPeak {
+	if peak := max(o.LocalBytes(work, from), o.LocalBytes(work, to)); o.MaxPeak > 0 && peak > o.MaxPeak {
 		return nil, fmt.Errorf("the source or the target alone takes %d bytes, over the cap of %d", peak, o.MaxPeak)
 	}
 	if !from.Mesh().Equal(to.Mesh()) {
-		return planAcross(ctx, from, to, o)
+		return planAcross(work, from, to, o)
 	}
 	if mixed(from) || mixed(to) {
-		if from.Equal(to) {
+		if metered.Equal(work, from, to) {
 			return nil, nil
 		}
 		return nil, errors.New("it has unfinished reductions of different kinds, whose order is not known")
 	}
-	if step, ok := slicedSegments(from, to, o); ok {
+	if step, ok := slicedSegments(work, from, to, o); ok {
 		return []Step{step}, nil
 	}
 	// Each level searches less than the one before, for layouts with very many axes.
 	for level := range searchLevels {
-		s, ok := newSearch(from, to, o, level)
+		s, ok := newSearch(work, from, to, o, level)
 		if !ok {
 			continue
 		}
-		steps, outcome := s.run(ctx)
-		if err := ctx.Err(); err != nil || outcome == found {
-			return steps, err
+		steps, outcome := s.run()
+		if outcome == found {
+			return steps, nil
 		}
 		if outcome == impossible {
 			break
 		}
 	}
-	steps := throughWhole(from, to, o)
+	steps := throughWhole(work, from, to, o)
 	if o.MaxPeak > 0 && slices.ContainsFunc(steps, func(s Step) bool { return s.Local > o.MaxPeak }) {
 		return nil, fmt.Errorf("no sequence of collectives stays within %d bytes; point-to-point transfers need no more than source and target", o.MaxPeak)
 	}
@@ -142,10 +149,10 @@ func Plan(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, er
 
 // slicedSegments returns the one slice that cuts segments further, if that is all
 // that there is to do. The search cannot find it, since it takes segments as one cut.
-func slicedSegments(from, to *distattr.Layout, o Options) (Step, bool) {
-	g, a, b := digit.Grid{Mesh: from.Mesh()}, from.Sharding(), to.Sharding()
+func slicedSegments(work *budget.Meter, from, to *distattr.Layout, o Options) (Step, bool) {
+	g, a, b := digit.Grid{Mesh: from.Mesh(), Work: work}, from.Sharding(), to.Sharding()
 	if !slices.ContainsFunc(a.Dims, func(d distattr.Dim) bool { return len(d.Segments) > 0 }) ||
-		!slices.Equal(g.Partials(a.Partial), g.Partials(b.Partial)) || from.Equal(to) {
+		!slices.Equal(g.Partials(a.Partial), g.Partials(b.Partial)) || metered.Equal(work, from, to) {
 		return Step{}, false
 	}
 	for i, n := range from.Shape() {
@@ -153,7 +160,7 @@ func slicedSegments(from, to *distattr.Layout, o Options) (Step, bool) {
 			return Step{}, false
 		}
 	}
-	return Step{Kind: Slice, Mesh: g.Mesh, Sharding: b, Group: 1, Local: o.LocalBytes(to)}, true
+	return Step{Kind: Slice, Mesh: g.Mesh, Sharding: b, Group: 1, Local: o.LocalBytes(work, to)}, true
 }
 
 // mixed reports whether l has partial axes whose reductions do not commute.
@@ -166,11 +173,11 @@ func mixed(l *distattr.Layout) bool {
 }
 
 // throughWhole is the plan that always exists: reduce, gather everything, slice.
-func throughWhole(from, to *distattr.Layout, o Options) []Step {
-	if from.Equal(to) {
+func throughWhole(work *budget.Meter, from, to *distattr.Layout, o Options) []Step {
+	if metered.Equal(work, from, to) {
 		return nil
 	}
-	g, now, target := digit.Grid{Mesh: from.Mesh()}, from.Sharding(), to.Sharding()
+	g, now, target := digit.Grid{Mesh: from.Mesh(), Work: work}, from.Sharding(), to.Sharding()
 	var steps []Step
 	add := func(step Step, parts []distattr.Partial) {
 		step.Mesh, step.Sharding, step.Group = g.Mesh, now, 1
@@ -195,16 +202,16 @@ func throughWhole(from, to *distattr.Layout, o Options) []Step {
 	for len(now.Partial) > 0 {
 		p := now.Partial[0]
 		now.Partial = now.Partial[1:]
-		add(Step{Kind: AllReduce, Reduce: p.Op, Local: o.LocalBytes(from)}, []distattr.Partial{p})
+		add(Step{Kind: AllReduce, Reduce: p.Op, Local: o.LocalBytes(work, from)}, []distattr.Partial{p})
 	}
-	least, _ := from.Bounds()
+	least, _ := metered.Bounds(work, from)
 	whole, gathered := o.bytes(product(from.Shape())), cutBy(now)
 	now = distattr.Replicated(len(now.Dims))
 	add(Step{Kind: AllGather, Recv: whole - o.bytes(product(least)), Local: whole}, gathered)
 	now = distattr.Sharding{Dims: target.Dims}
-	add(Step{Kind: Slice, Local: o.LocalBytes(to)}, cutBy(now))
+	add(Step{Kind: Slice, Local: o.LocalBytes(work, to)}, cutBy(now))
 	now = target
-	add(Step{Kind: ToPartial, Local: o.LocalBytes(to)}, target.Partial)
+	add(Step{Kind: ToPartial, Local: o.LocalBytes(work, to)}, target.Partial)
 	return steps
 }
 
@@ -220,29 +227,29 @@ func SameGrid(a, b mesh.Mesh) bool {
 // planAcross plans between meshes. Where they have the same grid, each rank
 // sends to its counterpart, on whichever side of the reshard the tensor is
 // smaller. Otherwise the send is a transfer list.
-func planAcross(ctx context.Context, from, to *distattr.Layout, o Options) ([]Step, error) {
+func planAcross(work *budget.Meter, from, to *distattr.Layout, o Options) ([]Step, error) {
 	leaves := distattr.Sharding{Dims: from.Sharding().Dims}
 	arrives := distattr.Sharding{Dims: to.Sharding().Dims}
 	if SameGrid(from.Mesh(), to.Mesh()) {
-		if leaves = from.Sharding(); o.LocalBytes(to) <= o.LocalBytes(from) {
+		if leaves = from.Sharding(); o.LocalBytes(work, to) <= o.LocalBytes(work, from) {
 			leaves = to.Sharding()
 		}
 		arrives = leaves
 	}
-	sent, err := distattr.NewLayout(from.Mesh(), from.Shape(), leaves)
+	sent, err := metered.NewLayout(work, from.Mesh(), from.Shape(), leaves)
 	if err != nil {
 		return nil, err
 	}
-	received, err := distattr.NewLayout(to.Mesh(), to.Shape(), arrives)
+	received, err := metered.NewLayout(work, to.Mesh(), to.Shape(), arrives)
 	if err != nil {
 		return nil, err
 	}
-	before, err := Plan(ctx, from, sent, o)
+	before, err := Plan(work.Context(), from, sent, o)
 	if err != nil {
 		return nil, err
 	}
-	after, err := Plan(ctx, received, to, o)
-	send := Step{Kind: Send, Mesh: to.Mesh(), Sharding: arrives, Group: 2, Recv: o.LocalBytes(received), Local: o.LocalBytes(received)}
+	after, err := Plan(work.Context(), received, to, o)
+	send := Step{Kind: Send, Mesh: to.Mesh(), Sharding: arrives, Group: 2, Recv: o.LocalBytes(work, received), Local: o.LocalBytes(work, received)}
 	rate := o.slowest()
 	for a := range min(len(o.Rates), to.Mesh().NumAxes()) {
 		// Stages differ along the axis that they have reduced to one place.

@@ -2,14 +2,17 @@ package reshard
 
 import (
 	"container/heap"
-	"context"
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 )
 
-// searchBudget bounds the moves that one search tries.
-const searchBudget = 400_000
+// maxMoves bounds the moves that one search tries.
+const maxMoves = 400_000
+
+// visitBytes is about what a search keeps for each state.
+const visitBytes = 200
 
 type outcome int
 
@@ -35,32 +38,32 @@ type visit struct {
 // A search is A* over a space.
 type search struct {
 	*space
-	simple   bool
-	best     map[state]*visit
-	queue    queue
-	permuted map[state]bool
-	fastest  float64
-	goalSize int64
-	budget   int
+	simple    bool
+	best      map[state]*visit
+	queue     queue
+	permuted  map[state]bool
+	fastest   float64
+	goalSize  int64
+	movesLeft int
 }
 
-func newSearch(from, to *distattr.Layout, o Options, level int) (*search, bool) {
+func newSearch(work *budget.Meter, from, to *distattr.Layout, o Options, level int) (*search, bool) {
 	if level == 0 && !o.Borrow {
 		return nil, false
 	}
 	o.Borrow = level == 0
-	sp, ok := newSpace(from, to, o)
+	sp, ok := newSpace(work, from, to, o)
 	if !ok {
 		return nil, false
 	}
-	s := &search{space: sp, simple: level == 2, best: map[state]*visit{}, permuted: map[state]bool{}, fastest: 1, budget: searchBudget}
+	s := &search{space: sp, simple: level == 2, best: map[state]*visit{}, permuted: map[state]bool{}, fastest: 1, movesLeft: maxMoves}
 	if s.goalSize = sp.local(&sp.goal); len(o.Rates) > 0 {
 		s.fastest = slices.Max(o.Rates)
 	}
 	return s, true
 }
 
-func (s *search) run(ctx context.Context) ([]Step, outcome) {
+func (s *search) run() ([]Step, outcome) {
 	s.queue = queue{{state: s.start}}
 	s.best[s.start] = s.queue[0]
 	for len(s.queue) > 0 {
@@ -69,10 +72,13 @@ func (s *search) run(ctx context.Context) ([]Step, outcome) {
 		case v.closed:
 		case v.lanes == s.goal.lanes && v.partial == s.keep:
 			return s.steps(v), found
-		case s.budget < 0 || ctx.Err() != nil:
+		case s.movesLeft < 0:
 			return nil, gaveUp
 		default:
+			before := s.movesLeft
 			s.expand(v)
+			s.grid.Work.Spend(budget.Reshards, 1000+500*(before-s.movesLeft))
+			s.grid.Work.Peak(budget.Reshards, visitBytes*len(s.best))
 		}
 	}
 	return nil, impossible
@@ -137,7 +143,7 @@ func (s *search) oneOp(set atoms) bool {
 }
 
 func (s *search) try(from *visit, to state, kind Kind, moved atoms) {
-	if s.budget--; s.MaxPeak > 0 && s.bytes(s.local(&to)) > s.MaxPeak {
+	if s.movesLeft--; s.MaxPeak > 0 && s.bytes(s.local(&to)) > s.MaxPeak {
 		return
 	}
 	cost, calls := from.cost, from.calls
@@ -154,7 +160,7 @@ func (s *search) try(from *visit, to state, kind Kind, moved atoms) {
 		}
 		old.closed = true
 	}
-	v := &visit{state: to, from: from, kind: kind, moved: moved, cost: cost, calls: calls, order: -s.budget,
+	v := &visit{state: to, from: from, kind: kind, moved: moved, cost: cost, calls: calls, order: -s.movesLeft,
 		bound: cost + float64(s.bytes(s.remaining(&to)))/s.fastest}
 	s.best[to] = v
 	heap.Push(&s.queue, v)
@@ -211,7 +217,8 @@ func (s *search) takeOff(v *visit, st state, i int, freed atoms) {
 		}
 		return
 	}
-	for s.budget >= 0 {
+	for s.movesLeft >= 0 {
+		s.grid.Work.Spend(budget.Reshards, 50)
 		s.takeOff(v, st, i+1, freed)
 		top := &s.nodes[st.lanes[i]]
 		if top.depth == 0 || !s.tiles(st.lanes[i]) {
@@ -226,7 +233,7 @@ func (s *search) putOn(v *visit, bare, st state, first int, left, moved atoms) {
 		s.try(v, st, AllToAll, moved)
 		return
 	}
-	for i := first; i < len(s.lanes) && s.budget >= 0; i++ {
+	for i := first; i < len(s.lanes) && s.movesLeft >= 0; i++ {
 		if bare.lanes[i] != v.lanes[i] {
 			continue
 		}
@@ -234,7 +241,7 @@ func (s *search) putOn(v *visit, bare, st state, first int, left, moved atoms) {
 		for _, c := range s.children(st.lanes[i]) {
 			if added := s.nodes[c].held &^ below; added&^left == 0 && s.tiles(c) {
 				next.lanes[i] = c
-				s.budget--
+				s.movesLeft--
 				s.putOn(v, bare, next, i, left&^added, moved)
 			}
 		}
@@ -265,9 +272,9 @@ func (s *search) retile(v *visit, st state, i int, used atoms) {
 	if i < len(s.lanes) {
 		want := s.nodes[v.lanes[i]].most
 		for _, c := range s.children(st.lanes[i]) {
-			if n := &s.nodes[c]; used&(1<<n.atom) == 0 && n.most%want == 0 && s.budget >= 0 {
+			if n := &s.nodes[c]; used&(1<<n.atom) == 0 && n.most%want == 0 && s.movesLeft >= 0 {
 				st.lanes[i] = c
-				s.budget--
+				s.movesLeft--
 				s.retile(v, st, i, used|1<<n.atom)
 			}
 		}

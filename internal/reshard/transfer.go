@@ -1,7 +1,6 @@
 package reshard
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"sort"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -17,8 +17,9 @@ var ErrTooMany = errors.New("too many transfers")
 
 // A Mover lists the point-to-point transfers that fill a window of one layout
 // from another. A rank gets each element that it needs once (per term, from a
-// partial source), and from itself if it can. It is not safe for concurrent use.
+// partial source), and from itself if it can. It lasts as long as its meter.
 type Mover struct {
+	work   *budget.Meter
 	from   *Senders
 	to     *Receivers
 	window Window
@@ -32,8 +33,8 @@ type Mover struct {
 }
 
 // NewMover joins a source to a window of a target, which it must fit.
-func NewMover(from *Senders, to *Receivers, w Window) *Mover {
-	return &Mover{from: from, to: to, window: w, fixed: w.fixedDims(), holders: map[string][][]int{}}
+func NewMover(work *budget.Meter, from *Senders, to *Receivers, w Window) *Mover {
+	return &Mover{work: work, from: from, to: to, window: w, fixed: w.fixedDims(), holders: map[string][][]int{}}
 }
 
 // A run is a stretch of a target dim that lies in one range of the receiver and one cell of the source.
@@ -56,6 +57,7 @@ func (m *Mover) index() error {
 	for dim, p := range m.to.dims {
 		wanted, last := map[int]int{}, map[int]int{}
 		for piece, ranges := range p.ranges {
+			m.work.Hold(budget.Ranks, 32)
 			runs := m.cut(ranges, dim)
 			for i, r := range runs {
 				if last[r.cell] != piece+1 {
@@ -79,6 +81,7 @@ func (m *Mover) cut(ranges []distattr.Range, dim int) []run {
 	var offset int64
 	w := m.window.Dims[dim]
 	for _, r := range ranges {
+		m.work.Spend(budget.Ranks, 50)
 		inside := steps(r, w.Start, w.Step, w.Size)
 		for i := inside.Start; i < inside.Stop; {
 			next := run{start: w.Start + i*w.Step, size: 1}
@@ -92,6 +95,8 @@ func (m *Mover) cut(ranges []distattr.Range, dim int) []run {
 					next.size = min(inside.Stop-i, d.edges[edge]-next.sourceStart)
 				}
 			}
+			m.work.Hold(budget.Transfers, 100)
+			m.work.Spend(budget.Transfers, 100)
 			runs = append(runs, next)
 			i += next.size
 		}
@@ -149,13 +154,17 @@ func (m *Mover) holdersOf(box []run) [][]int {
 	if holders, ok := m.holders[string(key)]; ok {
 		return holders
 	}
+	candidates := m.candidates(box)
+	m.work.Hold(budget.Transfers, 100+len(key)+24*m.from.termCount)
 	holders := make([][]int, m.from.termCount)
-	for _, position := range m.candidates(box) {
+	for _, position := range candidates {
+		m.work.Spend(budget.Transfers, 60+20*len(m.from.dims))
 		holds := m.holdsFixed(position)
 		for dim := 0; holds && dim < len(box); dim++ {
 			_, holds = m.local(position, dim, box[dim])
 		}
 		if term := m.from.terms[position]; holds {
+			m.work.Hold(budget.Transfers, 12)
 			holders[term] = append(holders[term], position)
 		}
 	}
@@ -179,19 +188,19 @@ func (m *Mover) turn(receiver int, box []run) uint {
 // List returns the transfers that a process sends or receives, or all of them
 // if rank is negative, in the order of the receivers' positions. It refuses to
 // look at more than limit.
-func (m *Mover) List(ctx context.Context, rank int, limit int64) ([]*distattrv1.Transfer, error) {
-	return m.list(ctx, rank, limit, true)
+func (m *Mover) List(rank int, limit int64) ([]*distattrv1.Transfer, error) {
+	return m.list(rank, limit, true)
 }
 
 // Received is List without what the process sends to others.
-func (m *Mover) Received(ctx context.Context, rank int, limit int64) ([]*distattrv1.Transfer, error) {
+func (m *Mover) Received(rank int, limit int64) ([]*distattrv1.Transfer, error) {
 	if _, receives := m.to.layout.Mesh().Position(rank); rank >= 0 && !receives {
 		return nil, nil
 	}
-	return m.list(ctx, rank, limit, false)
+	return m.list(rank, limit, false)
 }
 
-func (m *Mover) list(ctx context.Context, rank int, limit int64, withSends bool) ([]*distattrv1.Transfer, error) {
+func (m *Mover) list(rank int, limit int64, withSends bool) ([]*distattrv1.Transfer, error) {
 	if err := m.index(); err != nil {
 		return nil, err
 	}
@@ -199,8 +208,9 @@ func (m *Mover) list(ctx context.Context, rank int, limit int64, withSends bool)
 	var list []*distattrv1.Transfer
 	runs, box := make([][]run, len(m.runs)), make([]run, len(m.runs))
 	offered := make([]map[int][]run, len(m.runs)) // by dim and piece: the runs that self holds
-	budget := limit
+	left := limit
 	for receiver, shard := range m.to.shards {
+		m.work.Spend(budget.Ranks, 10+20*len(runs))
 		onlySelf := rank >= 0 && shard.Rank != rank
 		if onlySelf && (!sends || !withSends) {
 			continue
@@ -217,17 +227,16 @@ func (m *Mover) list(ctx context.Context, rank int, limit int64, withSends bool)
 		if !onlySelf {
 			cost *= int64(m.from.termCount)
 		}
-		if budget -= cost; budget < 0 {
+		left -= cost
+		if left < 0 {
 			return nil, fmt.Errorf("%w: the limit is %d; ask for one rank at a time", ErrTooMany, limit)
-		}
-		if err := ctx.Err(); err != nil {
-			return nil, err
 		}
 		own, isHolder := m.from.layout.Mesh().Position(shard.Rank)
 		for i := range int(boxes) {
 			for dim := len(runs) - 1; dim >= 0; dim-- {
 				box[dim], i = runs[dim][i%len(runs[dim])], i/len(runs[dim])
 			}
+			m.work.Spend(budget.Transfers, 100+50*len(box))
 			terms, turn := m.holdersOf(box), m.turn(receiver, box)
 			if onlySelf {
 				terms = terms[m.from.terms[self]:][:1]
@@ -253,6 +262,7 @@ func (m *Mover) offered(cache *map[int][]run, sender, dim, piece int) []run {
 		return runs
 	}
 	for _, r := range m.runs[dim][piece] {
+		m.work.Spend(budget.Transfers, 100)
 		if _, held := m.local(sender, dim, r); held {
 			runs = append(runs, r)
 		}
@@ -266,6 +276,7 @@ func (m *Mover) offered(cache *map[int][]run, sender, dim, piece int) []run {
 
 func (m *Mover) transfer(from, to int, box []run) *distattrv1.Transfer {
 	n, k := len(box), len(m.from.shape)
+	m.work.Hold(budget.Transfers, 220+8*(3*n+2*k))
 	numbers := make([]int64, 3*n+2*k)
 	t := &distattrv1.Transfer{FromRank: int32(m.from.shards[from].Rank), ToRank: int32(to), Reduce: m.from.reduce,
 		Start: numbers[:n:n], Shape: numbers[n : 2*n : 2*n], ToOffset: numbers[2*n : 3*n : 3*n],
@@ -288,6 +299,7 @@ func (m *Mover) transfer(from, to int, box []run) *distattrv1.Transfer {
 func (m *Mover) Missing(visit func(rank int, elements int64)) {
 	for _, shard := range m.to.shards {
 		own, isHolder := m.from.layout.Mesh().Position(shard.Rank)
+		m.work.Spend(budget.Ranks, 100)
 		needed, held := int64(1), int64(0)
 		if isHolder && m.holdsFixed(own) {
 			held = 1
@@ -299,6 +311,7 @@ func (m *Mover) Missing(visit func(rank int, elements int64)) {
 			if w.Source >= 0 && isHolder {
 				mine = allSteps(m.from.shards[own].Dims[w.Source], m.window.SourceStart[w.Source], w.SourceStep, w.Size)
 			}
+			m.work.Spend(budget.Ranks, 50+30*(len(wanted)+len(mine)))
 			needed *= overlap(wanted, all)
 			held *= overlap(wanted, mine)
 		}

@@ -7,7 +7,9 @@ import (
 	"sort"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // maxIndexed bounds the ranges of all of a layout's shards together.
@@ -21,7 +23,8 @@ type pieces struct {
 	ranges  [][]distattr.Range
 }
 
-func newPieces(shards []distattr.Shard, dim int) pieces {
+func newPieces(work *budget.Meter, shards []distattr.Shard, dim int) pieces {
+	work.Hold(budget.Ranks, 24*len(shards))
 	p := pieces{pieceOf: make([]int, len(shards))}
 	type ends struct{ first, last distattr.Range }
 	alike := map[ends][]int{}
@@ -31,8 +34,10 @@ func newPieces(shards []distattr.Shard, dim int) pieces {
 		if len(ranges) > 0 {
 			key = ends{ranges[0], ranges[len(ranges)-1]}
 		}
+		work.Spend(budget.Ranks, 60+(10+2*len(ranges))*len(alike[key]))
 		i := slices.IndexFunc(alike[key], func(piece int) bool { return slices.Equal(p.ranges[piece], ranges) })
 		if i < 0 {
+			work.Hold(budget.Ranks, 200)
 			i, alike[key] = len(alike[key]), append(alike[key], len(p.members))
 			p.members, p.ranges = append(p.members, nil), append(p.ranges, ranges)
 		}
@@ -42,11 +47,11 @@ func newPieces(shards []distattr.Shard, dim int) pieces {
 	return p
 }
 
-func shardsOf(l *distattr.Layout) ([]distattr.Shard, error) {
+func shardsOf(work *budget.Meter, l *distattr.Layout) ([]distattr.Shard, error) {
 	if l.RangeBound() > maxIndexed/int64(l.Mesh().Size()) {
 		return nil, fmt.Errorf("%w: the shards of %s have more than the limit of %d ranges", ErrTooMany, l, maxIndexed)
 	}
-	return l.Shards(), nil
+	return metered.Shards(work, l), nil
 }
 
 // Senders indexes a source layout by where each element is held.
@@ -79,12 +84,13 @@ type cover struct {
 }
 
 // NewSenders indexes a layout, in time proportional to its ranks.
-func NewSenders(l *distattr.Layout) (*Senders, error) {
-	shards, err := shardsOf(l)
+func NewSenders(work *budget.Meter, l *distattr.Layout) (*Senders, error) {
+	shards, err := shardsOf(work, l)
 	if err != nil {
 		return nil, err
 	}
 	m := l.Mesh()
+	work.Hold(budget.Ranks, 8*m.Size())
 	s := &Senders{layout: l, shape: l.Shape(), shards: shards, terms: make([]int, m.Size()), termCount: 1}
 	for _, p := range (digit.Grid{Mesh: m}).Partials(l.Sharding().Partial) {
 		if s.reduce != "" && s.reduce != p.Op.String() {
@@ -93,6 +99,7 @@ func NewSenders(l *distattr.Layout) (*Senders, error) {
 		s.reduce = p.Op.String()
 		var size int
 		for position := range s.terms {
+			work.Spend(budget.Ranks, 50+30*m.NumAxes())
 			var coord int
 			coords, _ := m.Coords(m.ID(position))
 			coord, size = p.Coord(m, coords)
@@ -101,14 +108,16 @@ func NewSenders(l *distattr.Layout) (*Senders, error) {
 		s.termCount *= size
 	}
 	for dim := range s.shape {
-		s.dims = append(s.dims, newSourceDim(newPieces(shards, dim)))
+		s.dims = append(s.dims, newSourceDim(work, newPieces(work, shards, dim)))
 	}
 	return s, nil
 }
 
-func newSourceDim(p pieces) sourceDim {
+func newSourceDim(work *budget.Meter, p pieces) sourceDim {
 	d := sourceDim{pieces: p}
 	for _, ranges := range p.ranges {
+		work.Hold(budget.Ranks, 100+80*len(ranges))
+		work.Spend(budget.Ranks, 400*len(ranges))
 		var before []int64
 		var offset int64
 		for _, r := range ranges {
@@ -125,8 +134,10 @@ func newSourceDim(p pieces) sourceDim {
 		clear(extended)
 		for _, r := range ranges {
 			for i, _ := slices.BinarySearch(d.edges, r.Start); d.edges[i] < r.Stop; i++ {
+				work.Spend(budget.Ranks, 20)
 				old := d.cells[i]
 				if extended[old] == 0 {
+					work.Hold(budget.Ranks, 64)
 					extended[old] = len(d.covers)
 					d.covers = append(d.covers, cover{piece, old, d.covers[old].positions + len(p.members[piece])})
 				}
@@ -159,18 +170,19 @@ type Receivers struct {
 }
 
 // NewReceivers indexes a layout, in time proportional to its ranks.
-func NewReceivers(l *distattr.Layout) (*Receivers, error) {
+func NewReceivers(work *budget.Meter, l *distattr.Layout) (*Receivers, error) {
 	if len((digit.Grid{Mesh: l.Mesh()}).Partials(l.Sharding().Partial)) > 0 {
 		return nil, errors.New("transfers cannot make a partial target; use collectives")
 	}
-	shards, err := shardsOf(l)
+	shards, err := shardsOf(work, l)
 	if err != nil {
 		return nil, err
 	}
+	work.Hold(budget.Ranks, 16*len(shards))
 	r := &Receivers{layout: l, shards: shards, replica: make([]int, len(shards))}
 	tiles := make([]int, len(shards))
 	for dim := range l.Shape() {
-		p := newPieces(shards, dim)
+		p := newPieces(work, shards, dim)
 		for position, piece := range p.pieceOf {
 			tiles[position] = tiles[position]*len(p.members) + piece
 		}
@@ -178,6 +190,7 @@ func NewReceivers(l *distattr.Layout) (*Receivers, error) {
 	}
 	seen := map[int]int{}
 	for position, tile := range tiles {
+		work.Spend(budget.Ranks, 100)
 		r.replica[position] = seen[tile]
 		seen[tile]++
 		r.replicas = max(r.replicas, seen[tile])

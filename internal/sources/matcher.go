@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // Options say which tensors a Matcher looks for.
@@ -29,6 +31,8 @@ type Matcher struct {
 	Options
 	from, to *Model
 	results  []result
+	// work is set only while the tensors are being matched.
+	work *budget.Meter
 }
 
 type result struct {
@@ -36,21 +40,20 @@ type result struct {
 	err error
 }
 
-// NewMatcher matches every tensor. It fails only if ctx ends.
-func NewMatcher(ctx context.Context, from, to *Model, o Options) (*Matcher, error) {
-	m := &Matcher{Options: o, from: from, to: to, results: make([]result, len(to.Tensors))}
-	if err := m.matchWeights(ctx); err != nil {
-		return nil, err
-	}
+// NewMatcher matches every tensor. It fails only if ctx ends, or its budget does.
+func NewMatcher(ctx context.Context, from, to *Model, o Options) (_ *Matcher, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	m := &Matcher{Options: o, work: work, from: from, to: to, results: make([]result, len(to.Tensors))}
+	m.matchWeights()
 	m.matchQuantised()
 	for i, t := range to.Tensors {
-		if err := ctx.Err(); err != nil {
-			return nil, err
-		}
+		work.Spend(budget.Program, 500)
 		if t.Weight != "" && (t.Kind == Optimizer || m.Carry) {
 			m.results[i] = m.checked(i, m.matchState(i))
 		}
 	}
+	m.work = nil
 	return m, nil
 }
 
@@ -82,20 +85,18 @@ func (m *Matcher) Required(i int) bool {
 }
 
 // matchWeights matches all but optimiser state and gradients.
-func (m *Matcher) matchWeights(ctx context.Context) error {
-	own := reading{m.from, m.to, m.lookupOwn}
+func (m *Matcher) matchWeights() {
+	own := reading{m.work, m.from, m.to, m.lookupOwn}
 	var checkpoint reading
 	if len(m.from.rules) > 0 {
-		checkpoint = reading{m.from, m.to, newOrigin(m.from, m.to, m.Carry).lookup}
+		checkpoint = reading{m.work, m.from, m.to, newOrigin(m.work, m.from, m.to, m.Carry).lookup}
 	}
 	// doubtful holds the second reading of the tensors that have two. ownOnly
 	// and checkpointOnly name a tensor that fits just that reading.
 	doubtful := map[int]*Assembly{}
 	var ownOnly, checkpointOnly string
 	for i, t := range m.to.Tensors {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
+		m.to.recipes[i].charge(m.work)
 		if t.Kind == Optimizer || t.Kind == Gradient || t.DType.Bits() == 0 {
 			continue
 		}
@@ -144,7 +145,6 @@ func (m *Matcher) matchWeights(ctx context.Context) error {
 	for i := range m.results {
 		m.results[i] = m.checked(i, m.results[i])
 	}
-	return nil
 }
 
 // checkTied refuses to carry a tensor with two names from a version in which they are two tensors.

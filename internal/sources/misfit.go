@@ -57,8 +57,8 @@ func (m *Model) Copies(i int) (copies []string) {
 		return nil
 	}
 	for _, name := range root.names {
-		if root.rule.names == nil || root.rule.Pattern.Match(name) {
-			copies = append(copies, root.rule.reads(name)...)
+		if root.rule.names == nil || root.rule.Pattern.Match(nil, name) {
+			copies = append(copies, root.rule.reads(nil, name)...)
 		}
 	}
 	return copies

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/program"
@@ -81,10 +82,10 @@ type Model struct {
 }
 
 // NewModel indexes the tensors, which it keeps.
-func NewModel(tensors []Tensor, rules Rules) (*Model, error) {
+func NewModel(work *budget.Meter, tensors []Tensor, rules Rules) (*Model, error) {
 	m := &Model{Tensors: tensors, rules: rules, named: make(map[string]int, len(tensors)), stored: map[string]int{},
 		states: map[[2]string]int{}, applied: map[*Rule]bool{}}
-	budget := 2 * maxNames
+	book := newRulebook(work, rules, 2*maxNames)
 	for i, t := range tensors {
 		m.named[t.Name()] = i
 		if t.StoredName != "" {
@@ -93,11 +94,12 @@ func NewModel(tensors []Tensor, rules Rules) (*Model, error) {
 		if t.Weight != "" {
 			m.states[[2]string{t.Weight, t.Suffix}] = i
 		}
-		r := rules.recipe(i, t.Names, &budget)
+		work.Spend(budget.Program, 1000)
+		r := book.recipe(i, t.Names)
 		m.recipes = append(m.recipes, r)
 		m.applied[r.rule] = true
 	}
-	if len(rules) > 0 && budget < 0 {
+	if len(rules) > 0 && book.namesLeft < 0 {
 		return nil, errTooManyNames
 	}
 	for i, t := range tensors {

@@ -3,11 +3,14 @@ package sources
 import (
 	"fmt"
 	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // An origin is the checkpoint that the source's entries describe, as far as
 // the source's tensors still hold it.
 type origin struct {
+	work     *budget.Meter
 	from, to *Model
 	carry    bool
 	// holders lists, by a name of the checkpoint, where the source's recipes read it.
@@ -16,8 +19,8 @@ type origin struct {
 	sizes *sizes
 }
 
-func newOrigin(from, to *Model, carry bool) *origin {
-	o := &origin{from: from, to: to, carry: carry, holders: map[string][]*recipe{}}
+func newOrigin(work *budget.Meter, from, to *Model, carry bool) *origin {
+	o := &origin{work: work, from: from, to: to, carry: carry, holders: map[string][]*recipe{}}
 	for i, root := range from.recipes {
 		if kind := from.Tensors[i].Kind; kind == Optimizer || kind == Gradient {
 			continue
@@ -27,6 +30,7 @@ func newOrigin(from, to *Model, carry bool) *origin {
 				return true
 			}
 			for _, name := range n.names {
+				work.Hold(budget.Names, 100)
 				o.holders[name] = append(o.holders[name], n)
 			}
 			return !from.renamesTensor(n)
@@ -53,12 +57,14 @@ func (o *origin) lookup(n *recipe) (*Assembly, error) {
 	if n.parent == nil {
 		ours = o.to.recipes[n.tensor]
 	}
+	ours.charge(o.work)
+	holder.charge(o.work)
 	// Both plans may say how the name is made, and differ.
 	if ours.rule != nil && holder.rule != nil && !ours.sameSteps(holder) {
 		if o.from.renamesTensor(holder) || o.to.renamesTensor(n) {
 			return nil, errJoinedOtherwise(n.names[0])
 		}
-		a, err := reading{o.from, o.to, o.lookup}.apply(ours)
+		a, err := reading{o.work, o.from, o.to, o.lookup}.apply(ours)
 		if !IsMissing(err) {
 			return a, err
 		}
@@ -82,6 +88,7 @@ func (o *origin) holder(n *recipe) (*recipe, error) {
 	if len(all) == 1 {
 		return all[0], nil
 	}
+	o.work.Spend(budget.Names, 100*len(all))
 	namesake, hasNamesake := o.from.Find(o.to.Tensors[n.tensor].Names...)
 	var inNamesake, underOwnName []*recipe
 	dropped := false
@@ -116,6 +123,7 @@ func (o *origin) extract(n *recipe) (*Assembly, error) {
 		return nil, err
 	}
 	rule, count := n.parent.rule, int64(len(n.parent.operands))
+	o.work.Spend(budget.Names, 300+100*len(a.Shape)+50*int(count))
 	dims, ok := rule.operandDims(len(a.Shape))
 	dim, _ := rule.dim(len(a.Shape))
 	misfit := !ok || rule.join() == stack && a.Shape[dim] != count || rule.join() == interleave && a.Shape[dim]%count != 0
@@ -165,7 +173,7 @@ func (o *origin) unpadded(root *recipe) (*Assembly, error) {
 
 func (o *origin) solved() *sizes {
 	if o.sizes == nil {
-		o.sizes = solveSizes(o.from, o.to)
+		o.sizes = solveSizes(o.work, o.from, o.to)
 	}
 	return o.sizes
 }

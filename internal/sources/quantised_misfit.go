@@ -4,12 +4,13 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/quant"
 )
 
 // QuantisedMisfits says, by tensor, why a Matcher would refuse the entries of
 // quantised weights, as far as the model shows that without a checkpoint.
-func (m *Model) QuantisedMisfits() map[int]error {
+func (m *Model) QuantisedMisfits(work *budget.Meter) map[int]error {
 	if len(m.rules) == 0 {
 		return nil
 	}
@@ -22,7 +23,7 @@ func (m *Model) QuantisedMisfits() map[int]error {
 	if len(m.Weights) == 0 {
 		return misfits
 	}
-	known := solveSizes(m, &Model{})
+	known := solveSizes(work, m, &Model{})
 	for _, w := range m.Weights {
 		if err := m.weightMisfit(w, known); err != nil {
 			misfits[w.Codes()] = err

@@ -3,10 +3,13 @@ package sources
 import (
 	"fmt"
 	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // A reading is one way to take the names that the target's entries read.
 type reading struct {
+	work     *budget.Meter
 	from, to *Model
 	// lookup finds a name of the target's recipes. It returns a missingError to
 	// have the name made by its own rule, if it has one.
@@ -54,6 +57,7 @@ func (r reading) apply(n *recipe) (*Assembly, error) {
 	for i, operand := range n.operands {
 		a, err := r.resolve(operand)
 		if err == nil {
+			r.work.Hold(budget.Names, len(a.Parts)*(100+50*len(a.Shape)))
 			err = a.asOperand(n.rule)
 		}
 		if IsMissing(err) || err != nil && n.rule == asItIs {
@@ -99,6 +103,8 @@ func (m *Matcher) lookupOwn(n *recipe) (*Assembly, error) {
 	if n.parent == nil {
 		ours = m.to.recipes[n.tensor]
 	}
+	ours.charge(m.work)
+	theirs.charge(m.work)
 	bothJoin := ours.has((*Rule).joins) && theirs.has((*Rule).joins)
 	if bothJoin && ours.outline() != theirs.outline() {
 		return nil, errJoinedOtherwise(n.names[0])

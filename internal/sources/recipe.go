@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // A recipe is a tree that says how a tensor is made from named tensors
@@ -24,14 +26,14 @@ type recipe struct {
 	optional bool
 }
 
-func (rules Rules) recipe(tensor int, names []string, budget *int) *recipe {
+func (b *rulebook) recipe(tensor int, names []string) *recipe {
 	root := &recipe{names: names, rule: asItIs, tensor: tensor}
-	rule, name := rules.match(nil, names...)
+	rule, name := b.match(nil, names...)
 	// Ignoring a tied head, as its checkpoint lacks it, must not leave the embedding empty.
 	if rule != nil && rule.Ignore {
-		others := slices.DeleteFunc(slices.Clone(names), rules.ignores)
+		others := slices.DeleteFunc(slices.Clone(names), b.ignores)
 		if len(others) > 0 && len(others) < len(names) {
-			root = rules.recipe(tensor, others, budget)
+			root = b.recipe(tensor, others)
 			root.optional = true
 			return root
 		}
@@ -43,47 +45,48 @@ func (rules Rules) recipe(tensor int, names []string, budget *int) *recipe {
 		root.operands = []*recipe{{names: names, parent: root, tensor: tensor}}
 		return root
 	}
-	rules.expand(root, name, nil, budget)
+	b.expand(root, name, nil)
 	if rule.Rename != "" && len(root.operands) == 1 {
-		root.operands[0].names = append(root.operands[0].names, rules.otherRenames(rule, name, names)...)
+		root.operands[0].names = append(root.operands[0].names, b.otherRenames(rule, name, names)...)
 	}
 	return root
 }
 
-func (rules Rules) ignores(name string) bool {
-	rule, _ := rules.match(nil, name)
+func (b *rulebook) ignores(name string) bool {
+	rule, _ := b.match(nil, name)
 	return rule != nil && rule.Ignore
 }
 
 // otherRenames returns what a tensor's names other than one are renamed from, by
 // entries that move elements as first does. A checkpoint may have any one of them.
-func (rules Rules) otherRenames(first *Rule, one string, names []string) (reads []string) {
+func (b *rulebook) otherRenames(first *Rule, one string, names []string) (reads []string) {
 	for _, name := range names {
-		rule, _ := rules.match(nil, name)
+		rule, _ := b.match(nil, name)
 		if name != one && rule != nil && rule.Rename != "" && slices.Equal(rule.Transpose, first.Transpose) {
-			reads = append(reads, rule.reads(name)...)
+			reads = append(reads, rule.reads(b.work, name)...)
 		}
 	}
 	return reads
 }
 
 // expand adds the operands of r, whose rule matched name.
-func (rules Rules) expand(r *recipe, name string, busy Rules, budget *int) {
+func (b *rulebook) expand(r *recipe, name string, busy Rules) {
+	b.work.Hold(budget.Names, 16*len(busy))
 	busy = append(slices.Clip(busy), r.rule)
-	for i, read := range r.rule.reads(name) {
-		*budget--
-		if *budget < 0 {
+	for i, read := range r.rule.reads(b.work, name) {
+		b.namesLeft--
+		if b.namesLeft < 0 {
 			return
 		}
 		operand := &recipe{names: []string{read}, parent: r, index: i, tensor: r.tensor}
 		r.operands = append(r.operands, operand)
-		rule, _ := rules.match(busy, read)
+		rule, _ := b.match(busy, read)
 		if rule == nil || rule.names == nil {
 			operand.passedOver = rule
 			continue
 		}
 		operand.rule = rule
-		rules.expand(operand, read, busy, budget)
+		b.expand(operand, read, busy)
 	}
 }
 
@@ -94,6 +97,14 @@ func (r *recipe) walk(visit func(*recipe) bool) {
 			operand.walk(visit)
 		}
 	}
+}
+
+// charge pays for a few passes over r and its names.
+func (r *recipe) charge(work *budget.Meter) {
+	r.walk(func(n *recipe) bool {
+		work.Spend(budget.Names, 300+10*len(n.names[0])+20*len(n.names)*len(n.names))
+		return true
+	})
 }
 
 // has reports whether any rule of the recipe passes a test.

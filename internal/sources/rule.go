@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/glob"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -27,8 +28,8 @@ type Rule struct {
 var asItIs = &Rule{Source: &distattrv1.Source{}}
 
 // ParseRule checks an entry of sources.
-func ParseRule(s *distattrv1.Source) (*Rule, error) {
-	pattern, err := glob.Compile(s.GetMatch())
+func ParseRule(work *budget.Meter, s *distattrv1.Source) (*Rule, error) {
+	pattern, err := glob.Compile(work, s.GetMatch())
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +43,7 @@ func ParseRule(s *distattrv1.Source) (*Rule, error) {
 	}
 	stars := len(slices.MinFunc(pattern, func(a, b []string) int { return len(a) - len(b) })) - 1
 	for _, text := range texts {
-		names, err := glob.Expand(text)
+		names, err := glob.Expand(work, text)
 		if err != nil {
 			return nil, err
 		}
@@ -133,13 +134,14 @@ func (r *Rule) operandDims(rank int) ([]int, bool) {
 }
 
 // reads returns the names that the rule reads for a name that it matches.
-func (r *Rule) reads(name string) []string {
+func (r *Rule) reads(work *budget.Meter, name string) []string {
 	if r.names == nil {
 		return []string{name}
 	}
-	stars, _ := r.Pattern.Capture(name)
+	stars, _ := r.Pattern.Capture(work, name)
 	names := make([]string, len(r.names))
 	for i, text := range r.names {
+		work.Hold(budget.Names, 200+len(text)+len(name))
 		pieces := strings.Split(text, "*")
 		for k := 1; k < len(pieces); k++ {
 			pieces[k] = stars[k-1] + pieces[k]
@@ -152,11 +154,30 @@ func (r *Rule) reads(name string) []string {
 // Rules are the entries of one plan file, in order.
 type Rules []*Rule
 
-// match returns the first rule outside busy that matches one of a tensor's names, and that name.
-func (rules Rules) match(busy Rules, names ...string) (*Rule, string) {
+// A rulebook finds the rules for names, and counts the names that they expand to.
+type rulebook struct {
+	work     *budget.Meter
+	rules    Rules
+	patterns glob.Set
+	// namesLeft falls below 0 when the rules have expanded to too many.
+	namesLeft int
+}
+
+func newRulebook(work *budget.Meter, rules Rules, maxNames int) *rulebook {
+	b := &rulebook{work: work, rules: rules, namesLeft: maxNames}
 	for _, r := range rules {
-		if i := slices.IndexFunc(names, r.Pattern.Match); i >= 0 && !slices.Contains(busy, r) {
-			return r, names[i]
+		b.patterns.Add(r.Pattern)
+	}
+	return b
+}
+
+// match returns the first rule outside busy that matches one of a tensor's names, and that name.
+func (b *rulebook) match(busy Rules, names ...string) (*Rule, string) {
+	for _, i := range b.patterns.Find(b.work, names...) {
+		b.work.Spend(budget.Patterns, len(busy))
+		r := b.rules[i]
+		if !slices.Contains(busy, r) {
+			return r, names[slices.IndexFunc(names, func(name string) bool { return r.Pattern.Match(b.work, name) })]
 		}
 	}
 	return nil, ""
@@ -164,27 +185,35 @@ func (rules Rules) match(busy Rules, names ...string) (*Rule, string) {
 
 // Reached reports, for each rule, whether it matches one of the tensors, given
 // by their names, or a name that another rule reads for them.
-func (rules Rules) Reached(ctx context.Context, tensors [][]string) ([]bool, error) {
-	reached, budget := make([]bool, len(rules)), maxNames
+func (rules Rules) Reached(ctx context.Context, tensors [][]string) (_ []bool, err error) {
+	ctx, release := budget.Scope(ctx)
+	defer release()
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	reached, b := make([]bool, len(rules)), newRulebook(work, rules, maxNames)
 	var visit func(busy Rules, names ...string)
 	visit = func(busy Rules, names ...string) {
-		budget--
-		for i, r := range rules {
-			reached[i] = reached[i] || slices.ContainsFunc(names, r.Pattern.Match)
+		b.namesLeft--
+		for _, i := range b.patterns.Find(work, names...) {
+			reached[i] = true
 		}
-		if r, name := rules.match(busy, names...); r != nil && r.names != nil && ctx.Err() == nil {
-			for _, read := range r.reads(name) {
-				if budget > 0 {
-					visit(append(slices.Clip(busy), r), read)
-				}
+		r, name := b.match(busy, names...)
+		if r == nil || r.names == nil {
+			return
+		}
+		work.Hold(budget.Names, 16*len(busy))
+		busy = append(slices.Clip(busy), r)
+		for _, read := range r.reads(work, name) {
+			if b.namesLeft > 0 {
+				visit(busy, read)
 			}
 		}
 	}
 	for _, names := range tensors {
 		visit(nil, names...)
 	}
-	if budget <= 0 {
+	if b.namesLeft <= 0 {
 		return nil, errTooManyNames
 	}
-	return reached, ctx.Err()
+	return reached, nil
 }

@@ -3,6 +3,8 @@ package sources
 import (
 	"slices"
 	"strings"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // unknown is a size that has not been worked out.
@@ -12,6 +14,7 @@ const unknown = -1
 // gives only the sum of the parts that it concatenates, and only a bound for
 // what it pads.
 type sizes struct {
+	work *budget.Meter
 	// named is by a name of the checkpoint, and roots holds each tensor's shape before padding.
 	named map[string][]int64
 	roots map[*recipe][]int64
@@ -22,8 +25,8 @@ type sizes struct {
 
 // solveSizes takes what follows from the tensors' shapes. Only where that is
 // not enough does it go by what the plans imply.
-func solveSizes(from, to *Model) *sizes {
-	s := &sizes{named: map[string][]int64{}, roots: map[*recipe][]int64{}}
+func solveSizes(work *budget.Meter, from, to *Model) *sizes {
+	s := &sizes{work: work, named: map[string][]int64{}, roots: map[*recipe][]int64{}}
 	s.add(from)
 	s.add(to)
 	// Segments that both plans state outweigh names. Those of one plan may just be a way to cut.
@@ -62,7 +65,9 @@ func (s *sizes) shape(n *recipe, rank int) []int64 {
 	for i := 0; i < len(n.names) && shape == nil; i++ {
 		shape = s.named[n.names[i]]
 	}
+	s.work.Spend(budget.Names, len(n.names)*(100+len(n.names[0])/4))
 	if shape == nil {
+		s.work.Hold(budget.Names, 100+8*rank)
 		shape = append([]int64{}, slices.Repeat([]int64{unknown}, rank)...)
 	}
 	for _, name := range n.names {
@@ -80,6 +85,7 @@ func (s *sizes) shape(n *recipe, rank int) []int64 {
 // operands. They are nil if its rule does not fit the shapes.
 func (s *sizes) along(n *recipe, dim int) (whole *int64, parts []*int64) {
 	shape := s.result(n)
+	s.work.Spend(budget.Names, 100+10*len(shape))
 	dims, ok := n.rule.operandDims(len(shape))
 	if !ok || dim < 0 || dim >= len(shape) {
 		return nil, nil

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // master is the suffix of the float32 copy that an optimiser keeps of a narrower weight.
@@ -15,7 +17,7 @@ const master = "master"
 func (m *Matcher) ownRule(i int) *Rule {
 	rule := m.to.recipes[i].rule
 	weight, ok := m.to.Find(m.to.Tensors[i].Weight)
-	if rule == asItIs || ok && slices.ContainsFunc(m.to.Tensors[weight].Names, rule.Pattern.Match) {
+	if rule == asItIs || ok && rule.Pattern.Match(m.work, m.to.Tensors[weight].Names...) {
 		return nil
 	}
 	return rule
@@ -28,14 +30,17 @@ func (m *Matcher) matchState(i int) result {
 		return m.followWeight(i, m.to.recipes[i].rule.Cast)
 	}
 	// An entry that the source has too describes a checkpoint, and not the source.
-	shared := slices.ContainsFunc(m.from.rules, func(r *Rule) bool { return proto.Equal(r.Source, rule.Source) })
+	shared := slices.ContainsFunc(m.from.rules, func(r *Rule) bool {
+		m.work.Spend(budget.Patterns, 20)
+		return r.Match == rule.Match && proto.Equal(r.Source, rule.Source)
+	})
 	if rule.Ignore && (!shared || !m.Carry) {
 		return m.freshState(i)
 	}
 	if shared || rule.names == nil && !transposes(rule) {
 		return m.followWeight(i, rule.Cast)
 	}
-	a, err := reading{m.from, m.to, m.lookupOwn}.tensor(i)
+	a, err := reading{m.work, m.from, m.to, m.lookupOwn}.tensor(i)
 	if IsMissing(err) && m.Carry {
 		return m.followWeight(i, rule.Cast)
 	}
@@ -80,6 +85,7 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 	if found.Assembly == nil || !slices.Equal(t.Shape, found.Shape) {
 		return result{}
 	}
+	m.work.Hold(budget.Names, 100*len(found.Parts))
 	if a := m.joinedState(i, weight); a != nil {
 		a.allowCast(cast)
 		return result{Assembly: a}

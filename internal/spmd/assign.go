@@ -4,7 +4,9 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/rule"
 )
 
@@ -22,6 +24,7 @@ type assignment struct {
 }
 
 func (a *assignment) clone() *assignment {
+	a.e.work.Spend(budget.Propagation, 100+20*len(a.factors))
 	b := *a
 	b.factors = slices.Clone(a.factors)
 	return &b
@@ -69,6 +72,7 @@ func (a *assignment) offer(f int, cut digit.Dim) {
 	if factor.Whole || cut.Whole() {
 		return
 	}
+	a.e.work.Spend(budget.Propagation, 500+20*len(a.factors))
 	taken := spansOf(g, nil, a.passed)
 	for other, d := range a.factors {
 		if a.rule.Factors[other].Group != factor.Group {
@@ -97,10 +101,12 @@ func has(t *rule.Tensor, f int) bool {
 // operand returns how operand k lies, and false if no sharding can say it.
 func (a *assignment) operand(k int) (dims []digit.Dim, partial []distattr.Partial, ok bool) {
 	t, g := a.tensor(k), a.grid(a.mesh)
+	a.e.work.Spend(budget.Propagation, 100+40*len(t.Dims)+len(a.through))
 	if t.Dims != nil {
 		dims = make([]digit.Dim, len(t.Dims))
 	}
 	for i, d := range t.Dims {
+		a.e.work.Spend(budget.Propagation, 3*len(d.Factors))
 		if !slices.ContainsFunc(d.Factors, func(f int) bool { return !a.factors[f].Whole() }) {
 			continue
 		}
@@ -121,6 +127,7 @@ func (a *assignment) operand(k int) (dims []digit.Dim, partial []distattr.Partia
 		partial = slices.Clone(a.passed)
 	}
 	if output && !t.Passive || slices.Contains(a.rule.Addends, k) {
+		a.e.work.Spend(budget.Propagation, 5*len(a.factors))
 		for f, factor := range a.rule.Factors {
 			if factor.Reduces && !a.factors[f].Whole() && !has(t, f) {
 				for _, span := range g.Spans(a.factors[f]) {
@@ -145,8 +152,10 @@ func tiles(g digit.Grid, d *distattr.Dim) bool {
 		}
 		return g.Partials(list)
 	}
+	metered.Sharding(g.Work, distattr.Sharding{Dims: []distattr.Dim{*d}})
+	all := set(d.Parts())
 	return !slices.ContainsFunc(d.Segments, func(s distattr.Segment) bool {
-		return !slices.Equal(set(distattr.Dim{Cuts: s.Cuts}.Parts()), set(d.Parts()))
+		return !slices.Equal(set(distattr.Dim{Cuts: s.Cuts}.Parts()), all)
 	})
 }
 

@@ -4,19 +4,18 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/rule"
 )
 
 // backward cuts each variable further wherever all its readers would only slice it.
 func (s *pass) backward() {
-	if s.err != nil {
-		return
-	}
 	// asked holds the cuts that all of a variable's readers have in common.
 	asked := make([]*layout, len(s.of))
 	var goals []*layout
 	for i := len(s.decided) - 1; i >= 0; i-- {
 		op, d := &s.graph.Ops[i], s.decided[i]
+		s.work.Spend(budget.Propagation, 20*(len(op.In)+len(op.Out)))
 		goals = goals[:0]
 		finer := false
 		for k, v := range op.Out {
@@ -126,6 +125,7 @@ func (e *engine) refine(d *decision, goals []*layout) *decision {
 			// Stretches of one dim are cut together or not at all, so offer the dim in every output.
 			a := best.assignment.clone()
 			for j, other := range goals {
+				e.work.Spend(budget.Propagation, 10+10*len(a.rule.Out[j].Dims))
 				if other != nil && j != k && sharesStretch(a.rule, dim, j) {
 					a.adopt(inputs+j, e.on(other, a.mesh))
 				}
@@ -189,9 +189,6 @@ func (e *engine) nearer(d *decision, operands, goals []*layout) bool {
 
 // total returns about what the pass's reshards cost in all.
 func (s *pass) total() float64 {
-	if s.err != nil {
-		return 0
-	}
 	var total float64
 	paid := map[[2]int32]bool{}
 	for i, op := range s.graph.Ops {

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -91,6 +92,7 @@ func (e *engine) decide(r *rule.Rule, m int32, operands []operand, move bool) *d
 	e.key = key
 	d := e.decisions[string(key)]
 	if d == nil {
+		e.work.Hold(budget.Propagation, 400+40*len(operands)+32*len(r.Factors))
 		d = (&chooser{engine: e, rule: r, mesh: m, operands: operands, move: move}).choose()
 		d.id = int32(len(e.decisions) + len(e.refined))
 		e.decisions[string(key)] = d
@@ -154,6 +156,7 @@ func (c *chooser) choose() *decision {
 func (c *chooser) passes(blank *assignment) (starts []*assignment) {
 	g := c.grid(c.mesh)
 	for _, group := range c.rule.Linear {
+		c.work.Spend(budget.Propagation, 20*len(group))
 		var partial []distattr.Partial
 		for _, k := range group {
 			if o := c.operands[k]; len(c.lies[k]) > 0 && (o.flags&mustReduce == 0 || o.entry != nil) {
@@ -182,11 +185,15 @@ func (c *chooser) merges(start *assignment, consider func(*assignment) bool) {
 		for _, l := range lies {
 			a := start.clone()
 			a.adopt(k, l)
-			same := func(b *assignment) bool { return slices.EqualFunc(a.factors, b.factors, identical) }
+			same := func(b *assignment) bool {
+				c.work.Spend(budget.Propagation, 10+3*len(a.factors))
+				return slices.EqualFunc(a.factors, b.factors, identical)
+			}
 			if same(start) || slices.ContainsFunc(led, same) {
 				continue
 			}
 			led = append(led, a)
+			c.work.Peak(budget.Propagation, 32*len(led)*len(a.factors))
 			all := a.clone()
 			// Weights come first, since they are used where they lie.
 			for _, flag := range []uint8{isWeight, 0} {

@@ -6,7 +6,9 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // A finding's text is shared by ops that are alike, so it marks operand k as
@@ -65,6 +67,7 @@ func unitAdvice(g digit.Grid, spans []digit.Span, units, size, held int64, unit,
 	if 2*held == size {
 		share = "half a " + unit
 	}
+	g.Work.Spend(budget.Shardings, 10_000)
 	var degrees []string
 	for k := int64(1); k <= min(units, 1024); k++ {
 		if units%k == 0 {
@@ -101,6 +104,7 @@ func (s *pass) findings() []Finding {
 		var names []string
 		op := s.graph.Ops[i]
 		for k, name := range append(op.InputNames()[:len(op.In):len(op.In)], op.OutputNames()...) {
+			s.work.Hold(budget.Names, 300+4*len(name))
 			names = append(names, mark(k), strconv.Quote(name))
 		}
 		index[d.finding] = len(found)
@@ -111,9 +115,9 @@ func (s *pass) findings() []Finding {
 
 // CutUnit reports a layout that keeps units whole in one cut of a dim and goes
 // through them in another, or returns "".
-func CutUnit(l *distattr.Layout) string {
-	g, shape := digit.Grid{Mesh: l.Mesh()}, l.Shape()
-	least, most := l.Bounds()
+func CutUnit(work *budget.Meter, l *distattr.Layout) string {
+	g, shape := digit.Grid{Mesh: l.Mesh(), Work: work}, l.Shape()
+	least, most := metered.Bounds(work, l)
 	for i, d := range l.Sharding().Dims {
 		for _, c := range d.Cuts {
 			if unit := c.Unit; unit > 1 && shape[i] > 0 && shape[i]%unit == 0 && (least[i]%unit != 0 || most[i]%unit != 0) {

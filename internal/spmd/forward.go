@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
@@ -48,12 +49,6 @@ func (s *pass) forward() {
 	clear(s.copies)
 	clear(s.finer)
 	for i := range int32(len(s.rules)) {
-		if i%1024 == 0 && s.err == nil {
-			s.err = s.ctx.Err()
-		}
-		if s.err != nil {
-			return
-		}
 		s.visit(i)
 	}
 	for v := range int32(len(s.of)) {
@@ -131,6 +126,7 @@ func (s *pass) gathers(i, m, v int32) bool {
 
 func (s *pass) visit(i int32) {
 	op, r, m := &s.graph.Ops[i], s.rules[i], s.meshOf(i)
+	s.work.Spend(budget.Propagation, 100+60*(len(op.In)+len(op.Out)))
 	operands := s.scratch[:0]
 	for _, v := range op.In {
 		o := operand{kind: -1}
@@ -208,9 +204,6 @@ func (s *pass) addEntries(stated *StatedOp, r *rule.Rule, operands []operand) {
 // reports whether that is anywhere earlier than it could go. A partial value
 // passes only to a sole reader, so its ways form trees, and this is exact.
 func (s *pass) placeReductions() (changed bool) {
-	if s.err != nil {
-		return false
-	}
 	// best holds the fewest bytes that reduce a variable, at it or before it.
 	best := make([]int64, len(s.of))
 	before := make([]int64, len(s.decided))

@@ -6,7 +6,9 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -63,13 +65,14 @@ func newLayouts(e *engine) layouts {
 
 func sameShape(a, b rule.Type) bool { return a.Known == b.Known && slices.Equal(a.Shape, b.Shape) }
 
-func (t *layouts) grid(m int32) digit.Grid { return digit.Grid{Mesh: t.e.Meshes[m]} }
+func (t *layouts) grid(m int32) digit.Grid { return digit.Grid{Mesh: t.e.Meshes[m], Work: t.e.work} }
 
 func (t *layouts) shape(l *layout) []int64 { return t.e.types[l.kind].Shape }
 
 // intern takes ownership of dims, which may be nil for a whole tensor.
 func (t *layouts) intern(m, kind int32, dims []digit.Dim, partial []distattr.Partial) *layout {
 	typ, g := t.e.types[kind], t.grid(m)
+	t.e.work.Spend(budget.Propagation, 300+50*len(typ.Shape))
 	if dims == nil || !typ.Known {
 		dims = make([]digit.Dim, len(typ.Shape))
 	}
@@ -94,6 +97,7 @@ func (t *layouts) intern(m, kind int32, dims []digit.Dim, partial []distattr.Par
 	if l := t.byKey[string(key)]; l != nil {
 		return l
 	}
+	t.e.work.Hold(budget.Propagation, 300+150*len(dims))
 	l := &layout{id: int32(len(t.all)), mesh: m, kind: kind, dims: dims, partial: partial}
 	if elements := int64(1); typ.Known {
 		for i, d := range dims {
@@ -114,9 +118,13 @@ func appendInts(key []byte, values ...int64) []byte {
 }
 
 func (t *layouts) oddID(m int32, size int64, d digit.Dim) int {
-	key := fmt.Sprint(m, size, distattr.Sharding{Dims: []distattr.Dim{*d.Odd}})
+	written := distattr.Sharding{Dims: []distattr.Dim{*d.Odd}}
+	metered.Sharding(t.e.work, written)
+	key := fmt.Sprint(m, size, written)
 	id, ok := t.oddIDs[key]
 	if !ok {
+		t.e.work.Hold(budget.Shardings, len(key)+100*metered.Terms(*d.Odd))
+		t.e.work.Spend(budget.Shardings, 5*len(t.odd))
 		id = slices.IndexFunc(t.odd, func(o oddDim) bool {
 			return o.mesh == m && o.size == size && t.grid(m).Equal(d, digit.Dim{Odd: o.dim}, size)
 		})
@@ -198,6 +206,7 @@ func (t *layouts) fill(want target, offer *layout) *layout {
 	g, dims := t.grid(want.mesh), slices.Clone(want.dims)
 	for i := range dims {
 		if want.open&(1<<i) != 0 {
+			t.e.work.Spend(budget.Propagation, 200+50*len(dims))
 			others := slices.Concat(dims[:i], dims[i+1:])
 			dims[i] = g.Union(dims[i], offer.dims[i], t.shape(offer)[i], spansOf(g, others, want.partial))
 		}
@@ -227,6 +236,7 @@ func (t *layouts) axes(l *layout) (axes uint32) {
 
 // contains reports whether a has all of b's cuts, on the same mesh.
 func (t *layouts) contains(a, b *layout) bool {
+	t.e.work.Spend(budget.Propagation, 50*len(a.dims))
 	for i := range a.dims {
 		if a.mesh != b.mesh || !t.grid(a.mesh).Contains(a.dims[i], b.dims[i], t.shape(a)[i]) {
 			return false
@@ -260,7 +270,11 @@ func (t *layouts) sharding(l *layout) distattr.Sharding {
 	return s
 }
 
-func (t *layouts) text(l *layout) string { return t.sharding(l).Text(t.e.Meshes[l.mesh]) }
+func (t *layouts) text(l *layout) string {
+	text := t.sharding(l).Text(t.e.Meshes[l.mesh])
+	t.e.work.Hold(budget.Shardings, 16*len(text))
+	return text
+}
 
 // price returns the cost of the best reshard between two layouts of one type.
 func (t *layouts) price(from, to *layout) price {
@@ -272,11 +286,11 @@ func (t *layouts) price(from, to *layout) price {
 	if ok || len(from.partial) == 0 && from.mesh == to.mesh && t.contains(to, from) {
 		return p
 	}
-	a, errFrom := distattr.NewLayout(t.e.Meshes[from.mesh], t.shape(from), t.sharding(from))
-	b, errTo := distattr.NewLayout(t.e.Meshes[to.mesh], t.shape(to), t.sharding(to))
+	a, errFrom := metered.NewLayout(t.e.work, t.e.Meshes[from.mesh], t.shape(from), t.sharding(from))
+	b, errTo := metered.NewLayout(t.e.work, t.e.Meshes[to.mesh], t.shape(to), t.sharding(to))
 	// What cannot be planned is priced out here, and reported if it is needed all the same.
 	if p = (price{cost: 1e30}); errFrom == nil && errTo == nil {
-		if steps, err := reshard.Plan(t.e.ctx, a, b, reshard.Options{Bits: t.e.types[from.kind].Bits, Rates: t.e.Rates[from.mesh]}); err == nil {
+		if steps, err := reshard.Plan(t.e.work.Context(), a, b, reshard.Options{Bits: t.e.types[from.kind].Bits, Rates: t.e.Rates[from.mesh]}); err == nil {
 			p = price{}
 			for _, step := range steps {
 				if step.Kind.Moves() {

@@ -12,6 +12,7 @@ import (
 	"fmt"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/rule"
@@ -155,44 +156,45 @@ type Finding struct {
 const maxRounds = 4
 
 // Solve completes a problem. Equal problems have equal solutions.
-func Solve(ctx context.Context, p *Problem) (*Solution, error) {
-	e, err := newEngine(ctx, p)
+func Solve(ctx context.Context, p *Problem) (_ *Solution, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	e, err := newEngine(work, p)
 	if err != nil {
 		return nil, err
 	}
 	best := e.solve(false)
 	// Moving a cut to another dim is cheaper than gathering it, but may cost
 	// more later. Only the totals can tell.
-	if best.couldMove && e.err == nil {
+	if best.couldMove {
 		if other := e.solve(true); reshard.Less(other.total(), best.total()) {
 			best = other
 		}
-	}
-	if e.err != nil {
-		return nil, e.err
 	}
 	return best.solution(), nil
 }
 
 // Check returns what is wrong with the stated ops alone.
-func Check(ctx context.Context, p *Problem) ([]Finding, error) {
-	e, err := newEngine(ctx, p)
+func Check(ctx context.Context, p *Problem) (_ []Finding, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	e, err := newEngine(work, p)
 	if err != nil {
 		return nil, err
 	}
 	s := e.newPass(false, nil)
 	for i := range int32(len(p.graph.Ops)) {
-		if p.Ops[i] != nil && e.err == nil {
+		if p.Ops[i] != nil {
 			s.visit(i)
 		}
 	}
-	return s.findings(), e.err
+	return s.findings(), nil
 }
 
 // An engine holds what all passes over one problem share.
 type engine struct {
 	*Problem
-	ctx context.Context
+	work *budget.Meter
 	layouts
 	// stated holds each class's target, with no layout where nothing is stated.
 	stated    []target
@@ -200,11 +202,10 @@ type engine struct {
 	refined   map[string]*decision
 	fills     map[fillKey]*layout
 	key       []byte
-	err       error
 }
 
-func newEngine(ctx context.Context, p *Problem) (*engine, error) {
-	e := &engine{Problem: p, ctx: ctx, stated: make([]target, len(p.class)), decisions: map[string]*decision{}, refined: map[string]*decision{},
+func newEngine(work *budget.Meter, p *Problem) (*engine, error) {
+	e := &engine{Problem: p, work: work, stated: make([]target, len(p.class)), decisions: map[string]*decision{}, refined: map[string]*decision{},
 		fills: map[fillKey]*layout{}}
 	e.layouts = newLayouts(e)
 	type use struct {
@@ -253,7 +254,7 @@ func (e *engine) solve(move bool) *pass {
 			s.forward()
 		}
 		s.backward()
-		if e.err != nil || round == maxRounds || !s.learn(hints) {
+		if round == maxRounds || !s.learn(hints) {
 			return s
 		}
 	}

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // These bound the cost of a hint: the bytes of a name that count, and the names that are looked at.
@@ -16,15 +18,20 @@ const (
 
 // Hint returns ` (nearest: "a", "b")`, or "" if there are no names.
 func Hint(wanted string, names []string) string {
-	return hint(wanted, names, false)
+	return hint(nil, wanted, names, false)
 }
 
-// HintWithin is Hint for a fragment that may stand anywhere in a name.
-func HintWithin(fragment string, names []string) string {
-	return hint(fragment, names, true)
+// HintAmong is Hint for as many names as a program has.
+func HintAmong(work *budget.Meter, wanted string, names []string) string {
+	return hint(work, wanted, names, false)
 }
 
-func hint(wanted string, names []string, within bool) string {
+// HintWithin is HintAmong for a fragment that may stand anywhere in a name.
+func HintWithin(work *budget.Meter, fragment string, names []string) string {
+	return hint(work, fragment, names, true)
+}
+
+func hint(work *budget.Meter, wanted string, names []string, within bool) string {
 	type scored struct {
 		name string
 		cost int
@@ -36,6 +43,7 @@ func hint(wanted string, names []string, within bool) string {
 	all := make([]scored, len(names))
 	row := make([]int, compared+1)
 	for i, name := range names {
+		work.Spend(budget.Names, 200+2*len(tail(wanted))*len(tail(name)))
 		all[i] = scored{name, distance(tail(wanted), tail(name), within, row)}
 	}
 	slices.SortStableFunc(all, func(a, b scored) int { return cmp.Compare(a.cost, b.cost) })

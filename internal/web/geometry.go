@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
 )
@@ -24,6 +26,7 @@ type geometry struct {
 	Layouts []layout   `json:"layouts"`
 	Dims    []dim      `json:"dims"`
 
+	work                  *budget.Meter
 	meshes, layouts, dims map[string]int
 	tables                []dimTable
 	ranges                int64
@@ -68,8 +71,8 @@ type dimTable struct {
 	strided bool
 }
 
-func newGeometry(m mesh.Mesh) geometry {
-	g := geometry{meshes: map[string]int{m.String(): 0}, layouts: map[string]int{}, dims: map[string]int{}}
+func newGeometry(work *budget.Meter, m mesh.Mesh) geometry {
+	g := geometry{work: work, meshes: map[string]int{m.String(): 0}, layouts: map[string]int{}, dims: map[string]int{}}
 	g.addMesh(m)
 	return g
 }
@@ -80,6 +83,8 @@ func (g *geometry) addMesh(m mesh.Mesh) {
 		v.Names, v.Sizes = append(v.Names, a.Name), append(v.Sizes, a.Size)
 	}
 	if m.Size() <= maxDrawnRanks {
+		g.work.Hold(budget.Ranks, 32*m.Size())
+		g.work.Spend(budget.Ranks, 200*m.Size())
 		last := 0
 		for _, id := range m.ProcessIDs() {
 			v.IDs, last = append(v.IDs, id-last), id
@@ -112,7 +117,7 @@ func (g *geometry) place(p *plan.Plan, t *plan.TensorInfo) (meshIndex, layoutInd
 // describe fills in v, and returns why it cannot be drawn, or "".
 func (g *geometry) describe(v *layout, l *distattr.Layout) string {
 	m, s, shape := l.Mesh(), l.Sharding(), l.Shape()
-	least, most := l.Bounds()
+	least, most := metered.Bounds(g.work, l)
 	v.Uneven = !slices.Equal(least, most)
 	for _, p := range s.Partial {
 		if p.Size > 0 {
@@ -136,6 +141,7 @@ func (g *geometry) describe(v *layout, l *distattr.Layout) string {
 	}
 	strides := stridesOf(m)
 	for position := range m.Size() {
+		g.work.Spend(budget.Ranks, 10+10*(len(v.Dims)+m.NumAxes()))
 		share := 1.0
 		for i, id := range v.Dims {
 			at := 0
@@ -160,7 +166,7 @@ func stridesOf(m mesh.Mesh) []int {
 
 // dim returns the index of the table for size elements cut as d, or false if it would pass a limit.
 func (g *geometry) dim(m mesh.Mesh, size int64, d distattr.Dim) (int, bool) {
-	l, err := distattr.NewLayout(m, []int64{size}, distattr.Sharding{Dims: []distattr.Dim{d}})
+	l, err := metered.NewLayout(g.work, m, []int64{size}, distattr.Sharding{Dims: []distattr.Dim{d}})
 	if err != nil {
 		return 0, false
 	}
@@ -192,6 +198,8 @@ func (g *geometry) dim(m mesh.Mesh, size int64, d distattr.Dim) (int, bool) {
 		for _, a := range slices.Backward(v.Axes) {
 			position, rest = position+rest%m.Axis(a).Size*strides[a], rest/m.Axis(a).Size
 		}
+		g.work.Hold(budget.Ranks, 100+64*int(l.RangeBound()))
+		g.work.Spend(budget.Ranks, 1000+500*int(l.RangeBound())+100*metered.Terms(d))
 		shard, _ := l.Shard(m.ID(position))
 		table.held[at], table.strided = shard.Shape()[0], table.strided || len(shard.Dims[0]) > 1
 		text := fmt.Sprint(shard.Dims[0])

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -97,8 +98,10 @@ type buffers struct {
 }
 
 // Encode returns what the page needs to show p, as gzipped JSON.
-func Encode(ctx context.Context, p *plan.Plan) ([]byte, error) {
-	v, err := newView(ctx, p)
+func Encode(ctx context.Context, p *plan.Plan) (_ []byte, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	v, err := newView(work, p)
 	if err != nil {
 		return nil, err
 	}
@@ -111,40 +114,55 @@ func Encode(ctx context.Context, p *plan.Plan) ([]byte, error) {
 	return out.Bytes(), err
 }
 
-func newView(ctx context.Context, p *plan.Plan) (v *view, err error) {
-	v = &view{Warnings: p.Warnings(), geometry: newGeometry(p.Mesh())}
+func newView(work *budget.Meter, p *plan.Plan) (v *view, err error) {
+	v = &view{Warnings: p.Warnings(), geometry: newGeometry(work, p.Mesh())}
 	if v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary()); err != nil {
 		return nil, err
 	}
-	for _, add := range []func(context.Context, *plan.Plan) error{v.addOps, v.addTensors, v.addCollectives, v.addMemory} {
-		if err := add(ctx, p); err != nil {
+	for _, add := range []func(*plan.Plan) error{v.addOps, v.addTensors, v.addCollectives, v.addMemory} {
+		if err := add(p); err != nil {
 			return nil, err
 		}
 	}
 	return v, nil
 }
 
-func (v *view) addTensors(ctx context.Context, p *plan.Plan) error {
+// chargeRow pays for grouping, encoding and compressing an entry with some texts.
+func (v *view) chargeRow(texts ...string) {
+	bytes := 100
+	for _, text := range texts {
+		bytes += len(text)
+	}
+	v.work.Hold(budget.Answer, 3*bytes)
+	v.work.Spend(budget.Answer, 30*bytes)
+}
+
+// chargeExplanation pays for a search that may cross the graph.
+func (v *view) chargeExplanation(p *plan.Plan) {
+	v.work.Spend(budget.Answer, 100*int(p.Summary().Ops))
+}
+
+func (v *view) addTensors(p *plan.Plan) error {
 	type key struct {
 		name, writer, role, dtype, origin string
 		layout                            int
 	}
 	groups := map[key]*tensorGroup{}
 	for _, t := range slices.Concat(p.Tensors(), p.Activations()) {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
+		v.chargeRow(t.Name, t.Sharding, t.Origin, v.writers[t.Name])
+		v.work.Spend(budget.Ranks, len(t.Mesh)/4)
 		m, layout := v.place(p, t)
 		k := key{pattern(t.Name), pattern(v.writers[t.Name]), t.Role, t.Dtype, t.Origin, layout}
 		g := groups[k]
 		if g == nil {
 			g = &tensorGroup{Role: t.Role, Dtype: t.Dtype, Origin: t.Origin, ShardBytes: t.ShardBytes, Layout: layout}
 			if len(groups) < maxExplained {
+				v.chargeExplanation(p)
 				e, err := p.Explain(t.Name)
 				if err != nil {
 					return err
 				}
-				g.Why = shorten(e)
+				g.Why = v.shorten(e)
 			}
 			groups[k], v.Tensors = g, append(v.Tensors, g)
 		}
@@ -160,7 +178,7 @@ func (v *view) addTensors(ctx context.Context, p *plan.Plan) error {
 	return nil
 }
 
-func (v *view) addCollectives(ctx context.Context, p *plan.Plan) error {
+func (v *view) addCollectives(p *plan.Plan) error {
 	type key struct {
 		tensor, writer, op, kind, axes, from, to string
 		size                                     int32
@@ -169,6 +187,7 @@ func (v *view) addCollectives(ctx context.Context, p *plan.Plan) error {
 	groups := map[key]*collectiveGroup{}
 	for _, c := range p.Collectives() {
 		s := c.Step
+		v.chargeRow(c.Tensor, c.Op, c.From, s.Sharding, v.writers[c.Tensor])
 		k := key{pattern(c.Tensor), pattern(v.writers[c.Tensor]), pattern(c.Op), s.Kind, strings.Join(s.Axes, ", "), c.From, s.Sharding, s.GroupSize, s.RecvBytes}
 		g := groups[k]
 		if g == nil {
@@ -185,17 +204,18 @@ func (v *view) addCollectives(ctx context.Context, p *plan.Plan) error {
 	for i, g := range v.Collectives {
 		g.Label, g.Op = fold(g.Tensors), fold(g.ops)
 		if i < maxExplained {
+			v.chargeExplanation(p)
 			e, err := p.ExplainCollective(int(g.Indexes[0]))
-			if err = cmp.Or(err, ctx.Err()); err != nil {
+			if err != nil {
 				return err
 			}
-			g.Why = shorten(e)
+			g.Why = v.shorten(e)
 		}
 	}
 	return nil
 }
 
-func (v *view) addMemory(_ context.Context, p *plan.Plan) error {
+func (v *view) addMemory(p *plan.Plan) error {
 	v.Stages = make([]buffers, len(p.Summary().Stages))
 	for i := range v.Stages {
 		all, err := p.Buffers(i)
@@ -204,6 +224,7 @@ func (v *view) addMemory(_ context.Context, p *plan.Plan) error {
 		}
 		s := &v.Stages[i]
 		for _, b := range all {
+			v.chargeRow(b.Name)
 			s.Names, s.Kinds = append(s.Names, b.Name), append(s.Kinds, b.Kind)
 			s.Offsets, s.Bytes = append(s.Offsets, b.Offset), append(s.Bytes, b.Bytes)
 			s.Starts, s.Ticks = append(s.Starts, b.Start), append(s.Ticks, b.End-b.Start)
@@ -212,14 +233,16 @@ func (v *view) addMemory(_ context.Context, p *plan.Plan) error {
 	return nil
 }
 
-func (v *view) addOps(ctx context.Context, p *plan.Plan) error {
+func (v *view) addOps(p *plan.Plan) error {
 	v.writers = map[string]string{}
 	for i := range min(int(p.Summary().Ops), maxNamedOps) {
 		// The sign keeps an index from being taken for an op that is named by a number.
 		op, err := p.Op("+" + strconv.Itoa(i))
-		if err = cmp.Or(err, ctx.Err()); err != nil {
+		if err != nil {
 			return err
 		}
+		v.chargeRow(op.Type, op.Scope)
+		v.work.Spend(budget.Answer, 30*len(op.Attr.GetProcessMesh().GetProcessIds())+2000*(len(op.Inputs)+len(op.Outputs)))
 		title := op.Type
 		if op.Scope != "" {
 			title += " in " + op.Scope
@@ -232,12 +255,15 @@ func (v *view) addOps(ctx context.Context, p *plan.Plan) error {
 	return nil
 }
 
-func shorten(e *plan.Explanation) *explanation {
+func (v *view) shorten(e *plan.Explanation) *explanation {
 	out := &explanation{Subject: e.Subject, Reason: e.Reason}
 	for _, c := range e.Chains {
+		v.work.Spend(budget.Answer, 1000*len(c.Links))
+		v.chargeRow(c.Origin)
 		short := chain{Axis: c.Axis, Origin: c.Origin, Skipped: max(0, len(c.Links)-2*chainEnds)}
 		for i, l := range c.Links {
 			if i < chainEnds || i >= chainEnds+short.Skipped {
+				v.chargeRow(l.Tensor, l.Sharding, l.Op)
 				short.Links = append(short.Links, [3]string{l.Tensor, l.Sharding, l.Op})
 			}
 		}

@@ -103,12 +103,12 @@ func namesOf(p *plan.Plan) (*sources.Model, error) {
 			tensors = append(tensors, sources.Tensor{Names: append([]string{t.Name}, t.Aliases...), DType: program.DType(t.Dtype)})
 		}
 	}
-	return sources.NewModel(tensors, rules)
+	return sources.NewModel(nil, tensors, rules)
 }
 
 func parseRules(entries []*plan.Source) (rules sources.Rules, err error) {
 	for _, entry := range entries {
-		rule, err := sources.ParseRule(entry)
+		rule, err := sources.ParseRule(nil, entry)
 		if err != nil {
 			return nil, err
 		}

@@ -20,7 +20,7 @@ const (
 	// maxStream is protobuf's own limit, doubled for writers that ignore it.
 	maxStream = 4 << 30
 	// messageCost is what a message is taken to cost in memory.
-	messageCost = 48
+	messageCost = 112
 )
 
 // A Reader walks the fields of nested messages. It keeps its first error, and

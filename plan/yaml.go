@@ -1,0 +1,164 @@
+package plan
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode"
+
+	"go.yaml.in/yaml/v4"
+	"go.yaml.in/yaml/v4/plugin/loaderlimits"
+)
+
+// The limits on a plan file. docs/limits.md states them.
+const (
+	maxSpecBytes = 16 << 20
+	// maxSpecDepth counts lists and mappings within each other, through aliases too.
+	maxSpecDepth = 64
+	// Aliases may add maxAliasGrowth times the file's size, up to maxAliasBytes.
+	// A value counts as its text and nodeBytes more.
+	maxAliasGrowth = 64
+	maxAliasBytes  = 64 << 20
+	nodeBytes      = 16
+)
+
+var errTooDeep = fmt.Errorf("its lists and mappings nest deeper than the limit of %d", maxSpecDepth)
+
+// loadYAML returns the one document of a plan file, with each alias replaced by
+// what it stands for. Walking the result takes no more than the limits allow.
+func loadYAML(data []byte) (*yaml.Node, error) {
+	if len(data) > maxSpecBytes {
+		return nil, fmt.Errorf("the plan file is over the limit of %d MiB", maxSpecBytes>>20)
+	}
+	tooDeep := false
+	limits := loaderlimits.New(loaderlimits.DepthFunc(func(depth int, _ *yaml.DepthContext) error {
+		if depth > maxSpecDepth {
+			tooDeep = true
+			return errTooDeep
+		}
+		return nil
+	}))
+	loader, err := yaml.NewLoader(bytes.NewReader(data), yaml.WithV3Defaults(), yaml.WithPlugin(limits))
+	if err != nil {
+		return nil, err
+	}
+	var roots []*yaml.Node
+	for {
+		var doc yaml.Node
+		err := loader.Load(&doc)
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if tooDeep {
+			return nil, err
+		}
+		if err != nil {
+			return nil, syntaxError(string(data), err)
+		}
+		if len(doc.Content) == 1 && !isNull(doc.Content[0]) {
+			roots = append(roots, doc.Content[0])
+		}
+	}
+	if len(roots) != 1 {
+		return nil, fmt.Errorf("the plan file has %d YAML documents; it needs one, with at least a line such as mesh: dp=2,tp=8", len(roots))
+	}
+	x := expander{anchors: map[*yaml.Node]extent{}, limit: min(maxAliasGrowth*len(data), maxAliasBytes)}
+	_, err = x.expand(roots[0], 0)
+	return roots[0], err
+}
+
+func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
+
+// An extent is a node's size and depth with its aliases written out.
+type extent struct{ bytes, depth int }
+
+// An expander follows aliases, in time that depends only on the file's size.
+type expander struct {
+	// anchors holds the nodes that an alias may name: those that have ended.
+	anchors      map[*yaml.Node]extent
+	added, limit int
+}
+
+func (x *expander) expand(n *yaml.Node, depth int) (extent, error) {
+	total := extent{bytes: nodeBytes + len(n.Value)}
+	for i, child := range n.Content {
+		var inner extent
+		var err error
+		if child.Kind == yaml.AliasNode {
+			inner, err = x.follow(child)
+			n.Content[i] = child.Alias
+		} else {
+			inner, err = x.expand(child, depth+1)
+		}
+		if err != nil {
+			return extent{}, err
+		}
+		if depth+inner.depth >= maxSpecDepth {
+			return extent{}, fmt.Errorf("line %d: %w", child.Line, errTooDeep)
+		}
+		total = extent{total.bytes + inner.bytes, max(total.depth, inner.depth+1)}
+	}
+	if n.Anchor != "" {
+		x.anchors[n] = total
+	}
+	return total, nil
+}
+
+func (x *expander) follow(alias *yaml.Node) (extent, error) {
+	target, ended := x.anchors[alias.Alias]
+	if !ended {
+		return extent{}, fmt.Errorf("line %d: alias *%s contains itself", alias.Line, alias.Value)
+	}
+	x.added += target.bytes
+	if x.added > x.limit {
+		return extent{}, fmt.Errorf("line %d: with *%s, aliases add more than the limit of %d bytes, which is %d times the file's size and at most %d MiB",
+			alias.Line, alias.Value, x.limit, maxAliasGrowth, maxAliasBytes>>20)
+	}
+	return target, nil
+}
+
+// syntaxError adds the likely cause to the parser's error.
+func syntaxError(text string, err error) error {
+	last := strings.Count(text, "\n")
+	if e, ok := errors.AsType[*yaml.LoadError](err); ok {
+		last = e.Mark.Line
+	}
+	if slip := findSlip(text, last); slip != nil {
+		return slip
+	}
+	return fmt.Errorf("%w (a pattern that starts with * or {, and a sharding with text after its brackets, need quotes)", err)
+}
+
+// findSlip looks, up to a line, for what editors and pasting put in a plan file.
+func findSlip(text string, last int) error {
+	lines := strings.Split(strings.TrimPrefix(text, "\ufeff"), "\n")
+	// JSON, like any YAML in braces, may be indented with tabs.
+	braced := strings.HasPrefix(strings.TrimSpace(lines[0]), "{")
+	for i, line := range lines[:min(last, len(lines))] {
+		rest := strings.TrimLeftFunc(line, unicode.IsSpace)
+		if strings.HasPrefix(rest, "```") || strings.HasPrefix(rest, "~~~") {
+			return fmt.Errorf("line %d: %s is a Markdown fence, not YAML; remove it and the one that closes it", i+1, rest[:3])
+		}
+		if rest == "" || rest[0] == '#' {
+			continue
+		}
+		indent := []rune(line[:len(line)-len(rest)])
+		if k := slices.IndexFunc(indent, isOddSpace); k >= 0 {
+			return fmt.Errorf("line %d: %w", i+1, oddSpaceError(indent[k]))
+		}
+		if slices.Contains(indent, '\t') && !braced {
+			return fmt.Errorf("line %d: it is indented with a tab, which YAML does not allow; indent with spaces", i+1)
+		}
+	}
+	return nil
+}
+
+// isOddSpace reports whether r looks like a space, but is text to YAML.
+func isOddSpace(r rune) bool { return r != ' ' && unicode.Is(unicode.Zs, r) }
+
+func oddSpaceError(r rune) error {
+	return fmt.Errorf("it has a no-break or other special space (%U), which YAML takes for text; replace those by plain spaces", r)
+}

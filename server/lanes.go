@@ -1,0 +1,46 @@
+package server
+
+import (
+	"context"
+	"runtime"
+
+	"github.com/distattr/distattrd/internal/budget"
+)
+
+// A lane is the share of the server that one kind of caller competes for. Reads
+// have one and writes another, so that no number of reads holds up a write.
+type lane struct {
+	// planning admits the calls that plan, running or waiting for a core.
+	planning gate
+	cores    chan struct{}
+	memory   *budget.Pool
+}
+
+func newLane(kind string, maxPlanning int, bytes int64) *lane {
+	return &lane{
+		planning: gate{what: kind + " that plan at once (--max-planning)", limit: int64(maxPlanning)},
+		cores:    make(chan struct{}, runtime.GOMAXPROCS(0)),
+		memory:   budget.NewPool(kind, bytes, unpooledBytes),
+	}
+}
+
+func (s *service) laneOf(role Role) *lane {
+	if role > Read {
+		return s.writes
+	}
+	return s.reads
+}
+
+// onCore runs work once a core of the call's lane is free for it. Planning more
+// at once would only hold more memory.
+func onCore[T any](ctx context.Context, work func() (T, error)) (T, error) {
+	cores := callOf(ctx).lane.cores
+	select {
+	case cores <- struct{}{}:
+		defer func() { <-cores }()
+		return work()
+	case <-ctx.Done():
+		var none T
+		return none, ctx.Err()
+	}
+}
