@@ -183,7 +183,7 @@ func sniff(work *budget.Meter, in *bufio.Reader, size, room int64, storage torch
 		}
 		// Each object and each item of a list becomes a value in memory.
 		objects, items := bytes.Count(data, []byte("{")), bytes.Count(data, []byte(","))
-		work.Hold(budget.Request, 64*objects+32*items)
+		work.Hold(budget.Request, 128*(objects+items))
 		work.Spend(budget.Request, 20*len(data)+300*(objects+items))
 		return readJSON(work, bytes.TrimPrefix(data, []byte("\ufeff")), storage)
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:

@@ -22,6 +22,7 @@ type Manager struct {
 	owned  map[resource]struct{}
 	jobs   map[string]*Job
 	steps  map[int64]*Step
+	fields fieldsInUse
 }
 
 // A resource is something that Manager.Close must free if its user has not.

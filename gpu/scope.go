@@ -1,9 +1,12 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"sync"
 
 	"github.com/distattr/distattrd/gpu/internal/ranges"
@@ -45,7 +48,8 @@ type Backing interface {
 // into fields, so that several producers write straight into what a collective
 // then treats as one tensor. Scopes and fields share one table of ids.
 type Step struct {
-	id int64
+	id    int64
+	inUse *fieldsInUse
 
 	mu     sync.Mutex
 	ended  bool
@@ -71,7 +75,7 @@ func (m *Manager) Step(id int64) *Step {
 	defer m.mu.Unlock()
 	s := m.steps[id]
 	if s == nil {
-		s = &Step{id: id, ended: m.closed, table: map[int]*scope{}, live: map[Ptr]*scope{}, scopes: map[*scope]struct{}{}}
+		s = &Step{id: id, inUse: &m.fields, ended: m.closed, table: map[int]*scope{}, live: map[Ptr]*scope{}, scopes: map[*scope]struct{}{}}
 		m.steps[id] = s
 	}
 	return s
@@ -91,7 +95,7 @@ func (m *Manager) EndStep(id int64) error {
 	defer s.mu.Unlock()
 	var errs []error
 	for sc := range s.scopes {
-		errs = append(errs, sc.release())
+		errs = append(errs, s.release(sc))
 	}
 	s.ended, s.table, s.live, s.scopes = true, nil, nil, nil
 	return errors.Join(errs...)
@@ -165,6 +169,9 @@ func (s *Step) Scope(id int) (at Ptr, size int64, err error) {
 
 // Alloc spends a use on a field, once, and returns its address. The size must be
 // exactly the field's. With the last use, the scope's ids become free again.
+//
+// Scopes may be laid over the same memory and take turns. The first Alloc of one
+// fails while another, of any step, is between its first Alloc and its last Free.
 func (s *Step) Alloc(field int, size int64) (Ptr, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -177,8 +184,13 @@ func (s *Step) Alloc(field int, size int64) (Ptr, error) {
 	switch {
 	case size != f.Size:
 		return 0, invalid("step %d: field %d has %d bytes, not %d", s.id, field, f.Size, size)
-	case sc.given[field] || s.live[at] != nil:
+	case sc.given[field]:
 		return 0, invalid("step %d: the memory of field %d has already been handed out", s.id, field)
+	}
+	if len(sc.given) == 0 {
+		if err := s.inUse.add(s.id, sc); err != nil {
+			return 0, err
+		}
 	}
 	sc.given[field], s.live[at] = true, sc
 	sc.live++
@@ -204,5 +216,50 @@ func (s *Step) Free(at Ptr) error {
 		return nil
 	}
 	delete(s.scopes, sc)
+	return s.release(sc)
+}
+
+func (s *Step) release(sc *scope) error {
+	if len(sc.given) > 0 {
+		s.inUse.remove(sc)
+	}
 	return sc.release()
+}
+
+// fieldsInUse holds the fields of every scope, in any step, that has had one of
+// them allocated. A field that is freed still holds its part of the scope's tensor.
+type fieldsInUse struct {
+	mu     sync.Mutex
+	ranges ranges.Set[fieldOwner]
+}
+
+type fieldOwner struct {
+	step         int64
+	scope, field int
+}
+
+// add takes all of a scope's fields, or none.
+func (u *fieldsInUse) add(step int64, sc *scope) error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	fields := slices.SortedFunc(maps.Values(sc.fields), func(a, b Field) int { return cmp.Compare(a.Offset, b.Offset) })
+	for _, f := range fields {
+		if others := u.ranges.Overlapping(uint64(sc.at.Add(f.Offset)), f.Size); len(others) > 0 {
+			other := others[0].Value
+			return invalid("step %d: scope %d: the memory of field %d has already been handed out, to field %d of scope %d in step %d",
+				step, sc.id, f.ID, other.field, other.scope, other.step)
+		}
+	}
+	for _, f := range fields {
+		u.ranges.Add(uint64(sc.at.Add(f.Offset)), f.Size, fieldOwner{step, sc.id, f.ID})
+	}
+	return nil
+}
+
+func (u *fieldsInUse) remove(sc *scope) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, f := range sc.fields {
+		u.ranges.Remove(uint64(sc.at.Add(f.Offset)))
+	}
 }

@@ -64,6 +64,20 @@ func TestScopes(t *testing.T) {
 			is(t, "the backing is held while a field lives", e.pool.Free(b), gpu.ErrInvalid)
 			ok(t, e.step.Free(base+2112), e.pool.Free(b))
 		},
+		"scopes over the same memory take turns": func(t *testing.T, e env) {
+			b, other := must(e.pool.Alloc(4096)), e.m.Step(201)
+			inside := func(id int) []gpu.Field { return []gpu.Field{{ID: id, Offset: 64, Size: 64}} }
+			ok(t, e.step.AddScope(599, b, two, 2), e.step.AddScope(700, b, inside(701), 1), other.AddScope(700, b, inside(701), 1))
+			first := must(e.step.Alloc(600, 2048))
+			is(t, "within a live field", second(e.step.Alloc(701, 64)), gpu.ErrInvalid)
+			is(t, "from another step", second(other.Alloc(701, 64)), gpu.ErrInvalid)
+			ok(t, e.step.Free(first))
+			is(t, "within a field of an unfinished scope", second(e.step.Alloc(701, 64)), gpu.ErrInvalid)
+			ok(t, e.step.Free(must(e.step.Alloc(601, 2048))))
+			equal(t, "once that has finished", must(e.step.Alloc(701, 64)), first.Add(64))
+			ok(t, e.m.EndStep(101))
+			equal(t, "once its step has ended", must(other.Alloc(701, 64)), first.Add(64))
+		},
 		"T7 small backing": func(t *testing.T, e env) {
 			is(t, "T7", e.step.AddScope(599, must(e.pool.Alloc(32)), fields(599, 64), 1), gpu.ErrInvalid)
 		},

@@ -136,3 +136,15 @@ func TestAWriteThroughAViewKeepsItsTensorWhole(t *testing.T) {
 	g.Ops[3].Inputs[0].Vars[0] = "written"
 	expect(t, sharding(complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}"), "y"), "[dp, _]")
 }
+
+func TestCatOfEmptyTensors(t *testing.T) {
+	p := complete(t, newGraph().input("a", 0).input("b", 0).op("y = aten.cat.default a b", "dim", int64(0)).Program, "mesh: x=2")
+	expect(t, p.Warnings(), "[]", must(p.Tensor("y")).Shape, "[0]", must(p.Tensor("y")).Dtype, "float32")
+}
+
+func TestFailedRuleIsNotBlamedOnTheModel(t *testing.T) {
+	p := complete(t, newGraph().input("a").op("y = aten.embedding_dense_backward.default a").Program, "mesh: x=2")
+	if warnings := fmt.Sprint(p.Warnings()); !strings.Contains(warnings, "distattrd's own rule failed (runtime error: slice bounds") {
+		t.Error(warnings)
+	}
+}

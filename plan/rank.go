@@ -53,17 +53,16 @@ func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err erro
 		return nil, p.noRank(rank)
 	}
 	stage, figures := p.frozen.Stages[index], p.Summary().Stages[index]
+	if p.holdsTooManyRanges(stage) {
+		return nil, fmt.Errorf("%w: rank %d holds more than the limit of %d ranges", ErrTooLarge, rank, maxRanges)
+	}
 	view := &RankView{Rank: int32(rank), Stage: int32(index), Tensors: make([]*distattrv1.TensorView, len(stage.Vars)),
 		VariableRegionBytes: figures.VariableRegionBytes, GraphRegionBytes: figures.GraphRegionBytes}
 	tensors := make([]distattrv1.TensorView, len(stage.Vars))
 	shards := make([]*distattrv1.Shard, len(p.places))
-	var ranges int64
 	for i, v := range stage.Vars {
 		id := p.frozen.VarPlaces[v]
 		pl := &p.places[id]
-		if ranges += pl.layout.RangeBound(); ranges > maxRanges {
-			return nil, fmt.Errorf("%w: rank %d holds more than the limit of %d ranges", ErrTooLarge, rank, maxRanges)
-		}
 		if shards[id] == nil {
 			work.Hold(budget.Answer, rangeBytes*int(pl.layout.RangeBound()))
 			work.Spend(budget.Shardings, 50*int(pl.layout.RangeBound())*min(metered.Terms(pl.sharding.Dims...), 64))
@@ -77,6 +76,14 @@ func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err erro
 		view.Tensors[i] = t
 	}
 	return view, nil
+}
+
+func (p *Plan) holdsTooManyRanges(stage *distattrv1.FrozenStage) bool {
+	var ranges int64
+	for _, v := range stage.Vars {
+		ranges += p.placeOf(v).layout.RangeBound()
+	}
+	return ranges > maxRanges
 }
 
 // shardingText returns v's sharding in the original dim order.

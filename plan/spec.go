@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode/utf8"
 
 	"go.yaml.in/yaml/v4"
 	"google.golang.org/protobuf/encoding/protojson"
@@ -106,11 +105,19 @@ func (r *specReader) fail(n *yaml.Node, format string, args ...any) {
 	}
 }
 
+// checkSpaces refuses a key, or what should have been a mapping, that a special space has spoilt.
+func (r *specReader) checkSpaces(n *yaml.Node) {
+	if n.Style != 0 {
+		return
+	}
+	if err := checkSpaces(n.Value); err != nil {
+		r.fail(n, "%v", err)
+	}
+}
+
 // pairs visits a mapping in order, and refuses a repeated key.
 func (r *specReader) pairs(n *yaml.Node, what string, visit func(key, value *yaml.Node)) {
-	if i := strings.IndexFunc(n.Value, isOddSpace); i >= 0 {
-		r.fail(n, "%v", oddSpaceError([]rune(n.Value[i:])[0]))
-	}
+	r.checkSpaces(n)
 	if n.Kind != yaml.MappingNode {
 		r.fail(n, "%s must be a mapping of KEY: VALUE lines", what)
 	}
@@ -120,9 +127,7 @@ func (r *specReader) pairs(n *yaml.Node, what string, visit func(key, value *yam
 		if key.Kind != yaml.ScalarNode {
 			r.fail(key, "a key of %s is not text; put a pattern that starts with { or [ in quotes", what)
 		}
-		if first, _ := utf8.DecodeRuneInString(key.Value); isOddSpace(first) && key.Style == 0 {
-			r.fail(key, "%v", oddSpaceError(first))
-		}
+		r.checkSpaces(key)
 		if line, ok := seen[key.Value]; ok {
 			r.fail(key, "%q is already set on line %d", key.Value, line)
 		}

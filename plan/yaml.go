@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
+	"regexp"
 	"strings"
 	"unicode"
 
@@ -145,20 +145,26 @@ func findSlip(text string, last int) error {
 		if rest == "" || rest[0] == '#' {
 			continue
 		}
-		indent := []rune(line[:len(line)-len(rest)])
-		if k := slices.IndexFunc(indent, isOddSpace); k >= 0 {
-			return fmt.Errorf("line %d: %w", i+1, oddSpaceError(indent[k]))
+		indent := line[:len(line)-len(rest)]
+		if err := checkSpaces(line); err != nil {
+			return fmt.Errorf("line %d: %w", i+1, err)
 		}
-		if slices.Contains(indent, '\t') && !braced {
+		if strings.Contains(indent, "\t") && !braced {
 			return fmt.Errorf("line %d: it is indented with a tab, which YAML does not allow; indent with spaces", i+1)
 		}
 	}
 	return nil
 }
 
-// isOddSpace reports whether r looks like a space, but is text to YAML.
-func isOddSpace(r rune) bool { return r != ' ' && unicode.Is(unicode.Zs, r) }
+// oddlySpaced matches a space other than the plain one where YAML needs that: in an indent, or after a colon.
+var oddlySpaced = regexp.MustCompile(`(^\s*|:)[^\PZ ]`)
 
-func oddSpaceError(r rune) error {
-	return fmt.Errorf("it has a no-break or other special space (%U), which YAML takes for text; replace those by plain spaces", r)
+// checkSpaces refuses unquoted text with something that looks like a space, but is text to YAML.
+func checkSpaces(text string) error {
+	for _, r := range oddlySpaced.FindString(text) {
+		if r > unicode.MaxASCII {
+			return fmt.Errorf("it has a no-break or other special space (%U), which YAML takes for text; replace those by plain spaces", r)
+		}
+	}
+	return nil
 }

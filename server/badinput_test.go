@@ -11,7 +11,6 @@ import (
 
 	"connectrpc.com/connect/v2"
 
-	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 	"github.com/distattr/distattrd/server"
@@ -76,7 +75,7 @@ func TestBadInputStoresNothing(t *testing.T) {
 
 func TestLimits(t *testing.T) {
 	t.Parallel()
-	s := start(t, server.Config{MaxWatchers: 1, MaxPlanning: 1})
+	s := start(t, server.Config{MaxWatchers: 1})
 	c := dial(t, s.URL())
 
 	var bomb bytes.Buffer
@@ -106,10 +105,7 @@ func TestLimits(t *testing.T) {
 	watch := must(c.Service().Watch(ctx, &pb.WatchRequest{Name: "m"}))
 	must(watch.Receive())
 	wantCode(t, errOf(c.Service().WaitVersion(ctx, &pb.WaitVersionRequest{Name: "m"})), connect.CodeResourceExhausted, "1 watchers")
-	must(0, must(c.Service().UploadProgram(ctx)).Send(&pb.UploadProgramRequest{Request: &pb.PutProgramRequest{Name: "m"}}))
-	eventually(t, "the upload is admitted", func() bool { return metric(s.URL(), "distattr_planning") == 1 })
-	wantCode(t, errOf(c.Put(ctx, "m", client.Any, mul(), nil, nil)), connect.CodeResourceExhausted, "--max-planning")
 	cancel()
-	eventually(t, "both leave", func() bool { return metric(s.URL(), "distattr_planning")+metric(s.URL(), "distattr_watchers") == 0 })
+	eventually(t, "the watcher leaves", func() bool { return metric(s.URL(), "distattr_watchers") == 0 })
 	wantEqual(t, int64(1), must(c.Put(t.Context(), "m", 0, mul(), nil, nil)).Version)
 }

@@ -47,7 +47,9 @@ func toConnect(err error) *connect.Error {
 	if e, ok := errors.AsType[limitError](err); ok {
 		return connect.NewError(connect.CodeResourceExhausted, e.Error())
 	}
-	if e, ok := errors.AsType[*budget.Error](err); ok {
+	if e, ok := errors.AsType[*budget.Error](err); ok && e.Busy {
+		return connect.NewError(connect.CodeUnavailable, e.Error())
+	} else if ok {
 		return connect.NewError(connect.CodeResourceExhausted, e.Error())
 	}
 	if e, ok := errors.AsType[*connect.Error](err); ok {

@@ -349,7 +349,7 @@ func (c *fuzzCase) candidates(p *pb.Program, planFile string) []string {
 
 func (c *fuzzCase) reshard() {
 	shape := c.shape()
-	req := &pb.PlanReshardRequest{Shape: shape, Mesh: c.mesh(), From: c.sharding(shape, 0), To: c.sharding(shape, 0)}
+	req := &pb.PlanReshardRequest{Shape: shape, Mesh: c.mesh(), From: c.sharding(shape), To: c.sharding(shape)}
 	req.ToMesh = oneOf(c.generator, "", c.mesh())
 	c.call("PlanReshard", req)
 	req.Transfers, req.Rank = true, oneOf(c.generator, nil, new(int32(0)))

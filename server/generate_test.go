@@ -18,9 +18,11 @@ type generator struct {
 	axes    []string
 	ways    []int
 	// plain keeps shardings simple, and dtype is most tensors'.
-	plain   bool
-	dtype   string
-	tensors []*pb.Var
+	plain bool
+	// firstAxis is 1 if the plan file has a pipeline, on axis 0.
+	firstAxis int
+	dtype     string
+	tensors   []*pb.Var
 }
 
 var sizeKinds = strings.Fields("ranks axes ids dims size blocks segments cuts name alternatives stars patterns tensors ops operands attr " +
@@ -33,7 +35,7 @@ func newGenerator(seed uint64) *generator {
 	}
 	g.extreme["ranks"] = g.extreme["ranks"] || g.chance(3)
 	g.extreme["size"] = g.extreme["size"] || g.chance(2)
-	g.plain, g.dtype = g.chance(3), oneOf(g, "float32", "bfloat16", "float32", "float4_e2m1fn", "float8_e4m3fn")
+	g.plain, g.dtype = g.chance(3), oneOf(g, "float32", "bfloat16", "float32", "float4_e2m1", "float8_e4m3fn")
 	left := g.upTo("ranks", 64, 1<<22)
 	for i := range g.upTo("axes", 3, 16) {
 		ways := 1 + g.IntN(left)
@@ -44,6 +46,10 @@ func newGenerator(seed uint64) *generator {
 		}
 		g.axes, g.ways = append(g.axes, string(rune('a'+i))), append(g.ways, ways)
 		left /= ways
+	}
+	if g.ways[0] <= 1024 && g.extreme["stages"] || g.ways[0] <= 4 && g.chance(2) {
+		g.firstAxis = 1
+		g.extreme["ops"], g.extreme["tensors"] = g.ways[0] > 4, g.ways[0] > 4
 	}
 	return g
 }
@@ -101,13 +107,12 @@ func (g *generator) shape() []int64 {
 	return shape
 }
 
-// sharding uses the axes from the first given on.
-func (g *generator) sharding(shape []int64, firstAxis int) string {
+func (g *generator) sharding(shape []int64) string {
 	byDim := make([][]int, len(shape))
 	var partial []string
 	for _, axis := range g.Perm(len(g.axes)) {
 		switch dim := g.IntN(min(len(shape), oneOf(g, 2, 64))); {
-		case axis < firstAxis || g.chance(5):
+		case axis < g.firstAxis || g.chance(5):
 		case g.chance(12):
 			partial = append(partial, g.axes[axis])
 		default:
@@ -182,7 +187,7 @@ func (g *generator) given() []*pb.Var {
 }
 
 func (g *generator) attr(shape []int64) *pb.TensorAttr {
-	a := &pb.TensorAttr{Sharding: g.sharding(shape, 0)}
+	a := &pb.TensorAttr{Sharding: g.sharding(shape)}
 	if g.extreme["meshes"] {
 		first := g.IntN(1000)
 		a.ProcessMesh = &pb.Mesh{Axes: fmt.Sprintf("%s@%d-%d", strings.Split(g.mesh(), "@")[0], first, first+g.ranks()-1)}
@@ -265,7 +270,7 @@ func (g *generator) op(same *[]string, shape []int64) *pb.Op {
 		op.Type, op.Inputs = "my.op", inputs(1)
 		g.tensors[len(g.tensors)-1].Shape, g.tensors[len(g.tensors)-1].Dtype = shape, g.dtype
 	case 10:
-		op.DistAttr = &pb.OpAttr{Outputs: []*pb.OpAttr_Entry{{Name: out, Attr: &pb.TensorAttr{Sharding: g.sharding(shape, 0)}}}}
+		op.DistAttr = &pb.OpAttr{Outputs: []*pb.OpAttr_Entry{{Name: out, Attr: &pb.TensorAttr{Sharding: g.sharding(shape)}}}}
 	}
 	*same = append(*same, out)
 	return op
@@ -290,10 +295,9 @@ func (g *generator) planFile(p *pb.Program) string {
 	var text strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&text, format+"\n", args...) }
 	line("mesh: %q", g.mesh())
-	given, firstAxis := g.given(), 0
-	if g.ways[0] <= 1024 && (g.extreme["stages"] || g.chance(6)) {
+	given := g.given()
+	if g.firstAxis > 0 {
 		line("pipeline: {axis: a, microbatches: %d}", 1+g.IntN(1000))
-		firstAxis = 1
 	}
 	if p == nil {
 		line("tensors:")
@@ -308,11 +312,11 @@ func (g *generator) planFile(p *pb.Program) string {
 		if p != nil && g.chance(4) {
 			match = "*.weight*"
 		}
-		line(" - {match: %q, sharding: %q}", match, g.sharding(v.Shape, firstAxis))
+		line(" - {match: %q, sharding: %q}", match, g.sharding(v.Shape))
 	}
 	last := g.axes[len(g.axes)-1]
 	for _, key := range []string{"memory: 80GiB", "fsdp: " + last, "optimizer: {kind: adam, shard: " + last + "}", "bandwidth: {a: 1GB/s}", "bucket: 1"} {
-		if g.chance(4) && (firstAxis == 0 || last != "a") {
+		if g.chance(4) && (g.firstAxis == 0 || last != "a") {
 			line("%s", key)
 		}
 	}

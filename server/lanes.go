@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 
@@ -12,15 +13,18 @@ import (
 type lane struct {
 	// planning admits the calls that plan, running or waiting for a core.
 	planning gate
+	// watchers admits those that wait for a change.
+	watchers gate
 	cores    chan struct{}
 	memory   *budget.Pool
 }
 
-func newLane(kind string, maxPlanning int, bytes int64) *lane {
+func newLane(kind string, c *Config, bytes int64) *lane {
 	return &lane{
-		planning: gate{what: kind + " that plan at once (--max-planning)", limit: int64(maxPlanning)},
+		planning: gate{what: kind + " that plan at once (--max-planning)", limit: int64(cmp.Or(c.MaxPlanning, 64))},
+		watchers: gate{what: "watchers (--max-watchers)", limit: int64(cmp.Or(c.MaxWatchers, 100_000))},
 		cores:    make(chan struct{}, runtime.GOMAXPROCS(0)),
-		memory:   budget.NewPool(kind, bytes, unpooledBytes),
+		memory:   budget.NewPool(kind, int64(c.Budget*float64(bytes)), unpooledBytes),
 	}
 }
 

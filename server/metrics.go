@@ -25,7 +25,9 @@ func newMetrics(s *service) *metrics {
 	gauge := func(name, help string, value func() int64) {
 		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
 	}
-	gauge("distattr_watchers", "Open watches and long polls.", s.watchers.inside.Load)
+	gauge("distattr_watchers", "Open watches and long polls.", func() int64 {
+		return s.reads.watchers.inside.Load() + s.writes.watchers.inside.Load()
+	})
 	gauge("distattr_planning", "Calls that plan, running or waiting.", func() int64 {
 		return s.reads.planning.inside.Load() + s.writes.planning.inside.Load()
 	})

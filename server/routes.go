@@ -33,7 +33,6 @@ type service struct {
 	// budgetScale multiplies every call's budget.
 	budgetScale float64
 	editors     turns
-	watchers    gate
 	interrupts  interrupts
 	draining    atomic.Bool
 }

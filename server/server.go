@@ -117,15 +117,14 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 		}
 	}()
 
-	scale, maxPlanning := cmp.Or(c.Budget, 1), cmp.Or(c.MaxPlanning, 64)
+	c.Budget = cmp.Or(c.Budget, 1)
 	svc := &service{
 		log:         c.Log,
 		access:      access,
 		answers:     newCache[answerKey, []byte](answerCacheBytes),
-		budgetScale: scale,
-		reads:       newLane("reads", maxPlanning, int64(scale*readBytes)),
-		writes:      newLane("writes", maxPlanning, int64(scale*writeBytes)),
-		watchers:    gate{what: "watchers (--max-watchers)", limit: int64(cmp.Or(c.MaxWatchers, 100_000))},
+		budgetScale: c.Budget,
+		reads:       newLane("reads", &c, readBytes),
+		writes:      newLane("writes", &c, writeBytes),
 	}
 	s.service = svc
 	if svc.store, err = s.openStore(ctx, &c); err != nil {

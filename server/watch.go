@@ -48,10 +48,11 @@ func (i *interrupts) fire() {
 
 // watching runs watch as one watcher, under a context that an interrupt ends.
 func (s *service) watching(ctx context.Context, watch func(context.Context) error) error {
-	if err := s.watchers.enter(); err != nil {
+	watchers := &callOf(ctx).lane.watchers
+	if err := watchers.enter(); err != nil {
 		return err
 	}
-	defer s.watchers.leave()
+	defer watchers.leave()
 	inner, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(s.interrupts.next(), cancel)()

@@ -84,13 +84,13 @@ func TestShutdownDrainsAndClientsMoveOn(t *testing.T) {
 	direct := dial(t, first.URL())
 	upload := must(direct.Service().UploadProgram(ctx))
 	must(0, upload.Send(&pb.UploadProgramRequest{Request: mulRequest()}))
-	eventually(t, "the upload is admitted", func() bool { return metric(first.URL(), "distattr_planning") == 1 })
 
 	// The second address is down at first, so the watch settles on the first.
 	config.Listen = freeAddr()
 	roaming := dial(t, first.URL()+","+config.Listen)
 	expect := watcher(t, roaming, "mul", 0)
 	expect("mul current 0")
+	// This follows the upload on one connection, so the server has then begun both.
 	raw := must(direct.Service().Watch(ctx, &pb.WatchRequest{Name: "mul"}))
 	must(raw.Receive())
 

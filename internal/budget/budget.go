@@ -27,11 +27,16 @@ import (
 
 // An Error says that a request has run out of budget.
 type Error struct {
+	// Busy says that other requests held the memory, so that this one may fit later.
+	Busy  bool
 	limit string
 	cause Cause
 }
 
 func (e *Error) Error() string {
+	if e.Busy {
+		return fmt.Sprintf("the %s (--budget); try again", e.limit)
+	}
 	return fmt.Sprintf("over the budget of %s (--budget), mostly by %s", e.limit, causeTexts[e.cause])
 }
 
@@ -140,16 +145,16 @@ func (b *Budget) Used() Limits { return Limits{b.steps.total.Load(), b.bytes.tot
 func (b *Budget) spend(cause Cause, steps int64) {
 	total := b.steps.add(cause, steps)
 	if limit := b.limits().Steps; total > limit {
-		b.refuse(fmt.Sprintf("%d million steps", limit/1e6), b.steps.largest())
+		b.refuse(&Error{limit: fmt.Sprintf("%d million steps", limit/1e6), cause: b.steps.largest()})
 	}
 }
 
 func (b *Budget) hold(cause Cause, bytes int64) {
 	total, fits := b.addBytes(cause, bytes)
-	if limit := b.limits().Bytes; total > limit {
-		b.refuse(units.Bytes(limit)+" of memory", b.bytes.largest())
+	if limit := min(b.limits().Bytes, b.pool.limit); total > limit {
+		b.refuse(&Error{limit: units.Bytes(limit) + " of memory", cause: b.bytes.largest()})
 	} else if !fits {
-		b.refuse(fmt.Sprintf("%s of memory for all %s in progress", units.Bytes(b.pool.limit), b.pool.name), b.bytes.largest())
+		b.refuse(&Error{Busy: true, limit: fmt.Sprintf("%s in progress hold all of their %s of memory", b.pool.name, units.Bytes(b.pool.limit))})
 	}
 }
 
@@ -160,9 +165,7 @@ func (b *Budget) addBytes(cause Cause, bytes int64) (total int64, fits bool) {
 	return total, pooled == 0 || b.pool.held.Add(pooled) <= b.pool.limit
 }
 
-func (b *Budget) refuse(limit string, cause Cause) {
-	b.refusal.CompareAndSwap(nil, &Error{limit, cause})
-}
+func (b *Budget) refuse(e *Error) { b.refusal.CompareAndSwap(nil, e) }
 
 type scopeKey struct{}
 

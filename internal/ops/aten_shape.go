@@ -95,7 +95,7 @@ func init() {
 		// PyTorch passes over a tensor of shape [0], whatever the others' ranks.
 		inputs := slices.DeleteFunc(c.present(), func(k int) bool { return slices.Equal(c.shape(k), []int64{0}) })
 		if len(inputs) == 0 {
-			c.give(0, c.outType(), c.whole(0))
+			c.give(0, c.dtype(0), c.whole(0))
 			return
 		}
 		c.concat(c.axis(c.attrInt("dim", 0), c.rank(inputs[0])), inputs...)

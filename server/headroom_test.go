@@ -1,0 +1,71 @@
+package server_test
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/distattr/distattrd/client"
+	"github.com/distattr/distattrd/format"
+	"github.com/distattr/distattrd/internal/corpus"
+	"github.com/distattr/distattrd/plan"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+	"github.com/distattr/distattrd/server"
+)
+
+// Real models must fit a quarter of the budget, in whatever form they come and whatever is asked of them.
+func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
+	t.Parallel()
+	read := func(path string) string { return string(must(os.ReadFile(corpus.Path(t, path)))) }
+	onRanks := func(path, mesh string) string {
+		return regexp.MustCompile(`(?m)^mesh: .*`).ReplaceAllString(read(path), "mesh: "+mesh)
+	}
+	const staged = "pipeline: {axis: pp, microbatches: 32}\noptimizer: {kind: adamw, shard: dp}\n"
+	cases := [][3]string{
+		{"models/llama-3.1-405b.onnx.gz", onRanks("specs/llama.yaml", "pp=16,dp=128,tp=8") + staged, onRanks("specs/llama.yaml", "dp=256,pp=8,tp=8") + staged},
+		{"models/llama-3-8b.forward.json.gz", onRanks("specs/llama-fsdp.yaml", "rep=32,dp=512"), onRanks("specs/llama.yaml", "dp=2048,tp=8")},
+		{"models/mixtral-8x7b.onnx.gz", read("specs/mixtral.yaml"), "mesh: dp=8"},
+		{"models/bert-base.onnx.gz", read("specs/bert.yaml"), "mesh: dp=8"},
+		{"models/resnet-50.named.onnx", read("specs/resnet.yaml"), "mesh: dp=8"},
+		{"torch/qwen3-8b.joint.json.gz", read("torch/qwen3-8b.pp.yaml"), read("torch/qwen3-8b.64.yaml")},
+		{"torch/qwen3.joint.json.gz", read("torch/qwen3.2d.yaml"), read("torch/qwen3.hsdp.yaml")},
+		{"torch/qwen3moe.joint.json.gz", read("torch/moe.ep.yaml"), read("torch/moe.dp.yaml")},
+		{"torch/dsv3.fwd.json.gz", read("torch/moe.ep.yaml"), read("torch/dsv3.tp.yaml")},
+	}
+	for _, path := range must(filepath.Glob(corpus.Path(t, "others", "*.plan.json"))) {
+		name := "others/" + filepath.Base(path)
+		cases = append(cases, [3]string{strings.TrimSuffix(name, ".plan.json"), read(name), read(name)})
+	}
+	s := start(t, server.Config{Budget: 0.25, Viewer: http.NotFoundHandler()})
+	c := dial(t, s.URL())
+	for i, row := range cases {
+		t.Run(filepath.Base(row[0]), func(t *testing.T) {
+			name, file := fmt.Sprint("m", i), []byte(read(row[0]))
+			ok := func(_ any, err error) {
+				t.Helper()
+				if err != nil {
+					t.Error(err)
+				}
+			}
+			ctx, rpc := t.Context(), c.Service()
+			ok(rpc.PutProgram(ctx, &pb.PutProgramRequest{Name: name, ModelFile: file, PlanFile: row[1], Complete: true, Force: true}))
+			ok(c.Push(ctx, name, 1, must(format.Read(file)), must(plan.ParseSpec([]byte(row[2]))), &client.WriteOptions{Force: true}))
+			from, to := &pb.VersionRef{Name: name, Version: 1}, &pb.VersionRef{Name: name, Version: 2}
+			ok(rpc.Diff(ctx, &pb.DiffRequest{From: from, To: to}))
+			ok(rpc.GetTransfers(ctx, &pb.GetTransfersRequest{From: from, To: to, Rank: new(int32(0))}))
+			ok(rpc.Evaluate(ctx, &pb.EvaluateRequest{Name: name, PlanFiles: row[1:]}))
+			for _, call := range [][2]string{{"GetRank", ""}, {"GetProgram", ""}, {"GetPlan", `, "tensors": true, "collectives": true`}} {
+				if status, body := fetch(s.URL()+route+call[0], fmt.Sprintf(`{"name": %q, "version": 1%s}`, name, call[1])); status != 200 {
+					t.Errorf("%s: %s", call[0], body)
+				}
+			}
+			if status, body := fetch(s.URL()+"/viewer/plan?version=1&name="+name, ""); status != 200 {
+				t.Errorf("the viewer: %s", body)
+			}
+		})
+	}
+}
