@@ -153,9 +153,9 @@ func (d Dim) steps(n int64) (length, ranges int) {
 		length += 30
 		blocks := 1
 		for _, c := range seg.Cuts {
-			length += 40 + 20*len(c.Axes)
+			length += 50 + 25*len(c.Axes)
 			blocks += int(min(c.blocks(), seg.Size, MaxRanges))
-			ranges += 100 + 50*blocks + len(c.Sizes)
+			ranges += 150 + 70*blocks + len(c.Sizes)
 		}
 	}
 	return length, length + ranges

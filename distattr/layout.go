@@ -202,14 +202,24 @@ func (l *Layout) equal(work *budget.Meter, other *Layout) bool {
 		if a.equal(b) {
 			continue
 		}
-		_, stepsA := a.steps(l.shape[i])
-		_, stepsB := b.steps(l.shape[i])
-		work.Peak(budget.Shardings, 48*int(a.rangeBound(l.shape[i])+b.rangeBound(l.shape[i])))
-		for coords := range eachCoord(l.mesh, append(a.Parts(), b.Parts()...)) {
-			work.Spend(budget.Ranks, stepsA+stepsB)
-			if !slices.Equal(a.ranges(l.mesh, l.shape[i], coords), b.ranges(l.mesh, l.shape[i], coords)) {
-				return false
-			}
+		if !a.sameRanges(work, b, l.mesh, l.shape[i]) {
+			return false
+		}
+	}
+	return true
+}
+
+// sameRanges reports whether every process holds the same of n elements under both dims.
+func (d Dim) sameRanges(work *budget.Meter, other Dim, m mesh.Mesh, n int64) bool {
+	bytes := 64 * int(d.rangeBound(n)+other.rangeBound(n))
+	work.Hold(budget.Shardings, bytes)
+	defer work.Release(budget.Shardings, bytes)
+	_, steps := d.steps(n)
+	_, otherSteps := other.steps(n)
+	for coords := range eachCoord(m, append(d.Parts(), other.Parts()...)) {
+		work.Spend(budget.Ranks, steps+otherSteps)
+		if !slices.Equal(d.ranges(m, n, coords), other.ranges(m, n, coords)) {
+			return false
 		}
 	}
 	return true

@@ -255,6 +255,6 @@ func readProgram(work *budget.Meter, data []byte, unmarshal func([]byte, proto.M
 	if err := unmarshal(data, msg); err != nil {
 		return nil, err
 	}
-	metered.Attrs(work, msg.Vars, msg.Ops)
+	metered.Block(work, msg.Vars, msg.Ops)
 	return program.FromProto(msg)
 }

@@ -85,6 +85,9 @@ func TestLimits(t *testing.T) {
 	_, body := fetch(s.URL()+route+"GetHead", bomb.String(), "Content-Encoding", "gzip")
 	wantAnswer(t, body, "resource_exhausted", "4194304")
 
+	_, body = fetch(s.URL()+route+"Evaluate", strings.Repeat(bomb.String(), 4), "Content-Encoding", "gzip")
+	wantAnswer(t, body, "resource_exhausted", "256 times its size")
+
 	_, body = fetch(s.URL()+route+"PutProgram", `{"program":`+strings.Repeat(`{"ops":[{"blocks":[`, 60))
 	wantAnswer(t, body, "resource_exhausted", "100 levels of nesting")
 	_, body = fetch(s.URL()+route+"PutProgram", `{"program":{"ops":[`+strings.Repeat("{},", 1<<22))

@@ -274,6 +274,7 @@ func (c *fuzzCase) run(planFile string) {
 		return
 	case 2:
 		c.inflate()
+		return
 	}
 	if !c.push(p, planFile) {
 		return
@@ -366,7 +367,7 @@ func (c *fuzzCase) reshard() {
 // inflate sends megabytes of one small item, which compress to nearly nothing.
 func (c *fuzzCase) inflate() {
 	repeated := func(item string) string {
-		return strings.Repeat(item, oneOf(c.generator, 1<<19, 1<<21, 1<<23, 60<<20)/len(item))
+		return strings.Repeat(item, oneOf(c.generator, 1<<18, 1<<19, 1<<20, 1<<21, 1<<22, 1<<24, 60<<20)/len(item))
 	}
 	delimited := func(field byte, data string) string {
 		return string(binary.AppendUvarint([]byte{field<<3 | 2}, uint64(len(data)))) + data

@@ -17,6 +17,7 @@ type lane struct {
 	watchers gate
 	cores    chan struct{}
 	memory   *budget.Pool
+	inflater inflater
 }
 
 func newLane(kind string, c *Config, bytes int64) *lane {
@@ -24,6 +25,7 @@ func newLane(kind string, c *Config, bytes int64) *lane {
 		planning: gate{what: kind + " that plan at once (--max-planning)", limit: int64(cmp.Or(c.MaxPlanning, 64))},
 		watchers: gate{what: "watchers (--max-watchers)", limit: int64(cmp.Or(c.MaxWatchers, 100_000))},
 		cores:    make(chan struct{}, runtime.GOMAXPROCS(0)),
+		inflater: newInflater(),
 		memory:   budget.NewPool(kind, int64(c.Budget*float64(bytes)), unpooledBytes),
 	}
 }

@@ -16,6 +16,9 @@ const (
 	maxUploadBytes  = 1 << 30
 	maxPackedBytes  = 256 << 20
 
+	// Past maxMessageBytes, a compressed message may inflate by this much.
+	maxInflation = 256
+
 	maxObjects = 1 << 22
 	maxNesting = 100
 	maxOps     = 1 << 21

@@ -40,15 +40,16 @@ func (s *service) prepare(ctx context.Context, msg *pb.Program, packed []byte) (
 	}
 	return prepareWith(ctx, func(work *budget.Meter) (*program.Program, error) {
 		if msg != nil {
-			metered.Attrs(work, msg.Vars, msg.Ops)
+			metered.Block(work, msg.Vars, msg.Ops)
 			return program.FromProto(msg)
 		}
 		p := &program.Program{}
 		if packed == nil {
 			return p, nil
 		}
-		// Two bytes make an attribute, and ten an op. Real programs take a third of this.
-		work.Peak(budget.Program, 128*len(packed))
+		// Two bytes make an attribute, and ten an op.
+		work.Hold(budget.Program, 128*len(packed))
+		defer work.Release(budget.Program, 128*len(packed))
 		return p, p.UnmarshalBinary(packed)
 	})
 }
@@ -184,8 +185,9 @@ func parsePlanFile(ctx context.Context, text string) (*plan.Spec, error) {
 		work := budget.Open(ctx)
 		defer work.Close(&err)
 		// Every other byte may be a node.
-		work.Peak(budget.Request, 128*len(text))
-		work.Spend(budget.Request, 50_000+500*len(text))
+		work.Hold(budget.Request, 128*len(text))
+		defer work.Release(budget.Request, 128*len(text))
+		work.Spend(budget.Request, 50_000+400*len(text))
 		spec, err := plan.ParseSpec([]byte(text))
 		work.Hold(budget.Request, 2000+8*proto.Size(spec))
 		return spec, err

@@ -45,10 +45,12 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 		// gzip costs more than sending all but the largest answers.
 		connecthttp.WithCompressMinBytes(2*pieceBytes),
 		connecthttp.WithConditionalOptions(func(spec connect.Spec) []connecthttp.Option {
-			if policies[spec.Procedure].large {
-				return []connecthttp.Option{connecthttp.WithReadMaxBytes(maxProgramBytes)}
+			p := policies[spec.Procedure]
+			options := []connecthttp.Option{connecthttp.WithCompressors(s.laneOf(p.role).inflater)}
+			if p.large {
+				options = append(options, connecthttp.WithReadMaxBytes(maxProgramBytes))
 			}
-			return nil
+			return options
 		}))
 	errs := connecthttp.NewErrorWriter()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })

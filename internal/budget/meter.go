@@ -84,14 +84,12 @@ func (m *Meter) Hold(cause Cause, bytes int) {
 	m.Spend(cause, bytes)
 }
 
-// Peak checks that there is room for bytes that will soon be let go.
-func (m *Meter) Peak(cause Cause, bytes int) {
-	if m == nil || m.scope == nil || bytes < checkEvery {
-		return
+// Release gives back bytes that were held for a part of the work only.
+func (m *Meter) Release(cause Cause, bytes int) {
+	if m != nil && m.scope != nil {
+		m.scope.held[cause].Add(-capped(bytes))
+		m.scope.budget.addBytes(cause, -capped(bytes))
 	}
-	m.scope.budget.hold(cause, capped(bytes))
-	m.scope.budget.addBytes(cause, -capped(bytes))
-	m.Check()
 }
 
 // Check stops at once if the budget has run out or the context has ended.

@@ -82,15 +82,16 @@ func OpAttr(work *budget.Meter, msg *distattrv1.OpAttr) {
 	}
 }
 
-// Attrs is TensorAttr and OpAttr for a block's message, and the blocks within it.
-func Attrs(work *budget.Meter, vars []*distattrv1.Var, ops []*distattrv1.Op) {
+// Block charges for converting a block's message, and the blocks within it.
+func Block(work *budget.Meter, vars []*distattrv1.Var, ops []*distattrv1.Op) {
+	work.Hold(budget.Program, 300*(len(vars)+len(ops)))
 	for _, v := range vars {
 		TensorAttr(work, v.GetDistAttr())
 	}
 	for _, op := range ops {
 		OpAttr(work, op.GetDistAttr())
 		for _, b := range op.GetBlocks() {
-			Attrs(work, b.GetVars(), b.GetOps())
+			Block(work, b.GetVars(), b.GetOps())
 		}
 	}
 }

@@ -66,6 +66,8 @@ func newSearch(work *budget.Meter, from, to *distattr.Layout, o Options, level i
 func (s *search) run() ([]Step, outcome) {
 	s.queue = queue{{state: s.start}}
 	s.best[s.start] = s.queue[0]
+	work := s.grid.Work
+	defer func() { work.Release(budget.Reshards, visitBytes*(len(s.best)-1)) }()
 	for len(s.queue) > 0 {
 		v := heap.Pop(&s.queue).(*visit)
 		switch {
@@ -75,10 +77,10 @@ func (s *search) run() ([]Step, outcome) {
 		case s.movesLeft < 0:
 			return nil, gaveUp
 		default:
-			before := s.movesLeft
+			moves, visits := s.movesLeft, len(s.best)
 			s.expand(v)
-			s.grid.Work.Spend(budget.Reshards, 1000+500*(before-s.movesLeft))
-			s.grid.Work.Peak(budget.Reshards, visitBytes*len(s.best))
+			work.Spend(budget.Reshards, 1000+400*(moves-s.movesLeft))
+			work.Hold(budget.Reshards, visitBytes*(len(s.best)-visits))
 		}
 	}
 	return nil, impossible

@@ -31,6 +31,9 @@ const (
 	mustReduce
 )
 
+// factorBytes is what an assignment keeps for each factor.
+const factorBytes = 32
+
 // A decision is how an op runs.
 type decision struct {
 	id         int32
@@ -92,7 +95,7 @@ func (e *engine) decide(r *rule.Rule, m int32, operands []operand, move bool) *d
 	e.key = key
 	d := e.decisions[string(key)]
 	if d == nil {
-		e.work.Hold(budget.Propagation, 400+40*len(operands)+32*len(r.Factors))
+		e.work.Hold(budget.Propagation, 400+40*len(operands)+factorBytes*len(r.Factors))
 		d = (&chooser{engine: e, rule: r, mesh: m, operands: operands, move: move}).choose()
 		d.id = int32(len(e.decisions) + len(e.refined))
 		e.decisions[string(key)] = d
@@ -193,7 +196,7 @@ func (c *chooser) merges(start *assignment, consider func(*assignment) bool) {
 				continue
 			}
 			led = append(led, a)
-			c.work.Peak(budget.Propagation, 32*len(led)*len(a.factors))
+			c.work.Hold(budget.Propagation, factorBytes*len(a.factors))
 			all := a.clone()
 			// Weights come first, since they are used where they lie.
 			for _, flag := range []uint8{isWeight, 0} {
@@ -208,6 +211,7 @@ func (c *chooser) merges(start *assignment, consider func(*assignment) bool) {
 			}
 		}
 	}
+	c.work.Release(budget.Propagation, factorBytes*len(start.factors)*len(led))
 	consider(start)
 }
 
