@@ -69,3 +69,25 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 		})
 	}
 }
+
+// The costliest real input for its size: a trillion quantised parameters in 17 KB, which names 187,000 sources.
+func TestStackedExpertsFitTheBudget(t *testing.T) {
+	t.Parallel()
+	const layer = `  model.layers.N.mlp.experts.w13.weight: float8_e4m3fn[384,4096,7168]
+  model.layers.N.mlp.experts.w13.weight_scale_inv: float32[384,32,56]
+  model.layers.N.mlp.experts.w2.weight: float8_e4m3fn[384,7168,2048]
+  model.layers.N.mlp.experts.w2.weight_scale_inv: float32[384,56,16]
+`
+	text := "tensors:\n" + joined(61, "", func(i int) string { return strings.ReplaceAll(layer, "N", fmt.Sprint(i)) }) + `shard: {"*": [ep, _, _]}
+sources:
+  "*.experts.w13.weight*": {stack: ["*.experts.{0..383}.gate_up.weight*"]}
+  "*.gate_up.weight*": {concat: ["*.{gate,up}_proj.weight*"]}
+  "*.experts.w2.weight*": {stack: ["*.experts.{0..383}.down_proj.weight*"]}
+`
+	rpc := dial(t, start(t, server.Config{}).URL()).Service()
+	for _, mesh := range []string{"dp=16,ep=128", "dp=32,ep=64"} {
+		must(rpc.PutProgram(t.Context(), &pb.PutProgramRequest{Name: "m", PlanFile: text + "mesh: " + mesh, Complete: true}))
+	}
+	from, to := &pb.VersionRef{Name: "m", Version: 1}, &pb.VersionRef{Name: "m", Version: 2}
+	wantEqual(t, 4*61, len(must(rpc.GetTransfers(t.Context(), &pb.GetTransfersRequest{From: from, To: to, Rank: new(int32(5))})).Tensors))
+}

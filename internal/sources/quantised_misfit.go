@@ -25,6 +25,9 @@ func (m *Model) QuantisedMisfits(work *budget.Meter) map[int]error {
 	}
 	known := solveSizes(work, m, &Model{})
 	for _, w := range m.Weights {
+		for _, member := range w.Members {
+			m.recipes[member.Tensor].charge(work)
+		}
 		if err := m.weightMisfit(w, known); err != nil {
 			misfits[w.Codes()] = err
 		}

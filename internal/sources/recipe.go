@@ -102,7 +102,7 @@ func (r *recipe) walk(visit func(*recipe) bool) {
 // charge pays for a few passes over r and its names.
 func (r *recipe) charge(work *budget.Meter) {
 	r.walk(func(n *recipe) bool {
-		work.Spend(budget.Names, 300+10*len(n.names[0])+20*len(n.names)*len(n.names))
+		work.Spend(budget.Names, 50+5*len(n.names[0])+20*len(n.names)*len(n.names))
 		return true
 	})
 }

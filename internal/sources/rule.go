@@ -14,6 +14,9 @@ import (
 // maxNames bounds the names that one plan's sources expand to.
 const maxNames = 1 << 20
 
+// recipeBytes is about what it takes to keep a name that is read, besides its text.
+const recipeBytes = 136
+
 var errTooManyNames = fmt.Errorf("they expand to more than the limit of %d names", maxNames)
 
 // A Rule is an entry of sources, parsed.
@@ -141,12 +144,13 @@ func (r *Rule) reads(work *budget.Meter, name string) []string {
 	stars, _ := r.Pattern.Capture(work, name)
 	names := make([]string, len(r.names))
 	for i, text := range r.names {
-		work.Hold(budget.Names, 200+len(text)+len(name))
 		pieces := strings.Split(text, "*")
 		for k := 1; k < len(pieces); k++ {
 			pieces[k] = stars[k-1] + pieces[k]
 		}
 		names[i] = strings.Join(pieces, "")
+		work.Hold(budget.Names, recipeBytes+len(names[i]))
+		work.Spend(budget.Names, 100+50*len(pieces))
 	}
 	return names
 }

@@ -18,6 +18,7 @@ type sizes struct {
 	// named is by a name of the checkpoint, and roots holds each tensor's shape before padding.
 	named map[string][]int64
 	roots map[*recipe][]int64
+	joins map[*recipe]*shapedJoin
 	// nodes lists the recipes that have rules, parents first.
 	nodes   []*recipe
 	changed bool
@@ -26,7 +27,7 @@ type sizes struct {
 // solveSizes takes what follows from the tensors' shapes. Only where that is
 // not enough does it go by what the plans imply.
 func solveSizes(work *budget.Meter, from, to *Model) *sizes {
-	s := &sizes{work: work, named: map[string][]int64{}, roots: map[*recipe][]int64{}}
+	s := &sizes{work: work, named: map[string][]int64{}, roots: map[*recipe][]int64{}, joins: map[*recipe]*shapedJoin{}}
 	s.add(from)
 	s.add(to)
 	// Segments that both plans state outweigh names. Those of one plan may just be a way to cut.
@@ -84,28 +85,55 @@ func (s *sizes) shape(n *recipe, rank int) []int64 {
 // along returns the size of n along one of its dims, and those of its
 // operands. They are nil if its rule does not fit the shapes.
 func (s *sizes) along(n *recipe, dim int) (whole *int64, parts []*int64) {
-	shape := s.result(n)
-	s.work.Spend(budget.Names, 100+10*len(shape))
-	dims, ok := n.rule.operandDims(len(shape))
-	if !ok || dim < 0 || dim >= len(shape) {
+	j := s.joinOf(n)
+	if j == nil || dim < 0 || dim >= len(j.shape) {
 		return nil, nil
+	}
+	s.work.Spend(budget.Names, 100+20*len(j.operands))
+	parts = make([]*int64, len(j.operands))
+	for i, shape := range j.operands {
+		if j.dims[dim] < 0 {
+			parts[i] = new(int64(1))
+		} else {
+			parts[i] = &shape[j.dims[dim]]
+		}
+	}
+	return &j.shape[dim], parts
+}
+
+// A shapedJoin holds the entries of a recipe and of its operands, and the
+// operands' dim that runs along each of its own.
+type shapedJoin struct {
+	shape    []int64
+	dims     []int
+	operands [][]int64
+}
+
+// joinOf returns nil if n's shape is not known yet, or its rule does not fit the shapes.
+func (s *sizes) joinOf(n *recipe) *shapedJoin {
+	if j := s.joins[n]; j != nil {
+		return j
+	}
+	s.work.Spend(budget.Names, 200)
+	shape := s.result(n)
+	dims, ok := n.rule.operandDims(len(shape))
+	if !ok || len(shape) == 0 {
+		return nil
 	}
 	rank := len(shape)
 	if n.rule.join() == stack {
 		rank--
 	}
-	for _, operand := range n.operands {
-		operandShape := s.shape(operand, rank)
-		if operandShape == nil {
-			return nil, nil
-		}
-		if dims[dim] < 0 {
-			parts = append(parts, new(int64(1)))
-		} else {
-			parts = append(parts, &operandShape[dims[dim]])
+	j := &shapedJoin{shape: shape, dims: dims, operands: make([][]int64, len(n.operands))}
+	for i, operand := range n.operands {
+		j.operands[i] = s.shape(operand, rank)
+		if j.operands[i] == nil {
+			return nil
 		}
 	}
-	return &shape[dim], parts
+	s.work.Hold(budget.Names, 120+8*len(dims)+24*len(j.operands))
+	s.joins[n] = j
+	return j
 }
 
 func (s *sizes) result(n *recipe) []int64 {
@@ -138,7 +166,7 @@ func (s *sizes) relate(n *recipe, dim int) {
 	if whole == nil {
 		return
 	}
-	joinDim, _ := n.rule.dim(len(s.result(n)))
+	joinDim, _ := n.rule.dim(len(s.joins[n].shape))
 	joined := n.rule.joins() && dim == joinDim
 	if joined && n.rule.join() != interleave {
 		sum, open := sumKnown(parts)
@@ -191,6 +219,7 @@ func (s *sizes) assume(claims []claim) {
 			claimed[size] = c.values[i]
 		}
 	}
+	s.changed = false
 	for _, c := range claims {
 		if !slices.ContainsFunc(c.sizes, func(size *int64) bool { return disputed[size] }) {
 			for i, size := range c.sizes {
@@ -198,7 +227,9 @@ func (s *sizes) assume(claims []claim) {
 			}
 		}
 	}
-	s.propagate()
+	if s.changed {
+		s.propagate()
+	}
 }
 
 // confirmed returns the claims whose every size the others claim too.
@@ -280,6 +311,9 @@ func (s *sizes) segments(m *Model) (claims []claim) {
 // leastPadding claims, for a tensor that is only ever padded, the least size
 // that either plan gives it. If it is shorter still, the rest is padding in both.
 func (s *sizes) leastPadding(models ...*Model) (claims []claim) {
+	if !slices.ContainsFunc(s.nodes, func(n *recipe) bool { return n.rule.Pad }) {
+		return nil
+	}
 	joined := map[*int64]bool{}
 	for _, n := range s.nodes {
 		if n.parent == nil && n.rule.Pad && !n.has((*Rule).joins) {
