@@ -211,9 +211,8 @@ func (l *Layout) equal(work *budget.Meter, other *Layout) bool {
 
 // sameRanges reports whether every process holds the same of n elements under both dims.
 func (d Dim) sameRanges(work *budget.Meter, other Dim, m mesh.Mesh, n int64) bool {
-	bytes := 64 * int(d.rangeBound(n)+other.rangeBound(n))
-	work.Hold(budget.Shardings, bytes)
-	defer work.Release(budget.Shardings, bytes)
+	defer work.Scratch()()
+	work.Hold(budget.Shardings, 64*int(d.rangeBound(n)+other.rangeBound(n)))
 	_, steps := d.steps(n)
 	_, otherSteps := other.steps(n)
 	for coords := range eachCoord(m, append(d.Parts(), other.Parts()...)) {

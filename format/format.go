@@ -102,10 +102,9 @@ func Read(data []byte) (*program.Program, error) {
 
 // ReadContext is Read, but gives up when ctx ends.
 func ReadContext(ctx context.Context, data []byte) (_ *program.Program, err error) {
-	ctx, release := budget.Scope(ctx)
-	defer release()
 	work := budget.Open(ctx)
 	defer work.Close(&err)
+	defer work.Scratch()()
 	return read(work, bytes.NewReader(data), int64(len(data)))
 }
 

@@ -24,6 +24,7 @@ func (d *draft) loadingFindings() []string {
 	if len(d.cfg.Sources) == 0 && !slices.ContainsFunc(d.persistent(), worthChecking) {
 		return nil
 	}
+	defer d.work.Scratch()()
 	m, err := d.newModel(d.work)
 	if err != nil {
 		return nil // checkSources reports it, with its line.
@@ -121,6 +122,7 @@ func cutsUnits(work *budget.Meter, l *distattr.Layout, dim int, unit int64) bool
 	if !listable(l) {
 		return false
 	}
+	defer work.Scratch()()
 	return slices.ContainsFunc(metered.Shards(work, l), func(shard distattr.Shard) bool {
 		return slices.ContainsFunc(shard.Dims[dim], func(r distattr.Range) bool { return r.Start%unit != 0 || r.Stop%unit != 0 })
 	})

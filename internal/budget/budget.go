@@ -178,7 +178,7 @@ type scope struct {
 // Without returns a context that has no budget, for work that outlives its request.
 func Without(ctx context.Context) context.Context { return context.WithValue(ctx, scopeKey{}, nil) }
 
-// Scope returns a context for work that keeps nothing. release gives back the
+// Scope returns a context for a goroutine whose work keeps nothing. release gives back the
 // bytes that were held under it; its steps stay spent.
 func Scope(ctx context.Context) (_ context.Context, release func()) {
 	outer, ok := ctx.Value(scopeKey{}).(*scope)
@@ -186,9 +186,13 @@ func Scope(ctx context.Context) (_ context.Context, release func()) {
 		return ctx, func() {}
 	}
 	s := &scope{budget: outer.budget}
-	return context.WithValue(ctx, scopeKey{}, s), func() {
-		for cause := range causes {
-			s.budget.addBytes(cause, -s.held[cause].Swap(0))
+	return context.WithValue(ctx, scopeKey{}, s), func() { s.releaseTo([causes]int64{}) }
+}
+
+func (s *scope) releaseTo(kept [causes]int64) {
+	for cause := range causes {
+		if extra := s.held[cause].Swap(kept[cause]) - kept[cause]; extra != 0 {
+			s.budget.addBytes(cause, -extra)
 		}
 	}
 }

@@ -92,6 +92,19 @@ func (m *Meter) Release(cause Cause, bytes int) {
 	}
 }
 
+// Scratch returns a function that releases all that has been held since, by any
+// meter of the same [Scope]. Use it as in defer work.Scratch()().
+func (m *Meter) Scratch() (release func()) {
+	if m == nil || m.scope == nil {
+		return func() {}
+	}
+	var before [causes]int64
+	for cause := range causes {
+		before[cause] = m.scope.held[cause].Load()
+	}
+	return func() { m.scope.releaseTo(before) }
+}
+
 // Check stops at once if the budget has run out or the context has ended.
 func (m *Meter) Check() {
 	if m == nil {

@@ -41,12 +41,8 @@ func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 }
 
 func (w *Weight) worstFault(work *budget.Meter, placed []Placed) (worst *Fault) {
-	ctx, release := budget.Scope(work.Context())
-	defer release()
-	shards, err := placed[0].Layout.ShardsContext(ctx)
-	if err != nil {
-		work.Check()
-	}
+	defer work.Scratch()()
+	shards := metered.Shards(work, placed[0].Layout)
 	// The codes come last, since a fault of a scale says more.
 	for k := range w.Members {
 		i := (k + 1) % len(w.Members)

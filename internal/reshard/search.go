@@ -67,7 +67,7 @@ func (s *search) run() ([]Step, outcome) {
 	s.queue = queue{{state: s.start}}
 	s.best[s.start] = s.queue[0]
 	work := s.grid.Work
-	defer func() { work.Release(budget.Reshards, visitBytes*(len(s.best)-1)) }()
+	defer work.Scratch()()
 	for len(s.queue) > 0 {
 		v := heap.Pop(&s.queue).(*visit)
 		switch {

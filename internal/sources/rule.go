@@ -190,10 +190,9 @@ func (b *rulebook) match(busy Rules, names ...string) (*Rule, string) {
 // Reached reports, for each rule, whether it matches one of the tensors, given
 // by their names, or a name that another rule reads for them.
 func (rules Rules) Reached(ctx context.Context, tensors [][]string) (_ []bool, err error) {
-	ctx, release := budget.Scope(ctx)
-	defer release()
 	work := budget.Open(ctx)
 	defer work.Close(&err)
+	defer work.Scratch()()
 	reached, b := make([]bool, len(rules)), newRulebook(work, rules, maxNames)
 	var visit func(busy Rules, names ...string)
 	visit = func(busy Rules, names ...string) {
