@@ -13,7 +13,7 @@ var (
 	// ErrNotFound is a program, version, tensor or rank that does not exist, or
 	// a claim that has expired.
 	ErrNotFound = errors.New("not found")
-	// ErrConflict is a conditional write whose version is not the latest.
+	// ErrConflict is a conditional write whose version or commit is not the latest.
 	ErrConflict = errors.New("version conflict")
 	// ErrDoesNotFit is a plan that needs more memory than its plan file gives.
 	ErrDoesNotFit = errors.New("plan does not fit")

@@ -28,6 +28,9 @@ type WriteOptions struct {
 	// RequestID lets the caller itself repeat a write safely, as after a crash.
 	// Default: a new one for each call.
 	RequestID string
+	// IfCommit, if set, must be the ID of the latest version's [Commit]. Unlike a
+	// number, that cannot pass to another version through a delete and a restore.
+	IfCommit string
 }
 
 // A Result describes the version that a write stored.
@@ -60,7 +63,7 @@ func (c *Client) upload(ctx context.Context, name string, ifVersion int64, p *pr
 	opts = cmp.Or(opts, &WriteOptions{})
 	messages := []*pb.UploadProgramRequest{{Request: &pb.PutProgramRequest{
 		Name: name, Spec: spec, Complete: complete, IfVersion: condition(ifVersion), RequestId: cmp.Or(opts.RequestID, rand.Text()),
-		Message: opts.Message, Author: opts.Author, Inactive: opts.Inactive, Force: opts.Force, Replace: opts.Replace,
+		Message: opts.Message, Author: opts.Author, Inactive: opts.Inactive, Force: opts.Force, Replace: opts.Replace, IfCommit: opts.IfCommit,
 	}}}
 	if p != nil {
 		if err := p.Verify(); err != nil {
@@ -101,25 +104,31 @@ func (c *Client) Update(ctx context.Context, name string, ifVersion int64, edits
 	opts = cmp.Or(opts, &WriteOptions{})
 	res, err := c.service.UpdateAttrs(ctx, &pb.UpdateAttrsRequest{
 		Name: name, Edits: edits, IfVersion: condition(ifVersion), RequestId: opts.RequestID,
-		Message: opts.Message, Author: opts.Author, Inactive: opts.Inactive, Force: opts.Force,
+		Message: opts.Message, Author: opts.Author, Inactive: opts.Inactive, Force: opts.Force, IfCommit: opts.IfCommit,
 	})
 	return Result{res.GetVersion(), res.GetSummary(), res.GetWarnings()}, wrap(err)
 }
 
-// Modify asks decide for edits to the latest version, and applies them if it
-// is still the latest. If not, it asks again. With no edits, nothing is stored
-// and the result has just the version that decide saw.
+// Modify asks decide for edits to the latest version, and applies them if that
+// very commit is still the latest. If not, it asks again, unless opts.IfCommit
+// is set. With no edits, nothing is stored and the result has just the version
+// that decide saw.
 func (c *Client) Modify(ctx context.Context, name string, opts *WriteOptions, decide func(latest int64) ([]*plan.Edit, error)) (Result, error) {
+	opts = cmp.Or(opts, &WriteOptions{})
 	for {
-		head, err := c.Head(ctx, name)
+		read, err := c.service.GetHead(ctx, &pb.GetHeadRequest{Name: name})
 		if err != nil {
-			return Result{}, err
+			return Result{}, wrap(err)
 		}
-		edits, err := decide(head.Latest)
+		latest := read.Head.GetLatest()
+		edits, err := decide(latest)
 		if err != nil || len(edits) == 0 {
-			return Result{Version: head.Latest}, err
+			return Result{Version: latest}, err
 		}
-		if res, err := c.Update(ctx, name, head.Latest, edits, opts); !errors.Is(err, ErrConflict) {
+		onRead := *opts
+		onRead.IfCommit = cmp.Or(opts.IfCommit, read.LatestCommit)
+		res, err := c.Update(ctx, name, latest, edits, &onRead)
+		if !errors.Is(err, ErrConflict) || opts.IfCommit != "" {
 			return res, err
 		}
 	}

@@ -20,6 +20,8 @@ type cache[K comparable, V any] struct {
 
 type entry[K comparable, V any] struct {
 	key K
+	// edition tells apart the values that a key has had.
+	edition string
 	// loaded is closed once value, weight and err are set.
 	loaded chan struct{}
 	value  V
@@ -32,19 +34,41 @@ func newCache[K comparable, V any](limit int64) *cache[K, V] {
 	return &cache[K, V]{limit: limit, entries: map[K]*entry[K, V]{}}
 }
 
+// peek returns the key's value if it is loaded.
+func (c *cache[K, V]) peek(key K) (value V, found bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.entries[key]
+	if e == nil || e.place == nil {
+		return value, false
+	}
+	c.recent.MoveToFront(e.place)
+	return e.value, true
+}
+
 // get returns the key's value, calling load for it and its weight if need be.
 // A load outlives the caller that began it, since others may be waiting.
 // Failures are not kept.
 func (c *cache[K, V]) get(ctx context.Context, key K, load func(context.Context) (V, int64, error)) (V, error) {
+	return c.getEdition(ctx, key, "", load)
+}
+
+// getEdition is get for a key whose value can change. It replaces a value, or a
+// load, of any other edition.
+func (c *cache[K, V]) getEdition(ctx context.Context, key K, edition string, load func(context.Context) (V, int64, error)) (V, error) {
 	c.mu.Lock()
 	e, found := c.entries[key]
+	if found && e.edition != edition {
+		c.remove(e)
+		found = false
+	}
 	if found && e.place != nil {
 		c.recent.MoveToFront(e.place)
 		c.mu.Unlock()
 		return e.value, nil
 	}
 	if !found {
-		e = &entry[K, V]{key: key, loaded: make(chan struct{})}
+		e = &entry[K, V]{key: key, edition: edition, loaded: make(chan struct{})}
 		c.entries[key] = e
 		go c.fill(context.WithoutCancel(ctx), e, load)
 	}

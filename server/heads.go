@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 
 	"google.golang.org/protobuf/encoding/protojson"
@@ -42,7 +43,10 @@ func headProto(h store.Head) *pb.Head {
 	return msg
 }
 
-func versionProto(m store.Manifest) *pb.VersionInfo {
+func versionProto(m store.Listed) *pb.VersionInfo {
+	if m.Damage != nil {
+		return &pb.VersionInfo{Version: m.Version, Damage: m.Damage.Error()}
+	}
 	return &pb.VersionInfo{
 		Version: m.Version, Time: timestamppb.New(m.Time), Author: m.Author, Message: m.Message,
 		Mesh: m.Mesh, Summary: stored[pb.Summary](m.Summary), Commit: m.Commit,
@@ -59,6 +63,9 @@ type writeRequest interface {
 // the message and any more bytes that belong to it.
 func writeOf(req writeRequest, ifVersion *int64, more ...[]byte) (store.Write, error) {
 	w := store.Write{Name: req.GetName(), RequestID: req.GetRequestId(), IfVersion: ifVersion}
+	if conditional, ok := req.(interface{ GetIfCommit() string }); ok {
+		w.IfCommit = conditional.GetIfCommit()
+	}
 	if w.RequestID == "" {
 		return w, nil
 	}
@@ -84,7 +91,14 @@ func pageSize(asked int32) (int, error) {
 
 func (s *service) GetHead(ctx context.Context, req *pb.GetHeadRequest) (*pb.GetHeadResponse, error) {
 	h, err := s.store.Head(ctx, req.Name)
-	return &pb.GetHeadResponse{Head: headProto(h)}, err
+	if err != nil {
+		return nil, err
+	}
+	latest, err := s.store.ManifestUnder(ctx, h, h.Latest)
+	if err != nil && !errors.Is(err, store.ErrDamaged) {
+		return nil, err
+	}
+	return &pb.GetHeadResponse{Head: headProto(h), LatestCommit: latest.Commit}, nil
 }
 
 func (s *service) ListPrograms(ctx context.Context, req *pb.ListProgramsRequest) (*pb.ListProgramsResponse, error) {
@@ -109,15 +123,10 @@ func (s *service) ListVersions(ctx context.Context, req *pb.ListVersionsRequest)
 	if err != nil {
 		return nil, err
 	}
-	// Leaving out what was committed since the head was read keeps them in step.
-	before := h.Latest + 1
-	if req.Before > 0 {
-		before = min(before, req.Before)
-	}
-	manifests, more, err := s.store.History(ctx, req.Name, before, limit)
+	history, more, err := s.store.History(ctx, h, req.Before, limit)
 	res := &pb.ListVersionsResponse{Active: h.Active, More: more}
-	for _, m := range manifests {
-		res.Versions = append(res.Versions, versionProto(m))
+	for _, listed := range history {
+		res.Versions = append(res.Versions, versionProto(listed))
 	}
 	return res, err
 }

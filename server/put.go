@@ -94,14 +94,15 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 	}
 	var g *plan.Graph
 	var p *plan.Plan
-	return s.commit(ctx, w, req, func(latest int64) (*plan.Plan, error) {
-		if latest > 0 && !req.Replace {
-			if err := s.checkEditsKept(ctx, req.Name, latest, spec); err != nil {
+	needsBase := !given || !req.Replace
+	return s.commit(ctx, w, req, needsBase, func(latest *store.Manifest) (*plan.Plan, error) {
+		if latest != nil && !req.Replace {
+			if err := s.checkEditsKept(ctx, *latest, spec); err != nil {
 				return nil, err
 			}
 		}
-		if !given && latest > 0 {
-			base, err := s.versions.get(ctx, req.Name, latest)
+		if !given && latest != nil {
+			base, err := s.versions.of(ctx, *latest)
 			if err != nil {
 				return nil, err
 			}
@@ -130,11 +131,11 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 
 // checkEditsKept refuses a plan file that lacks one of a version's edits. It
 // may edit the same tensor or op in another way.
-func (s *service) checkEditsKept(ctx context.Context, name string, latest int64, spec *plan.Spec) error {
-	if m, err := s.store.Manifest(ctx, name, latest); err != nil || m.Edits == 0 {
-		return err
+func (s *service) checkEditsKept(ctx context.Context, latest store.Manifest, spec *plan.Spec) error {
+	if latest.Edits == 0 {
+		return nil
 	}
-	v, err := s.versions.get(ctx, name, latest)
+	v, err := s.versions.of(ctx, latest)
 	if err != nil {
 		return err
 	}
@@ -148,7 +149,7 @@ func (s *service) checkEditsKept(ctx context.Context, name string, latest int64,
 	}
 	return connect.Errorf(connect.CodeFailedPrecondition,
 		"program %q: version %d has %d edit(s) that this plan file would drop, the first to %q; start from `distattrd get %s --version %d --plan-file`, or drop them with --replace",
-		name, latest, len(dropped), cmp.Or(dropped[0].Tensor, dropped[0].Op), name, latest)
+		v.Name, v.Version, len(dropped), cmp.Or(dropped[0].Tensor, dropped[0].Op), v.Name, v.Version)
 }
 
 func (s *service) UpdateAttrs(ctx context.Context, req *pb.UpdateAttrsRequest) (*pb.UpdateAttrsResponse, error) {
@@ -165,8 +166,11 @@ func (s *service) UpdateAttrs(ctx context.Context, req *pb.UpdateAttrsRequest) (
 		return nil, err
 	}
 	defer release()
-	r, err := s.commit(ctx, w, req, func(latest int64) (*plan.Plan, error) {
-		base, err := s.versions.get(ctx, req.Name, cmp.Or(latest, -1))
+	r, err := s.commit(ctx, w, req, true, func(latest *store.Manifest) (*plan.Plan, error) {
+		if latest == nil {
+			return nil, connect.Errorf(connect.CodeNotFound, "no program %q; `distattrd ls` lists those there are", req.Name)
+		}
+		base, err := s.versions.of(ctx, *latest)
 		if err != nil {
 			return nil, err
 		}
@@ -183,25 +187,35 @@ type commitRequest interface {
 	GetForce() bool
 }
 
-// commit stores the plan that derive makes, given the latest version's number,
-// if that is still the latest. Otherwise an unconditional write derives again.
-func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, derive func(latest int64) (*plan.Plan, error)) (*pb.Report, error) {
-	var stale error
-	for tried := int64(-1); ; {
+// commit stores the plan that derive makes from the latest version, if that very
+// commit is still the latest. Otherwise it starts again, for as long as the
+// caller's conditions hold. derive gets nil if there is no version, or without
+// needsBase, which lets a write replace a version that cannot be read.
+func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, needsBase bool, derive func(latest *store.Manifest) (*plan.Plan, error)) (*pb.Report, error) {
+	for {
 		h, done, err := s.store.Begin(ctx, w)
 		if done != nil {
 			return s.replay(ctx, done), nil
 		}
-		if err := cmp.Or(err, h.Damage, w.Admits(h)); err != nil {
+		if err := cmp.Or(err, h.Damage); err != nil {
 			return nil, err
 		}
-		if h.Revision == tried {
-			return nil, stale
+		if err := s.store.Admit(ctx, w, h); err != nil {
+			return nil, err
 		}
-		p, err := derive(h.Latest)
+		onLatest := w
+		onLatest.IfVersion = &h.Latest
+		var latest *store.Manifest
+		if needsBase && h.Latest > 0 {
+			m, err := s.store.ManifestUnder(ctx, h, h.Latest)
+			if err != nil {
+				return nil, err
+			}
+			latest, onLatest.IfCommit = &m, m.Commit
+		}
+		p, err := derive(latest)
 		if errors.Is(err, store.ErrNotFound) {
-			// The latest version may have been replaced and pruned meanwhile.
-			tried, stale = h.Revision, err
+			// The latest version was replaced and pruned, or deleted, meanwhile.
 			continue
 		} else if err != nil {
 			return nil, err
@@ -217,11 +231,9 @@ func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, 
 			return nil, err
 		}
 		content.Author, content.Message, content.Inactive = cmp.Or(caller(ctx), req.GetAuthor()), req.GetMessage(), req.GetInactive()
-		onLatest := w
-		onLatest.IfVersion = &h.Latest
 		out, err := s.store.Commit(ctx, onLatest, content)
 		switch {
-		case errors.Is(err, store.ErrConflict) && w.IfVersion == nil:
+		case errors.Is(err, store.ErrConflict):
 			continue
 		case err != nil:
 			return nil, err
@@ -235,10 +247,14 @@ func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, 
 }
 
 // replay answers a write that was applied earlier. Its version may be gone by
-// now, and is then all that there is to tell.
+// now, and the number is then all that there is to tell.
 func (s *service) replay(ctx context.Context, done *store.Outcome) *pb.Report {
 	report := &pb.Report{Version: done.Version}
-	if v, err := s.versions.get(ctx, done.Name, done.Version); err == nil {
+	m, err := s.store.Manifest(ctx, done.Name, done.Version)
+	if err != nil || !done.Stored(m) {
+		return report
+	}
+	if v, err := s.versions.of(ctx, m); err == nil {
 		report.Summary, report.Warnings = v.plan.Summary(), v.plan.Warnings()
 	}
 	return report

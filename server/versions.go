@@ -11,6 +11,7 @@ import (
 	"weak"
 
 	"connectrpc.com/connect/v2"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/plan"
@@ -18,7 +19,7 @@ import (
 
 const (
 	// A cached version is looked up in etcd again this often, in the background,
-	// so that one pruned or deleted through another server stops being served.
+	// so that one pruned through another server stops being served.
 	recheckEvery = 2 * time.Second
 
 	// expansion is about how much larger a plan is in memory than as parts.
@@ -34,6 +35,8 @@ type version struct {
 	inputSize func() int64
 	// checked is when etcd was last asked about it, in Unix nanoseconds.
 	checked atomic.Int64
+	// confirmed is a revision of etcd at which its number still stood for it.
+	confirmed atomic.Int64
 }
 
 // A sharedGraph is the first part of every version that has the same program.
@@ -47,11 +50,16 @@ type versionKey struct {
 	number int64
 }
 
-// versions reads plans through a cache. They never change, so it needs no
-// invalidation beyond noticing that one is gone.
+// versions reads plans through a cache.
+//
+// A plan never changes, but a delete and a restore can give its number to
+// another. Both change the head, so a cached version is good under any head that
+// was written between its creation and its last confirmation.
 type versions struct {
 	*service
 	cache *cache[versionKey, *version]
+	// lookups has those who need one manifest under one head share a read.
+	lookups singleflight.Group
 	// graphs maps a digest to a weak pointer to its sharedGraph.
 	graphs sync.Map
 }
@@ -74,7 +82,7 @@ func (vs *versions) get(ctx context.Context, name string, number int64) (*versio
 	if number < -1 {
 		return nil, invalidf("version is %d; want a number from 1, 0 for the active version or -1 for the latest", number)
 	}
-	for tried := int64(0); ; {
+	for {
 		h, err := vs.store.Head(ctx, name)
 		if err != nil {
 			return nil, err
@@ -86,13 +94,55 @@ func (vs *versions) get(ctx context.Context, name string, number int64) (*versio
 		if chosen == 0 {
 			return nil, connect.Errorf(connect.CodeNotFound, "program %q has no active version; name one, or activate one (the latest is %d)", name, h.Latest)
 		}
-		// The version may have been replaced and pruned since the head was read.
-		v, err := vs.numbered(ctx, name, chosen)
-		if !errors.Is(err, store.ErrNotFound) || tried == h.Revision {
+		// Not found means replaced and pruned, or deleted, since the head was read.
+		v, err := vs.under(ctx, h, chosen)
+		if !errors.Is(err, store.ErrNotFound) {
 			return v, err
 		}
-		tried = h.Revision
 	}
+}
+
+// under returns the latest or the active version of a head that was just read.
+func (vs *versions) under(ctx context.Context, h store.Head, number int64) (*version, error) {
+	key := versionKey{h.Name, number}
+	v, cached := vs.cache.peek(key)
+	if cached && v.Created <= h.Revision && h.Revision <= v.confirmed.Load() && vs.stillThere(ctx, v) {
+		return v, nil
+	}
+	m, err := vs.lookUp(ctx, fmt.Sprint(key, " under ", h.Revision), func(ctx context.Context) (store.Manifest, error) {
+		return vs.store.ManifestUnder(ctx, h, number)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return vs.of(ctx, m)
+}
+
+// numbered returns what a number stands for, as of the newest head that this
+// server has seen or later. While etcd is away, what is cached is still served.
+func (vs *versions) numbered(ctx context.Context, name string, number int64) (*version, error) {
+	key, revision := versionKey{name, number}, vs.store.Sight(name).Revision
+	v, cached := vs.cache.peek(key)
+	if cached && (revision <= v.confirmed.Load() || vs.store.Ready() != nil) {
+		if vs.stillThere(ctx, v) {
+			return v, nil
+		}
+		cached = false
+	}
+	m, err := vs.lookUp(ctx, fmt.Sprint(key, " since ", revision), func(ctx context.Context) (store.Manifest, error) {
+		return vs.store.Manifest(ctx, name, number)
+	})
+	if errors.Is(err, store.ErrNotFound) {
+		// The shared read may have begun before a commit that the caller knows of.
+		m, err = vs.store.Manifest(ctx, name, number)
+	}
+	switch {
+	case err == nil:
+		return vs.of(ctx, m)
+	case cached && errors.Is(err, store.ErrUnavailable):
+		return v, nil
+	}
+	return nil, err
 }
 
 // verified is get for a caller who must not be given a cached version whose
@@ -105,27 +155,56 @@ func (vs *versions) verified(ctx context.Context, name string, number int64) (*v
 	return vs.get(ctx, name, number)
 }
 
-func (vs *versions) numbered(ctx context.Context, name string, number int64) (*version, error) {
-	key := versionKey{name, number}
-	v, err := vs.cache.get(ctx, key, func(ctx context.Context) (*version, int64, error) { return vs.load(ctx, key) })
+// lookUp calls read once for all who ask the same question at the same time.
+func (vs *versions) lookUp(ctx context.Context, question string, read func(context.Context) (store.Manifest, error)) (store.Manifest, error) {
+	answer := vs.lookups.DoChan(question, func() (any, error) {
+		var m store.Manifest
+		err := guarded(func() (err error) {
+			m, err = read(context.WithoutCancel(ctx))
+			return err
+		})
+		return m, err
+	})
+	select {
+	case res := <-answer:
+		return res.Val.(store.Manifest), res.Err
+	case <-ctx.Done():
+		return store.Manifest{}, ctx.Err()
+	}
+}
+
+// of returns the very version that a manifest describes.
+func (vs *versions) of(ctx context.Context, m store.Manifest) (*version, error) {
+	v, err := vs.cache.getEdition(ctx, versionKey{m.Name, m.Version}, editionOf(m), func(ctx context.Context) (*version, int64, error) {
+		return vs.load(ctx, m)
+	})
 	if err != nil {
 		return nil, err
 	}
-	callOf(ctx).read(v)
-	// After a long gap the caller waits for the check; under load nobody does.
-	now, last := time.Now().UnixNano(), v.checked.Load()
-	if age := time.Duration(now - last); age > recheckEvery && v.checked.CompareAndSwap(last, now) {
-		if age < 2*recheckEvery {
-			go vs.recheck(context.WithoutCancel(ctx), v)
-		} else if !vs.recheck(ctx, v) {
-			return vs.numbered(ctx, name, number)
-		}
-	}
+	v.confirmed.Store(m.Seen)
 	return v, nil
 }
 
-// recheck drops v from the cache, and reports false, if etcd says that it is
-// gone. While etcd is away, what is cached is still served.
+// editionOf differs even for one commit that was deleted and restored, so that
+// a load which fails over the delete is not shared with a later caller.
+func editionOf(m store.Manifest) string { return fmt.Sprint(m.Commit, " ", m.Created) }
+
+// stillThere rechecks v if that is due, since a prune leaves the head as it is.
+// After a long gap the caller waits for the check; under load nobody does.
+func (vs *versions) stillThere(ctx context.Context, v *version) bool {
+	now, last := time.Now().UnixNano(), v.checked.Load()
+	age := time.Duration(now - last)
+	if age <= recheckEvery || !v.checked.CompareAndSwap(last, now) {
+		return true
+	}
+	if age >= 2*recheckEvery {
+		return vs.recheck(ctx, v)
+	}
+	go vs.recheck(context.WithoutCancel(ctx), v)
+	return true
+}
+
+// recheck drops v from the cache, and reports false, if etcd says that it is gone.
 func (vs *versions) recheck(ctx context.Context, v *version) bool {
 	if vs.store.Ready() != nil {
 		return true
@@ -138,11 +217,7 @@ func (vs *versions) recheck(ctx context.Context, v *version) bool {
 	return false
 }
 
-func (vs *versions) load(ctx context.Context, key versionKey) (*version, int64, error) {
-	m, err := vs.store.Manifest(ctx, key.name, key.number)
-	if err != nil {
-		return nil, 0, err
-	}
+func (vs *versions) load(ctx context.Context, m store.Manifest) (*version, int64, error) {
 	vs.metrics.loads.Inc()
 	var parts [][]byte
 	var known *plan.Graph
@@ -178,6 +253,7 @@ func (vs *versions) wrap(m store.Manifest, p *plan.Plan, graphPart []byte) (*ver
 	v := &version{Manifest: m, plan: p, graph: vs.knownGraph(m), ranks: sync.OnceValue(p.Ranks)}
 	v.inputSize = sync.OnceValue(func() int64 { return inputSize(p) })
 	v.checked.Store(time.Now().UnixNano())
+	v.confirmed.Store(m.Seen)
 	if v.graph == nil || v.graph.Graph != p.Graph() {
 		v.graph = &sharedGraph{p.Graph(), graphPart}
 		digest, pointer := m.Blobs[0].Digest, weak.Make(v.graph)
@@ -193,7 +269,7 @@ func (vs *versions) wrap(m store.Manifest, p *plan.Plan, graphPart []byte) (*ver
 
 // adopt caches a plan that has just been committed.
 func (vs *versions) adopt(ctx context.Context, m store.Manifest, p *plan.Plan, graphPart []byte) {
-	_, _ = vs.cache.get(ctx, versionKey{m.Name, m.Version}, func(context.Context) (*version, int64, error) {
+	_, _ = vs.cache.getEdition(ctx, versionKey{m.Name, m.Version}, editionOf(m), func(context.Context) (*version, int64, error) {
 		v, weight := vs.wrap(m, p, graphPart)
 		return v, weight, nil
 	})

@@ -118,17 +118,29 @@ func latestEvent(seen *store.Sighting) sharedEvent {
 	}).(sharedEvent)
 }
 
-// announce tells a watcher, who has heard of every version up to *heard, about
-// a state. Versions are consecutive, so it names those that it slept through.
-func announce(stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, heard *int64, first, binary bool) error {
+// A bookmark is how far a watcher has heard of one program: of every version up
+// to version, and of the head at revision.
+type bookmark struct{ version, revision int64 }
+
+// announce tells a watcher about a state, and about a delete and the versions
+// that it slept through. It can name those because they are consecutive.
+func announce(stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, heard *bookmark, first, binary bool) error {
+	if !first && seen.DeletedAt > heard.revision {
+		tombstone := &pb.Head{Name: seen.Name, Deleted: true, Revision: seen.DeletedAt}
+		if err := stream.Send(&pb.WatchResponse{Kind: "deleted", Head: tombstone}); err != nil {
+			return err
+		}
+	}
+	heard.revision = seen.Revision
 	latest := latestEvent(seen)
-	if seen.Latest > *heard {
-		for v := max(*heard+1, seen.First); v < seen.Latest; v++ {
+	if seen.Latest > heard.version {
+		for v := max(heard.version+1, seen.First); v < seen.Latest; v++ {
 			if err := stream.Send(&pb.WatchResponse{Kind: "committed", Version: v, Head: latest.Head}); err != nil {
 				return err
 			}
 		}
-		if *heard = seen.Latest; binary {
+		heard.version = seen.Latest
+		if binary {
 			return stream.Send(latest.encoded)
 		}
 		return stream.Send(latest.WatchResponse)
@@ -159,9 +171,9 @@ func (s *service) Watch(ctx context.Context, req *pb.WatchRequest, stream rpc.Pr
 		if err != nil {
 			return err
 		}
-		heard := seen.Latest
+		heard := bookmark{version: seen.Latest}
 		if req.AfterVersion != nil {
-			heard = max(0, *req.AfterVersion)
+			heard.version = max(0, *req.AfterVersion)
 		}
 		binary := speaksBinary(ctx)
 		for first := true; err == nil; first = false {
@@ -177,22 +189,21 @@ func (s *service) watchAll(ctx context.Context, stream rpc.ProgramServiceWatchSe
 	if err := stream.SendHeaders(); err != nil {
 		return err
 	}
-	heard := map[string]int64{}
+	heard := map[string]bookmark{}
 	var cursor int64
 	for first := true; ; first = false {
 		changed, next, more := s.store.SightAll(cursor)
 		for _, seen := range changed {
-			version := heard[seen.Name]
+			mark := heard[seen.Name]
 			if first {
-				version = seen.Latest
+				mark = bookmark{seen.Latest, seen.Revision}
 			}
-			if first && seen.Deleted {
-				continue
+			if !first || !seen.Deleted {
+				if err := announce(stream, seen, &mark, first, speaksBinary(ctx)); err != nil {
+					return err
+				}
 			}
-			if err := announce(stream, seen, &version, first, speaksBinary(ctx)); err != nil {
-				return err
-			}
-			heard[seen.Name] = version
+			heard[seen.Name] = mark
 		}
 		cursor = next
 		select {
@@ -215,12 +226,13 @@ func (s *service) WaitVersion(ctx context.Context, req *pb.WaitVersionRequest) (
 		}
 		waiting, cancel := context.WithTimeout(ctx, wait)
 		defer cancel()
-		for first := true; ; first = false {
+		for begun := seen.Revision; ; {
 			if seen.Damage != nil {
 				return seen.Damage
 			}
 			res = &pb.WaitVersionResponse{Version: seen.Latest, Head: latestEvent(seen).Head}
-			if seen.Latest > req.AfterVersion || req.Revision != nil && *req.Revision != seen.Revision || seen.Deleted && !first {
+			deleted := seen.Deleted && seen.Revision != begun || seen.DeletedAt > begun
+			if seen.Latest > req.AfterVersion || req.Revision != nil && *req.Revision != seen.Revision || deleted {
 				return nil
 			}
 			if seen, err = s.supersede(waiting, seen); err != nil {

@@ -36,9 +36,13 @@ func (s *service) Reload(ctx context.Context, req *pb.ReloadRequest) (*pb.Reload
 		if len(members) == 0 || members[0].Report.Version == 0 {
 			return nil, errors.New("no agent is on a version of it")
 		}
-		v, err := s.versions.get(ctx, req.Name, members[0].Report.Version)
+		report := members[0].Report
+		v, err := s.versions.verified(ctx, req.Name, report.Version)
 		if err != nil {
 			return nil, err
+		}
+		if report.Commit != "" && report.Commit != v.Commit {
+			return nil, fmt.Errorf("its agents are on a version %d that has since been replaced", v.Version)
 		}
 		return round.BeginReload(job, members, id, v.ranks(), rand.Text)
 	})

@@ -62,7 +62,7 @@ func (s *Store) Backup(ctx context.Context, w io.Writer) (Totals, error) {
 	}
 	manifests := make([][]Manifest, len(x.Programs))
 	if _, err := s.scan(ctx, s.keys.allVersions(), rev, func(kv *mvccpb.KeyValue) error {
-		m, err := decodeManifest(kv)
+		m, err := s.decodeManifest(kv, 0)
 		if err != nil {
 			return err
 		}

@@ -110,7 +110,7 @@ func (s *Store) Collect(ctx context.Context) error {
 	}
 	rev, err := s.scan(ctx, s.keys.allVersions(), 0, func(kv *mvccpb.KeyValue) error {
 		// What an unreadable manifest needs is unknown, so nothing is safe to delete.
-		m, err := decodeManifest(kv)
+		m, err := s.decodeManifest(kv, 0)
 		need(m.Name, m.Commit, m.Blobs)
 		return err
 	})

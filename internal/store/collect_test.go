@@ -27,7 +27,7 @@ func TestPruneSparesActiveAndHeld(t *testing.T) {
 		}
 	}
 	var kept []int64
-	list, _, _ := s.History(ctx, "m", 0, 10)
+	list, _, _ := s.History(ctx, must(s.Head(ctx, "m")), 0, 10)
 	for _, m := range list {
 		kept = append(kept, m.Version)
 		wantBlobs(t, s, "m", m.Version, []byte("graph"), fmt.Append(nil, m.Version))

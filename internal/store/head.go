@@ -30,6 +30,10 @@ type Head struct {
 	// Mesh and Summary describe the active version, or else the latest.
 	Mesh    string          `json:"mesh,omitempty"`
 	Summary json.RawMessage `json:"summary,omitempty"`
+	// DeletedAt is the revision of the tombstone that the program replaced, which
+	// tells a watcher of a delete that it slept through. It is 0 if there was
+	// none, or once a server of the first release has written the head.
+	DeletedAt int64 `json:"deleted_at,omitempty"`
 	// Check is a checksum of the name and numbers, which exposes a hand edit.
 	Check string `json:"check"`
 
@@ -38,6 +42,9 @@ type Head struct {
 	// Damage is set, and the other fields but Name and Revision are zero, if
 	// the stored head cannot be trusted.
 	Damage error `json:"-"`
+
+	// read is the revision of the store at which Peek found this head.
+	read int64
 }
 
 func (h Head) checksum() string {
@@ -68,6 +75,10 @@ func (s *Store) decodeHead(kv *mvccpb.KeyValue) Head {
 		h = Head{Name: name, Damage: damagedHead(name, "its head in etcd was changed by something other than distattrd")}
 	}
 	h.Revision = kv.ModRevision
+	if h.DeletedAt >= h.Revision {
+		// The key was copied from another cluster, whose revisions mean nothing here.
+		h.DeletedAt = 0
+	}
 	return h
 }
 
@@ -83,6 +94,7 @@ func (s *Store) Peek(ctx context.Context, name string) (Head, error) {
 	}
 	if kv != nil {
 		h := s.decodeHead(kv)
+		h.read = rev
 		s.hub.observe(h)
 		return h, nil
 	}
@@ -90,7 +102,7 @@ func (s *Store) Peek(ctx context.Context, name string) (Head, error) {
 	if err != nil {
 		return Head{}, err
 	}
-	h := Head{Name: name}
+	h := Head{Name: name, read: rev}
 	if res.Count > 0 {
 		h.Damage = damagedHead(name, "it has versions but no head in etcd, which was deleted by hand or is still being restored")
 	}

@@ -24,14 +24,22 @@ type Manifest struct {
 	Summary json.RawMessage `json:"summary,omitempty"`
 	Edits   int             `json:"edits,omitempty"`
 	Blobs   []BlobRef       `json:"blobs"`
+
+	// Created and Seen are the revisions at which the manifest was stored and
+	// read. Its number stood for its commit at all those in between.
+	Created int64 `json:"-"`
+	Seen    int64 `json:"-"`
 }
 
-func decodeManifest(kv *mvccpb.KeyValue) (Manifest, error) {
-	var m Manifest
-	if err := json.Unmarshal(kv.Value, &m); err != nil || m.check() != nil {
-		return m, errorf(ErrDamaged, "the manifest %q was changed by something other than distattrd; delete that key, or restore the program from a backup", kv.Key)
+// decodeManifest decodes a key that was read at revision seen. If it fails, the
+// manifest has only the name and number that the key gives.
+func (s *Store) decodeManifest(kv *mvccpb.KeyValue, seen int64) (Manifest, error) {
+	m := Manifest{Created: kv.CreateRevision, Seen: seen}
+	if json.Unmarshal(kv.Value, &m) == nil && m.check() == nil && s.keys.version(m.Name, m.Version) == string(kv.Key) {
+		return m, nil
 	}
-	return m, nil
+	name, number := s.keys.splitVersion(string(kv.Key))
+	return Manifest{Name: name, Version: number}, damagedVersion(name, number, "its manifest was changed by something other than distattrd")
 }
 
 func (m Manifest) check() error {
@@ -50,61 +58,85 @@ func (m Manifest) check() error {
 	return nil
 }
 
-// Manifest returns one version's manifest.
+// Manifest returns one version's manifest. The read is linearizable.
 func (s *Store) Manifest(ctx context.Context, name string, version int64) (Manifest, error) {
-	if err := CheckName(name); err != nil {
+	if err := firstError(CheckName(name), checkNumber(name, version)); err != nil {
 		return Manifest{}, err
 	}
-	if version < 1 {
-		return Manifest{}, errorf(ErrInvalid, "program %q: version %d: versions count from 1", name, version)
-	}
-	kv, _, err := s.getKey(ctx, s.keys.version(name, version))
+	kv, rev, err := s.getKey(ctx, s.keys.version(name, version))
 	if err != nil {
 		return Manifest{}, err
 	}
 	if kv != nil {
-		return decodeManifest(kv)
+		return s.decodeManifest(kv, rev)
 	}
-	h, err := s.Head(ctx, name)
+	h, err := s.Peek(ctx, name)
 	if err != nil {
 		return Manifest{}, err
 	}
-	// The version may have been committed between the two reads.
-	if kv, _, err = s.getKey(ctx, s.keys.version(name, version)); err != nil {
-		return Manifest{}, err
-	} else if kv != nil {
-		return decodeManifest(kv)
-	}
-	if version == h.Active || version == h.Latest {
-		if now, err := s.Peek(ctx, name); err == nil && now.Revision == h.Revision {
-			return Manifest{}, damagedHead(name, "its head names a version that is not in etcd")
-		}
-	}
-	if version <= h.Latest {
-		return Manifest{}, errorf(ErrNotFound, "program %q: version %d is no longer kept; `distattrd history %s` lists those that are", name, version, name)
-	}
-	return Manifest{}, errorf(ErrNotFound, "program %q has no version %d; the latest is %d", name, version, h.Latest)
+	return s.ManifestUnder(ctx, h, version)
 }
 
-// History returns up to limit manifests, newest first, of versions below
-// before (0: of all), and whether there are more.
-func (s *Store) History(ctx context.Context, name string, before int64, limit int) ([]Manifest, bool, error) {
-	if err := CheckName(name); err != nil {
-		return nil, false, err
+func checkNumber(name string, version int64) error {
+	if version < 1 {
+		return errorf(ErrInvalid, "program %q: version %d: versions count from 1", name, version)
 	}
-	end := clientv3.GetPrefixRangeEnd(s.keys.versions(name))
-	if before > 0 {
-		end = s.keys.version(name, before)
+	return nil
+}
+
+// ManifestUnder returns a manifest as it was at the moment when h was read.
+func (s *Store) ManifestUnder(ctx context.Context, h Head, version int64) (Manifest, error) {
+	if err := firstError(checkNumber(h.Name, version), h.live()); err != nil {
+		return Manifest{}, err
 	}
-	res, err := s.get(ctx, s.keys.versions(name), clientv3.WithRange(end), clientv3.WithLimit(int64(limit)),
-		clientv3.WithSort(clientv3.SortByKey, clientv3.SortDescend))
+	if version > h.Latest {
+		return Manifest{}, errorf(ErrNotFound, "program %q has no version %d; the latest is %d", h.Name, version, h.Latest)
+	}
+	res, err := s.get(ctx, s.keys.version(h.Name, version), clientv3.WithRev(h.read))
+	switch {
+	case err != nil:
+		return Manifest{}, err
+	case len(res.Kvs) > 0:
+		return s.decodeManifest(res.Kvs[0], h.read)
+	case version == h.Active || version == h.Latest:
+		return Manifest{}, damagedVersion(h.Name, version, "its manifest is missing from etcd")
+	}
+	return Manifest{}, errorf(ErrNotFound, "program %q: version %d is no longer kept; `distattrd history %s` lists those that are", h.Name, version, h.Name)
+}
+
+// A Listed is one entry of a program's history.
+type Listed struct {
+	Manifest
+	// Damage is set if the manifest is unreadable, and has only its name and number.
+	Damage error
+}
+
+// History returns up to limit of the versions that there were when h was read,
+// newest first and below before (0: all), and whether there are more.
+//
+// It fails if the latest or the active version is missing or unreadable, since
+// an agent would take that for the end of the program and drop its weights.
+func (s *Store) History(ctx context.Context, h Head, before int64, limit int) ([]Listed, bool, error) {
+	for _, version := range []int64{h.Latest, h.Active} {
+		if version == 0 {
+			continue
+		}
+		if _, err := s.ManifestUnder(ctx, h, version); err != nil {
+			return nil, false, err
+		}
+	}
+	if before <= 0 || before > h.Latest {
+		before = h.Latest + 1
+	}
+	res, err := s.get(ctx, s.keys.version(h.Name, 1), clientv3.WithRange(s.keys.version(h.Name, before)), clientv3.WithRev(h.read),
+		clientv3.WithLimit(int64(limit)), clientv3.WithSort(clientv3.SortByKey, clientv3.SortDescend))
 	if err != nil {
 		return nil, false, err
 	}
-	list := make([]Manifest, len(res.Kvs))
-	for i, kv := range res.Kvs {
-		if list[i], err = decodeManifest(kv); err != nil {
-			return nil, false, err
+	var list []Listed
+	for _, kv := range res.Kvs {
+		if m, err := s.decodeManifest(kv, h.read); m.Version > 0 {
+			list = append(list, Listed{m, err})
 		}
 	}
 	return list, res.More, nil
@@ -123,11 +155,20 @@ func (s *Store) Load(ctx context.Context, m Manifest) ([][]byte, error) {
 	}
 	err := g.Wait()
 	if errors.Is(err, ErrDamaged) {
-		// A version pruned since its manifest was read is gone, not damaged.
-		if _, err := s.Manifest(ctx, m.Name, m.Version); err != nil {
+		if err := s.stillStored(ctx, m); err != nil {
 			return nil, err
 		}
-		return nil, errorf(ErrDamaged, "program %q, version %d: %v; pushing the same model and plan file again mends it", m.Name, m.Version, err)
+		return nil, damagedVersion(m.Name, m.Version, err.Error())
 	}
 	return blobs, err
+}
+
+// stillStored fails with ErrNotFound if the version was pruned or deleted after
+// m was read. Data that it then lacks has been collected, and is no damage.
+func (s *Store) stillStored(ctx context.Context, m Manifest) error {
+	kv, _, err := s.getKey(ctx, s.keys.version(m.Name, m.Version))
+	if err == nil && (kv == nil || kv.CreateRevision != m.Created) {
+		return errorf(ErrNotFound, "program %q: version %d has just been pruned or deleted", m.Name, m.Version)
+	}
+	return err
 }

@@ -190,7 +190,7 @@ func (s *Store) restoreVersion(ctx context.Context, found Head, d *draft) error 
 		}
 		var rev int64
 		if old != nil {
-			if m, err := decodeManifest(old); err == nil && m.Commit != d.Commit {
+			if m, err := s.decodeManifest(old, 0); err == nil && m.Commit != d.Commit {
 				return changedUnderRestore(d.Name)
 			}
 			rev = old.ModRevision
@@ -215,6 +215,9 @@ func (s *Store) restoreHead(ctx context.Context, found, h Head) error {
 		return nil
 	}
 	h.Issued = max(h.Issued, found.Issued)
+	if !h.Deleted {
+		h.DeletedAt = found.Revision
+	}
 	key := s.keys.head(h.Name)
 	ok, err := s.txn(ctx, []clientv3.Cmp{modifiedAt(key, found.Revision)}, clientv3.OpPut(key, h.encode()))
 	if ok || err != nil {

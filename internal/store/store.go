@@ -160,6 +160,16 @@ func (k keys) version(name string, v int64) string {
 	return fmt.Sprintf("%s%010d", k.versions(name), v)
 }
 
+// splitVersion is the inverse of version. The number is 0 if no version has that key.
+func (k keys) splitVersion(key string) (name string, number int64) {
+	name, digits, _ := strings.Cut(strings.TrimPrefix(key, k.allVersions()), "/")
+	number, err := strconv.ParseInt(digits, 10, 64)
+	if err != nil || number < 1 || k.version(name, number) != key {
+		return name, 0
+	}
+	return name, number
+}
+
 func (k keys) tables(name, commit string) string {
 	return k.allTables() + name + "/" + commit + "/"
 }

@@ -31,6 +31,8 @@ type Write struct {
 	Fingerprint string
 	// IfVersion, if set, must be the latest version, or 0 if there is none.
 	IfVersion *int64
+	// IfCommit, if set, must be the latest version's commit.
+	IfCommit string
 }
 
 // An Outcome is the recorded result of a write.
@@ -40,6 +42,8 @@ type Outcome struct {
 	Time        time.Time `json:"time"`
 	// Version is the version that was committed or made active.
 	Version int64 `json:"version,omitempty"`
+	// Commit is that of a version that was committed. The first release left it out.
+	Commit string `json:"commit,omitempty"`
 	// Active is the active version just after the write.
 	Active int64 `json:"active,omitempty"`
 	// Pruned counts the versions that a prune dropped.
@@ -48,6 +52,15 @@ type Outcome struct {
 	// Manifest is set if this very call committed its content, and was not
 	// answered from the record of an earlier try.
 	Manifest *Manifest `json:"-"`
+
+	// revision is that of the record, and so of the write.
+	revision int64
+}
+
+// Stored reports whether m is the version that the write committed, and not
+// another that has its number.
+func (o Outcome) Stored(m Manifest) bool {
+	return o.Commit == m.Commit || o.Commit == "" && o.revision == m.Created
 }
 
 // Content is a version to commit.
@@ -75,8 +88,23 @@ func (w *Write) prepare() error {
 	return checkWord("request id", w.RequestID)
 }
 
-// Admits checks the write's condition against a head.
-func (w Write) Admits(h Head) error {
+// Admit checks a write's conditions against a head that Begin or Peek returned.
+func (s *Store) Admit(ctx context.Context, w Write, h Head) error {
+	if err := w.checkVersion(h); err != nil || w.IfCommit == "" {
+		return err
+	}
+	if h.Latest != 0 {
+		latest, err := s.ManifestUnder(ctx, h, h.Latest)
+		if err != nil || latest.Commit == w.IfCommit {
+			return err
+		}
+	}
+	e := errorf(ErrConflict, "program %q: commit %.140q is not the latest version's; read it again and retry", w.Name, w.IfCommit)
+	e.Latest = h.Latest
+	return e
+}
+
+func (w Write) checkVersion(h Head) error {
 	if w.IfVersion == nil || *w.IfVersion == h.Latest {
 		return nil
 	}
@@ -109,7 +137,7 @@ func (s *Store) recorded(ctx context.Context, w Write) (*Outcome, error) {
 	if kv == nil {
 		return nil, err
 	}
-	var out Outcome
+	out := Outcome{revision: kv.ModRevision}
 	if json.Unmarshal(kv.Value, &out) != nil || out.Name != w.Name || out.Fingerprint != w.Fingerprint {
 		return nil, errorf(ErrInvalid, "request id %q was already used for a different request; give each write its own", w.RequestID)
 	}
@@ -159,6 +187,12 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 		}
 		c.next.Name, c.next.Time = w.Name, now()
 		out := Outcome{Name: w.Name, Fingerprint: w.Fingerprint, Time: c.next.Time, Version: c.version, Active: c.next.Active}
+		if c.manifest != nil {
+			out.Commit = c.manifest.Commit
+		}
+		if h.Deleted && !c.next.Deleted {
+			c.next.DeletedAt = h.Revision
+		}
 		sent = true
 		res, err := s.do(ctx, clientv3.OpTxn(
 			slices.Concat(c.cmps, []clientv3.Cmp{
@@ -184,7 +218,10 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 		case res.Txn().Succeeded:
 			c.next.Revision = res.Txn().Header.Revision
 			s.hub.observe(c.next)
-			out.Manifest = c.manifest
+			if c.manifest != nil {
+				out.Manifest = c.manifest
+				out.Manifest.Created, out.Manifest.Seen = c.next.Revision, c.next.Revision
+			}
 			return out, nil
 		}
 		if err := s.checkFormat(ctx); err != nil {
@@ -247,7 +284,7 @@ func (s *Store) Commit(ctx context.Context, w Write, c Content) (out Outcome, er
 			if h.Damage != nil {
 				return change{}, h.Damage
 			}
-			if err := w.Admits(h); err != nil {
+			if err := s.Admit(ctx, w, h); err != nil {
 				return change{}, err
 			}
 			m := d.Manifest
@@ -308,10 +345,10 @@ func (s *Store) Activate(ctx context.Context, w Write, version int64) (Outcome, 
 		return Outcome{}, err
 	}
 	return s.mutate(ctx, w, func(h Head) (change, error) {
-		if err := firstError(h.live(), w.Admits(h)); err != nil {
+		if err := firstError(h.live(), s.Admit(ctx, w, h)); err != nil {
 			return change{}, err
 		}
-		m, err := s.Manifest(ctx, w.Name, version)
+		m, err := s.ManifestUnder(ctx, h, version)
 		h.Active, h.Mesh, h.Summary = version, m.Mesh, m.Summary
 		return change{next: h, version: version, cmps: []clientv3.Cmp{present(s.keys.version(w.Name, version))}}, err
 	})
@@ -324,7 +361,7 @@ func (s *Store) Delete(ctx context.Context, w Write, force bool) (Outcome, error
 		return Outcome{}, err
 	}
 	return s.mutate(ctx, w, func(h Head) (change, error) {
-		if err := firstError(h.live(), w.Admits(h)); err != nil {
+		if err := firstError(h.live(), s.Admit(ctx, w, h)); err != nil {
 			return change{}, err
 		}
 		c := change{next: Head{Issued: h.Issued, Deleted: true}, ops: []clientv3.Op{
@@ -357,7 +394,7 @@ func (s *Store) Repair(ctx context.Context, w Write, active int64) (Outcome, err
 			want = h.Active
 		}
 		if _, err := s.scan(ctx, s.keys.versions(w.Name), 0, func(kv *mvccpb.KeyValue) (err error) {
-			if latest, err = decodeManifest(kv); latest.Version == want {
+			if latest, err = s.decodeManifest(kv, 0); latest.Version == want {
 				chosen = latest
 			}
 			return err

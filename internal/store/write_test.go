@@ -37,10 +37,10 @@ func TestLifecycle(t *testing.T) {
 	if h := must(s.Head(ctx, "m")); h.Active != 2 || h.Latest != 2 {
 		t.Fatalf("after activating: %+v", h)
 	}
-	if list, more, _ := s.History(ctx, "m", 0, 1); len(list) != 1 || list[0].Version != 2 || !more {
+	if list, more, _ := s.History(ctx, must(s.Head(ctx, "m")), 0, 1); len(list) != 1 || list[0].Version != 2 || !more {
 		t.Fatalf("first page of history: %+v, more %v", list, more)
 	}
-	if list, more, _ := s.History(ctx, "m", 2, 1); len(list) != 1 || list[0].Version != 1 || more {
+	if list, more, _ := s.History(ctx, must(s.Head(ctx, "m")), 2, 1); len(list) != 1 || list[0].Version != 1 || more {
 		t.Fatalf("second page of history: %+v, more %v", list, more)
 	}
 

@@ -47,7 +47,9 @@ type PutProgramRequest struct {
 	// Allows dropping the edits that the latest version has.
 	Replace bool `protobuf:"varint,12,opt,name=replace,proto3" json:"replace,omitempty"`
 	// In place of program: the contents of a model file, which may be gzipped.
-	ModelFile     []byte `protobuf:"bytes,13,opt,name=model_file,json=modelFile,proto3" json:"model_file,omitempty"`
+	ModelFile []byte `protobuf:"bytes,13,opt,name=model_file,json=modelFile,proto3" json:"model_file,omitempty"`
+	// If set, it must be the latest version's commit, or the write is `aborted`.
+	IfCommit      string `protobuf:"bytes,14,opt,name=if_commit,json=ifCommit,proto3" json:"if_commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -171,6 +173,13 @@ func (x *PutProgramRequest) GetModelFile() []byte {
 		return x.ModelFile
 	}
 	return nil
+}
+
+func (x *PutProgramRequest) GetIfCommit() string {
+	if x != nil {
+		return x.IfCommit
+	}
+	return ""
 }
 
 type PutProgramResponse struct {
@@ -367,6 +376,7 @@ type UpdateAttrsRequest struct {
 	Author        string                 `protobuf:"bytes,6,opt,name=author,proto3" json:"author,omitempty"`
 	Inactive      bool                   `protobuf:"varint,7,opt,name=inactive,proto3" json:"inactive,omitempty"`
 	Force         bool                   `protobuf:"varint,8,opt,name=force,proto3" json:"force,omitempty"`
+	IfCommit      string                 `protobuf:"bytes,9,opt,name=if_commit,json=ifCommit,proto3" json:"if_commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -457,6 +467,13 @@ func (x *UpdateAttrsRequest) GetForce() bool {
 	return false
 }
 
+func (x *UpdateAttrsRequest) GetIfCommit() string {
+	if x != nil {
+		return x.IfCommit
+	}
+	return ""
+}
+
 type UpdateAttrsResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Version       int64                  `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
@@ -524,6 +541,7 @@ type ActivateRequest struct {
 	Version       int64  `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
 	IfVersion     *int64 `protobuf:"varint,3,opt,name=if_version,json=ifVersion,proto3,oneof" json:"if_version,omitempty"`
 	RequestId     string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	IfCommit      string `protobuf:"bytes,5,opt,name=if_commit,json=ifCommit,proto3" json:"if_commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -586,6 +604,13 @@ func (x *ActivateRequest) GetRequestId() string {
 	return ""
 }
 
+func (x *ActivateRequest) GetIfCommit() string {
+	if x != nil {
+		return x.IfCommit
+	}
+	return ""
+}
+
 type ActivateResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Active        int64                  `protobuf:"varint,1,opt,name=active,proto3" json:"active,omitempty"`
@@ -637,6 +662,7 @@ type DeleteProgramRequest struct {
 	Force         bool   `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
 	IfVersion     *int64 `protobuf:"varint,3,opt,name=if_version,json=ifVersion,proto3,oneof" json:"if_version,omitempty"`
 	RequestId     string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	IfCommit      string `protobuf:"bytes,5,opt,name=if_commit,json=ifCommit,proto3" json:"if_commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -695,6 +721,13 @@ func (x *DeleteProgramRequest) GetIfVersion() int64 {
 func (x *DeleteProgramRequest) GetRequestId() string {
 	if x != nil {
 		return x.RequestId
+	}
+	return ""
+}
+
+func (x *DeleteProgramRequest) GetIfCommit() string {
+	if x != nil {
+		return x.IfCommit
 	}
 	return ""
 }
@@ -991,8 +1024,10 @@ func (x *GetHeadRequest) GetName() string {
 }
 
 type GetHeadResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Head          *Head                  `protobuf:"bytes,1,opt,name=head,proto3" json:"head,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Head  *Head                  `protobuf:"bytes,1,opt,name=head,proto3" json:"head,omitempty"`
+	// The latest version's commit, for if_commit. Empty if that version is damaged.
+	LatestCommit  string `protobuf:"bytes,2,opt,name=latest_commit,json=latestCommit,proto3" json:"latest_commit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1032,6 +1067,13 @@ func (x *GetHeadResponse) GetHead() *Head {
 		return x.Head
 	}
 	return nil
+}
+
+func (x *GetHeadResponse) GetLatestCommit() string {
+	if x != nil {
+		return x.LatestCommit
+	}
+	return ""
 }
 
 type ListProgramsRequest struct {
@@ -3043,7 +3085,8 @@ type WatchResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "committed", once for each version and in order; "activated", "deleted" or
 	// "damaged", which are merged for a slow reader; or "current", if there is
-	// nothing else to say at the start.
+	// nothing else to say at the start. A delete is announced even if the name
+	// is in use again by then, and a restore that follows it as "activated".
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	// The version committed or activated.
 	Version int64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
@@ -3863,7 +3906,7 @@ var File_distattr_v1_service_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_service_proto_rawDesc = "" +
 	"\n" +
-	"\x19distattr/v1/service.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x17distattr/v1/store.proto\"\xa6\x03\n" +
+	"\x19distattr/v1/service.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x17distattr/v1/store.proto\"\xc3\x03\n" +
 	"\x11PutProgramRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\aprogram\x18\x02 \x01(\v2\x14.distattr.v1.ProgramR\aprogram\x12%\n" +
@@ -3881,7 +3924,8 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x05force\x18\v \x01(\bR\x05force\x12\x18\n" +
 	"\areplace\x18\f \x01(\bR\areplace\x12\x1d\n" +
 	"\n" +
-	"model_file\x18\r \x01(\fR\tmodelFileB\r\n" +
+	"model_file\x18\r \x01(\fR\tmodelFile\x12\x1b\n" +
+	"\tif_commit\x18\x0e \x01(\tR\bifCommitB\r\n" +
 	"\v_if_version\"z\n" +
 	"\x12PutProgramResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
@@ -3894,7 +3938,7 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x15UploadProgramResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\asummary\x18\x02 \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x1a\n" +
-	"\bwarnings\x18\x03 \x03(\tR\bwarnings\"\x87\x02\n" +
+	"\bwarnings\x18\x03 \x03(\tR\bwarnings\"\xa4\x02\n" +
 	"\x12UpdateAttrsRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12'\n" +
 	"\x05edits\x18\x02 \x03(\v2\x11.distattr.v1.EditR\x05edits\x12\"\n" +
@@ -3905,29 +3949,32 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\amessage\x18\x05 \x01(\tR\amessage\x12\x16\n" +
 	"\x06author\x18\x06 \x01(\tR\x06author\x12\x1a\n" +
 	"\binactive\x18\a \x01(\bR\binactive\x12\x14\n" +
-	"\x05force\x18\b \x01(\bR\x05forceB\r\n" +
+	"\x05force\x18\b \x01(\bR\x05force\x12\x1b\n" +
+	"\tif_commit\x18\t \x01(\tR\bifCommitB\r\n" +
 	"\v_if_version\"{\n" +
 	"\x13UpdateAttrsResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\asummary\x18\x02 \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x1a\n" +
-	"\bwarnings\x18\x03 \x03(\tR\bwarnings\"\x91\x01\n" +
+	"\bwarnings\x18\x03 \x03(\tR\bwarnings\"\xae\x01\n" +
 	"\x0fActivateRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x03R\aversion\x12\"\n" +
 	"\n" +
 	"if_version\x18\x03 \x01(\x03H\x00R\tifVersion\x88\x01\x01\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x04 \x01(\tR\trequestIdB\r\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\x12\x1b\n" +
+	"\tif_commit\x18\x05 \x01(\tR\bifCommitB\r\n" +
 	"\v_if_version\"*\n" +
 	"\x10ActivateResponse\x12\x16\n" +
-	"\x06active\x18\x01 \x01(\x03R\x06active\"\x92\x01\n" +
+	"\x06active\x18\x01 \x01(\x03R\x06active\"\xaf\x01\n" +
 	"\x14DeleteProgramRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05force\x18\x02 \x01(\bR\x05force\x12\"\n" +
 	"\n" +
 	"if_version\x18\x03 \x01(\x03H\x00R\tifVersion\x88\x01\x01\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x04 \x01(\tR\trequestIdB\r\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\x12\x1b\n" +
+	"\tif_commit\x18\x05 \x01(\tR\bifCommitB\r\n" +
 	"\v_if_version\"\x17\n" +
 	"\x15DeleteProgramResponse\"U\n" +
 	"\fPruneRequest\x12\x12\n" +
@@ -3945,9 +3992,10 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x0eRepairResponse\x12\x16\n" +
 	"\x06active\x18\x01 \x01(\x03R\x06active\"$\n" +
 	"\x0eGetHeadRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"8\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"]\n" +
 	"\x0fGetHeadResponse\x12%\n" +
-	"\x04head\x18\x01 \x01(\v2\x11.distattr.v1.HeadR\x04head\"H\n" +
+	"\x04head\x18\x01 \x01(\v2\x11.distattr.v1.HeadR\x04head\x12#\n" +
+	"\rlatest_commit\x18\x02 \x01(\tR\flatestCommit\"H\n" +
 	"\x13ListProgramsRequest\x12\x14\n" +
 	"\x05after\x18\x01 \x01(\tR\x05after\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\"Y\n" +

@@ -146,7 +146,9 @@ type VersionInfo struct {
 	Mesh    string                 `protobuf:"bytes,5,opt,name=mesh,proto3" json:"mesh,omitempty"`
 	Summary *Summary               `protobuf:"bytes,6,opt,name=summary,proto3" json:"summary,omitempty"`
 	// Tells it from any other version that has had, or will have, its number.
-	Commit        string `protobuf:"bytes,7,opt,name=commit,proto3" json:"commit,omitempty"`
+	Commit string `protobuf:"bytes,7,opt,name=commit,proto3" json:"commit,omitempty"`
+	// Says what is wrong, if nothing but the number could be read.
+	Damage        string `protobuf:"bytes,8,opt,name=damage,proto3" json:"damage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -226,6 +228,13 @@ func (x *VersionInfo) GetSummary() *Summary {
 func (x *VersionInfo) GetCommit() string {
 	if x != nil {
 		return x.Commit
+	}
+	return ""
+}
+
+func (x *VersionInfo) GetDamage() string {
+	if x != nil {
+		return x.Damage
 	}
 	return ""
 }
@@ -451,7 +460,7 @@ func (x *Agent) GetReport() *AgentReport {
 	return nil
 }
 
-// The detail of an `aborted` error: if_version was not the latest.
+// The detail of an `aborted` error: if_version or if_commit was not the latest.
 type VersionConflict struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Latest        int64                  `protobuf:"varint,1,opt,name=latest,proto3" json:"latest,omitempty"`
@@ -687,7 +696,7 @@ const file_distattr_v1_store_proto_rawDesc = "" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
 	"\x04mesh\x18\a \x01(\tR\x04mesh\x12.\n" +
 	"\asummary\x18\b \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x16\n" +
-	"\x06damage\x18\t \x01(\tR\x06damage\"\xe5\x01\n" +
+	"\x06damage\x18\t \x01(\tR\x06damage\"\xfd\x01\n" +
 	"\vVersionInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -695,7 +704,8 @@ const file_distattr_v1_store_proto_rawDesc = "" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x12\x12\n" +
 	"\x04mesh\x18\x05 \x01(\tR\x04mesh\x12.\n" +
 	"\asummary\x18\x06 \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x16\n" +
-	"\x06commit\x18\a \x01(\tR\x06commit\"\xd5\x03\n" +
+	"\x06commit\x18\a \x01(\tR\x06commit\x12\x16\n" +
+	"\x06damage\x18\b \x01(\tR\x06damage\"\xd5\x03\n" +
 	"\vAgentReport\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +

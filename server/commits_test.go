@@ -1,0 +1,155 @@
+package server_test
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"testing"
+
+	"connectrpc.com/connect/v2"
+
+	"github.com/distattr/distattrd/client"
+	"github.com/distattr/distattrd/plan"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
+	"github.com/distattr/distattrd/server"
+)
+
+// backUp returns a backup of all that a server has.
+func backUp(t testing.TB, c *client.Client) (file []byte, err error) {
+	stream := must(c.Service().Backup(t.Context(), &pb.BackupRequest{}))
+	defer stream.Close()
+	for {
+		msg, err := stream.Receive()
+		if errors.Is(err, io.EOF) {
+			return file, nil
+		} else if err != nil {
+			return nil, err
+		}
+		file = append(file, msg.Data...)
+	}
+}
+
+func restore(t testing.TB, c *client.Client, file []byte) error {
+	stream, err := c.Service().Restore(t.Context())
+	if err != nil {
+		return err
+	}
+	_ = stream.Send(&pb.RestoreRequest{Data: file}) // The answer says why it failed.
+	return errOf(stream.CloseAndReceive())
+}
+
+// replacement returns a backup in which "m" has two versions, and the op type
+// "replacement". The second edits the tensor Y.
+func replacement(t *testing.T) []byte {
+	c, p := dial(t, start(t, server.Config{}).URL()), mul()
+	p.Ops[1].Type = "replacement"
+	must(c.Put(t.Context(), "m", 0, p, nil, nil))
+	must(c.Update(t.Context(), "m", 1, []*plan.Edit{client.Shard("Y", "[_, y]")}, nil))
+	return must(backUp(t, c))
+}
+
+// Each case has server B cache both versions of "m", before server A gives their
+// numbers to another program.
+func TestNumbersThatPassToAnotherProgram(t *testing.T) {
+	t.Parallel()
+	ctx, file := t.Context(), replacement(t)
+	editZ := []*plan.Edit{client.Shard("Z", "[_, _]")}
+	wantReplacement := func(t *testing.T, c *client.Client, version int64) {
+		t.Helper()
+		p, _, err := c.Plan(ctx, "m", version)
+		must(0, err)
+		wantEqual(t, "replacement", p.Program().Ops[1].Type)
+	}
+	for name, test := range map[string]func(t *testing.T, b *client.Client, replace func()){
+		"an edit": func(t *testing.T, b *client.Client, replace func()) {
+			replace()
+			wantReplacement(t, b, must(b.Update(ctx, "m", client.Any, editZ, nil)).Version)
+		},
+		"a put without a program": func(t *testing.T, b *client.Client, replace func()) {
+			replace()
+			wantReplacement(t, b, must(b.Put(ctx, "m", 2, nil, &plan.Spec{}, &client.WriteOptions{Replace: true})).Version)
+		},
+		"a put that drops edits": func(t *testing.T, b *client.Client, replace func()) {
+			replace()
+			_, err := b.Put(ctx, "m", 2, mul(), &plan.Spec{Overrides: editZ}, nil)
+			wantCode(t, err, connect.CodeFailedPrecondition, `the first to "Y"`)
+		},
+		"the active and the latest version": func(t *testing.T, b *client.Client, replace func()) {
+			replace()
+			wantReplacement(t, b, client.Active)
+			wantReplacement(t, b, client.Latest)
+		},
+		"a number, once the head was read": func(t *testing.T, b *client.Client, replace func()) {
+			replace()
+			must(b.Head(ctx, "m"))
+			wantReplacement(t, b, 1)
+		},
+		"a repeated write": func(t *testing.T, b *client.Client, replace func()) {
+			replace()
+			wantEqual(t, client.Result{Version: 1}, must(b.Put(ctx, "m", 0, mul(), nil, &client.WriteOptions{RequestID: "first"})))
+		},
+		"writes on a commit": func(t *testing.T, b *client.Client, replace func()) {
+			old := must(b.History(ctx, "m"))[0].ID
+			replace()
+			for _, err := range []error{
+				errOf(b.Update(ctx, "m", 2, editZ, &client.WriteOptions{IfCommit: old})),
+				errOf(b.Put(ctx, "m", 2, mul(), nil, &client.WriteOptions{IfCommit: old, Replace: true})),
+				errOf(b.Service().Activate(ctx, &pb.ActivateRequest{Name: "m", Version: 1, IfCommit: old})),
+				errOf(b.Service().DeleteProgram(ctx, &pb.DeleteProgramRequest{Name: "m", IfCommit: old})),
+			} {
+				wantCode(t, err, connect.CodeAborted, "is not the latest")
+			}
+			must(b.Update(ctx, "m", 2, editZ, &client.WriteOptions{IfCommit: must(b.History(ctx, "m"))[0].ID}))
+		},
+		"Modify": func(t *testing.T, b *client.Client, replace func()) {
+			asked := 0
+			must(b.Modify(ctx, "m", nil, func(int64) ([]*plan.Edit, error) {
+				asked++
+				if asked == 1 {
+					replace()
+				}
+				return editZ, nil
+			}))
+			wantEqual(t, 2, asked)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			clients := twoServers(t)
+			a, b := clients[0], clients[1]
+			must(b.Put(ctx, "m", 0, mul(), nil, &client.WriteOptions{RequestID: "first"}))
+			must(b.Update(ctx, "m", 1, editZ, nil))
+			test(t, b, func() {
+				must(0, a.Delete(ctx, "m", false))
+				must(0, restore(t, a, file))
+			})
+		})
+	}
+}
+
+func TestWatchersHearOfADeleteThatWasOvertaken(t *testing.T) {
+	t.Parallel()
+	ctx, root, file := t.Context(), newRoot(), replacement(t)
+	s := start(t, server.Config{Root: root})
+	c, key := dial(t, s.URL()), root+"v1/heads/m"
+	must(0, restore(t, c, file))
+	must(0, c.Delete(ctx, "m", false))
+	must(0, restore(t, c, file))
+	restored := must(etcd.Client.Get(ctx, key)).Kvs[0]
+
+	expect := watcher(t, c, "m", client.Latest)
+	expect("m current 0")
+	answer := make(chan *pb.WaitVersionResponse)
+	go func() {
+		answer <- must(c.Service().WaitVersion(ctx, &pb.WaitVersionRequest{Name: "m", AfterVersion: 2}))
+	}()
+	eventually(t, "the poll waits", func() bool { return metric(s.URL(), "distattr_watchers") == 2 })
+
+	// This is all that a server sees of a delete and a restore while its own watch is broken.
+	var head map[string]any
+	must(0, json.Unmarshal(restored.Value, &head))
+	wantEqual(t, true, head["deleted_at"] != nil)
+	head["deleted_at"] = must(etcd.Client.Put(ctx, root+"unrelated", "")).Header.Revision
+	must(etcd.Client.Put(ctx, key, string(must(json.Marshal(head)))))
+	expect("m deleted 0", "m activated 2")
+	wantEqual(t, false, (<-answer).TimedOut)
+}
