@@ -44,6 +44,7 @@ type Client struct {
 	failover *failover
 	service  rpc.ProgramServiceClient
 	weights  rpc.WeightsServiceClient
+	store    rpc.StoreServiceClient
 }
 
 // The server keeps single answers far below this.
@@ -93,6 +94,7 @@ func New(servers string, opts Options) (*Client, error) {
 	c.failover.turn.Store(uint64(rand.Uint32()))
 	c.service = rpc.NewProgramServiceClient(connect.NewClient(c.failover))
 	c.weights = rpc.NewWeightsServiceClient(connect.NewClient(c.failover))
+	c.store = rpc.NewStoreServiceClient(connect.NewClient(c.failover))
 	return c, nil
 }
 
@@ -117,6 +119,9 @@ func (c *Client) Service() rpc.ProgramServiceClient { return c.service }
 
 // WeightsService is Service for the calls that act on the agents' weights.
 func (c *Client) WeightsService() rpc.WeightsServiceClient { return c.weights }
+
+// StoreService is Service for the calls that check the store.
+func (c *Client) StoreService() rpc.StoreServiceClient { return c.store }
 
 // Close closes the connections that no call is using.
 func (c *Client) Close() { c.http.CloseIdleConnections() }

@@ -50,7 +50,7 @@ var allowed = map[string]string{
 	"GetHead": "raw", "ListPrograms": "raw", "ListVersions": "raw", "GetProgram": "raw", "DownloadProgram": "raw",
 	"GetPlan": "raw", "DownloadPlan": "raw", "GetAttrs": "raw", "GetRank": "raw", "Evaluate": "raw", "Explain": "raw",
 	"Diff": "raw", "GetTransfers": "raw", "PlanReshard": "raw", "Watch": "raw", "WaitVersion": "raw", "GetStatus": "raw",
-	"Backup": "raw", "ConvertPaddle": "raw",
+	"Backup": "raw", "Verify": "raw", "ConvertPaddle": "raw",
 
 	"ClaimRanks": "aw", "Report": "aw", "ReleaseRanks": "aw", "WaitJob": "aw",
 
@@ -262,7 +262,8 @@ func TestClusterWithTLSAndAuthentication(t *testing.T) {
 	}
 	config.EtcdUser, config.EtcdPassword = "distattrd", "distattrd-password"
 	writer, watcher := dial(t, start(t, config).URL()), dial(t, start(t, config).URL())
-	must(0, must(writer.Claim(ctx, "m", []int{0}, 0)).Report(ctx, client.Report{State: "waiting"}))
+	must(writer.Put(ctx, "held", 0, mul(), nil, nil))
+	must(0, must(writer.Claim(ctx, "held", []int{0}, 0)).Report(ctx, client.Report{State: "waiting"}))
 	for e, err := range watcher.Watch(ctx, "m", 0) {
 		if must(e, err).Kind == "committed" {
 			break

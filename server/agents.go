@@ -33,6 +33,9 @@ func (s *service) Report(ctx context.Context, req *pb.ReportRequest) (*pb.Report
 	if !slices.Contains(agentStates, req.Report.GetState()) {
 		return nil, invalidf("report.state is %q; want one of %q", req.Report.GetState(), agentStates)
 	}
+	if err := checkFollows(req.Report.Member.GetFollows()); err != nil {
+		return nil, err
+	}
 	text, err := protojson.Marshal(req.Report)
 	if err != nil {
 		return nil, refused(err)
@@ -43,6 +46,13 @@ func (s *service) Report(ctx context.Context, req *pb.ReportRequest) (*pb.Report
 		s.jobs.nudge(jobKey{req.Name, req.Report.Member.Follows})
 	}
 	return &pb.ReportResponse{}, err
+}
+
+func checkFollows(follows int64) error {
+	if follows < -1 {
+		return invalidf("follows is %d; want a version from 1, 0 for the active one or -1 for the latest", follows)
+	}
+	return nil
 }
 
 func (s *service) ReleaseRanks(ctx context.Context, req *pb.ReleaseRanksRequest) (*pb.ReleaseRanksResponse, error) {

@@ -23,12 +23,27 @@ func (send sender) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (s *service) Backup(ctx context.Context, _ *pb.BackupRequest, stream rpc.ProgramServiceBackupServerStream) error {
+func (s *service) Backup(ctx context.Context, req *pb.BackupRequest, stream rpc.ProgramServiceBackupServerStream) error {
 	w := bufio.NewWriterSize(sender(func(p []byte) error { return stream.Send(&pb.BackupResponse{Data: p}) }), pieceBytes)
-	if _, err := s.store.Backup(ctx, w); err != nil {
+	if !req.SkipDamaged {
+		if _, err := s.store.Backup(ctx, w); err != nil {
+			return err
+		}
+		return w.Flush()
+	}
+	damaged, err := s.store.BackupSound(ctx, w)
+	if err != nil {
 		return err
 	}
-	return w.Flush()
+	if err := w.Flush(); err != nil {
+		return err
+	}
+	for _, d := range damaged {
+		if err := stream.Send(&pb.BackupResponse{LeftOut: damageProto(d)}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 type restoreReader struct {
@@ -52,6 +67,10 @@ func (r *restoreReader) Read(p []byte) (int, error) {
 }
 
 func (s *service) Restore(ctx context.Context, stream rpc.ProgramServiceRestoreServerStream) (*pb.RestoreResponse, error) {
-	totals, err := s.store.Restore(ctx, &restoreReader{stream: stream})
+	first, err := stream.Receive()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	totals, err := s.store.Restore(ctx, &restoreReader{stream, first.GetData()}, first.GetOnly()...)
 	return &pb.RestoreResponse{Programs: int32(totals.Programs), Versions: int32(totals.Versions)}, err
 }

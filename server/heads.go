@@ -106,7 +106,7 @@ func (s *service) ListPrograms(ctx context.Context, req *pb.ListProgramsRequest)
 	if err != nil {
 		return nil, err
 	}
-	heads, more, err := s.store.List(ctx, req.After, limit)
+	heads, more, err := s.store.List(ctx, req.After, limit, req.Check)
 	res := &pb.ListProgramsResponse{More: more}
 	for _, h := range heads {
 		res.Programs = append(res.Programs, headProto(h))
@@ -165,6 +165,7 @@ func (s *service) Repair(ctx context.Context, req *pb.RepairRequest) (*pb.Repair
 	if err != nil {
 		return nil, err
 	}
-	out, err := s.store.Repair(ctx, w, req.Active)
-	return &pb.RepairResponse{Active: out.Active}, err
+	defer s.versions.forget(req.Name)
+	out, err := s.store.Repair(ctx, w, store.RepairOptions{Active: req.Active, DropDamaged: req.DropDamaged, Decode: s.decoder()})
+	return &pb.RepairResponse{Active: out.Active, Latest: out.Version, Dropped: out.Dropped}, err
 }

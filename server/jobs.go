@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"log/slog"
 	"sync"
 	"time"
@@ -117,6 +118,10 @@ func (j *jobs) advance(key jobKey) error {
 		changed, err := j.change(j.ctx, key, func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
 			return round.Advance(job, members, rand.Text), nil
 		})
+		// Claims outlast a forced delete by a few seconds, and have nothing left to agree on.
+		if errors.Is(err, store.ErrNotFound) {
+			return nil
+		}
 		if !changed || err != nil {
 			return err
 		}

@@ -58,6 +58,8 @@ var policies = map[string]policy{
 	rpc.ProgramServiceGetStatusProcedure:       {role: Read},
 	rpc.ProgramServiceBackupProcedure:          {role: Read, lasts: true},
 
+	rpc.StoreServiceVerifyProcedure: {role: Read, plans: true},
+
 	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read, streamsIn: true, lasts: true},
 	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read, streamsIn: true, lasts: true},
 	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone},
@@ -67,6 +69,7 @@ func (s *service) methods() *connect.Server {
 	methods := connect.NewServer(s.intercept)
 	rpc.RegisterProgramServiceHandler(methods, s)
 	rpc.RegisterWeightsServiceHandler(methods, s)
+	rpc.RegisterStoreServiceHandler(methods, s)
 	methods.Register(connect.Method{
 		Spec: connect.Spec{
 			Procedure:  grpc_health_v1.Health_Check_FullMethodName,

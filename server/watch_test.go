@@ -129,12 +129,12 @@ func TestAgentsAndStatus(t *testing.T) {
 	t.Parallel()
 	clients, ctx := twoServers(t), t.Context()
 	c := clients[0]
+	must(c.Put(ctx, "m", 0, nil, oneTensor("w"), nil))
 	a := must(c.Claim(ctx, "m", []int{0, 1}, 0))
 	if _, err := clients[1].Claim(ctx, "m", []int{1, 2}, 0); !errors.Is(err, client.ErrClaimed) {
 		t.Fatal(err)
 	}
 	b := must(clients[1].Claim(ctx, "m", []int{2, 3}, 0))
-	must(c.Put(ctx, "m", 0, nil, oneTensor("w"), nil))
 	must(0, a.Report(ctx, client.Report{Version: 1, State: "ready"}))
 	must(0, b.Report(ctx, client.Report{Version: 1, State: "loading"}))
 	wantEqual(t, client.Status{Version: 1, Ranks: 4, Missing: []int{2, 3}}, must(c.Status(ctx, "m", client.Active)))

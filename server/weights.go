@@ -16,6 +16,9 @@ import (
 )
 
 func (s *service) WaitJob(ctx context.Context, req *pb.WaitJobRequest) (*pb.WaitJobResponse, error) {
+	if err := checkFollows(req.Follows); err != nil {
+		return nil, err
+	}
 	key, res := jobKey{req.Name, req.Follows}, &pb.WaitJobResponse{}
 	err := s.watching(ctx, func(ctx context.Context) (err error) {
 		res.Job, err = s.jobs.read(ctx, key)

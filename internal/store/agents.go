@@ -40,7 +40,7 @@ func checkAgent(name, id string) error {
 }
 
 // Claim gives the agent its ranks until it releases them or fails to report for
-// ttl. It claims all or none, and repeating it is harmless.
+// ttl. It claims all or none, and repeating it is harmless. The program must exist.
 func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Duration) error {
 	if err := checkAgent(name, a.ID); err != nil {
 		return err
@@ -52,7 +52,14 @@ func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Durati
 	if len(a.Ranks) > maxAgentRanks || len(a.Host) > maxNoteBytes {
 		return errorf(ErrTooLarge, "agent %q: the limits are %d ranks and %d bytes of host name", a.ID, maxAgentRanks, maxNoteBytes)
 	}
+	if _, err := s.existing(ctx, name); err != nil {
+		return err
+	}
 	key := s.keys.live(name) + a.ID
+	perRank := weigh(s.keys.rank(name, 0), len(a.owner()))
+	if err := s.reserve(ctx, name, weigh(key, len(encode(a)))+perRank*int64(len(a.Ranks))); err != nil {
+		return err
+	}
 	lease, err := s.grant(ctx, ttl)
 	if err != nil {
 		return err
@@ -62,6 +69,7 @@ func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Durati
 		[]clientv3.Op{clientv3.OpPut(key, encode(a), clientv3.WithLease(lease))},
 		[]clientv3.Op{clientv3.OpGet(key)}))
 	if err != nil {
+		s.abandon(ctx, lease)
 		return err
 	}
 	if txn := res.Txn(); !txn.Succeeded {
@@ -90,12 +98,25 @@ type rankOwner struct {
 	Host  string `json:"host,omitempty"`
 }
 
+// owner returns the value of each of the agent's rank keys.
+func (a Agent) owner() string { return encode(rankOwner{a.ID, fmt.Sprintf("%.253s", a.Host)}) }
+
+// existing returns the head of a program that exists. Damage does not count
+// against it, since its agents still run.
+func (s *Store) existing(ctx context.Context, name string) (Head, error) {
+	h, err := s.Peek(ctx, name)
+	if err != nil || h.exists() {
+		return h, err
+	}
+	return h, h.live()
+}
+
 // claimBatch has one key for each rank, so agents that start together compete
 // only if they really overlap.
 func (s *Store) claimBatch(ctx context.Context, name string, a Agent, ranks []int64, lease clientv3.LeaseID) error {
 	var cmps []clientv3.Cmp
 	var puts, gets []clientv3.Op
-	owner := encode(rankOwner{a.ID, a.Host})
+	owner := a.owner()
 	for _, r := range ranks {
 		key := s.keys.rank(name, r)
 		cmps = append(cmps, absent(key))
@@ -123,7 +144,7 @@ func (s *Store) claimBatch(ctx context.Context, name string, a Agent, ranks []in
 }
 
 // Report renews the agent's claim, and records the report if it has changed.
-// ErrNotFound means that the claim has expired.
+// ErrNotFound means that the claim has expired, or that the program is gone.
 func (s *Store) Report(ctx context.Context, name, id string, holds []int64, report []byte) (changed bool, err error) {
 	if err := checkAgent(name, id); err != nil {
 		return false, err
@@ -134,32 +155,58 @@ func (s *Store) Report(ctx context.Context, name, id string, holds []int64, repo
 	if len(report) > 0 && !json.Valid(report) {
 		return false, errorf(ErrInvalid, "agent %q: the report is not JSON", id)
 	}
+	// Most reports only renew a claim, for which the watch's word is enough.
+	if s.Sight(name).Latest == 0 {
+		if _, err := s.existing(ctx, name); err != nil {
+			return false, err
+		}
+	}
 	lost := errorf(ErrNotFound, "agent %q has no claim on program %q, or it has expired; claim the ranks again", id, name)
-	key := s.keys.live(name) + id
-	kv, _, err := s.getKey(ctx, key)
+	kv, _, err := s.getKey(ctx, s.keys.live(name)+id)
 	if err != nil {
 		return false, err
 	}
-	var a Agent
-	if kv == nil || json.Unmarshal(kv.Value, &a) != nil || len(a.Ranks) == 0 {
+	a, readable := decodeAgent(kv)
+	if !readable {
 		return false, lost
 	}
-	lease := clientv3.LeaseID(kv.Lease)
-	if err = s.renew(ctx, lease); err == nil {
-		if a.Holds, a.Report = holds, report; encode(a) == string(kv.Value) {
-			return false, nil
-		}
-		a.Time = now()
-		// The lasting copy is keyed by the first rank, so that an agent's
-		// successor replaces it.
-		_, err = s.txn(ctx, nil,
-			clientv3.OpPut(key, encode(a), clientv3.WithLease(lease)),
-			clientv3.OpPut(fmt.Sprintf("%s%010d", s.keys.reports(name), a.Ranks[0]), encode(a)))
+	first := a.Holds == nil && a.Report == nil
+	a.Holds, a.Report = holds, report
+	changed = encode(a) != string(kv.Value)
+	err = s.renew(ctx, clientv3.LeaseID(kv.Lease))
+	if err == nil && changed {
+		err = s.storeReport(ctx, name, a, kv, first)
 	}
 	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		return false, lost
 	}
-	return err == nil, err
+	return changed && err == nil, err
+}
+
+// storeReport replaces the agent's record, and its lasting copy. That is keyed by
+// the first rank, so that an agent's successor replaces it.
+func (s *Store) storeReport(ctx context.Context, name string, a Agent, old *mvccpb.KeyValue, first bool) error {
+	a.Time = now()
+	text, lasting := encode(a), fmt.Sprintf("%s%010d", s.keys.reports(name), a.Ranks[0])
+	growth := 2 * int64(len(text)-len(old.Value))
+	if first {
+		growth += weigh(lasting, len(old.Value))
+	}
+	if err := s.reserve(ctx, name, growth); err != nil {
+		return err
+	}
+	for {
+		h, err := s.existing(ctx, name)
+		if err != nil {
+			return err
+		}
+		ok, err := s.txn(ctx, []clientv3.Cmp{modifiedAt(s.keys.head(name), h.Revision)},
+			clientv3.OpPut(string(old.Key), text, clientv3.WithLease(clientv3.LeaseID(old.Lease))),
+			clientv3.OpPut(lasting, text))
+		if ok || err != nil {
+			return err
+		}
+	}
 }
 
 // Release ends the agent's claim, if it has one. Its last report stays.
@@ -181,15 +228,16 @@ func (s *Store) Release(ctx context.Context, name, id string) error {
 }
 
 // Agents returns the live agents, and the last reports of dead ones that no
-// live agent has replaced, by first rank.
+// live agent has replaced, by first rank. It leaves out unreadable records.
 func (s *Store) Agents(ctx context.Context, name string) ([]Agent, error) {
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
-	agents, rev, err := s.scanAgents(ctx, s.keys.live(name), 0)
+	live, err := s.scanAgents(ctx, s.keys.live(name), 0)
 	if err != nil {
 		return nil, err
 	}
+	agents := live.agents
 	claimed := map[int64]bool{}
 	for i, a := range agents {
 		agents[i].Live = true
@@ -197,8 +245,8 @@ func (s *Store) Agents(ctx context.Context, name string) ([]Agent, error) {
 			claimed[r] = true
 		}
 	}
-	reports, _, err := s.scanAgents(ctx, s.keys.reports(name), rev)
-	for _, a := range reports {
+	reports, err := s.scanAgents(ctx, s.keys.reports(name), live.read)
+	for _, a := range reports.agents {
 		if slices.ContainsFunc(a.Ranks, func(r int64) bool { return !claimed[r] }) {
 			agents = append(agents, a)
 		}
@@ -207,14 +255,42 @@ func (s *Store) Agents(ctx context.Context, name string) ([]Agent, error) {
 	return agents, err
 }
 
-func (s *Store) scanAgents(ctx context.Context, prefix string, rev int64) (agents []Agent, read int64, err error) {
-	read, err = s.scan(ctx, prefix, rev, func(kv *mvccpb.KeyValue) error {
-		var a Agent
-		if json.Unmarshal(kv.Value, &a) != nil || len(a.Ranks) == 0 {
-			return errorf(ErrDamaged, "the agent record %q is unreadable; delete that key", kv.Key)
+// agentRecords is what one folder of claims or reports held at revision read.
+type agentRecords struct {
+	agents []Agent
+	// unreadable has the keys of the other records.
+	unreadable []string
+	read       int64
+}
+
+func decodeAgent(kv *mvccpb.KeyValue) (a Agent, readable bool) {
+	readable = kv != nil && json.Unmarshal(kv.Value, &a) == nil && len(a.Ranks) > 0
+	return a, readable
+}
+
+func (s *Store) scanAgents(ctx context.Context, prefix string, rev int64) (agentRecords, error) {
+	var found agentRecords
+	read, err := s.scan(ctx, prefix, rev, func(kv *mvccpb.KeyValue) error {
+		if a, readable := decodeAgent(kv); readable {
+			found.agents = append(found.agents, a)
+		} else {
+			found.unreadable = append(found.unreadable, string(kv.Key))
 		}
-		agents = append(agents, a)
 		return nil
 	})
-	return agents, read, err
+	found.read = read
+	return found, err
+}
+
+// dropUnreadableAgents deletes such claims. An agent that still runs makes its own again.
+func (s *Store) dropUnreadableAgents(ctx context.Context, name string) error {
+	live, err := s.scanAgents(ctx, s.keys.live(name), 0)
+	if err != nil {
+		return err
+	}
+	var victims []span
+	for _, key := range live.unreadable {
+		victims = append(victims, span{key: key})
+	}
+	return s.dropUntouched(ctx, victims, live.read)
 }

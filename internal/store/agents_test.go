@@ -16,6 +16,8 @@ func ranks(from, to int64) (list []int64) {
 func TestClaims(t *testing.T) {
 	t.Parallel()
 	s, ctx := newStore(t), t.Context()
+	commit(t, s, "m")
+	commit(t, s, "other")
 	a := Agent{ID: "a", Host: "node1", Ranks: ranks(250, 499)}
 	must(0, s.Claim(ctx, "m", a, time.Minute))
 	must(0, s.Claim(ctx, "m", a, time.Minute))
@@ -51,6 +53,7 @@ func TestClaims(t *testing.T) {
 func TestClaimExpires(t *testing.T) {
 	t.Parallel()
 	s := newStore(t)
+	commit(t, s, "m")
 	must(0, s.Claim(t.Context(), "m", Agent{ID: "a", Ranks: []int64{0}}, 2*time.Second))
 	eventually(t, "the silent agent's rank is free", func() bool {
 		err := s.Claim(t.Context(), "m", Agent{ID: "b", Ranks: []int64{0}}, time.Minute)

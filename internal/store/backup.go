@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/klauspost/compress/zstd"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
 // A backup is a tar archive, compressed with zstd, of:
@@ -22,6 +21,8 @@ type index struct {
 	Format   int       `json:"format"`
 	Time     time.Time `json:"time"`
 	Programs []indexed `json:"programs"`
+	// LeftOut names the programs that were damaged.
+	LeftOut []string `json:"left_out,omitempty"`
 }
 
 type indexed struct {
@@ -46,65 +47,91 @@ func (x index) totals() (t Totals) {
 	return t
 }
 
-// Backup writes every version of every program, as of one moment, to w. It
-// fails rather than leave out something damaged.
+// Backup writes every version of every program, as of one moment, to w. If one
+// is damaged it fails before it writes anything.
 func (s *Store) Backup(ctx context.Context, w io.Writer) (Totals, error) {
-	x := index{Format: Format, Time: now()}
-	at := map[string]int{}
-	rev, err := s.scan(ctx, s.keys.heads(), 0, func(kv *mvccpb.KeyValue) error {
-		h := s.decodeHead(kv)
-		at[h.Name] = len(x.Programs)
-		x.Programs = append(x.Programs, indexed{Head: h})
-		return h.Damage
-	})
+	snap, err := s.takeSnapshot(ctx)
 	if err != nil {
 		return Totals{}, err
 	}
-	manifests := make([][]Manifest, len(x.Programs))
-	if _, err := s.scan(ctx, s.keys.allVersions(), rev, func(kv *mvccpb.KeyValue) error {
-		m, err := s.decodeManifest(kv, 0)
-		if err != nil {
-			return err
-		}
-		i, ok := at[m.Name]
-		if !ok || m.Version > x.Programs[i].Head.Latest {
-			return damagedHead(m.Name, "etcd holds versions that its head does not know")
-		}
-		manifests[i] = append(manifests[i], m)
-		x.Programs[i].Versions++
-		x.Programs[i].Commit = m.Commit
-		return nil
-	}); err != nil {
-		return Totals{}, err
+	if len(snap.damaged) > 0 {
+		return Totals{}, errorf(ErrDamaged, "%d damaged program(s) would be missing from the backup, the first being %v", len(snap.damaged), snap.damaged[0])
 	}
+	return snap.totals(), s.writeBackup(ctx, w, snap)
+}
 
+// BackupSound is Backup, but leaves out the damaged programs and returns them.
+func (s *Store) BackupSound(ctx context.Context, w io.Writer) ([]Damage, error) {
+	snap, err := s.takeSnapshot(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return snap.damaged, s.writeBackup(ctx, w, snap)
+}
+
+// A snapshot is the store at one revision, sorted into sound and damaged.
+type snapshot struct {
+	index
+	rev      int64
+	versions []entry
+	damaged  []Damage
+}
+
+// takeSnapshot reads all the data once, because a backup starts with its index.
+func (s *Store) takeSnapshot(ctx context.Context) (snapshot, error) {
+	names, rev, err := s.names(ctx)
+	if err != nil {
+		return snapshot{}, err
+	}
+	snap := snapshot{index: index{Format: Format, Time: now()}, rev: rev}
+	x := &examiner{Store: s, rev: rev}
+	for _, name := range names {
+		inv, err := s.inventoryAt(ctx, name, rev)
+		if err != nil {
+			return snapshot{}, err
+		}
+		f := inv.brokenLinks()
+		if _, err := x.examine(ctx, inv, &f); err != nil {
+			return snapshot{}, err
+		}
+		if d := f.damage(name); d != nil {
+			snap.damaged, snap.LeftOut = append(snap.damaged, *d), append(snap.LeftOut, name)
+		} else if inv.head.Revision != 0 {
+			latest, _ := inv.find(inv.head.Latest)
+			inv.head.DeletedAt = 0
+			snap.Programs = append(snap.Programs, indexed{Head: inv.head, Versions: len(inv.versions), Commit: latest.Commit})
+			snap.versions = append(snap.versions, inv.versions...)
+		}
+	}
+	return snap, nil
+}
+
+func (s *Store) writeBackup(ctx context.Context, w io.Writer, snap snapshot) error {
 	zw, err := zstd.NewWriter(w, zstd.WithEncoderConcurrency(1))
 	if err != nil {
-		return Totals{}, err
+		return err
 	}
 	tw := tar.NewWriter(zw)
 	add := func(name string, data []byte) error {
-		if err := tw.WriteHeader(&tar.Header{Name: name, Size: int64(len(data)), Mode: 0o644, ModTime: x.Time}); err != nil {
+		if err := tw.WriteHeader(&tar.Header{Name: name, Size: int64(len(data)), Mode: 0o644, ModTime: snap.Time}); err != nil {
 			return err
 		}
 		_, err := tw.Write(data)
 		return err
 	}
-	if err := add(indexName, []byte(encode(x))); err != nil {
-		return Totals{}, err
+	if err := add(indexName, []byte(encode(snap.index))); err != nil {
+		return err
 	}
 	written := map[string]bool{}
-	for _, versions := range manifests {
-		for _, m := range versions {
-			if err := s.backupVersion(ctx, m, rev, written, add); err != nil {
-				return Totals{}, err
-			}
+	for _, e := range snap.versions {
+		if err := s.backupVersion(ctx, e.Manifest, snap.rev, written, add); err != nil {
+			return err
 		}
 	}
 	if err := tw.Close(); err != nil {
-		return Totals{}, err
+		return err
 	}
-	return x.totals(), zw.Close()
+	return zw.Close()
 }
 
 func folderOf(m Manifest) string { return fmt.Sprintf("%s/%d/", m.Name, m.Version) }
@@ -113,15 +140,12 @@ func (s *Store) backupVersion(ctx context.Context, m Manifest, rev int64, writte
 	if err := add(folderOf(m)+"manifest", []byte(encode(m))); err != nil {
 		return err
 	}
-	for _, table := range []string{"plan", "tensors"} {
-		var text []byte
-		if _, err := s.scan(ctx, s.keys.tables(m.Name, m.Commit)+table+"/", rev, func(kv *mvccpb.KeyValue) error {
-			text = append(text, kv.Value...)
-			return nil
-		}); err != nil {
-			return err
-		}
-		if err := add(folderOf(m)+table, text); err != nil {
+	tables, err := s.readTables(ctx, m, rev)
+	if err != nil {
+		return err
+	}
+	for i, name := range tableNames {
+		if err := add(folderOf(m)+name, tables[i]); err != nil {
 			return err
 		}
 	}

@@ -56,7 +56,7 @@ func TestRestoreGivesTheSameKeys(t *testing.T) {
 		return send()
 	})
 	wantErr(t, errOf(failing.Restore(t.Context(), bytes.NewReader(file))), ErrUnavailable, "permission denied")
-	wantErr(t, errOf(target.Head(t.Context(), "a")), ErrDamaged, "still being restored")
+	wantErr(t, errOf(target.Head(t.Context(), "a")), ErrNotFound, "no program")
 	for range 2 {
 		must(target.Restore(t.Context(), bytes.NewReader(file)))
 		if diff := cmp.Diff(dump(t, s), dump(t, target)); diff != "" {

@@ -54,7 +54,13 @@ var (
 // the revision of the newest.
 func (s *Store) scanPieces(ctx context.Context, ref BlobRef, rev int64, visit func(*mvccpb.KeyValue) error, opts ...clientv3.OpOption) (newest int64, err error) {
 	opts = append(opts, clientv3.WithRange(s.keys.used(ref.Digest)), clientv3.WithLimit(8))
+	next := 0
 	_, err = s.scan(ctx, s.keys.blob(ref.Digest), rev, func(kv *mvccpb.KeyValue) error {
+		// Writing the blob again would not remove a stray key, so it must not count.
+		if next == ref.pieces() || string(kv.Key) != s.keys.piece(ref.Digest, next) {
+			return nil
+		}
+		next++
 		newest = max(newest, kv.ModRevision)
 		return visit(kv)
 	}, opts...)

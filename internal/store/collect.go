@@ -5,8 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"math/rand/v2"
+	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -33,33 +33,23 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 		if err := firstError(err, h.live()); err != nil {
 			return out, err
 		}
-		victims, rev, err := s.prunable(ctx, h, keep)
+		victims, err := s.prunable(ctx, h, keep)
 		if err != nil {
 			return out, err
 		}
 		out.Active = h.Active
 		// If the head moved after it was read, its guard fails the first batch.
 		head, agents := span{key: s.keys.head(w.Name)}, span{s.keys.live(w.Name), true}
-		ok := true
-		for batch := range slices.Chunk(victims, txnOps) {
-			if ok, err = s.drop(ctx, batch, []guard{{head, h.Revision}, {agents, rev}}); err != nil {
-				return out, err
-			} else if !ok {
-				break
-			}
-			out.Pruned += int64(len(batch))
-		}
-		if ok {
+		dropped, err := s.dropVersions(ctx, victims, guard{head, h.Revision}, guard{agents, h.read})
+		out.Pruned += int64(dropped)
+		if err != nil {
+			return out, err
+		} else if dropped == len(victims) {
 			break
 		}
 	}
-	if err := s.Collect(ctx); err != nil {
+	if err := s.freeSpace(ctx); err != nil {
 		return out, err
-	}
-	if s.opts.Reclaim != nil {
-		if err := s.opts.Reclaim(ctx); err != nil {
-			return out, errorf(ErrUnavailable, "pruned, but reclaiming the space failed: %v", err).because(err)
-		}
 	}
 	// The record cannot go with the deletes, which must work on a full etcd.
 	if _, err := s.do(ctx, clientv3.OpPut(s.keys.requests()+w.RequestID, encode(out))); err != nil && !errors.Is(err, ErrFull) {
@@ -68,63 +58,124 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 	return out, nil
 }
 
-// prunable returns the manifests to drop, and the revision at which the agents
-// were read.
-func (s *Store) prunable(ctx context.Context, h Head, keep int) ([]span, int64, error) {
-	agents, rev, err := s.scanAgents(ctx, s.keys.live(h.Name), 0)
+// prunable returns the versions to drop, as of the moment when h was read.
+func (s *Store) prunable(ctx context.Context, h Head, keep int) ([]entry, error) {
+	live, err := s.scanAgents(ctx, s.keys.live(h.Name), h.read)
 	if err != nil {
-		return nil, 0, err
+		return nil, err
+	}
+	if len(live.unreadable) > 0 {
+		return nil, errorf(ErrDamaged, "program %q: the agent record %.300q is unreadable, so any version may be held; run `distattrd repair %s`", h.Name, live.unreadable[0], h.Name)
 	}
 	spare := map[int64]bool{h.Active: true, h.Latest: true}
-	for _, a := range agents {
+	for _, a := range live.agents {
 		for _, v := range a.Holds {
 			spare[v] = true
 		}
 	}
-	var all []span
-	if _, err := s.scan(ctx, s.keys.versions(h.Name), rev, func(kv *mvccpb.KeyValue) error {
-		all = append(all, span{key: string(kv.Key)})
-		return nil
-	}, clientv3.WithKeysOnly()); err != nil {
-		return nil, 0, err
+	inv, err := s.inventoryUnder(ctx, h)
+	if err != nil {
+		return nil, err
 	}
-	return slices.DeleteFunc(all[:max(0, len(all)-keep)], func(p span) bool {
-		v, _ := strconv.ParseInt(strings.TrimPrefix(p.key, s.keys.versions(h.Name)), 10, 64)
-		return spare[v]
-	}), rev, nil
+	return slices.DeleteFunc(inv.versions[:max(0, len(inv.versions)-keep)], func(e entry) bool { return spare[e.Version] }), nil
 }
 
-// Collect deletes the tables and blobs that no manifest or pin refers to, and
+// freeSpace collects, and returns the space to the quota if the etcd is our own.
+func (s *Store) freeSpace(ctx context.Context) error {
+	if err := s.Collect(ctx); err != nil || s.opts.Reclaim == nil {
+		return err
+	}
+	if err := s.opts.Reclaim(ctx); err != nil {
+		return errorf(ErrUnavailable, "the versions were dropped, but reclaiming their space failed: %v", err).because(err)
+	}
+	return nil
+}
+
+// marks is what a collection spares: folders of blobs and of tables, all the
+// tables of some names, and the tables of some commits under any name.
+type marks struct{ folders, names, commits map[string]bool }
+
+var anyDigest = regexp.MustCompile(`[0-9a-f]{64}`)
+
+// mark returns what the manifests and pins need, and the revision that it read.
+//
+// An unreadable one keeps the blobs that its text or its copy still names, and
+// any table that could be its own. It keeps nothing else from being collected.
+func (s *Store) mark(ctx context.Context) (marks, int64, error) {
+	needed := marks{map[string]bool{}, map[string]bool{}, map[string]bool{}}
+	needBlobs := func(text []byte) {
+		for _, digest := range anyDigest.FindAll(text, -1) {
+			needed.folders[s.keys.blob(string(digest))] = true
+		}
+	}
+	need := func(m Manifest) {
+		needed.folders[s.keys.tables(m.Name, m.Commit)] = true
+		for _, b := range m.Blobs {
+			needed.folders[s.keys.blob(b.Digest)] = true
+		}
+	}
+	// written has the revision of each sound manifest, by the key of its copy.
+	written := map[string]int64{}
+	rev, err := s.scan(ctx, s.keys.allVersions(), 0, func(kv *mvccpb.KeyValue) error {
+		m, err := s.decodeManifest(kv, 0)
+		if err != nil {
+			needed.names[m.Name] = true
+			needBlobs(kv.Value)
+			return nil
+		}
+		need(m)
+		written[s.keys.manifestCopy(m.Name, m.Commit)] = kv.ModRevision
+		return nil
+	})
+	if err != nil {
+		return needed, 0, err
+	}
+	if _, err := s.scan(ctx, s.keys.pins(), rev, func(kv *mvccpb.KeyValue) error {
+		needed.commits[strings.TrimPrefix(string(kv.Key), s.keys.pins())] = true
+		needBlobs(kv.Value)
+		return nil
+	}); err != nil {
+		return needed, 0, err
+	}
+
+	// A copy whose manifest is missing, or newer, may be all that is left of a version.
+	suspects := map[string]bool{}
+	if _, err := s.scan(ctx, s.keys.allTables(), rev, func(kv *mvccpb.KeyValue) error {
+		key := string(kv.Key)
+		name, _, _ := strings.Cut(strings.TrimPrefix(key, s.keys.allTables()), "/")
+		manifest, found := written[key]
+		if strings.HasSuffix(key, "/"+copyName) && (!found || manifest > kv.ModRevision) && CheckName(name) == nil {
+			suspects[name] = true
+		}
+		return nil
+	}, clientv3.WithKeysOnly()); err != nil {
+		return needed, 0, err
+	}
+	for name := range suspects {
+		inv, err := s.inventoryAt(ctx, name, rev)
+		if err != nil {
+			return needed, 0, err
+		}
+		for _, e := range inv.versions {
+			need(e.Manifest)
+		}
+	}
+	return needed, rev, nil
+}
+
+// Collect deletes the tables and blobs that no manifest or pin refers to, what
+// abandoned restores left, the reports of programs that do not exist, and
 // request records older than RequestLife. Any number can run beside commits.
 //
 // It marks from one revision. A commit that starts later writes the "used" key
 // of each of its blobs before relying on it, and a blob is deleted only if that
 // key has not been written since the marking.
 func (s *Store) Collect(ctx context.Context) error {
-	needed := map[string]bool{}
-	need := func(name, commit string, blobs []BlobRef) {
-		needed[s.keys.tables(name, commit)] = true
-		for _, b := range blobs {
-			needed[s.keys.blob(b.Digest)] = true
-		}
-	}
-	rev, err := s.scan(ctx, s.keys.allVersions(), 0, func(kv *mvccpb.KeyValue) error {
-		// What an unreadable manifest needs is unknown, so nothing is safe to delete.
-		m, err := s.decodeManifest(kv, 0)
-		need(m.Name, m.Commit, m.Blobs)
+	if err := firstError(s.clearRestores(ctx), s.dropOrphanedReports(ctx)); err != nil {
 		return err
-	})
+	}
+	needed, rev, err := s.mark(ctx)
 	if err != nil {
-		return err
-	}
-	if _, err := s.scan(ctx, s.keys.pins(), rev, func(kv *mvccpb.KeyValue) error {
-		var p pin
-		if err := json.Unmarshal(kv.Value, &p); err != nil {
-			return errorf(ErrDamaged, "the pin %q is unreadable; delete that key", kv.Key)
-		}
-		need(p.Name, strings.TrimPrefix(string(kv.Key), s.keys.pins()), p.Blobs)
-		return nil
-	}); err != nil {
 		return err
 	}
 
@@ -137,7 +188,8 @@ func (s *Store) Collect(ctx context.Context) error {
 				return nil
 			}
 			folder := prefix + strings.Join(parts[:depth], "/") + "/"
-			if folder == last || needed[folder] {
+			spared := depth == 2 && (needed.names[parts[0]] || needed.commits[parts[1]])
+			if folder == last || needed.folders[folder] || spared {
 				return nil
 			}
 			last = folder
@@ -164,22 +216,14 @@ func (s *Store) Collect(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	for batch := range slices.Chunk(old, txnOps) {
-		var guards []guard
-		for _, p := range batch {
-			guards = append(guards, guard{p, rev})
-		}
-		if _, err := s.drop(ctx, batch, guards); err != nil {
-			return err
-		}
-	}
-	return nil
+	return s.dropUntouched(ctx, old, rev)
 }
 
 func (s *Store) collectLoop(ctx context.Context) {
 	// The jitter keeps servers that started together from collecting together.
 	for every := s.opts.CollectEvery; sleep(ctx, every/2+rand.N(every)); {
-		if err := s.Collect(ctx); err != nil && ctx.Err() == nil {
+		err := errors.Join(s.Collect(ctx), s.dropDeadReports(ctx, reportLife, nil), s.CopyManifests(ctx))
+		if err != nil && ctx.Err() == nil {
 			s.opts.Log.Warn("collection failed", "error", err)
 		}
 	}

@@ -36,7 +36,7 @@ func TestPruneSparesActiveAndHeld(t *testing.T) {
 		t.Errorf("kept %v", kept)
 	}
 	wantErr(t, errOf(s.Manifest(ctx, "m", 2)), ErrNotFound, "no longer kept")
-	if blobs, tables := count(t, s, s.keys.blobs()), count(t, s, s.keys.allTables()); blobs != 2*5 || tables != 2*4 {
+	if blobs, tables := count(t, s, s.keys.blobs()), count(t, s, s.keys.allTables()); blobs != 2*5 || tables != 3*4 {
 		t.Errorf("%d blob keys and %d table keys remain", blobs, tables)
 	}
 
@@ -95,7 +95,7 @@ func TestCollectorAtEveryStepOfACommit(t *testing.T) {
 				commit(t, writer, "m", reused, fresh)
 				reached = left.Swap(0) <= 0
 				wantBlobs(t, s, "m", 1, reused, fresh)
-				if n := count(t, s, s.keys.allTables()+"m/"); n != 2 {
+				if n := count(t, s, s.keys.allTables()+"m/"); n != 3 {
 					t.Fatalf("step %d: %d table keys", step, n)
 				}
 				writer.Close()

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -14,7 +15,7 @@ import (
 )
 
 // etcd takes 1.5 MiB and 128 operations in one transaction. These leave room
-// for the head, the manifest and the keys themselves.
+// for the head, the manifest, its copy and the keys themselves.
 const (
 	txnBytes = pieceBytes + 64<<10
 	txnOps   = 100
@@ -106,14 +107,20 @@ func (s *Store) get(ctx context.Context, key string, opts ...clientv3.OpOption) 
 
 // getKey returns the key, or nil, and the revision of the read.
 func (s *Store) getKey(ctx context.Context, key string) (*mvccpb.KeyValue, int64, error) {
-	res, err := s.get(ctx, key)
+	return s.getKeyAt(ctx, key, 0)
+}
+
+// getKeyAt is getKey as of revision rev, or of now if rev is 0.
+func (s *Store) getKeyAt(ctx context.Context, key string, rev int64) (*mvccpb.KeyValue, int64, error) {
+	res, err := s.get(ctx, key, clientv3.WithRev(rev))
 	if err != nil {
 		return nil, 0, err
 	}
+	rev = cmp.Or(rev, res.Header.Revision)
 	if len(res.Kvs) == 0 {
-		return nil, res.Header.Revision, nil
+		return nil, rev, nil
 	}
-	return res.Kvs[0], res.Header.Revision, nil
+	return res.Kvs[0], rev, nil
 }
 
 // txn reports whether the compares held. After a lost answer the transaction
@@ -234,6 +241,25 @@ func (s *Store) renew(ctx context.Context, id clientv3.LeaseID) error {
 		_, err := s.etcd.KeepAliveOnce(ctx, id)
 		return err
 	})
+}
+
+// holdLease grants a lease, and renews it until release is called. Whoever
+// relies on it must find out for itself if it is lost.
+func (s *Store) holdLease(ctx context.Context) (lease clientv3.LeaseID, release func(), err error) {
+	lease, err = s.grant(ctx, pinTTL)
+	if err != nil {
+		return 0, nil, err
+	}
+	renewing, stop := context.WithCancel(ctx)
+	go func() {
+		for sleep(renewing, pinTTL/3) {
+			_ = s.renew(renewing, lease)
+		}
+	}()
+	return lease, func() {
+		stop()
+		s.abandon(ctx, lease)
+	}, nil
 }
 
 // abandon revokes a lease if etcd answers at once. Otherwise it expires.

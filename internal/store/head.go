@@ -4,14 +4,13 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"hash/crc32"
+	"slices"
 	"strings"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 // A Head says which versions a program has. Version numbers count from 1, and
@@ -85,10 +84,15 @@ func (s *Store) decodeHead(kv *mvccpb.KeyValue) Head {
 // Peek returns the state of a name, whatever it is: live, deleted, damaged or
 // never used. The read is linearizable.
 func (s *Store) Peek(ctx context.Context, name string) (Head, error) {
+	return s.peekAt(ctx, name, 0)
+}
+
+// peekAt is Peek as of a revision, or of now if that is 0.
+func (s *Store) peekAt(ctx context.Context, name string, rev int64) (Head, error) {
 	if err := CheckName(name); err != nil {
 		return Head{}, err
 	}
-	kv, rev, err := s.getKey(ctx, s.keys.head(name))
+	kv, rev, err := s.getKeyAt(ctx, s.keys.head(name), rev)
 	if err != nil {
 		return Head{}, err
 	}
@@ -98,13 +102,13 @@ func (s *Store) Peek(ctx context.Context, name string) (Head, error) {
 		s.hub.observe(h)
 		return h, nil
 	}
-	res, err := s.get(ctx, s.keys.versions(name), clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithRev(rev))
+	h := Head{Name: name, read: rev}
+	headless, err := s.hasOwnVersions(ctx, h)
 	if err != nil {
 		return Head{}, err
 	}
-	h := Head{Name: name, read: rev}
-	if res.Count > 0 {
-		h.Damage = damagedHead(name, "it has versions but no head in etcd, which was deleted by hand or is still being restored")
+	if headless {
+		h.Damage = damagedHead(name, "it has versions but no head in etcd")
 	}
 	return h, nil
 }
@@ -130,27 +134,57 @@ func (h Head) live() error {
 	return nil
 }
 
-var errEnough = errors.New("enough")
+// exists reports whether the name has a program, sound or damaged.
+func (h Head) exists() bool { return h.Latest != 0 || h.Damage != nil }
+
+// named returns the versions that the head itself names.
+func (h Head) named() []int64 {
+	return slices.DeleteFunc(slices.Compact([]int64{h.Active, h.Latest}), func(number int64) bool { return number == 0 })
+}
 
 // List returns up to limit live or damaged heads whose names sort after the
-// given one, and whether there are more.
-func (s *Store) List(ctx context.Context, after string, limit int) (heads []Head, more bool, err error) {
-	_, err = s.scan(ctx, s.keys.heads(), 0, func(kv *mvccpb.KeyValue) error {
-		if string(kv.Key) <= s.keys.head(after) {
-			return nil
-		}
+// given one, and whether there are more. With checkLinks it reads the programs'
+// manifests too, and a head may have Damage beside its numbers.
+func (s *Store) List(ctx context.Context, after string, limit int, checkLinks bool) (heads []Head, more bool, err error) {
+	names, rev, err := s.names(ctx)
+	if err != nil {
+		return nil, false, err
+	}
+	stored := map[string]Head{}
+	if _, err := s.scan(ctx, s.keys.heads(), rev, func(kv *mvccpb.KeyValue) error {
 		h := s.decodeHead(kv)
-		if h.Deleted {
-			return nil
+		h.read = rev
+		stored[h.Name] = h
+		return nil
+	}); err != nil {
+		return nil, false, err
+	}
+	for _, name := range names {
+		if name <= after {
+			continue
+		}
+		h, found := stored[name]
+		if !found {
+			h, err = s.peekAt(ctx, name, rev)
+			if err != nil {
+				return nil, false, err
+			}
+		}
+		if checkLinks {
+			d, err := s.checkLinks(ctx, h)
+			if err != nil {
+				return nil, false, err
+			} else if d != nil {
+				h.Damage, h.Deleted = errorf(ErrDamaged, "%v", d), false
+			}
+		}
+		if !h.exists() {
+			continue
 		}
 		if len(heads) == limit {
-			return errEnough
+			return heads, true, nil
 		}
 		heads = append(heads, h)
-		return nil
-	})
-	if errors.Is(err, errEnough) {
-		return heads, true, nil
 	}
-	return heads, false, err
+	return heads, false, nil
 }

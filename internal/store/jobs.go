@@ -10,6 +10,12 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
+const (
+	maxJobBytes = 1 << 20
+	// maxJobs limits the records of one program: one for each --version that agents use.
+	maxJobs = 1024
+)
+
 // A Job is the record through which the agents of a program that follow the
 // same version agree. The store does not look inside it.
 type Job struct {
@@ -49,14 +55,42 @@ func (s *Store) Jobs(ctx context.Context, name string) (follows []int64, err err
 }
 
 // SwapJob replaces a record that is still at a revision, or deletes it if data
-// is empty. After false the caller must read it again: a lost answer looks the same.
+// is empty. After false the caller must read it again: a lost answer looks the
+// same. Only a program that exists can have a record.
 func (s *Store) SwapJob(ctx context.Context, name string, follows, revision int64, data []byte) (bool, error) {
 	key := s.keys.job(name, follows)
-	change := clientv3.OpPut(key, string(data))
 	if len(data) == 0 {
-		change = clientv3.OpDelete(key)
+		return s.txn(ctx, []clientv3.Cmp{modifiedAt(key, revision)}, clientv3.OpDelete(key))
 	}
-	return s.txn(ctx, []clientv3.Cmp{modifiedAt(key, revision)}, change)
+	if len(data) > maxJobBytes {
+		return false, errorf(ErrTooLarge, "program %q: the record of a job has %d bytes; the limit is %d", name, len(data), maxJobBytes)
+	}
+	h, err := s.existing(ctx, name)
+	if err != nil {
+		return false, err
+	}
+	old, _, err := s.getKey(ctx, key)
+	if err != nil {
+		return false, err
+	}
+	growth := weigh(key, len(data))
+	if old != nil {
+		growth -= weigh(key, len(old.Value))
+	} else if err := s.checkRoomForJob(ctx, name); err != nil {
+		return false, err
+	}
+	if err := s.reserve(ctx, name, growth); err != nil {
+		return false, err
+	}
+	return s.txn(ctx, []clientv3.Cmp{modifiedAt(key, revision), modifiedAt(s.keys.head(name), h.Revision)}, clientv3.OpPut(key, string(data)))
+}
+
+func (s *Store) checkRoomForJob(ctx context.Context, name string) error {
+	res, err := s.get(ctx, s.keys.jobs(name), clientv3.WithPrefix(), clientv3.WithCountOnly())
+	if err == nil && res.Count >= maxJobs {
+		return errorf(ErrTooLarge, "program %q: over the limit of %d jobs, which differ in --version", name, maxJobs)
+	}
+	return err
 }
 
 // WaitJob returns when a record may have left a revision, or after patience.

@@ -24,6 +24,8 @@ type Manifest struct {
 	Summary json.RawMessage `json:"summary,omitempty"`
 	Edits   int             `json:"edits,omitempty"`
 	Blobs   []BlobRef       `json:"blobs"`
+	// Tables has the digests of the plan file and the table. The first release left it out.
+	Tables []BlobRef `json:"tables,omitempty"`
 
 	// Created and Seen are the revisions at which the manifest was stored and
 	// read. Its number stood for its commit at all those in between.
@@ -39,7 +41,7 @@ func (s *Store) decodeManifest(kv *mvccpb.KeyValue, seen int64) (Manifest, error
 		return m, nil
 	}
 	name, number := s.keys.splitVersion(string(kv.Key))
-	return Manifest{Name: name, Version: number}, damagedVersion(name, number, "its manifest was changed by something other than distattrd")
+	return Manifest{Name: name, Version: number}, damagedVersion(name, number, faultChanged)
 }
 
 func (m Manifest) check() error {
@@ -92,14 +94,14 @@ func (s *Store) ManifestUnder(ctx context.Context, h Head, version int64) (Manif
 	if version > h.Latest {
 		return Manifest{}, errorf(ErrNotFound, "program %q has no version %d; the latest is %d", h.Name, version, h.Latest)
 	}
-	res, err := s.get(ctx, s.keys.version(h.Name, version), clientv3.WithRev(h.read))
+	kv, _, err := s.getKeyAt(ctx, s.keys.version(h.Name, version), h.read)
 	switch {
 	case err != nil:
 		return Manifest{}, err
-	case len(res.Kvs) > 0:
-		return s.decodeManifest(res.Kvs[0], h.read)
+	case kv != nil:
+		return s.decodeManifest(kv, h.read)
 	case version == h.Active || version == h.Latest:
-		return Manifest{}, damagedVersion(h.Name, version, "its manifest is missing from etcd")
+		return Manifest{}, damagedVersion(h.Name, version, faultMissing)
 	}
 	return Manifest{}, errorf(ErrNotFound, "program %q: version %d is no longer kept; `distattrd history %s` lists those that are", h.Name, version, h.Name)
 }
@@ -117,10 +119,7 @@ type Listed struct {
 // It fails if the latest or the active version is missing or unreadable, since
 // an agent would take that for the end of the program and drop its weights.
 func (s *Store) History(ctx context.Context, h Head, before int64, limit int) ([]Listed, bool, error) {
-	for _, version := range []int64{h.Latest, h.Active} {
-		if version == 0 {
-			continue
-		}
+	for _, version := range h.named() {
 		if _, err := s.ManifestUnder(ctx, h, version); err != nil {
 			return nil, false, err
 		}

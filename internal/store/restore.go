@@ -1,232 +1,300 @@
 package store
 
 import (
-	"archive/tar"
 	"context"
-	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
+	"strings"
 
-	"github.com/klauspost/compress/zstd"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// backupReader reads a backup in order, checking all that it can.
-type backupReader struct {
-	index
-	zstd *zstd.Decoder
-	tar  *tar.Reader
-	seen map[string]bool
-}
-
-func badBackup(format string, args ...any) error {
-	return errorf(ErrInvalid, "not a whole distattrd backup: "+format, args...)
-}
-
-func openBackup(r io.Reader) (*backupReader, error) {
-	dec, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(64<<20))
+// Restore stores a backup's programs, or only those named, under their names and
+// version numbers. It first checks that no name is in use by another program, or
+// by a later state of the same one.
+//
+// Each program appears whole or not at all. If the restore stops, the programs
+// before that one stay, and running it again finishes it. It passes over a name
+// whose damage is in the way, and then ends with an error that gives the name.
+func (s *Store) Restore(ctx context.Context, r io.Reader, only ...string) (Totals, error) {
+	b, err := openBackup(r)
 	if err != nil {
-		return nil, err
+		return Totals{}, err
 	}
-	b := &backupReader{zstd: dec, tar: tar.NewReader(dec), seen: map[string]bool{}}
-	_, data, err := b.entry(indexName, 256<<20)
-	if err != nil {
-		return nil, err
-	}
-	// Only the number is sure to keep its place in later formats.
-	var format struct{ Format int }
-	if json.Unmarshal(data, &format) == nil && format.Format > Format {
-		return nil, errorf(ErrFormat, "the backup has format %d and this release reads format %d; run a newer distattrd", format.Format, Format)
-	}
-	if err := json.Unmarshal(data, &b.index); err != nil || b.Format != Format {
-		return nil, badBackup("%s is unreadable", indexName)
-	}
-	for _, p := range b.Programs {
-		if h := p.Head; CheckName(h.Name) != nil || h.Check != h.checksum() || len(h.Summary) > maxSummaryBytes {
-			return nil, badBackup("the head of %.140q is damaged", h.Name)
-		}
-	}
-	return b, nil
-}
-
-// entry returns the next entry, which must have the given name if there is one.
-func (b *backupReader) entry(want string, limit int64) (string, []byte, error) {
-	h, err := b.tar.Next()
-	if err != nil {
-		return "", nil, badBackup("%v", err)
-	}
-	if want != "" && h.Name != want {
-		return "", nil, badBackup("found %.200q in place of %q", h.Name, want)
-	}
-	if h.Size > limit {
-		return "", nil, errorf(ErrTooLarge, "backup entry %.200q has %d bytes; the limit is %d", h.Name, h.Size, limit)
-	}
-	data, err := io.ReadAll(b.tar)
-	if err != nil {
-		return "", nil, badBackup("%.200q: %v", h.Name, err)
-	}
-	return h.Name, data, nil
-}
-
-// each calls version for every version of a program, and then head.
-func (b *backupReader) each(version func(*draft) error, head func(Head) error) error {
 	defer b.zstd.Close()
-	for _, p := range b.Programs {
-		var last int64
-		active := p.Head.Active == 0
-		for range p.Versions {
-			d, err := b.draft()
-			if err != nil {
-				return err
-			}
-			if d.Name != p.Head.Name || d.Version <= last {
-				return badBackup("%s is out of place", folderOf(d.Manifest))
-			}
-			last, active = d.Version, active || d.Version == p.Head.Active
-			if err := version(d); err != nil {
-				return err
-			}
+	run := &restorer{Store: s, targets: map[string]*target{}, spare: map[string][]byte{}}
+	if err := run.choose(ctx, b.Programs, only); err != nil {
+		return Totals{}, err
+	}
+	err = b.each(
+		func(d *draft) error { return run.version(ctx, d) },
+		func(h Head) error { return run.head(ctx, h) })
+	run.abort(ctx)
+	if run.rolledBack {
+		if err := s.freeSpace(context.WithoutCancel(ctx)); err != nil {
+			s.opts.Log.Warn("left the data of a failed restore to the collector", "error", err)
 		}
-		if last != p.Head.Latest || !active {
-			return badBackup("the head of %q names a version that is missing", p.Head.Name)
+	}
+	switch {
+	case err != nil && run.done.Programs > 0:
+		return run.done, fmt.Errorf("the restore stopped after %d program(s), which are whole: %w", run.done.Programs, err)
+	case err != nil:
+		return run.done, err
+	case len(run.passedOver) > 0:
+		var reasons []string
+		for _, reason := range run.passedOver[:min(len(run.passedOver), maxProblems)] {
+			reasons = append(reasons, reason.Message)
 		}
-		if err := head(p.Head); err != nil {
+		return run.done, errorf(run.passedOver[0].Kind, "restored %d program(s), but not %d:\n%s", run.done.Programs, len(run.passedOver), strings.Join(reasons, "\n"))
+	}
+	return run.done, nil
+}
+
+// A restorer is one run of Restore.
+type restorer struct {
+	*Store
+	// targets has the programs that are still to be stored.
+	targets    map[string]*target
+	done       Totals
+	passedOver []*Error
+	// open is the target that has begun and has no head yet, or nil.
+	open       *target
+	rolledBack bool
+	// spare has the blobs of the programs that are not stored. A backup holds each
+	// blob once, so later ones may need them.
+	spare      map[string][]byte
+	spareBytes int
+}
+
+// A target is one program of a backup, and the head that its name had at the start.
+type target struct {
+	indexed
+	found Head
+	id    string
+	// cmps hold for as long as the restore may write to the name.
+	cmps    []clientv3.Cmp
+	release func()
+}
+
+// mends reports whether the program is there already, so that its versions are
+// only written again.
+func (t *target) mends() bool { return t.found.Latest != 0 }
+
+// choose fills in targets, or refuses the whole restore.
+func (r *restorer) choose(ctx context.Context, programs []indexed, only []string) error {
+	for _, name := range only {
+		if !slices.ContainsFunc(programs, func(p indexed) bool { return p.Head.Name == name && p.Versions > 0 }) {
+			return errorf(ErrNotFound, "the backup has no program %.140q", name)
+		}
+	}
+	for _, p := range programs {
+		name := p.Head.Name
+		if len(only) > 0 && !slices.Contains(only, name) {
+			continue
+		}
+		inv, err := r.inventoryAt(ctx, name, 0)
+		if err != nil {
 			return err
 		}
-	}
-	// Reading past the archive's end marker makes zstd verify its checksum.
-	_, end := b.tar.Next()
-	if n, err := io.Copy(io.Discard, io.LimitReader(b.zstd, 1)); !errors.Is(end, io.EOF) || err != nil || n != 0 {
-		return badBackup("its end is missing or damaged")
+		h := inv.head
+		latest, found := inv.find(h.Latest)
+		switch {
+		case p.Versions == 0 && (h.Latest != 0 || h.Damage != nil || len(inv.versions) > 0):
+			continue
+		case h.Revision != 0 && h.Damage != nil, h.Latest != 0 && !(found && latest.readable()), h.Latest == 0 && inv.highest() > p.Head.Latest:
+			r.passedOver = append(r.passedOver, errorf(ErrDamaged, "%v", inv.brokenLinks().damage(name)))
+			continue
+		case h.Latest != 0 && latest.Commit != p.Commit:
+			return errorf(ErrExists, "program %q exists and differs from the backup's; delete it first, restore others with --only, or restore into an empty store", name)
+		}
+		r.targets[name] = &target{indexed: p, found: h, id: NewID(), cmps: []clientv3.Cmp{modifiedAt(r.keys.head(name), h.Revision)}}
 	}
 	return nil
 }
 
-func (b *backupReader) draft() (*draft, error) {
-	name, data, err := b.entry("", 2*maxSummaryBytes)
+func (r *restorer) version(ctx context.Context, d *draft) error {
+	if t := r.targets[d.Name]; t != nil {
+		err := r.storeVersion(ctx, t, d)
+		if err == nil {
+			return nil
+		}
+		if err := r.passOver(ctx, t, err); err != nil {
+			return err
+		}
+	}
+	for digest, data := range d.data {
+		if r.spare[digest] == nil && r.spareBytes+len(data) <= MaxVersionBytes {
+			r.spare[digest] = data
+			r.spareBytes += len(data)
+		}
+	}
+	return nil
+}
+
+func (r *restorer) head(ctx context.Context, h Head) error {
+	t := r.targets[h.Name]
+	switch {
+	case t == nil:
+		return nil
+	case t.Versions == 0:
+		return r.storeTombstone(ctx, t)
+	case !t.mends():
+		if err := r.publish(ctx, t); err != nil {
+			return r.passOver(ctx, t, err)
+		}
+	}
+	r.done.Programs++
+	r.done.Versions += t.Versions
+	return nil
+}
+
+// passOver gives up one program if the failure concerns that one alone.
+// Otherwise it returns the failure.
+func (r *restorer) passOver(ctx context.Context, t *target, failure error) error {
+	e, ours := errors.AsType[*Error](failure)
+	if !ours || !errors.Is(e, ErrExists) && !errors.Is(e, ErrDamaged) {
+		return failure
+	}
+	r.abort(ctx)
+	delete(r.targets, t.Head.Name)
+	r.passedOver = append(r.passedOver, e)
+	return nil
+}
+
+// abort undoes the open target, even if the caller has hung up.
+func (r *restorer) abort(ctx context.Context) {
+	t := r.open
+	if t == nil {
+		return
+	}
+	r.open, r.rolledBack = nil, true
+	t.release()
+	if err := r.rollBack(context.WithoutCancel(ctx), t.Head.Name, t.id); err != nil {
+		r.opts.Log.Warn("left a failed restore to the collector", "program", t.Head.Name, "error", err)
+	}
+}
+
+// begin marks the name as being restored, and drops what an earlier restore left.
+func (r *restorer) begin(ctx context.Context, t *target) error {
+	lease, release, err := r.holdLease(ctx)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	d := &draft{data: map[string][]byte{}}
-	if json.Unmarshal(data, &d.Manifest) != nil || d.check() != nil || name != folderOf(d.Manifest)+"manifest" {
-		return nil, badBackup("%.200q is no manifest", name)
+	r.open, t.release = t, release
+	name := t.Head.Name
+	running := r.keys.restoreRunning(name)
+	_, err = r.txn(ctx, t.cmps, clientv3.OpPut(r.keys.restoreBegan(name), t.id), clientv3.OpPut(running, "", clientv3.WithLease(lease)))
+	if err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		return err
 	}
-	folder := folderOf(d.Manifest)
-	if _, d.planFile, err = b.entry(folder+"plan", MaxVersionBytes); err != nil {
-		return nil, err
+	t.cmps = append(t.cmps, clientv3.Compare(clientv3.LeaseValue(running), "=", lease))
+	inv, err := r.inventoryAt(ctx, name, 0)
+	if err != nil {
+		return err
 	}
-	if _, d.table, err = b.entry(folder+"tensors", MaxVersionBytes); err != nil {
-		return nil, err
+	if err := t.checkMayWrite(inv.head, inv.restore); err != nil {
+		return err
+	}
+	_, err = r.dropVersions(ctx, inv.leftovers, r.restoreGuards(inv.head)...)
+	return err
+}
+
+// checkMayWrite says why the target's compares fail, if they do.
+func (t *target) checkMayWrite(h Head, restore *unfinished) error {
+	switch {
+	case h.Revision != t.found.Revision:
+		return errorf(ErrExists, "program %q was written to during the restore", h.Name)
+	case t.mends():
+		return nil
+	case restore == nil || restore.id != t.id || !restore.running:
+		return errorf(ErrUnavailable, "program %q: the restore was called off by a repair, by another restore or by an outage; run it again", h.Name)
+	}
+	return nil
+}
+
+func (r *restorer) whyRefused(ctx context.Context, t *target) error {
+	h, err := r.Peek(ctx, t.Head.Name)
+	if err != nil {
+		return err
+	}
+	restore, err := r.unfinishedUnder(ctx, h)
+	return firstError(err, t.checkMayWrite(h, restore))
+}
+
+func holdsOtherVersions(name string) error {
+	return errorf(ErrExists, "program %q has versions that are not the backup's; drop them with `distattrd rm %s`, and restore again", name, name)
+}
+
+func (r *restorer) storeVersion(ctx context.Context, t *target, d *draft) error {
+	if !t.mends() && r.open == nil {
+		if err := r.begin(ctx, t); err != nil {
+			return err
+		}
 	}
 	for _, ref := range d.Blobs {
-		if b.seen[ref.Digest] {
-			continue
+		if data, found := r.spare[ref.Digest]; found && int64(len(data)) == ref.Size {
+			d.data[ref.Digest] = data
 		}
-		b.seen[ref.Digest] = true
-		if _, data, err = b.entry(folder+ref.Digest, ref.Size); err != nil {
-			return nil, err
-		}
-		if refOf(data) != ref {
-			return nil, badBackup("%s%s does not match its digest", folder, ref.Digest)
-		}
-		d.data[ref.Digest] = data
 	}
-	return d, nil
-}
-
-// CheckBackup reads all of a backup and stores nothing.
-func CheckBackup(r io.Reader) (Totals, error) {
-	b, err := openBackup(r)
-	if err != nil {
-		return Totals{}, err
-	}
-	return b.totals(), b.each(func(*draft) error { return nil }, func(Head) error { return nil })
-}
-
-// Restore stores a backup's programs under their names and version numbers.
-// It first checks that no name is in use by another program, or by a later
-// state of the same one. Each head is written after its versions, and running
-// an interrupted restore again finishes it.
-func (s *Store) Restore(ctx context.Context, r io.Reader) (Totals, error) {
-	b, err := openBackup(r)
-	if err != nil {
-		return Totals{}, err
-	}
-	found := map[string]Head{}
-	for _, p := range b.Programs {
-		name := p.Head.Name
-		h, err := s.Peek(ctx, name)
-		if err != nil {
-			return Totals{}, err
-		}
-		if h.Damage != nil && h.Revision != 0 {
-			return Totals{}, h.Damage
-		}
-		if h.Latest != 0 && !p.Head.Deleted {
-			if m, err := s.Manifest(ctx, name, h.Latest); err != nil {
-				return Totals{}, err
-			} else if m.Commit != p.Commit {
-				return Totals{}, errorf(ErrExists, "program %q exists and differs from the backup's; delete it first, or restore into an empty store", name)
-			}
-		}
-		found[name] = h
-	}
-	return b.totals(), b.each(
-		func(d *draft) error { return s.restoreVersion(ctx, found[d.Name], d) },
-		func(h Head) error { return s.restoreHead(ctx, found[h.Name], h) })
-}
-
-func changedUnderRestore(name string) error {
-	return errorf(ErrExists, "program %q was written to during the restore, or holds other versions; repair and delete it, then restore again", name)
-}
-
-func (s *Store) restoreVersion(ctx context.Context, found Head, d *draft) error {
-	key, manifest := s.keys.version(d.Name, d.Version), encode(d.Manifest)
-	return s.withStaged(ctx, d, func(st *staging) error {
-		old, _, err := s.getKey(ctx, key)
+	key := r.keys.version(d.Name, d.Version)
+	return r.withStaged(ctx, d, func(st *staging) error {
+		old, _, err := r.getKey(ctx, key)
 		if err != nil {
 			return err
 		}
 		var rev int64
 		if old != nil {
-			if m, err := s.decodeManifest(old, 0); err == nil && m.Commit != d.Commit {
-				return changedUnderRestore(d.Name)
+			if m, err := r.decodeManifest(old, 0); err == nil && m.Commit != d.Commit {
+				return firstError(r.whyRefused(ctx, t), holdsOtherVersions(d.Name))
 			}
 			rev = old.ModRevision
 		}
 		// A version that is there already is written again, which mends it.
-		ok, err := s.txn(ctx, append(slices.Clip(st.cmps), modifiedAt(s.keys.head(d.Name), found.Revision), modifiedAt(key, rev)),
-			append(slices.Clip(st.ops), clientv3.OpPut(key, manifest))...)
+		cmps := slices.Concat(st.cmps, t.cmps, []clientv3.Cmp{modifiedAt(key, rev)})
+		ok, err := r.txn(ctx, cmps, slices.Concat(st.ops, r.manifestPuts(d.Manifest))...)
 		if ok || err != nil {
 			return err
 		}
-		if h, err := s.Peek(ctx, d.Name); err != nil {
-			return err
-		} else if h.Revision != found.Revision {
-			return changedUnderRestore(d.Name)
-		}
-		return errRestage
+		return firstError(r.whyRefused(ctx, t), errRestage)
 	})
 }
 
-func (s *Store) restoreHead(ctx context.Context, found, h Head) error {
-	if found.Latest != 0 || h.Deleted && found.Damage != nil {
+// publish writes the head, once the name has the backup's versions and no others.
+func (r *restorer) publish(ctx context.Context, t *target) error {
+	h := t.Head
+	h.Issued, h.DeletedAt = max(h.Issued, t.found.Issued), t.found.Revision
+	stored, err := r.get(ctx, r.keys.versions(h.Name), clientv3.WithPrefix(), clientv3.WithCountOnly())
+	if err != nil {
+		return err
+	}
+	if stored.Count != int64(t.Versions) {
+		return firstError(r.whyRefused(ctx, t), holdsOtherVersions(h.Name))
+	}
+	w := Write{Name: h.Name, RequestID: t.id}
+	ok, err := r.txn(ctx, t.cmps,
+		clientv3.OpPut(r.keys.head(h.Name), h.encode()),
+		clientv3.OpDelete(r.keys.restore(h.Name), clientv3.WithPrefix()),
+		clientv3.OpPut(r.keys.requests()+w.RequestID, encode(Outcome{Name: h.Name, Time: now()})))
+	if !ok {
+		// The record settles a lost answer, and a "no space" for a write that was applied.
+		done, readErr := r.recorded(ctx, w)
+		if done == nil {
+			return firstError(firstError(readErr, err), firstError(r.whyRefused(ctx, t), holdsOtherVersions(h.Name)))
+		}
+	}
+	t.release()
+	r.open = nil
+	return nil
+}
+
+// storeTombstone keeps a deleted program's numbers from being used again.
+func (r *restorer) storeTombstone(ctx context.Context, t *target) error {
+	if t.found.Issued >= t.Head.Issued {
 		return nil
 	}
-	h.Issued = max(h.Issued, found.Issued)
-	if !h.Deleted {
-		h.DeletedAt = found.Revision
-	}
-	key := s.keys.head(h.Name)
-	ok, err := s.txn(ctx, []clientv3.Cmp{modifiedAt(key, found.Revision)}, clientv3.OpPut(key, h.encode()))
-	if ok || err != nil {
-		return err
-	}
-	if now, err := s.Peek(ctx, h.Name); err != nil {
-		return err
-	} else if now.Check != h.checksum() {
-		return changedUnderRestore(h.Name)
-	}
-	return nil
+	_, err := r.txn(ctx, t.cmps, clientv3.OpPut(r.keys.head(t.Head.Name), t.Head.encode()))
+	return err
 }

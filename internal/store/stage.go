@@ -70,25 +70,17 @@ func (s *Store) stage(ctx context.Context, d *draft) (*staging, error) {
 			return nil, errorf(ErrDamaged, "program %q, version %d: blob %s is missing", d.Name, d.Version, ref.Digest)
 		}
 	}
-	if len(puts) == 0 || len(firstBatch(puts)) == len(puts) {
+	// The copy of the manifest counts, since it goes into the publishing transaction too.
+	if len(puts) == 0 || len(firstBatch(slices.Concat(puts, s.manifestPuts(d.Manifest)[:1]))) > len(puts) {
 		st.ops = append(puts, marks...)
 		return st, nil
 	}
 
-	lease, err := s.grant(ctx, pinTTL)
+	lease, release, err := s.holdLease(ctx)
 	if err != nil {
 		return nil, err
 	}
-	renewing, stop := context.WithCancel(ctx)
-	go func() {
-		for sleep(renewing, pinTTL/3) {
-			_ = s.renew(renewing, lease) // A lost pin fails the compares.
-		}
-	}()
-	st.release = func() {
-		stop()
-		s.abandon(ctx, lease)
-	}
+	st.release = release
 	key := s.keys.pins() + d.Commit
 	ok, err := s.txn(ctx, st.cmps, append(marks, clientv3.OpPut(key, encode(pin{d.Name, d.Blobs}), clientv3.WithLease(lease)))...)
 	// The lease tells this pin from a later one of the same commit, between

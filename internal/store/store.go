@@ -41,6 +41,9 @@ type Options struct {
 	// Reclaim returns the space of deleted keys to etcd's quota. It is nil for
 	// a cluster that is not ours to compact.
 	Reclaim func(context.Context) error
+	// AgentBytes limits the agents' claims, reports and job records together.
+	// One program may have half. Default: DefaultAgentBytes.
+	AgentBytes int64
 	// NotReady, if set, is called after each probe of etcd that fails.
 	NotReady func()
 }
@@ -56,6 +59,7 @@ type Store struct {
 	// spend their time failing each other's compares.
 	turns  [64]chan struct{}
 	sound  soundBlobs
+	usage  agentUsage
 	health atomic.Pointer[error]
 
 	stop context.CancelFunc
@@ -80,7 +84,11 @@ func Open(ctx context.Context, etcd *clientv3.Client, opts Options) (*Store, err
 	if opts.Patience == 0 {
 		opts.Patience = 20 * time.Second
 	}
+	if opts.AgentBytes == 0 {
+		opts.AgentBytes = DefaultAgentBytes
+	}
 	s := &Store{etcd: etcd, opts: opts, keys: keys(opts.Root), hub: newHub()}
+	s.usage.turn = make(chan struct{}, 1)
 	for i := range s.turns {
 		s.turns[i] = make(chan struct{}, 1)
 	}
@@ -150,9 +158,12 @@ func (k keys) pins() string                { return string(k) + "v1/pins/" }
 func (k keys) blobs() string               { return string(k) + "blobs/" }
 func (k keys) head(name string) string     { return k.heads() + name }
 func (k keys) versions(name string) string { return k.allVersions() + name + "/" }
-func (k keys) live(name string) string     { return string(k) + "v1/agents/live/" + name + "/" }
-func (k keys) reports(name string) string  { return string(k) + "v1/agents/reports/" + name + "/" }
-func (k keys) jobs(name string) string     { return string(k) + "v1/agents/jobs/" + name + "/" }
+func (k keys) agents() string              { return string(k) + "v1/agents/" }
+func (k keys) allReports() string          { return k.agents() + "reports/" }
+func (k keys) allJobs() string             { return k.agents() + "jobs/" }
+func (k keys) live(name string) string     { return k.agents() + "live/" + name + "/" }
+func (k keys) reports(name string) string  { return k.allReports() + name + "/" }
+func (k keys) jobs(name string) string     { return k.allJobs() + name + "/" }
 func (k keys) blob(digest string) string   { return k.blobs() + digest + "/" }
 func (k keys) used(digest string) string   { return k.blob(digest) + "used" }
 
@@ -173,6 +184,16 @@ func (k keys) splitVersion(key string) (name string, number int64) {
 func (k keys) tables(name, commit string) string {
 	return k.allTables() + name + "/" + commit + "/"
 }
+
+// copyName is the key, among a version's tables, of the copy of its manifest.
+const copyName = "manifest"
+
+func (k keys) manifestCopy(name, commit string) string { return k.tables(name, commit) + copyName }
+
+func (k keys) allRestores() string               { return string(k) + "v1/restores/" }
+func (k keys) restore(name string) string        { return k.allRestores() + name + "/" }
+func (k keys) restoreBegan(name string) string   { return k.restore(name) + "began" }
+func (k keys) restoreRunning(name string) string { return k.restore(name) + "running" }
 
 func (k keys) piece(digest string, i int) string {
 	return fmt.Sprintf("%s%04d", k.blob(digest), i)

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
@@ -40,7 +39,7 @@ type Outcome struct {
 	Name        string    `json:"name"`
 	Fingerprint string    `json:"fingerprint"`
 	Time        time.Time `json:"time"`
-	// Version is the version that was committed or made active.
+	// Version is the one that was committed or made active, or the latest after a repair.
 	Version int64 `json:"version,omitempty"`
 	// Commit is that of a version that was committed. The first release left it out.
 	Commit string `json:"commit,omitempty"`
@@ -48,6 +47,8 @@ type Outcome struct {
 	Active int64 `json:"active,omitempty"`
 	// Pruned counts the versions that a prune dropped.
 	Pruned int64 `json:"pruned,omitempty"`
+	// Dropped lists the first thousand versions that a repair dropped.
+	Dropped []int64 `json:"dropped,omitempty"`
 
 	// Manifest is set if this very call committed its content, and was not
 	// answered from the record of an earlier try.
@@ -149,6 +150,7 @@ type change struct {
 	next     Head
 	version  int64
 	manifest *Manifest
+	dropped  []int64
 	cmps     []clientv3.Cmp
 	ops      []clientv3.Op
 }
@@ -187,6 +189,7 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 		}
 		c.next.Name, c.next.Time = w.Name, now()
 		out := Outcome{Name: w.Name, Fingerprint: w.Fingerprint, Time: c.next.Time, Version: c.version, Active: c.next.Active}
+		out.Dropped = c.dropped[:min(len(c.dropped), 1000)]
 		if c.manifest != nil {
 			out.Commit = c.manifest.Commit
 		}
@@ -202,6 +205,7 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 			}),
 			slices.Concat(c.ops, []clientv3.Op{
 				clientv3.OpPut(s.keys.head(w.Name), c.next.encode()),
+				clientv3.OpDelete(s.keys.restore(w.Name), clientv3.WithPrefix()),
 				clientv3.OpPut(record, encode(out)),
 			}), nil))
 		switch {
@@ -217,6 +221,7 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 			return fail(err)
 		case res.Txn().Succeeded:
 			c.next.Revision = res.Txn().Header.Revision
+			out.revision = c.next.Revision
 			s.hub.observe(c.next)
 			if c.manifest != nil {
 				out.Manifest = c.manifest
@@ -261,6 +266,7 @@ func (c Content) draft(name string) (*draft, error) {
 	if len(c.Summary) > 0 && !json.Valid(c.Summary) {
 		return nil, errorf(ErrInvalid, "program %q: the summary is not JSON", name)
 	}
+	d.Tables = []BlobRef{refOf(c.PlanFile), refOf(c.Table)}
 	for _, b := range c.Blobs {
 		ref := refOf(b)
 		d.Blobs = append(d.Blobs, ref)
@@ -311,7 +317,7 @@ func (s *Store) Commit(ctx context.Context, w Write, c Content) (out Outcome, er
 			return change{
 				next: h, version: m.Version, manifest: &m,
 				cmps: append(slices.Clip(st.cmps), unused.untouchedSince(0)),
-				ops:  append(slices.Clip(st.ops), clientv3.OpPut(key, encode(m))),
+				ops:  slices.Concat(st.ops, s.manifestPuts(m)),
 			}, nil
 		})
 		return err
@@ -325,18 +331,21 @@ func (s *Store) Commit(ctx context.Context, w Write, c Content) (out Outcome, er
 	return out, err
 }
 
-// whyRefused explains a commit that failed although the head had not moved.
+// whyRefused explains a commit that failed although the head is still h.
 func (s *Store) whyRefused(ctx context.Context, h Head, unused span) error {
-	res, err := s.get(ctx, unused.key, unused.opts(clientv3.WithCountOnly())...)
+	res, err := s.get(ctx, unused.key, unused.opts(clientv3.WithCountOnly(), clientv3.WithRev(h.read))...)
 	if err != nil {
 		return err
+	} else if res.Count == 0 {
+		return errRestage
 	}
-	if now, err := s.Peek(ctx, h.Name); err != nil {
+	restore, err := s.unfinishedUnder(ctx, h)
+	if err != nil {
 		return err
-	} else if res.Count > 0 && now.Revision == h.Revision {
-		return damagedHead(h.Name, "etcd holds versions that its head does not know")
+	} else if restore != nil {
+		return errorf(ErrHeld, "program %q is being restored; if that restore was interrupted, run it again, or clear it with `distattrd repair %s`", h.Name, h.Name)
 	}
-	return errRestage
+	return damagedHead(h.Name, "etcd holds versions that its head does not know")
 }
 
 // Activate makes a stored version the active one.
@@ -351,74 +360,6 @@ func (s *Store) Activate(ctx context.Context, w Write, version int64) (Outcome, 
 		m, err := s.ManifestUnder(ctx, h, version)
 		h.Active, h.Mesh, h.Summary = version, m.Mesh, m.Summary
 		return change{next: h, version: version, cmps: []clientv3.Cmp{present(s.keys.version(w.Name, version))}}, err
-	})
-}
-
-// Delete drops all of a program's versions and leaves a tombstone, so that
-// their numbers are not used again. Without force, live agents prevent it.
-func (s *Store) Delete(ctx context.Context, w Write, force bool) (Outcome, error) {
-	if err := w.prepare(); err != nil {
-		return Outcome{}, err
-	}
-	return s.mutate(ctx, w, func(h Head) (change, error) {
-		if err := firstError(h.live(), s.Admit(ctx, w, h)); err != nil {
-			return change{}, err
-		}
-		c := change{next: Head{Issued: h.Issued, Deleted: true}, ops: []clientv3.Op{
-			clientv3.OpDelete(s.keys.versions(w.Name), clientv3.WithPrefix()),
-			clientv3.OpDelete(s.keys.reports(w.Name), clientv3.WithPrefix()),
-			clientv3.OpDelete(s.keys.jobs(w.Name), clientv3.WithPrefix()),
-		}}
-		if force {
-			return c, nil
-		}
-		live, _, err := s.scanAgents(ctx, s.keys.live(w.Name), 0)
-		if len(live) > 0 {
-			return c, errorf(ErrHeld, "program %q is held by %d agent(s), among them %q; stop them, or force the delete", w.Name, len(live), live[0].ID)
-		}
-		c.cmps = []clientv3.Cmp{span{s.keys.live(w.Name), true}.untouchedSince(0)}
-		return c, err
-	})
-}
-
-// Repair rebuilds a head from the stored manifests. The active version becomes
-// the given one; with 0 it stays if that is still known, or else is the latest.
-func (s *Store) Repair(ctx context.Context, w Write, active int64) (Outcome, error) {
-	if err := w.prepare(); err != nil {
-		return Outcome{}, err
-	}
-	return s.mutate(ctx, w, func(h Head) (change, error) {
-		var latest, chosen Manifest
-		want := active
-		if want == 0 {
-			want = h.Active
-		}
-		if _, err := s.scan(ctx, s.keys.versions(w.Name), 0, func(kv *mvccpb.KeyValue) (err error) {
-			if latest, err = s.decodeManifest(kv, 0); latest.Version == want {
-				chosen = latest
-			}
-			return err
-		}); err != nil {
-			return change{}, err
-		}
-		switch {
-		case latest.Version == 0 && h.Revision == 0:
-			return change{}, h.live()
-		case chosen.Version == 0 && active != 0:
-			return change{}, errorf(ErrNotFound, "program %q has no version %d to make active", w.Name, active)
-		case latest.Version == 0:
-			return change{next: Head{Issued: h.Issued, Deleted: true}}, nil
-		case chosen.Version == 0:
-			chosen = latest
-		}
-		return change{
-			next: Head{
-				Latest: latest.Version, Active: chosen.Version, First: latest.Version, Issued: max(h.Issued, latest.Version),
-				Mesh: chosen.Mesh, Summary: chosen.Summary,
-			},
-			version: chosen.Version,
-			cmps:    []clientv3.Cmp{present(s.keys.version(w.Name, chosen.Version))},
-		}, nil
 	})
 }
 

@@ -877,8 +877,10 @@ type RepairRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The version to make active. 0 keeps it if it is still known, or else takes the latest.
-	Active        int64  `protobuf:"varint,2,opt,name=active,proto3" json:"active,omitempty"`
-	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	Active    int64  `protobuf:"varint,2,opt,name=active,proto3" json:"active,omitempty"`
+	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Reads every version, and drops those that cannot be mended.
+	DropDamaged   bool `protobuf:"varint,4,opt,name=drop_damaged,json=dropDamaged,proto3" json:"drop_damaged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -934,10 +936,21 @@ func (x *RepairRequest) GetRequestId() string {
 	return ""
 }
 
+func (x *RepairRequest) GetDropDamaged() bool {
+	if x != nil {
+		return x.DropDamaged
+	}
+	return false
+}
+
 type RepairResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
+	// 0 if no version is active.
+	Active int64 `protobuf:"varint,1,opt,name=active,proto3" json:"active,omitempty"`
 	// 0 if the program has no versions left.
-	Active        int64 `protobuf:"varint,1,opt,name=active,proto3" json:"active,omitempty"`
+	Latest int64 `protobuf:"varint,2,opt,name=latest,proto3" json:"latest,omitempty"`
+	// The first thousand versions that drop_damaged dropped.
+	Dropped       []int64 `protobuf:"varint,3,rep,packed,name=dropped,proto3" json:"dropped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -977,6 +990,20 @@ func (x *RepairResponse) GetActive() int64 {
 		return x.Active
 	}
 	return 0
+}
+
+func (x *RepairResponse) GetLatest() int64 {
+	if x != nil {
+		return x.Latest
+	}
+	return 0
+}
+
+func (x *RepairResponse) GetDropped() []int64 {
+	if x != nil {
+		return x.Dropped
+	}
+	return nil
 }
 
 type GetHeadRequest struct {
@@ -1081,7 +1108,10 @@ type ListProgramsRequest struct {
 	// The last name of the previous page.
 	After string `protobuf:"bytes,1,opt,name=after,proto3" json:"after,omitempty"`
 	// At most, and by default, 1000.
-	PageSize      int32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageSize int32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// Also reads each program's manifests, and gives what is wrong with them as
+	// its damage. Otherwise only a changed or missing head shows.
+	Check         bool `protobuf:"varint,3,opt,name=check,proto3" json:"check,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1128,6 +1158,13 @@ func (x *ListProgramsRequest) GetPageSize() int32 {
 		return x.PageSize
 	}
 	return 0
+}
+
+func (x *ListProgramsRequest) GetCheck() bool {
+	if x != nil {
+		return x.Check
+	}
+	return false
 }
 
 type ListProgramsResponse struct {
@@ -3725,7 +3762,10 @@ func (x *GetStatusResponse) GetAgents() []*Agent {
 }
 
 type BackupRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Leaves out damaged programs, and names them. Otherwise one fails the call as
+	// `data_loss`, before any data is sent.
+	SkipDamaged   bool `protobuf:"varint,1,opt,name=skip_damaged,json=skipDamaged,proto3" json:"skip_damaged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3760,10 +3800,19 @@ func (*BackupRequest) Descriptor() ([]byte, []int) {
 	return file_distattr_v1_service_proto_rawDescGZIP(), []int{58}
 }
 
+func (x *BackupRequest) GetSkipDamaged() bool {
+	if x != nil {
+		return x.SkipDamaged
+	}
+	return false
+}
+
 type BackupResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The next bytes of the file.
-	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// With skip_damaged, in the last messages: a program that the file lacks.
+	LeftOut       *Damage `protobuf:"bytes,2,opt,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3805,10 +3854,19 @@ func (x *BackupResponse) GetData() []byte {
 	return nil
 }
 
+func (x *BackupResponse) GetLeftOut() *Damage {
+	if x != nil {
+		return x.LeftOut
+	}
+	return nil
+}
+
 type RestoreRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The next bytes of the file.
-	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// In the first message: the programs to restore, if not all.
+	Only          []string `protobuf:"bytes,2,rep,name=only,proto3" json:"only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3846,6 +3904,13 @@ func (*RestoreRequest) Descriptor() ([]byte, []int) {
 func (x *RestoreRequest) GetData() []byte {
 	if x != nil {
 		return x.Data
+	}
+	return nil
+}
+
+func (x *RestoreRequest) GetOnly() []string {
+	if x != nil {
+		return x.Only
 	}
 	return nil
 }
@@ -3983,22 +4048,26 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\n" +
 	"request_id\x18\x03 \x01(\tR\trequestId\"'\n" +
 	"\rPruneResponse\x12\x16\n" +
-	"\x06pruned\x18\x01 \x01(\x03R\x06pruned\"Z\n" +
+	"\x06pruned\x18\x01 \x01(\x03R\x06pruned\"}\n" +
 	"\rRepairRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06active\x18\x02 \x01(\x03R\x06active\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\"(\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\x12!\n" +
+	"\fdrop_damaged\x18\x04 \x01(\bR\vdropDamaged\"Z\n" +
 	"\x0eRepairResponse\x12\x16\n" +
-	"\x06active\x18\x01 \x01(\x03R\x06active\"$\n" +
+	"\x06active\x18\x01 \x01(\x03R\x06active\x12\x16\n" +
+	"\x06latest\x18\x02 \x01(\x03R\x06latest\x12\x18\n" +
+	"\adropped\x18\x03 \x03(\x03R\adropped\"$\n" +
 	"\x0eGetHeadRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"]\n" +
 	"\x0fGetHeadResponse\x12%\n" +
 	"\x04head\x18\x01 \x01(\v2\x11.distattr.v1.HeadR\x04head\x12#\n" +
-	"\rlatest_commit\x18\x02 \x01(\tR\flatestCommit\"H\n" +
+	"\rlatest_commit\x18\x02 \x01(\tR\flatestCommit\"^\n" +
 	"\x13ListProgramsRequest\x12\x14\n" +
 	"\x05after\x18\x01 \x01(\tR\x05after\x12\x1b\n" +
-	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\"Y\n" +
+	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\x12\x14\n" +
+	"\x05check\x18\x03 \x01(\bR\x05check\"Y\n" +
 	"\x14ListProgramsResponse\x12-\n" +
 	"\bprograms\x18\x01 \x03(\v2\x11.distattr.v1.HeadR\bprograms\x12\x12\n" +
 	"\x04more\x18\x02 \x01(\bR\x04more\"^\n" +
@@ -4179,12 +4248,15 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x05ranks\x18\x03 \x01(\x05R\x05ranks\x12\x14\n" +
 	"\x05ready\x18\x04 \x01(\x05R\x05ready\x12\x18\n" +
 	"\amissing\x18\x05 \x01(\tR\amissing\x12*\n" +
-	"\x06agents\x18\x06 \x03(\v2\x12.distattr.v1.AgentR\x06agents\"\x0f\n" +
-	"\rBackupRequest\"$\n" +
+	"\x06agents\x18\x06 \x03(\v2\x12.distattr.v1.AgentR\x06agents\"2\n" +
+	"\rBackupRequest\x12!\n" +
+	"\fskip_damaged\x18\x01 \x01(\bR\vskipDamaged\"T\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"$\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12.\n" +
+	"\bleft_out\x18\x02 \x01(\v2\x13.distattr.v1.DamageR\aleftOut\"8\n" +
 	"\x0eRestoreRequest\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"I\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x12\n" +
+	"\x04only\x18\x02 \x03(\tR\x04only\"I\n" +
 	"\x0fRestoreResponse\x12\x1a\n" +
 	"\bprograms\x18\x01 \x01(\x05R\bprograms\x12\x1a\n" +
 	"\bversions\x18\x02 \x01(\x05R\bversions2\xe4\x12\n" +
@@ -4319,6 +4391,7 @@ var file_distattr_v1_service_proto_goTypes = []any{
 	(*OpAttr)(nil),                  // 79: distattr.v1.OpAttr
 	(*AgentReport)(nil),             // 80: distattr.v1.AgentReport
 	(*Agent)(nil),                   // 81: distattr.v1.Agent
+	(*Damage)(nil),                  // 82: distattr.v1.Damage
 }
 var file_distattr_v1_service_proto_depIdxs = []int32{
 	62, // 0: distattr.v1.PutProgramRequest.program:type_name -> distattr.v1.Program
@@ -4361,71 +4434,72 @@ var file_distattr_v1_service_proto_depIdxs = []int32{
 	66, // 37: distattr.v1.WaitVersionResponse.head:type_name -> distattr.v1.Head
 	80, // 38: distattr.v1.ReportRequest.report:type_name -> distattr.v1.AgentReport
 	81, // 39: distattr.v1.GetStatusResponse.agents:type_name -> distattr.v1.Agent
-	0,  // 40: distattr.v1.ProgramService.PutProgram:input_type -> distattr.v1.PutProgramRequest
-	2,  // 41: distattr.v1.ProgramService.UploadProgram:input_type -> distattr.v1.UploadProgramRequest
-	4,  // 42: distattr.v1.ProgramService.UpdateAttrs:input_type -> distattr.v1.UpdateAttrsRequest
-	6,  // 43: distattr.v1.ProgramService.Activate:input_type -> distattr.v1.ActivateRequest
-	8,  // 44: distattr.v1.ProgramService.DeleteProgram:input_type -> distattr.v1.DeleteProgramRequest
-	10, // 45: distattr.v1.ProgramService.Prune:input_type -> distattr.v1.PruneRequest
-	12, // 46: distattr.v1.ProgramService.Repair:input_type -> distattr.v1.RepairRequest
-	14, // 47: distattr.v1.ProgramService.GetHead:input_type -> distattr.v1.GetHeadRequest
-	16, // 48: distattr.v1.ProgramService.ListPrograms:input_type -> distattr.v1.ListProgramsRequest
-	18, // 49: distattr.v1.ProgramService.ListVersions:input_type -> distattr.v1.ListVersionsRequest
-	20, // 50: distattr.v1.ProgramService.GetProgram:input_type -> distattr.v1.GetProgramRequest
-	22, // 51: distattr.v1.ProgramService.DownloadProgram:input_type -> distattr.v1.DownloadProgramRequest
-	24, // 52: distattr.v1.ProgramService.GetPlan:input_type -> distattr.v1.GetPlanRequest
-	26, // 53: distattr.v1.ProgramService.DownloadPlan:input_type -> distattr.v1.DownloadPlanRequest
-	28, // 54: distattr.v1.ProgramService.GetAttrs:input_type -> distattr.v1.GetAttrsRequest
-	30, // 55: distattr.v1.ProgramService.GetRank:input_type -> distattr.v1.GetRankRequest
-	32, // 56: distattr.v1.ProgramService.Evaluate:input_type -> distattr.v1.EvaluateRequest
-	34, // 57: distattr.v1.ProgramService.Explain:input_type -> distattr.v1.ExplainRequest
-	37, // 58: distattr.v1.ProgramService.Diff:input_type -> distattr.v1.DiffRequest
-	39, // 59: distattr.v1.ProgramService.GetTransfers:input_type -> distattr.v1.GetTransfersRequest
-	41, // 60: distattr.v1.ProgramService.PlanReshard:input_type -> distattr.v1.PlanReshardRequest
-	44, // 61: distattr.v1.ProgramService.ConvertPaddle:input_type -> distattr.v1.ConvertPaddleRequest
-	46, // 62: distattr.v1.ProgramService.Watch:input_type -> distattr.v1.WatchRequest
-	48, // 63: distattr.v1.ProgramService.WaitVersion:input_type -> distattr.v1.WaitVersionRequest
-	50, // 64: distattr.v1.ProgramService.ClaimRanks:input_type -> distattr.v1.ClaimRanksRequest
-	52, // 65: distattr.v1.ProgramService.Report:input_type -> distattr.v1.ReportRequest
-	54, // 66: distattr.v1.ProgramService.ReleaseRanks:input_type -> distattr.v1.ReleaseRanksRequest
-	56, // 67: distattr.v1.ProgramService.GetStatus:input_type -> distattr.v1.GetStatusRequest
-	58, // 68: distattr.v1.ProgramService.Backup:input_type -> distattr.v1.BackupRequest
-	60, // 69: distattr.v1.ProgramService.Restore:input_type -> distattr.v1.RestoreRequest
-	1,  // 70: distattr.v1.ProgramService.PutProgram:output_type -> distattr.v1.PutProgramResponse
-	3,  // 71: distattr.v1.ProgramService.UploadProgram:output_type -> distattr.v1.UploadProgramResponse
-	5,  // 72: distattr.v1.ProgramService.UpdateAttrs:output_type -> distattr.v1.UpdateAttrsResponse
-	7,  // 73: distattr.v1.ProgramService.Activate:output_type -> distattr.v1.ActivateResponse
-	9,  // 74: distattr.v1.ProgramService.DeleteProgram:output_type -> distattr.v1.DeleteProgramResponse
-	11, // 75: distattr.v1.ProgramService.Prune:output_type -> distattr.v1.PruneResponse
-	13, // 76: distattr.v1.ProgramService.Repair:output_type -> distattr.v1.RepairResponse
-	15, // 77: distattr.v1.ProgramService.GetHead:output_type -> distattr.v1.GetHeadResponse
-	17, // 78: distattr.v1.ProgramService.ListPrograms:output_type -> distattr.v1.ListProgramsResponse
-	19, // 79: distattr.v1.ProgramService.ListVersions:output_type -> distattr.v1.ListVersionsResponse
-	21, // 80: distattr.v1.ProgramService.GetProgram:output_type -> distattr.v1.GetProgramResponse
-	23, // 81: distattr.v1.ProgramService.DownloadProgram:output_type -> distattr.v1.DownloadProgramResponse
-	25, // 82: distattr.v1.ProgramService.GetPlan:output_type -> distattr.v1.GetPlanResponse
-	27, // 83: distattr.v1.ProgramService.DownloadPlan:output_type -> distattr.v1.DownloadPlanResponse
-	29, // 84: distattr.v1.ProgramService.GetAttrs:output_type -> distattr.v1.GetAttrsResponse
-	31, // 85: distattr.v1.ProgramService.GetRank:output_type -> distattr.v1.GetRankResponse
-	33, // 86: distattr.v1.ProgramService.Evaluate:output_type -> distattr.v1.EvaluateResponse
-	35, // 87: distattr.v1.ProgramService.Explain:output_type -> distattr.v1.ExplainResponse
-	38, // 88: distattr.v1.ProgramService.Diff:output_type -> distattr.v1.DiffResponse
-	40, // 89: distattr.v1.ProgramService.GetTransfers:output_type -> distattr.v1.GetTransfersResponse
-	42, // 90: distattr.v1.ProgramService.PlanReshard:output_type -> distattr.v1.PlanReshardResponse
-	45, // 91: distattr.v1.ProgramService.ConvertPaddle:output_type -> distattr.v1.ConvertPaddleResponse
-	47, // 92: distattr.v1.ProgramService.Watch:output_type -> distattr.v1.WatchResponse
-	49, // 93: distattr.v1.ProgramService.WaitVersion:output_type -> distattr.v1.WaitVersionResponse
-	51, // 94: distattr.v1.ProgramService.ClaimRanks:output_type -> distattr.v1.ClaimRanksResponse
-	53, // 95: distattr.v1.ProgramService.Report:output_type -> distattr.v1.ReportResponse
-	55, // 96: distattr.v1.ProgramService.ReleaseRanks:output_type -> distattr.v1.ReleaseRanksResponse
-	57, // 97: distattr.v1.ProgramService.GetStatus:output_type -> distattr.v1.GetStatusResponse
-	59, // 98: distattr.v1.ProgramService.Backup:output_type -> distattr.v1.BackupResponse
-	61, // 99: distattr.v1.ProgramService.Restore:output_type -> distattr.v1.RestoreResponse
-	70, // [70:100] is the sub-list for method output_type
-	40, // [40:70] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	82, // 40: distattr.v1.BackupResponse.left_out:type_name -> distattr.v1.Damage
+	0,  // 41: distattr.v1.ProgramService.PutProgram:input_type -> distattr.v1.PutProgramRequest
+	2,  // 42: distattr.v1.ProgramService.UploadProgram:input_type -> distattr.v1.UploadProgramRequest
+	4,  // 43: distattr.v1.ProgramService.UpdateAttrs:input_type -> distattr.v1.UpdateAttrsRequest
+	6,  // 44: distattr.v1.ProgramService.Activate:input_type -> distattr.v1.ActivateRequest
+	8,  // 45: distattr.v1.ProgramService.DeleteProgram:input_type -> distattr.v1.DeleteProgramRequest
+	10, // 46: distattr.v1.ProgramService.Prune:input_type -> distattr.v1.PruneRequest
+	12, // 47: distattr.v1.ProgramService.Repair:input_type -> distattr.v1.RepairRequest
+	14, // 48: distattr.v1.ProgramService.GetHead:input_type -> distattr.v1.GetHeadRequest
+	16, // 49: distattr.v1.ProgramService.ListPrograms:input_type -> distattr.v1.ListProgramsRequest
+	18, // 50: distattr.v1.ProgramService.ListVersions:input_type -> distattr.v1.ListVersionsRequest
+	20, // 51: distattr.v1.ProgramService.GetProgram:input_type -> distattr.v1.GetProgramRequest
+	22, // 52: distattr.v1.ProgramService.DownloadProgram:input_type -> distattr.v1.DownloadProgramRequest
+	24, // 53: distattr.v1.ProgramService.GetPlan:input_type -> distattr.v1.GetPlanRequest
+	26, // 54: distattr.v1.ProgramService.DownloadPlan:input_type -> distattr.v1.DownloadPlanRequest
+	28, // 55: distattr.v1.ProgramService.GetAttrs:input_type -> distattr.v1.GetAttrsRequest
+	30, // 56: distattr.v1.ProgramService.GetRank:input_type -> distattr.v1.GetRankRequest
+	32, // 57: distattr.v1.ProgramService.Evaluate:input_type -> distattr.v1.EvaluateRequest
+	34, // 58: distattr.v1.ProgramService.Explain:input_type -> distattr.v1.ExplainRequest
+	37, // 59: distattr.v1.ProgramService.Diff:input_type -> distattr.v1.DiffRequest
+	39, // 60: distattr.v1.ProgramService.GetTransfers:input_type -> distattr.v1.GetTransfersRequest
+	41, // 61: distattr.v1.ProgramService.PlanReshard:input_type -> distattr.v1.PlanReshardRequest
+	44, // 62: distattr.v1.ProgramService.ConvertPaddle:input_type -> distattr.v1.ConvertPaddleRequest
+	46, // 63: distattr.v1.ProgramService.Watch:input_type -> distattr.v1.WatchRequest
+	48, // 64: distattr.v1.ProgramService.WaitVersion:input_type -> distattr.v1.WaitVersionRequest
+	50, // 65: distattr.v1.ProgramService.ClaimRanks:input_type -> distattr.v1.ClaimRanksRequest
+	52, // 66: distattr.v1.ProgramService.Report:input_type -> distattr.v1.ReportRequest
+	54, // 67: distattr.v1.ProgramService.ReleaseRanks:input_type -> distattr.v1.ReleaseRanksRequest
+	56, // 68: distattr.v1.ProgramService.GetStatus:input_type -> distattr.v1.GetStatusRequest
+	58, // 69: distattr.v1.ProgramService.Backup:input_type -> distattr.v1.BackupRequest
+	60, // 70: distattr.v1.ProgramService.Restore:input_type -> distattr.v1.RestoreRequest
+	1,  // 71: distattr.v1.ProgramService.PutProgram:output_type -> distattr.v1.PutProgramResponse
+	3,  // 72: distattr.v1.ProgramService.UploadProgram:output_type -> distattr.v1.UploadProgramResponse
+	5,  // 73: distattr.v1.ProgramService.UpdateAttrs:output_type -> distattr.v1.UpdateAttrsResponse
+	7,  // 74: distattr.v1.ProgramService.Activate:output_type -> distattr.v1.ActivateResponse
+	9,  // 75: distattr.v1.ProgramService.DeleteProgram:output_type -> distattr.v1.DeleteProgramResponse
+	11, // 76: distattr.v1.ProgramService.Prune:output_type -> distattr.v1.PruneResponse
+	13, // 77: distattr.v1.ProgramService.Repair:output_type -> distattr.v1.RepairResponse
+	15, // 78: distattr.v1.ProgramService.GetHead:output_type -> distattr.v1.GetHeadResponse
+	17, // 79: distattr.v1.ProgramService.ListPrograms:output_type -> distattr.v1.ListProgramsResponse
+	19, // 80: distattr.v1.ProgramService.ListVersions:output_type -> distattr.v1.ListVersionsResponse
+	21, // 81: distattr.v1.ProgramService.GetProgram:output_type -> distattr.v1.GetProgramResponse
+	23, // 82: distattr.v1.ProgramService.DownloadProgram:output_type -> distattr.v1.DownloadProgramResponse
+	25, // 83: distattr.v1.ProgramService.GetPlan:output_type -> distattr.v1.GetPlanResponse
+	27, // 84: distattr.v1.ProgramService.DownloadPlan:output_type -> distattr.v1.DownloadPlanResponse
+	29, // 85: distattr.v1.ProgramService.GetAttrs:output_type -> distattr.v1.GetAttrsResponse
+	31, // 86: distattr.v1.ProgramService.GetRank:output_type -> distattr.v1.GetRankResponse
+	33, // 87: distattr.v1.ProgramService.Evaluate:output_type -> distattr.v1.EvaluateResponse
+	35, // 88: distattr.v1.ProgramService.Explain:output_type -> distattr.v1.ExplainResponse
+	38, // 89: distattr.v1.ProgramService.Diff:output_type -> distattr.v1.DiffResponse
+	40, // 90: distattr.v1.ProgramService.GetTransfers:output_type -> distattr.v1.GetTransfersResponse
+	42, // 91: distattr.v1.ProgramService.PlanReshard:output_type -> distattr.v1.PlanReshardResponse
+	45, // 92: distattr.v1.ProgramService.ConvertPaddle:output_type -> distattr.v1.ConvertPaddleResponse
+	47, // 93: distattr.v1.ProgramService.Watch:output_type -> distattr.v1.WatchResponse
+	49, // 94: distattr.v1.ProgramService.WaitVersion:output_type -> distattr.v1.WaitVersionResponse
+	51, // 95: distattr.v1.ProgramService.ClaimRanks:output_type -> distattr.v1.ClaimRanksResponse
+	53, // 96: distattr.v1.ProgramService.Report:output_type -> distattr.v1.ReportResponse
+	55, // 97: distattr.v1.ProgramService.ReleaseRanks:output_type -> distattr.v1.ReleaseRanksResponse
+	57, // 98: distattr.v1.ProgramService.GetStatus:output_type -> distattr.v1.GetStatusResponse
+	59, // 99: distattr.v1.ProgramService.Backup:output_type -> distattr.v1.BackupResponse
+	61, // 100: distattr.v1.ProgramService.Restore:output_type -> distattr.v1.RestoreResponse
+	71, // [71:101] is the sub-list for method output_type
+	41, // [41:71] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_service_proto_init() }

@@ -37,7 +37,8 @@ type Head struct {
 	Mesh string `protobuf:"bytes,7,opt,name=mesh,proto3" json:"mesh,omitempty"`
 	// Of the same version. Watches leave it out.
 	Summary *Summary `protobuf:"bytes,8,opt,name=summary,proto3" json:"summary,omitempty"`
-	// Says what is wrong, if the stored head cannot be trusted.
+	// Says what is wrong, if the stored head cannot be trusted or a listing's
+	// check has found something.
 	Damage        string `protobuf:"bytes,9,opt,name=damage,proto3" json:"damage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -136,6 +137,138 @@ func (x *Head) GetDamage() string {
 	return ""
 }
 
+// What is wrong with one stored program, and how to mend it.
+type Damage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The first ten, and then a count of the rest.
+	Problems      []string `protobuf:"bytes,2,rep,name=problems,proto3" json:"problems,omitempty"`
+	Remedy        string   `protobuf:"bytes,3,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Damage) Reset() {
+	*x = Damage{}
+	mi := &file_distattr_v1_store_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Damage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Damage) ProtoMessage() {}
+
+func (x *Damage) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_store_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Damage.ProtoReflect.Descriptor instead.
+func (*Damage) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Damage) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Damage) GetProblems() []string {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
+}
+
+func (x *Damage) GetRemedy() string {
+	if x != nil {
+		return x.Remedy
+	}
+	return ""
+}
+
+// What `distattrd backup` prints.
+type BackedUp struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Programs int32                  `protobuf:"varint,1,opt,name=programs,proto3" json:"programs,omitempty"`
+	Versions int32                  `protobuf:"varint,2,opt,name=versions,proto3" json:"versions,omitempty"`
+	File     string                 `protobuf:"bytes,3,opt,name=file,proto3" json:"file,omitempty"`
+	// The programs that the file lacks.
+	LeftOut       []*Damage `protobuf:"bytes,4,rep,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackedUp) Reset() {
+	*x = BackedUp{}
+	mi := &file_distattr_v1_store_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackedUp) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackedUp) ProtoMessage() {}
+
+func (x *BackedUp) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_store_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackedUp.ProtoReflect.Descriptor instead.
+func (*BackedUp) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *BackedUp) GetPrograms() int32 {
+	if x != nil {
+		return x.Programs
+	}
+	return 0
+}
+
+func (x *BackedUp) GetVersions() int32 {
+	if x != nil {
+		return x.Versions
+	}
+	return 0
+}
+
+func (x *BackedUp) GetFile() string {
+	if x != nil {
+		return x.File
+	}
+	return ""
+}
+
+func (x *BackedUp) GetLeftOut() []*Damage {
+	if x != nil {
+		return x.LeftOut
+	}
+	return nil
+}
+
 // When a version was stored, by whom and why.
 type VersionInfo struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -155,7 +288,7 @@ type VersionInfo struct {
 
 func (x *VersionInfo) Reset() {
 	*x = VersionInfo{}
-	mi := &file_distattr_v1_store_proto_msgTypes[1]
+	mi := &file_distattr_v1_store_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -167,7 +300,7 @@ func (x *VersionInfo) String() string {
 func (*VersionInfo) ProtoMessage() {}
 
 func (x *VersionInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[1]
+	mi := &file_distattr_v1_store_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -180,7 +313,7 @@ func (x *VersionInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VersionInfo.ProtoReflect.Descriptor instead.
 func (*VersionInfo) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{1}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *VersionInfo) GetVersion() int64 {
@@ -268,7 +401,7 @@ type AgentReport struct {
 
 func (x *AgentReport) Reset() {
 	*x = AgentReport{}
-	mi := &file_distattr_v1_store_proto_msgTypes[2]
+	mi := &file_distattr_v1_store_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -280,7 +413,7 @@ func (x *AgentReport) String() string {
 func (*AgentReport) ProtoMessage() {}
 
 func (x *AgentReport) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[2]
+	mi := &file_distattr_v1_store_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -293,7 +426,7 @@ func (x *AgentReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AgentReport.ProtoReflect.Descriptor instead.
 func (*AgentReport) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{2}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *AgentReport) GetVersion() int64 {
@@ -390,7 +523,7 @@ type Agent struct {
 
 func (x *Agent) Reset() {
 	*x = Agent{}
-	mi := &file_distattr_v1_store_proto_msgTypes[3]
+	mi := &file_distattr_v1_store_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +535,7 @@ func (x *Agent) String() string {
 func (*Agent) ProtoMessage() {}
 
 func (x *Agent) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[3]
+	mi := &file_distattr_v1_store_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +548,7 @@ func (x *Agent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Agent.ProtoReflect.Descriptor instead.
 func (*Agent) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{3}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Agent) GetId() string {
@@ -470,7 +603,7 @@ type VersionConflict struct {
 
 func (x *VersionConflict) Reset() {
 	*x = VersionConflict{}
-	mi := &file_distattr_v1_store_proto_msgTypes[4]
+	mi := &file_distattr_v1_store_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -482,7 +615,7 @@ func (x *VersionConflict) String() string {
 func (*VersionConflict) ProtoMessage() {}
 
 func (x *VersionConflict) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[4]
+	mi := &file_distattr_v1_store_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -495,7 +628,7 @@ func (x *VersionConflict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VersionConflict.ProtoReflect.Descriptor instead.
 func (*VersionConflict) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{4}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *VersionConflict) GetLatest() int64 {
@@ -516,7 +649,7 @@ type RankConflict struct {
 
 func (x *RankConflict) Reset() {
 	*x = RankConflict{}
-	mi := &file_distattr_v1_store_proto_msgTypes[5]
+	mi := &file_distattr_v1_store_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -528,7 +661,7 @@ func (x *RankConflict) String() string {
 func (*RankConflict) ProtoMessage() {}
 
 func (x *RankConflict) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[5]
+	mi := &file_distattr_v1_store_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -541,7 +674,7 @@ func (x *RankConflict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RankConflict.ProtoReflect.Descriptor instead.
 func (*RankConflict) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{5}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RankConflict) GetRank() int32 {
@@ -572,7 +705,7 @@ type Serving struct {
 
 func (x *Serving) Reset() {
 	*x = Serving{}
-	mi := &file_distattr_v1_store_proto_msgTypes[6]
+	mi := &file_distattr_v1_store_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +717,7 @@ func (x *Serving) String() string {
 func (*Serving) ProtoMessage() {}
 
 func (x *Serving) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[6]
+	mi := &file_distattr_v1_store_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +730,7 @@ func (x *Serving) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Serving.ProtoReflect.Descriptor instead.
 func (*Serving) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{6}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Serving) GetUrl() string {
@@ -633,7 +766,7 @@ type AgentReport_Rank struct {
 
 func (x *AgentReport_Rank) Reset() {
 	*x = AgentReport_Rank{}
-	mi := &file_distattr_v1_store_proto_msgTypes[7]
+	mi := &file_distattr_v1_store_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +778,7 @@ func (x *AgentReport_Rank) String() string {
 func (*AgentReport_Rank) ProtoMessage() {}
 
 func (x *AgentReport_Rank) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_store_proto_msgTypes[7]
+	mi := &file_distattr_v1_store_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +791,7 @@ func (x *AgentReport_Rank) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AgentReport_Rank.ProtoReflect.Descriptor instead.
 func (*AgentReport_Rank) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_store_proto_rawDescGZIP(), []int{2, 0}
+	return file_distattr_v1_store_proto_rawDescGZIP(), []int{4, 0}
 }
 
 func (x *AgentReport_Rank) GetRank() int32 {
@@ -696,7 +829,16 @@ const file_distattr_v1_store_proto_rawDesc = "" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
 	"\x04mesh\x18\a \x01(\tR\x04mesh\x12.\n" +
 	"\asummary\x18\b \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x16\n" +
-	"\x06damage\x18\t \x01(\tR\x06damage\"\xfd\x01\n" +
+	"\x06damage\x18\t \x01(\tR\x06damage\"P\n" +
+	"\x06Damage\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
+	"\bproblems\x18\x02 \x03(\tR\bproblems\x12\x16\n" +
+	"\x06remedy\x18\x03 \x01(\tR\x06remedy\"\x86\x01\n" +
+	"\bBackedUp\x12\x1a\n" +
+	"\bprograms\x18\x01 \x01(\x05R\bprograms\x12\x1a\n" +
+	"\bversions\x18\x02 \x01(\x05R\bversions\x12\x12\n" +
+	"\x04file\x18\x03 \x01(\tR\x04file\x12.\n" +
+	"\bleft_out\x18\x04 \x03(\v2\x13.distattr.v1.DamageR\aleftOut\"\xfd\x01\n" +
 	"\vVersionInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -753,36 +895,39 @@ func file_distattr_v1_store_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_store_proto_rawDescData
 }
 
-var file_distattr_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_distattr_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_distattr_v1_store_proto_goTypes = []any{
 	(*Head)(nil),                  // 0: distattr.v1.Head
-	(*VersionInfo)(nil),           // 1: distattr.v1.VersionInfo
-	(*AgentReport)(nil),           // 2: distattr.v1.AgentReport
-	(*Agent)(nil),                 // 3: distattr.v1.Agent
-	(*VersionConflict)(nil),       // 4: distattr.v1.VersionConflict
-	(*RankConflict)(nil),          // 5: distattr.v1.RankConflict
-	(*Serving)(nil),               // 6: distattr.v1.Serving
-	(*AgentReport_Rank)(nil),      // 7: distattr.v1.AgentReport.Rank
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
-	(*Summary)(nil),               // 9: distattr.v1.Summary
-	(*WeightsState)(nil),          // 10: distattr.v1.WeightsState
-	(*Member)(nil),                // 11: distattr.v1.Member
+	(*Damage)(nil),                // 1: distattr.v1.Damage
+	(*BackedUp)(nil),              // 2: distattr.v1.BackedUp
+	(*VersionInfo)(nil),           // 3: distattr.v1.VersionInfo
+	(*AgentReport)(nil),           // 4: distattr.v1.AgentReport
+	(*Agent)(nil),                 // 5: distattr.v1.Agent
+	(*VersionConflict)(nil),       // 6: distattr.v1.VersionConflict
+	(*RankConflict)(nil),          // 7: distattr.v1.RankConflict
+	(*Serving)(nil),               // 8: distattr.v1.Serving
+	(*AgentReport_Rank)(nil),      // 9: distattr.v1.AgentReport.Rank
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*Summary)(nil),               // 11: distattr.v1.Summary
+	(*WeightsState)(nil),          // 12: distattr.v1.WeightsState
+	(*Member)(nil),                // 13: distattr.v1.Member
 }
 var file_distattr_v1_store_proto_depIdxs = []int32{
-	8,  // 0: distattr.v1.Head.time:type_name -> google.protobuf.Timestamp
-	9,  // 1: distattr.v1.Head.summary:type_name -> distattr.v1.Summary
-	8,  // 2: distattr.v1.VersionInfo.time:type_name -> google.protobuf.Timestamp
-	9,  // 3: distattr.v1.VersionInfo.summary:type_name -> distattr.v1.Summary
-	7,  // 4: distattr.v1.AgentReport.ranks:type_name -> distattr.v1.AgentReport.Rank
-	10, // 5: distattr.v1.AgentReport.weights:type_name -> distattr.v1.WeightsState
-	11, // 6: distattr.v1.AgentReport.member:type_name -> distattr.v1.Member
-	8,  // 7: distattr.v1.Agent.time:type_name -> google.protobuf.Timestamp
-	2,  // 8: distattr.v1.Agent.report:type_name -> distattr.v1.AgentReport
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	10, // 0: distattr.v1.Head.time:type_name -> google.protobuf.Timestamp
+	11, // 1: distattr.v1.Head.summary:type_name -> distattr.v1.Summary
+	1,  // 2: distattr.v1.BackedUp.left_out:type_name -> distattr.v1.Damage
+	10, // 3: distattr.v1.VersionInfo.time:type_name -> google.protobuf.Timestamp
+	11, // 4: distattr.v1.VersionInfo.summary:type_name -> distattr.v1.Summary
+	9,  // 5: distattr.v1.AgentReport.ranks:type_name -> distattr.v1.AgentReport.Rank
+	12, // 6: distattr.v1.AgentReport.weights:type_name -> distattr.v1.WeightsState
+	13, // 7: distattr.v1.AgentReport.member:type_name -> distattr.v1.Member
+	10, // 8: distattr.v1.Agent.time:type_name -> google.protobuf.Timestamp
+	4,  // 9: distattr.v1.Agent.report:type_name -> distattr.v1.AgentReport
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_store_proto_init() }
@@ -798,7 +943,7 @@ func file_distattr_v1_store_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_store_proto_rawDesc), len(file_distattr_v1_store_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -337,7 +337,8 @@ type ProgramServiceClient interface {
 	DeleteProgram(context.Context, *v1.DeleteProgramRequest) (*v1.DeleteProgramResponse, error)
 	// Drops old versions, but never the active one or one that an agent holds.
 	Prune(context.Context, *v1.PruneRequest) (*v1.PruneResponse, error)
-	// Rebuilds a damaged head from the stored versions.
+	// Clears an unfinished restore, puts back lost manifests, and rebuilds the
+	// head from the stored versions.
 	Repair(context.Context, *v1.RepairRequest) (*v1.RepairResponse, error)
 	GetHead(context.Context, *v1.GetHeadRequest) (*v1.GetHeadResponse, error)
 	ListPrograms(context.Context, *v1.ListProgramsRequest) (*v1.ListProgramsResponse, error)
@@ -368,17 +369,18 @@ type ProgramServiceClient interface {
 	Watch(context.Context, *v1.WatchRequest) (ProgramServiceWatchClientStream, error)
 	// Answers when there is a newer version: a watch by long poll.
 	WaitVersion(context.Context, *v1.WaitVersionRequest) (*v1.WaitVersionResponse, error)
-	// Gives an agent all of some ranks, or none. Repeating it is harmless.
+	// Gives an agent all of some ranks, or none. Repeating it is harmless. The
+	// program must exist.
 	ClaimRanks(context.Context, *v1.ClaimRanksRequest) (*v1.ClaimRanksResponse, error)
 	// Renews a claim and records the agent's state. `not_found` means that the
-	// claim has expired.
+	// claim has expired, or that the program is gone.
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	ReleaseRanks(context.Context, *v1.ReleaseRanksRequest) (*v1.ReleaseRanksResponse, error)
 	// Says which ranks are ready.
 	GetStatus(context.Context, *v1.GetStatusRequest) (*v1.GetStatusResponse, error)
 	// Returns a file with every version of every program.
 	Backup(context.Context, *v1.BackupRequest) (ProgramServiceBackupClientStream, error)
-	// Stores the programs of such a file. Repeating it is harmless.
+	// Stores the programs of such a file, each whole or not at all. Repeating it is harmless.
 	Restore(context.Context) (ProgramServiceRestoreClientStream, error)
 }
 
@@ -543,7 +545,8 @@ type ProgramServiceHandler interface {
 	DeleteProgram(context.Context, *v1.DeleteProgramRequest) (*v1.DeleteProgramResponse, error)
 	// Drops old versions, but never the active one or one that an agent holds.
 	Prune(context.Context, *v1.PruneRequest) (*v1.PruneResponse, error)
-	// Rebuilds a damaged head from the stored versions.
+	// Clears an unfinished restore, puts back lost manifests, and rebuilds the
+	// head from the stored versions.
 	Repair(context.Context, *v1.RepairRequest) (*v1.RepairResponse, error)
 	GetHead(context.Context, *v1.GetHeadRequest) (*v1.GetHeadResponse, error)
 	ListPrograms(context.Context, *v1.ListProgramsRequest) (*v1.ListProgramsResponse, error)
@@ -574,17 +577,18 @@ type ProgramServiceHandler interface {
 	Watch(context.Context, *v1.WatchRequest, ProgramServiceWatchServerStream) error
 	// Answers when there is a newer version: a watch by long poll.
 	WaitVersion(context.Context, *v1.WaitVersionRequest) (*v1.WaitVersionResponse, error)
-	// Gives an agent all of some ranks, or none. Repeating it is harmless.
+	// Gives an agent all of some ranks, or none. Repeating it is harmless. The
+	// program must exist.
 	ClaimRanks(context.Context, *v1.ClaimRanksRequest) (*v1.ClaimRanksResponse, error)
 	// Renews a claim and records the agent's state. `not_found` means that the
-	// claim has expired.
+	// claim has expired, or that the program is gone.
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	ReleaseRanks(context.Context, *v1.ReleaseRanksRequest) (*v1.ReleaseRanksResponse, error)
 	// Says which ranks are ready.
 	GetStatus(context.Context, *v1.GetStatusRequest) (*v1.GetStatusResponse, error)
 	// Returns a file with every version of every program.
 	Backup(context.Context, *v1.BackupRequest, ProgramServiceBackupServerStream) error
-	// Stores the programs of such a file. Repeating it is harmless.
+	// Stores the programs of such a file, each whole or not at all. Repeating it is harmless.
 	Restore(context.Context, ProgramServiceRestoreServerStream) (*v1.RestoreResponse, error)
 }
 

@@ -1,0 +1,158 @@
+package store
+
+import (
+	"context"
+	"slices"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// RepairOptions configures Repair. The zero value loses no version.
+type RepairOptions struct {
+	// Active is the version to make active. With 0 it stays if it is still
+	// known, or else is the latest.
+	Active int64
+	// DropDamaged drops the versions that cannot be mended. Decode, which may be
+	// nil, helps to find them.
+	DropDamaged bool
+	Decode      Decoder
+}
+
+// Repair clears an unfinished restore, puts back manifests from their copies,
+// deletes unreadable agent records, and rebuilds the head from the versions.
+// Clearing a restore only deletes, so it works when etcd is full.
+func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcome, error) {
+	if err := w.prepare(); err != nil {
+		return Outcome{}, err
+	}
+	h, done, err := s.Begin(ctx, w)
+	if err != nil {
+		return Outcome{}, err
+	} else if done != nil {
+		return *done, nil
+	}
+	inv, err := s.inventoryUnder(ctx, h)
+	if err != nil {
+		return Outcome{}, err
+	}
+	if inv.restore != nil {
+		if err := firstError(s.rollBack(ctx, w.Name, inv.restore.id), s.freeSpace(ctx)); err != nil {
+			return Outcome{}, err
+		}
+		if len(inv.versions) == 0 && h.Damage == nil {
+			return Outcome{Name: w.Name}, nil
+		}
+	}
+	var dropped []int64
+	if opts.DropDamaged {
+		dropped, err = s.dropDamaged(ctx, inv, opts)
+		if err != nil {
+			return Outcome{}, err
+		}
+	}
+	if err := firstError(s.mendManifests(ctx, w.Name), s.dropUnreadableAgents(ctx, w.Name)); err != nil {
+		return Outcome{}, err
+	}
+	return s.mutate(ctx, w, func(h Head) (change, error) {
+		c, err := s.rebuildHead(ctx, h, opts.Active, inv.highest())
+		c.dropped = dropped
+		return c, err
+	})
+}
+
+func changedUnderRepair(name string) error {
+	return errorf(ErrConflict, "program %q was written to during the repair; run it again", name)
+}
+
+// dropDamaged returns the numbers of the versions that it dropped.
+func (s *Store) dropDamaged(ctx context.Context, inv inventory, opts RepairOptions) (numbers []int64, err error) {
+	h, x := inv.head, &examiner{Store: s, decode: opts.Decode}
+	ruined, err := x.examine(ctx, inv, &findings{})
+	if err != nil {
+		return nil, err
+	}
+	for _, e := range ruined {
+		if e.Version != 0 {
+			numbers = append(numbers, e.Version)
+		}
+	}
+	if _, found := inv.find(opts.Active); opts.Active != 0 && (!found || slices.Contains(numbers, opts.Active)) {
+		return nil, errorf(ErrNotFound, "program %q has no sound version %d to make active", h.Name, opts.Active)
+	}
+	n, err := s.dropVersions(ctx, ruined, guard{span{key: s.keys.head(h.Name)}, h.read}, guard{span{s.keys.versions(h.Name), true}, h.read})
+	if err == nil && n < len(ruined) {
+		err = changedUnderRepair(h.Name)
+	}
+	return numbers, err
+}
+
+// mendManifests puts back those that have a copy. It refuses to begin if another has none.
+func (s *Store) mendManifests(ctx context.Context, name string) error {
+	inv, err := s.inventoryAt(ctx, name, 0)
+	if err != nil {
+		return err
+	}
+	if slices.ContainsFunc(inv.versions, func(e entry) bool { return !e.readable() }) {
+		return errorf(ErrDamaged, "%v", inv.brokenLinks().damage(name))
+	}
+	for _, e := range inv.versions {
+		if e.fault == "" {
+			continue
+		}
+		// If these fail, the check before the head is rebuilt finds what is left.
+		unchanged := []clientv3.Cmp{
+			modifiedAt(s.keys.head(name), inv.head.Revision),
+			modifiedAt(e.key, e.modified),
+			present(s.keys.manifestCopy(name, e.Commit)),
+		}
+		if _, err := s.txn(ctx, unchanged, s.manifestPuts(e.Manifest)...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rebuildHead returns the head that the stored versions call for. Numbers up to
+// issued are not given out again.
+func (s *Store) rebuildHead(ctx context.Context, h Head, active, issued int64) (change, error) {
+	inv, err := s.inventoryUnder(ctx, h)
+	if err != nil {
+		return change{}, err
+	}
+	if inv.restore != nil || slices.ContainsFunc(inv.versions, func(e entry) bool { return e.fault != "" }) {
+		return change{}, changedUnderRepair(h.Name)
+	}
+	issued = max(issued, h.Issued, inv.highest())
+	c := change{cmps: []clientv3.Cmp{span{s.keys.versions(h.Name), true}.untouchedSince(h.read)}}
+	chosen, found := inv.find(active)
+	switch {
+	case issued == 0 && h.Revision == 0:
+		return change{}, h.live()
+	case active != 0 && !found:
+		return change{}, errorf(ErrNotFound, "program %q has no version %d to make active", h.Name, active)
+	case len(inv.versions) == 0:
+		c.next = Head{Issued: issued, Deleted: true}
+		return c, nil
+	}
+	latest := inv.versions[len(inv.versions)-1]
+	if !found {
+		chosen, found = inv.find(h.Active)
+	}
+	if !found {
+		chosen = latest
+	}
+	c.next = Head{
+		Latest: latest.Version, Active: chosen.Version, First: latest.Version, Issued: issued,
+		Mesh: chosen.Mesh, Summary: chosen.Summary, DeletedAt: h.DeletedAt,
+	}
+	if h.Latest == latest.Version {
+		c.next.First = h.First
+	}
+	if h.Latest != 0 && h.Active == 0 && active == 0 {
+		// A sound head says that no version was ever made active.
+		c.next.Active = 0
+	}
+	c.version = latest.Version
+	c.cmps = append(c.cmps, present(chosen.key), present(latest.key))
+	return c, nil
+}
