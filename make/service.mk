@@ -1,12 +1,12 @@
 .PHONY: soak test-etcd bench-service
 
-FAULTS ?= 200
+FAULTS ?= 1000
 SEED ?= 1
 # Debian's etcd-server package installs this one.
 ETCD ?= /usr/bin/etcd
 
 soak:
-	go test -count=1 -timeout 60m -v -run '^TestFaults$$' ./server -faults $(FAULTS) -seed $(SEED)
+	go test -count=1 -timeout 180m -v -run '^TestFaults$$' ./server -faults $(FAULTS) -seed $(SEED)
 
 # The store's tests, against another etcd server's binary.
 test-etcd:

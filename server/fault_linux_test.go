@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"connectrpc.com/connect/v2"
 	"github.com/anishathalye/porcupine"
 
 	"github.com/distattr/distattrd/client"
@@ -87,6 +88,8 @@ var headModel = porcupine.Model{
 	Step: func(state, input, _ any) (bool, any) {
 		s, c := state.(headState), input.(call)
 		switch admitted := c.arg == client.Any || c.arg == s.latest; {
+		case c.kind == "start":
+			return true, headState{c.latest, c.active}
 		case c.kind == "head":
 			return c.latest == s.latest && c.active == s.active, s
 		case c.kind == "get":
@@ -171,12 +174,32 @@ func (w *workload) read(ctx context.Context, c *client.Client, name string, vers
 	return version, nil
 }
 
-func (w *workload) step(ctx context.Context, c *client.Client, name string, rng *rand.Rand) {
-	head := w.record(call{name: name, kind: "head"}, func(op *call) error {
+func (w *workload) head(ctx context.Context, c *client.Client, name string) call {
+	return w.record(call{name: name, kind: "head"}, func(op *call) error {
 		h, err := c.Head(ctx, name)
 		op.latest, op.active = h.Latest, h.Active
 		return err
 	}, nil)
+}
+
+// check verifies the history so far, and begins a new one. No call may be under way.
+func (w *workload) check(ctx context.Context, c *client.Client) (operations int) {
+	var next []porcupine.Operation
+	for _, name := range faultPrograms {
+		last := w.head(ctx, c, name)
+		last.kind = "start"
+		next = append(next, porcupine.Operation{Input: last, Call: -2, Return: -1})
+	}
+	operations = len(w.history)
+	if result := porcupine.CheckOperationsTimeout(headModel, w.history, time.Minute); result != porcupine.Ok {
+		w.t.Errorf("the history of %d operations is not linearizable: %s", operations, result)
+	}
+	w.history = next
+	return operations
+}
+
+func (w *workload) step(ctx context.Context, c *client.Client, name string, rng *rand.Rand) {
+	head := w.head(ctx, c, name)
 	switch choice := rng.IntN(10); {
 	case choice < 3:
 		w.put(ctx, c, name, head.latest, rng)
@@ -220,10 +243,11 @@ func inject(t *testing.T, i int, rng *rand.Rand, members, servers []*process) {
 		time.Sleep(length)
 		p.cut.Store(false)
 	}
-	if testing.Verbose() && (i+1)%25 == 0 {
-		t.Logf("%d faults", i+1)
-	}
 }
+
+// checkEvery is how many faults go into one history. The checker's memory grows
+// with the square of its length.
+const checkEvery = 25
 
 func TestFaults(t *testing.T) {
 	if testing.Short() {
@@ -266,20 +290,52 @@ func TestFaults(t *testing.T) {
 	for _, name := range faultPrograms {
 		w.put(ctx, connectAll(), name, 0, rng)
 	}
-	for i := range 6 {
-		c, name, rng := connectAll(), faultPrograms[i/4], rand.New(rand.NewPCG(*faultSeed, uint64(1+i)))
+	// pause is held for reading during each step, and for writing while histories are checked.
+	var pause sync.RWMutex
+	var started uint64
+	work := func(restMillis int, step func(*rand.Rand)) {
+		started++
+		rng := rand.New(rand.NewPCG(*faultSeed, started))
 		workers.Go(func() {
 			for !quit.Load() && !t.Failed() {
-				w.step(ctx, c, name, rng)
-				time.Sleep(time.Duration(rng.IntN(100)) * time.Millisecond)
+				pause.RLock()
+				step(rng)
+				pause.RUnlock()
+				time.Sleep(time.Duration(rng.IntN(restMillis)) * time.Millisecond)
 			}
 		})
 	}
-	for i := 0; i < *faultCount && !t.Failed(); i++ {
+	for i := range 6 {
+		c, name := connectAll(), faultPrograms[i/4]
+		work(200, func(rng *rand.Rand) { w.step(ctx, c, name, rng) })
+	}
+	// One client stays with each server, so that both are sure to be used.
+	lives, patient := newLifeWorkload(t), client.Options{Patience: 5 * time.Minute}
+	mixed := []*client.Client{dial(t, servers[0].url(), patient), dial(t, servers[1].url(), patient), connectAll()}
+	must(0, restore(t, mixed[0], lives.backups[0].file))
+	lives.add(lifeCall{kind: "restore", life: lives.backups[0].life}, -2, -1)
+	for _, c := range mixed {
+		work(100, func(rng *rand.Rand) { lives.step(ctx, c, rng) })
+	}
+	work(400, func(rng *rand.Rand) { lives.replace(ctx, mixed, rng) })
+	work(2000, func(*rand.Rand) { wantNoDamage(t, mixed[2], reborn, "large") })
+
+	operations := 0
+	for i := 1; i <= *faultCount && !t.Failed(); i++ {
 		// Each fault strikes a system that is at work again.
 		before := w.stamps.Load()
 		eventually(t, "writes go on", func() bool { return w.stamps.Load() >= before+5 || t.Failed() })
-		inject(t, i, rng, members, servers)
+		inject(t, i-1, rng, members, servers)
+		if i == *faultCount {
+			quit.Store(true)
+			workers.Wait()
+		}
+		if i%checkEvery == 0 || i == *faultCount {
+			pause.Lock()
+			operations += w.check(ctx, mixed[2]) + lives.check(ctx, mixed[2])
+			pause.Unlock()
+			t.Logf("%d faults, %d operations, after %v", i, operations, time.Since(w.begun).Round(time.Second))
+		}
 	}
 	quit.Store(true)
 	workers.Wait()
@@ -310,10 +366,23 @@ func TestFaults(t *testing.T) {
 			t.Errorf("%+v was acknowledged as %q and read as %q", ref, w.acked[ref], stamp)
 		}
 	}
-	if result := porcupine.CheckOperationsTimeout(headModel, w.history, 5*time.Minute); result != porcupine.Ok {
-		t.Errorf("the history of %d operations is not linearizable: %s", len(w.history), result)
+	wantNoDamage(t, fresh, "")
+	t.Logf("%s: %v", reborn, lives.counts)
+}
+
+// wantNoDamage allows for a restore whose server was killed, which the collector undoes.
+func wantNoDamage(t *testing.T, c *client.Client, names ...string) {
+	for _, name := range names {
+		res, err := c.StoreService().Verify(t.Context(), &pb.VerifyRequest{Name: name})
+		if err != nil && connect.CodeOf(err) != connect.CodeNotFound {
+			t.Errorf("verify: %v", err)
+		}
+		for _, d := range res.GetDamaged() {
+			if len(d.Problems) > 1 || !strings.Contains(d.Problems[0], "restore was interrupted") {
+				t.Errorf("verify: %v", d)
+			}
+		}
 	}
-	t.Logf("%d faults, %d operations", *faultCount, len(w.history))
 }
 
 func TestHeadModelRejectsAStaleRead(t *testing.T) {
