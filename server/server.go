@@ -167,7 +167,7 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 }
 
 func (s *Server) openStore(ctx context.Context, c *Config) (*store.Store, error) {
-	opts := store.Options{Root: c.Root, Log: c.Log, NotReady: s.service.interrupts.fire}
+	opts := store.Options{Root: c.Root, Log: c.Log, NotReady: s.service.interrupts.fire, AgentBytes: c.EtcdQuota / 4}
 	endpoints := strings.Join(c.Etcd, ",")
 	var etcd *clientv3.Client
 	if c.DataDir != "" {
