@@ -43,7 +43,8 @@ func (r Role) String() string {
 
 // A Principal is someone who may call the server.
 type Principal struct {
-	// Name is recorded as the author of what the principal writes.
+	// Name is recorded as the author of what the principal writes. Principals
+	// may share one, as while a token is replaced, but must then have one role.
 	Name string
 	Role Role
 	// Token is a bearer token of at least 16 characters. If it is empty, the
@@ -70,6 +71,9 @@ func newAccess(c *Config) (*access, error) {
 	}
 	for _, h := range c.AllowHosts {
 		a.hosts = append(a.hosts, hostOf(h))
+	}
+	if err := checkOneRoleEach(c.Principals); err != nil {
+		return nil, err
 	}
 	for i, p := range c.Principals {
 		digest := sha256.Sum256([]byte(p.Token))
@@ -105,6 +109,19 @@ func newAccess(c *Config) (*access, error) {
 		return nil, fmt.Errorf("the embedded etcd has no access control, so listening on %s needs --insecure", c.EtcdListen)
 	}
 	return a, nil
+}
+
+func checkOneRoleEach(principals []Principal) error {
+	first := map[string]int{}
+	for i, p := range principals {
+		earlier, known := first[p.Name]
+		if !known {
+			first[p.Name] = i
+		} else if role := principals[earlier].Role; role != p.Role && p.Name != "" {
+			return fmt.Errorf("principals %d and %d have the same name, with the roles %v and %v; a name can have only one", earlier+1, i+1, role, p.Role)
+		}
+	}
+	return nil
 }
 
 func hostOf(address string) string {

@@ -120,14 +120,15 @@ func TestUnsafeConfigurationsAreRefused(t *testing.T) {
 	t.Parallel()
 	secure := &tls.Config{}
 	for want, c := range map[string]server.Config{
-		"needs TLS":                {Listen: ":0"},
-		"(--tls-cert":              {Listen: "0.0.0.0:0", Principals: principals},
-		"(--access-file)":          {Listen: "0.0.0.0:0", TLS: secure},
-		"go round access control":  {Principals: principals, EtcdListen: "127.0.0.1:0", Insecure: true},
-		"etcd has no access":       {EtcdListen: "0.0.0.0:0"},
-		"at least 16 characters":   {Principals: []server.Principal{{Name: "a", Role: server.Read, Token: "short"}}},
-		"no certificate can stand": {Principals: []server.Principal{{Name: "a", Role: server.Read}}, TLS: secure},
-		"token of an earlier one":  {Principals: append(principals[:1:1], principals[0])},
+		"needs TLS":                  {Listen: ":0"},
+		"(--tls-cert":                {Listen: "0.0.0.0:0", Principals: principals},
+		"(--access-file)":            {Listen: "0.0.0.0:0", TLS: secure},
+		"go round access control":    {Principals: principals, EtcdListen: "127.0.0.1:0", Insecure: true},
+		"etcd has no access":         {EtcdListen: "0.0.0.0:0"},
+		"at least 16 characters":     {Principals: []server.Principal{{Name: "a", Role: server.Read, Token: "short"}}},
+		"no certificate can stand":   {Principals: []server.Principal{{Name: "a", Role: server.Read}}, TLS: secure},
+		"1 and 2 have the same name": {Principals: append(principals[:1:1], server.Principal{Name: principals[0].Name, Role: server.Write, Token: principals[2].Token})},
+		"token of an earlier one":    {Principals: append(principals[:1:1], principals[0])},
 	} {
 		c.DataDir = t.TempDir()
 		if s, err := server.Start(t.Context(), c); err == nil {

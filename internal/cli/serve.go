@@ -42,7 +42,7 @@ number of servers can share. Beyond loopback it needs TLS and an access file, or
 A browser pointed at it shows the viewer.
 
 Each line of an access file is "ROLE NAME TOKEN", or "ROLE NAME" for a client certificate with
-that common name. The roles are read, agent and write.
+that common name. The roles are read, agent and write. A name may have several lines, all with one role.
 
 Any flag can be set in the environment: DISTATTR_DATA_DIR for --data-dir, and so on.`,
 		Example: `  distattrd serve --data-dir /tmp/distattr
@@ -171,6 +171,11 @@ func readAccessFile(path string) (principals []server.Principal, err error) {
 		return nil, err
 	}
 	roles := []server.Role{server.Read, server.Agent, server.Write}
+	type grant struct {
+		role server.Role
+		line int
+	}
+	granted := map[string]grant{}
 	for i, line := range strings.Split(strings.TrimPrefix(string(data), "\ufeff"), "\n") {
 		words := strings.Fields(line)
 		if comment := slices.IndexFunc(words, func(w string) bool { return w[0] == '#' }); comment >= 0 {
@@ -182,6 +187,13 @@ func readAccessFile(path string) (principals []server.Principal, err error) {
 		role := slices.IndexFunc(roles, func(r server.Role) bool { return r.String() == words[0] })
 		if role < 0 || len(words) < 2 || len(words) > 3 {
 			return nil, fmt.Errorf(`%s, line %d: want "ROLE NAME TOKEN" or "ROLE NAME", where ROLE is read, agent or write`, path, i+1)
+		}
+		earlier, known := granted[words[1]]
+		if known && earlier.role != roles[role] {
+			return nil, fmt.Errorf("%s: line %d gives a name the role %v, and line %d gives the same name the role %v; a name can have only one",
+				path, earlier.line, earlier.role, i+1, roles[role])
+		} else if !known {
+			granted[words[1]] = grant{roles[role], i + 1}
 		}
 		principals = append(principals, server.Principal{Role: roles[role], Name: words[1], Token: optionalArg(words, 2)})
 	}

@@ -129,6 +129,22 @@ func TestServeWithAnAccessFile(t *testing.T) {
 	}
 }
 
+func TestOneNameTwiceInTheAccessFile(t *testing.T) {
+	const before, after = "0123456789abcdef", "fedcba9876543210"
+	s := startServe(t, "--access-file", saveServeFile(t, "read ci "+before+"\nread ci "+after+"\n"))
+	s.expect("ls --token-file "+saveServeFile(t, before), 0)
+	s.expect("ls --token-file "+saveServeFile(t, after), 0)
+
+	for _, second := range []string{"write ci " + after, "write ci"} {
+		var out strings.Builder
+		file := saveServeFile(t, "# callers\nread ci "+before+"\n\n"+second)
+		status := Run(t.Context(), []string{"serve", "--listen=127.0.0.1:0", "--data-dir", t.TempDir(), "--access-file", file}, &out, &out)
+		if status != 1 || !strings.Contains(out.String(), "line 2 gives a name the role read, and line 4 gives the same name the role write") {
+			t.Errorf("status %d: %s", status, out.String())
+		}
+	}
+}
+
 // The runbook's etcdctl lines are taken from the page itself.
 func TestRunbook(t *testing.T) {
 	if _, err := exec.LookPath("etcdctl"); err != nil {
