@@ -7,6 +7,7 @@ import (
 	"iter"
 	"strings"
 	"testing"
+	"time"
 
 	"connectrpc.com/connect/v2"
 
@@ -149,4 +150,22 @@ func TestAgentsAndStatus(t *testing.T) {
 	wantEqual(t, int64(0), must(c.Service().Prune(ctx, &pb.PruneRequest{Name: "m", Keep: 1})).Pruned)
 	wantCode(t, c.Delete(ctx, "m", false), connect.CodeFailedPrecondition, "2 agent(s)")
 	must(0, c.Delete(ctx, "m", true))
+}
+
+func TestAgentsCannotFillTheStore(t *testing.T) {
+	t.Parallel()
+	c, ctx := dial(t, start(t, server.Config{DataDir: t.TempDir(), EtcdQuota: 16 << 20}).URL()), t.Context()
+	wantCode(t, errOf(c.Claim(ctx, "m", []int{0}, 0)), connect.CodeNotFound, `no program "m"`)
+	must(c.Put(ctx, "m", 0, nil, oneTensor("w"), nil))
+	var err error
+	for rank := 0; err == nil && rank < 100; rank++ {
+		err = must(c.Claim(ctx, "m", []int{rank}, time.Hour)).Report(ctx, client.Report{State: "failed", Detail: strings.Repeat("x", 400<<10)})
+	}
+	wantCode(t, err, connect.CodeResourceExhausted, "over the limit of 2097152 bytes")
+	must(c.Put(ctx, "m", 1, nil, oneTensor("w"), nil))
+
+	// Asking about a job stores nothing.
+	job := must(c.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{Name: "other", Follows: 7})).Job
+	wantEqual(t, &pb.Job{}, job)
+	wantCode(t, errOf(c.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{Name: "m", Follows: -2})), connect.CodeInvalidArgument, "follows is -2")
 }

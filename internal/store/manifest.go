@@ -69,12 +69,16 @@ func (s *Store) Manifest(ctx context.Context, name string, version int64) (Manif
 	if err != nil {
 		return Manifest{}, err
 	}
-	if kv != nil {
+	// A manifest that no head covers may be that of an unfinished restore.
+	if kv != nil && version <= s.Sight(name).Latest {
 		return s.decodeManifest(kv, rev)
 	}
 	h, err := s.Peek(ctx, name)
 	if err != nil {
 		return Manifest{}, err
+	}
+	if kv != nil && h.Damage != nil {
+		return s.decodeManifest(kv, rev)
 	}
 	return s.ManifestUnder(ctx, h, version)
 }

@@ -43,6 +43,9 @@ func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcom
 			return Outcome{Name: w.Name}, nil
 		}
 	}
+	if h.Revision == 0 && len(inv.versions) == 0 {
+		return Outcome{}, h.live()
+	}
 	var dropped []int64
 	if opts.DropDamaged {
 		dropped, err = s.dropDamaged(ctx, inv, opts)
@@ -80,10 +83,14 @@ func (s *Store) dropDamaged(ctx context.Context, inv inventory, opts RepairOptio
 		return nil, errorf(ErrNotFound, "program %q has no sound version %d to make active", h.Name, opts.Active)
 	}
 	n, err := s.dropVersions(ctx, ruined, guard{span{key: s.keys.head(h.Name)}, h.read}, guard{span{s.keys.versions(h.Name), true}, h.read})
-	if err == nil && n < len(ruined) {
-		err = changedUnderRepair(h.Name)
+	switch {
+	case err != nil || len(ruined) == 0:
+		return nil, err
+	case n < len(ruined):
+		return nil, changedUnderRepair(h.Name)
 	}
-	return numbers, err
+	// In a full etcd, this may make room for the new head.
+	return numbers, s.freeSpace(ctx)
 }
 
 // mendManifests puts back those that have a copy. It refuses to begin if another has none.
@@ -126,8 +133,6 @@ func (s *Store) rebuildHead(ctx context.Context, h Head, active, issued int64) (
 	c := change{cmps: []clientv3.Cmp{span{s.keys.versions(h.Name), true}.untouchedSince(h.read)}}
 	chosen, found := inv.find(active)
 	switch {
-	case issued == 0 && h.Revision == 0:
-		return change{}, h.live()
 	case active != 0 && !found:
 		return change{}, errorf(ErrNotFound, "program %q has no version %d to make active", h.Name, active)
 	case len(inv.versions) == 0:

@@ -1,0 +1,81 @@
+package store
+
+import (
+	"fmt"
+	"sync/atomic"
+	"testing"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+func TestCopiesExposeALossAmongOldVersions(t *testing.T) {
+	t.Parallel()
+	s, ctx := newStore(t), t.Context()
+	for i := range 4 {
+		commit(t, s, "m", fmt.Append(nil, i+1))
+	}
+	// This is how the first release stored versions, and how it pruned one.
+	must(0, s.dropCopies(ctx, "m", must(s.Head(ctx, "m")).Revision))
+	must(s.do(ctx, clientv3.OpDelete(s.keys.version("m", 1))))
+	wantSound(t, s, Totals{1, 3})
+
+	must(0, s.CopyManifests(ctx))
+	must(s.do(ctx, clientv3.OpDelete(s.keys.version("m", 3))))
+	must(0, s.Collect(ctx))
+	if _, damaged, err := s.Verify(ctx, "m", nil); len(damaged) != 1 || fmt.Sprint(damaged[0].Problems) != "[version 3: "+faultMissing+"]" {
+		t.Fatalf("verify finds %v (%v)", damaged, err)
+	}
+	must(s.Repair(ctx, Write{Name: "m"}, RepairOptions{}))
+	wantBlobs(t, s, "m", 3, []byte("3"))
+}
+
+func TestCopiesOfADeletedProgramAreNoLoss(t *testing.T) {
+	t.Parallel()
+	s, ctx := newStore(t), t.Context()
+	commit(t, s, "m", []byte("1"))
+	m := must(s.Manifest(ctx, "m", 1))
+	must(peer(t, s, func(op clientv3.Op, send func() error) error {
+		if touches(op, "/"+copyName) {
+			return rpctypes.ErrPermissionDenied
+		}
+		return send()
+	}).Delete(ctx, Write{Name: "m"}, false))
+	if count(t, s, s.keys.manifestCopy("m", m.Commit)) != 1 {
+		t.Fatal("the copy did not outlive the delete")
+	}
+	commit(t, s, "m", []byte("2"))
+	wantSound(t, s, Totals{1, 1})
+}
+
+// A write comes before each request of a Verify in turn.
+func TestVerifyTakesNoWriteForDamage(t *testing.T) {
+	t.Parallel()
+	ctx, w := t.Context(), Write{Name: "m"}
+	for _, write := range []func(*Store){
+		func(s *Store) { must(s.Prune(ctx, w, 1)) },
+		func(s *Store) {
+			must(s.Delete(ctx, w, false))
+			must(0, s.Collect(ctx))
+		},
+	} {
+		for step, reached := int64(1), true; reached; step++ {
+			s, _ := smallBackup(t)
+			var left atomic.Int64
+			verifier := peer(t, s, func(_ clientv3.Op, send func() error) error {
+				if left.Add(-1) == 0 {
+					write(s)
+				}
+				return send()
+			})
+			left.Store(step)
+			_, damaged, err := verifier.Verify(ctx, "", nil)
+			reached = left.Swap(0) <= 0
+			if err != nil || len(damaged) > 0 {
+				t.Fatalf("step %d: %v, %v", step, damaged, err)
+			}
+			verifier.Close()
+			s.Close()
+		}
+	}
+}
