@@ -19,21 +19,29 @@ func init() { register(newBackupCommand) }
 
 func newBackupCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "backup FILE",
-		Short:   "Write every version of every program to a file",
-		Long:    "Write every version of every program, as of one moment, to a file. It appears only once it is whole and checked.",
+		Use:   "backup FILE",
+		Short: "Write every version of every program to a file",
+		Long: `Write every version of every program, as of one moment, to a file. It appears only once it is
+whole and checked. Damaged programs are left out and named, and the exit status is then 1. Such a
+backup does not replace an existing FILE, which may be their last copy, but goes to FILE.partial.`,
 		Example: "  distattrd backup distattr.tar.zst",
 		Args:    cobra.ExactArgs(1),
 	}
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
 		done := progress(cmd, "backing up")
-		totals, err := backUp(cmd.Context(), c, args[0])
-		if done(); err != nil {
+		res, err := backUp(cmd.Context(), c, args[0])
+		done()
+		if err != nil {
 			return err
 		}
-		return show(cmd, &distattrv1.RestoreResponse{Programs: int32(totals.Programs), Versions: int32(totals.Versions)}, func(w io.Writer) {
-			printf(w, "wrote %d version(s) of %d program(s) to %s", totals.Versions, totals.Programs, args[0])
+		err = show(cmd, res, func(w io.Writer) {
+			printDamage(w, res.LeftOut)
+			printf(w, "wrote %d version(s) of %d program(s) to %s", res.Versions, res.Programs, res.File)
 		})
+		if err != nil || len(res.LeftOut) == 0 {
+			return err
+		}
+		return fmt.Errorf("the backup lacks what is damaged: %s", damagedNames(res.LeftOut))
 	})
 	return cmd
 }
@@ -45,42 +53,59 @@ func findServer(ctx context.Context, c *client.Client) error {
 	return err
 }
 
-func backUp(ctx context.Context, c *client.Client, path string) (totals store.Totals, err error) {
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return totals, fmt.Errorf("%s is not a plain file, and a backup would replace it", path)
+func backUp(ctx context.Context, c *client.Client, path string) (*distattrv1.BackedUp, error) {
+	info, err := os.Stat(path)
+	exists := err == nil
+	if exists && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a plain file, and a backup would replace it", path)
 	}
 	if err := findServer(ctx, c); err != nil {
-		return totals, err
+		return nil, err
 	}
 	f, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
 	if err != nil {
-		return totals, err
+		return nil, err
 	}
 	defer os.Remove(f.Name())
 	defer f.Close()
-	stream, err := c.Service().Backup(ctx, &distattrv1.BackupRequest{})
+	leftOut, err := downloadBackup(ctx, c, f)
 	if err != nil {
-		return totals, err
+		return nil, err
+	}
+	totals, err := checkBackup(f)
+	if err != nil {
+		return nil, err
+	}
+	if err := f.Sync(); err != nil {
+		return nil, err
+	}
+	if exists && len(leftOut) > 0 {
+		path += ".partial"
+	}
+	res := &distattrv1.BackedUp{Programs: int32(totals.Programs), Versions: int32(totals.Versions), File: path, LeftOut: leftOut}
+	return res, os.Rename(f.Name(), path)
+}
+
+func downloadBackup(ctx context.Context, c *client.Client, w io.Writer) (leftOut []*distattrv1.Damage, err error) {
+	stream, err := c.Service().Backup(ctx, &distattrv1.BackupRequest{SkipDamaged: true})
+	if err != nil {
+		return nil, err
 	}
 	defer stream.Close()
 	for {
 		msg, err := stream.Receive()
 		if errors.Is(err, io.EOF) {
-			break
+			return leftOut, nil
 		} else if err != nil {
-			return totals, err
+			return nil, err
 		}
-		if _, err := f.Write(msg.Data); err != nil {
-			return totals, err
+		if _, err := w.Write(msg.Data); err != nil {
+			return nil, err
+		}
+		if msg.LeftOut != nil {
+			leftOut = append(leftOut, msg.LeftOut)
 		}
 	}
-	if totals, err = checkBackup(f); err != nil {
-		return totals, err
-	}
-	if err := f.Sync(); err != nil {
-		return totals, err
-	}
-	return totals, os.Rename(f.Name(), path)
 }
 
 // checkBackup reads all of f, and leaves it at its start.

@@ -41,6 +41,11 @@ func newHistoryCommand() *cobra.Command {
 					units.Bytes(v.Summary.GetPeakBytes()), fitsText(v.Summary), shorten(v.Message, 80)})
 			}
 			printTable(w, []string{">version", "", "stored", "author", "mesh", ">peak", "fits", "message"}, rows)
+			for _, v := range all.Versions {
+				if v.Damage != "" {
+					printf(w, "damaged: %s", v.Damage)
+				}
+			}
 		})
 	})
 	return cmd

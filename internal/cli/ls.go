@@ -16,12 +16,13 @@ func newLsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List the stored programs",
+		Long:    "List the stored programs, and any damage to their heads and manifests. distattrd verify reads their data too.",
 		Example: "  distattrd ls --server https://distattr.example:7420",
 		Args:    cobra.NoArgs,
 	}
 	new(serverFlags).attach(cmd, func(c *client.Client, _ []string) error {
 		all := &distattrv1.ListProgramsResponse{}
-		for req := (&distattrv1.ListProgramsRequest{}); ; req.After = all.Programs[len(all.Programs)-1].Name {
+		for req := (&distattrv1.ListProgramsRequest{Check: true}); ; req.After = all.Programs[len(all.Programs)-1].Name {
 			page, err := c.Service().ListPrograms(cmd.Context(), req)
 			if err != nil {
 				return err

@@ -19,15 +19,18 @@ func newRestoreCommand() *cobra.Command {
 		Use:   "restore FILE",
 		Short: "Store the programs of a backup",
 		Long: `Store the programs of a backup, with their version numbers and history. Nothing is stored if the
-file is damaged, or if the server has another program under one of its names. If a restore is
-interrupted, running it again finishes it.`,
-		Example: "  distattrd restore distattr.tar.zst",
-		Args:    cobra.ExactArgs(1),
+file is damaged, or if the server has another program under one of its names. Each program
+appears whole or not at all. If a restore is interrupted, running it again finishes it.`,
+		Example: `  distattrd restore distattr.tar.zst
+  distattrd restore distattr.tar.zst --only llama`,
+		Args: cobra.ExactArgs(1),
 	}
+	only := cmd.Flags().StringSlice("only", nil, "restore just the programs with these `names`")
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
 		done := progress(cmd, "restoring")
-		res, err := restore(cmd.Context(), c, args[0])
-		if done(); err != nil {
+		res, err := restore(cmd.Context(), c, args[0], *only)
+		done()
+		if err != nil {
 			return err
 		}
 		return show(cmd, res, func(w io.Writer) { printf(w, "restored %d version(s) of %d program(s)", res.Versions, res.Programs) })
@@ -35,7 +38,7 @@ interrupted, running it again finishes it.`,
 	return cmd
 }
 
-func restore(ctx context.Context, c *client.Client, path string) (*distattrv1.RestoreResponse, error) {
+func restore(ctx context.Context, c *client.Client, path string, only []string) (*distattrv1.RestoreResponse, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -47,6 +50,11 @@ func restore(ctx context.Context, c *client.Client, path string) (*distattrv1.Re
 	if err := findServer(ctx, c); err != nil {
 		return nil, err
 	}
+	if len(only) > 0 {
+		if err := requireStoreService(ctx, c); err != nil {
+			return nil, err
+		}
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := c.Service().Restore(ctx)
@@ -57,7 +65,8 @@ func restore(ctx context.Context, c *client.Client, path string) (*distattrv1.Re
 	for buf := make([]byte, 1<<20); err == nil; {
 		var n int
 		if n, err = f.Read(buf); n > 0 {
-			err = stream.Send(&distattrv1.RestoreRequest{Data: buf[:n]})
+			err = stream.Send(&distattrv1.RestoreRequest{Data: buf[:n], Only: only})
+			only = nil
 		}
 	}
 	if !errors.Is(err, io.EOF) {

@@ -15,7 +15,7 @@ func newRmCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "rm NAME",
 		Short:   "Delete a program with all its versions",
-		Long:    "Delete a program with all its versions. Their numbers are not used again.",
+		Long:    "Delete a program with all its versions, even if it is damaged. Their numbers are not used again.",
 		Example: "  distattrd rm llama",
 		Args:    cobra.ExactArgs(1),
 	}
