@@ -203,16 +203,25 @@ func (w *lifeWorkload) write(c lifeCall, do func() (client.Result, error), refus
 	w.issued[c.latest] = true
 }
 
+func randomEdit(rng *rand.Rand) (lifeCall, []*plan.Edit) {
+	tensor := rng.IntN(editable)
+	call := lifeCall{kind: "edit", ifVersion: client.Any, life: life{content: content{edited: 1 << tensor}}}
+	return call, []*plan.Edit{client.Shard(fmt.Sprint("e", tensor), "[_, _]")}
+}
+
+func (w *lifeWorkload) edit(ctx context.Context, c *client.Client, rng *rand.Rand) {
+	call, edits := randomEdit(rng)
+	w.write(call, func() (client.Result, error) { return c.Update(ctx, reborn, client.Any, edits, nil) }, connect.CodeNotFound)
+}
+
 // step reads, and then may write something that derives from the latest version.
 func (w *lifeWorkload) step(ctx context.Context, c *client.Client, rng *rand.Rand) {
 	seen := w.read(ctx, c, []int64{client.Active, client.Latest}[rng.IntN(2)])
 	made := content{graph: fmt.Sprint("put", rng.IntN(3)), stamp: fmt.Sprint("s", w.stamps.Add(1))}
-	tensor := rng.IntN(editable)
-	edit := lifeCall{kind: "edit", ifVersion: client.Any, life: life{content: content{edited: 1 << tensor}}}
-	edits, replace := []*plan.Edit{client.Shard(fmt.Sprint("e", tensor), "[_, _]")}, &client.WriteOptions{Replace: true}
+	replace := &client.WriteOptions{Replace: true}
 	switch choice := rng.IntN(20); {
 	case choice < 3:
-		w.write(edit, func() (client.Result, error) { return c.Update(ctx, reborn, client.Any, edits, nil) }, connect.CodeNotFound)
+		w.edit(ctx, c, rng)
 	case choice < 5:
 		commits, err := c.History(ctx, reborn)
 		if err != nil {
@@ -224,6 +233,7 @@ func (w *lifeWorkload) step(ctx context.Context, c *client.Client, rng *rand.Ran
 			w.allow(err, client.ErrNotFound)
 			return
 		}
+		edit, edits := randomEdit(rng)
 		edit.ifVersion, edit.ifContent = commits[0].Version, contentIn(p)
 		w.write(edit, func() (client.Result, error) {
 			return c.Update(ctx, reborn, client.Any, edits, &client.WriteOptions{IfCommit: commits[0].ID})
@@ -267,6 +277,11 @@ func (w *lifeWorkload) replace(ctx context.Context, clients []*client.Client, rn
 		w.add(lifeCall{kind: "restore?", life: backup.life}, begun, math.MaxInt64)
 	case e.Code() != connect.CodeAlreadyExists:
 		w.t.Errorf("restore: %v", err)
+	}
+	if rng.IntN(3) == 0 {
+		// No read has yet told a server that what it has cached is gone.
+		w.edit(ctx, pick(), rng)
+		w.read(ctx, pick(), client.Latest)
 	}
 }
 
