@@ -17,6 +17,7 @@ import (
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
+	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 func TestNewVersionIsFilledFromTheRunningOne(t *testing.T) {
@@ -145,6 +146,22 @@ func TestDeletingFreesNothingUnderAWorker(t *testing.T) {
 	w.has("a", 2, 3)
 	w.close()
 	n.awaitFreed()
+}
+
+func TestOutlastsTheAbsenceOfItsProgram(t *testing.T) {
+	n := newNode(t, "host")
+	n.TTL = 2 * time.Second
+	n.start()
+	n.push("[tp, _]", 8)
+	n.expect(1, "ready", "")
+	must(0, n.Client.Delete(n.ctx, "m", true))
+	n.expect(0, "waiting", "no active version")
+	// The server refuses its reports, so its claim expires.
+	for len(must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents) > 0 {
+		time.Sleep(50 * time.Millisecond)
+	}
+	n.push("[tp, _]", 8)
+	n.attach(client.AttachOptions{Version: 2}).has("a", 2, 3)
 }
 
 func TestWritesTheProgramsConstants(t *testing.T) {

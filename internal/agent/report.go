@@ -105,6 +105,10 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 		call, cancel := context.WithTimeout(ctx, a.TTL/2)
 		err := claim.Report(call, report)
 		cancel()
+		if errors.Is(err, client.ErrNotFound) && a.programIsGone() {
+			// The first report after its return claims the ranks again.
+			err = nil
+		}
 		claimed := errors.Is(err, client.ErrClaimed)
 		switch {
 		case ctx.Err() != nil:
@@ -133,6 +137,11 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 	}
 }
 
+func (a *agent) programIsGone() (gone bool) {
+	a.inspect(func() { gone = a.catalog.read && len(a.catalog.stored) == 0 })
+	return gone
+}
+
 // leave records the last state and frees the ranks. If the server is away, the claim expires instead.
 func (a *agent) leave(claim *client.Claim) {
 	if claim == nil {
@@ -143,7 +152,8 @@ func (a *agent) leave(claim *client.Claim) {
 	a.mu.Lock()
 	report := a.report()
 	a.mu.Unlock()
-	if err := errors.Join(claim.Report(ctx, report), claim.Release(ctx)); err != nil && !errors.Is(err, client.ErrClaimed) {
+	err := errors.Join(claim.Report(ctx, report), claim.Release(ctx))
+	if err != nil && !errors.Is(err, client.ErrClaimed) && !errors.Is(err, client.ErrNotFound) {
 		a.Log.Warn("could not release the ranks; the claim will expire", "after", a.TTL)
 	}
 }
