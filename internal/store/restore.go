@@ -101,10 +101,13 @@ func (r *restorer) choose(ctx context.Context, programs []indexed, only []string
 		}
 		h := inv.head
 		latest, found := inv.find(h.Latest)
+		headChanged := h.Revision != 0 && h.Damage != nil
+		latestLost := h.Latest != 0 && (!found || !latest.readable())
+		headlessAndNewer := h.Latest == 0 && inv.highest() > p.Head.Latest
 		switch {
 		case p.Versions == 0 && (h.Latest != 0 || h.Damage != nil || len(inv.versions) > 0):
 			continue
-		case h.Revision != 0 && h.Damage != nil, h.Latest != 0 && !(found && latest.readable()), h.Latest == 0 && inv.highest() > p.Head.Latest:
+		case headChanged || latestLost || headlessAndNewer:
 			r.passedOver = append(r.passedOver, errorf(ErrDamaged, "%v", inv.brokenLinks().damage(name)))
 			continue
 		case h.Latest != 0 && latest.Commit != p.Commit:
