@@ -67,9 +67,9 @@ func (r Report) Proto() *pb.AgentReport {
 	return msg
 }
 
-// Claim takes all of the ranks, or fails with ErrClaimed and takes none. It
-// fails with ErrNotFound if the program does not exist. The claim expires ttl
-// after the last report; 0 means 10 seconds, and the least is 2.
+// Claim takes all of the ranks, or fails with ErrClaimed and takes none. The
+// program need not exist yet. The claim expires ttl after the last report; 0
+// means 10 seconds, and the least is 2.
 func (c *Client) Claim(ctx context.Context, name string, ranks []int, ttl time.Duration) (*Claim, error) {
 	host, _ := os.Hostname() // It is only a label.
 	req := &pb.ClaimRanksRequest{
@@ -94,7 +94,7 @@ func (c *Claim) ID() string { return c.request.Agent }
 // Report records r and renews the claim. Call it on every change, and at least
 // every third of the ttl. If the claim has expired, during an outage perhaps,
 // Report makes it again; ErrClaimed then means that another agent came first,
-// and ErrNotFound that the program is gone. Reports succeed again once it is back.
+// and ErrNotFound that the claim is renewed, but there is no program to report on.
 func (c *Claim) Report(ctx context.Context, r Report) error {
 	req := &pb.ReportRequest{Name: c.request.Name, Agent: c.request.Agent, Report: r.Proto()}
 	_, err := c.client.service.Report(ctx, req)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/round"
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/mesh"
@@ -94,6 +95,9 @@ func (s *service) GetStatus(ctx context.Context, req *pb.GetStatusRequest) (*pb.
 		if a.Report != nil {
 			a.Report.Member = nil
 		}
+	}
+	if err := budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Ranks, 48*int(v.plan.Summary().Ranks)) }); err != nil {
+		return nil, err
 	}
 	ranks := v.ranks()
 	missing := slices.DeleteFunc(slices.Clone(ranks), func(r int) bool { return ready[r] })

@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
 )
@@ -23,7 +24,13 @@ func (send sender) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// backupBytes is about what a backup's compressor and buffers take, and so bounds how many run at once.
+const backupBytes = 16 << 20
+
 func (s *service) Backup(ctx context.Context, req *pb.BackupRequest, stream rpc.ProgramServiceBackupServerStream) error {
+	if err := budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Answer, backupBytes) }); err != nil {
+		return err
+	}
 	w := bufio.NewWriterSize(sender(func(p []byte) error { return stream.Send(&pb.BackupResponse{Data: p}) }), pieceBytes)
 	if !req.SkipDamaged {
 		if _, err := s.store.Backup(ctx, w); err != nil {

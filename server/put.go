@@ -102,7 +102,7 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 			}
 		}
 		if !given && latest != nil {
-			base, err := s.versions.of(ctx, *latest)
+			base, err := s.versions.base(ctx, *latest)
 			if err != nil {
 				return nil, err
 			}
@@ -170,7 +170,7 @@ func (s *service) UpdateAttrs(ctx context.Context, req *pb.UpdateAttrsRequest) (
 		if latest == nil {
 			return nil, connect.Errorf(connect.CodeNotFound, "no program %q; `distattrd ls` lists those there are", req.Name)
 		}
-		base, err := s.versions.of(ctx, *latest)
+		base, err := s.versions.base(ctx, *latest)
 		if err != nil {
 			return nil, err
 		}

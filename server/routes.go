@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/http"
 	"path"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 	rpc "github.com/distattr/distattrd/proto/distattr/v1/distattrv1connect"
 )
 
-// service implements both services. Its handlers decode, call the store or
+// service implements all the services. Its handlers decode, call the store or
 // the planner, and leave errors for intercept to map.
 type service struct {
 	log      *slog.Logger
@@ -161,7 +162,7 @@ func (s *service) checkHealth(_ context.Context, _ connect.Spec, stream connect.
 	if err := stream.Receive(&req); err != nil {
 		return err
 	}
-	if req.Service != "" && req.Service != rpc.ProgramServiceName && req.Service != rpc.WeightsServiceName {
+	if !slices.Contains([]string{"", rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName}, req.Service) {
 		return connect.Errorf(connect.CodeNotFound, "no service %q; there is %s", req.Service, rpc.ProgramServiceName)
 	}
 	status := grpc_health_v1.HealthCheckResponse_SERVING

@@ -28,7 +28,7 @@ func damageProto(d store.Damage) *pb.Damage {
 func (s *service) decoder() store.Decoder {
 	var last *plan.Graph
 	return func(ctx context.Context, blobs [][]byte) (int, error) {
-		return onCore(ctx, s.cores, func() (int, error) {
+		return onCore(ctx, func() (int, error) {
 			p, err := plan.FromParts(blobs, last)
 			if errors.Is(err, plan.ErrCorrupt) {
 				return 0, &store.Error{Kind: store.ErrDamaged, Message: strings.ToValidUTF8(err.Error(), "?")}

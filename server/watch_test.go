@@ -155,7 +155,8 @@ func TestAgentsAndStatus(t *testing.T) {
 func TestAgentsCannotFillTheStore(t *testing.T) {
 	t.Parallel()
 	c, ctx := dial(t, start(t, server.Config{DataDir: t.TempDir(), EtcdQuota: 16 << 20}).URL()), t.Context()
-	wantCode(t, errOf(c.Claim(ctx, "m", []int{0}, 0)), connect.CodeNotFound, `no program "m"`)
+	early := must(c.Claim(ctx, "absent", []int{0}, 0))
+	wantCode(t, early.Report(ctx, client.Report{State: "waiting"}), connect.CodeNotFound, `no program "absent"`)
 	must(c.Put(ctx, "m", 0, nil, oneTensor("w"), nil))
 	var err error
 	for rank := 0; err == nil && rank < 100; rank++ {

@@ -243,15 +243,6 @@ func (a *agent) claim(ctx context.Context, listeners []*attach.Listener) (*clien
 		}
 	}
 	claim, err := a.Client.Claim(ctx, a.Name, a.Ranks, a.TTL)
-	// The program was deleted a moment after it was read, and may come back.
-	for errors.Is(err, client.ErrNotFound) && !a.Once {
-		select {
-		case <-time.After(a.TTL / 4):
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-		claim, err = a.Client.Claim(ctx, a.Name, a.Ranks, a.TTL)
-	}
 	for i := 0; err == nil && i < len(listeners); i++ {
 		err = listeners[i].Sign(claim.ID())
 	}

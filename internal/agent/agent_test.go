@@ -17,7 +17,6 @@ import (
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
-	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 func TestNewVersionIsFilledFromTheRunningOne(t *testing.T) {
@@ -156,9 +155,10 @@ func TestOutlastsTheAbsenceOfItsProgram(t *testing.T) {
 	n.expect(1, "ready", "")
 	must(0, n.Client.Delete(n.ctx, "m", true))
 	n.expect(0, "waiting", "no active version")
-	// The server refuses its reports, so its claim expires.
-	for len(must(n.Client.WeightsService().WaitJob(n.ctx, &pb.WaitJobRequest{Name: "m", Agents: true})).Agents) > 0 {
-		time.Sleep(50 * time.Millisecond)
+	// The server refuses its reports, but it keeps its claim.
+	time.Sleep(2 * n.TTL)
+	if _, err := n.Client.Claim(n.ctx, "m", n.Ranks, 0); !errors.Is(err, client.ErrClaimed) {
+		t.Errorf("claiming its ranks: %v", err)
 	}
 	n.push("[tp, _]", 8)
 	n.attach(client.AttachOptions{Version: 2}).has("a", 2, 3)

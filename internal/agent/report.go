@@ -106,7 +106,7 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 		err := claim.Report(call, report)
 		cancel()
 		if errors.Is(err, client.ErrNotFound) && a.programIsGone() {
-			// The first report after its return claims the ranks again.
+			// The claim has been renewed all the same.
 			err = nil
 		}
 		claimed := errors.Is(err, client.ErrClaimed)

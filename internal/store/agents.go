@@ -40,7 +40,7 @@ func checkAgent(name, id string) error {
 }
 
 // Claim gives the agent its ranks until it releases them or fails to report for
-// ttl. It claims all or none, and repeating it is harmless. The program must exist.
+// ttl. It claims all or none, and repeating it is harmless. The program need not exist.
 func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Duration) error {
 	if err := checkAgent(name, a.ID); err != nil {
 		return err
@@ -51,9 +51,6 @@ func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Durati
 	}
 	if len(a.Ranks) > maxAgentRanks || len(a.Host) > maxNoteBytes {
 		return errorf(ErrTooLarge, "agent %q: the limits are %d ranks and %d bytes of host name", a.ID, maxAgentRanks, maxNoteBytes)
-	}
-	if _, err := s.existing(ctx, name); err != nil {
-		return err
 	}
 	key := s.keys.live(name) + a.ID
 	perRank := weigh(s.keys.rank(name, 0), len(a.owner()))
@@ -144,7 +141,8 @@ func (s *Store) claimBatch(ctx context.Context, name string, a Agent, ranks []in
 }
 
 // Report renews the agent's claim, and records the report if it has changed.
-// ErrNotFound means that the claim has expired, or that the program is gone.
+// ErrNotFound means that the claim has expired, or that there is no program to
+// record it for. The claim is renewed even then.
 func (s *Store) Report(ctx context.Context, name, id string, holds []int64, report []byte) (changed bool, err error) {
 	if err := checkAgent(name, id); err != nil {
 		return false, err
@@ -154,12 +152,6 @@ func (s *Store) Report(ctx context.Context, name, id string, holds []int64, repo
 	}
 	if len(report) > 0 && !json.Valid(report) {
 		return false, errorf(ErrInvalid, "agent %q: the report is not JSON", id)
-	}
-	// Most reports only renew a claim, for which the watch's word is enough.
-	if s.Sight(name).Latest == 0 {
-		if _, err := s.existing(ctx, name); err != nil {
-			return false, err
-		}
 	}
 	lost := errorf(ErrNotFound, "agent %q has no claim on program %q, or it has expired; claim the ranks again", id, name)
 	kv, _, err := s.getKey(ctx, s.keys.live(name)+id)
@@ -174,6 +166,10 @@ func (s *Store) Report(ctx context.Context, name, id string, holds []int64, repo
 	a.Holds, a.Report = holds, report
 	changed = encode(a) != string(kv.Value)
 	err = s.renew(ctx, clientv3.LeaseID(kv.Lease))
+	// Most reports only renew a claim, for which the watch's word is enough.
+	if err == nil && s.Sight(name).Latest == 0 {
+		_, err = s.existing(ctx, name)
+	}
 	if err == nil && changed {
 		err = s.storeReport(ctx, name, a, kv, first)
 	}

@@ -2,35 +2,45 @@ package store
 
 import (
 	"archive/tar"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"io"
 
 	"github.com/klauspost/compress/zstd"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // backupReader reads a backup in order, checking all that it can.
 type backupReader struct {
 	index
+	work *budget.Meter
 	zstd *zstd.Decoder
 	tar  *tar.Reader
 	seen map[string]bool
 }
 
+// storeSteps is about what the requests to etcd for one version cost, whatever its size.
+const storeSteps = 400_000
+
 func badBackup(format string, args ...any) error {
 	return errorf(ErrInvalid, "not a whole distattrd backup: "+format, args...)
 }
 
-func openBackup(r io.Reader) (*backupReader, error) {
+func openBackup(work *budget.Meter, r io.Reader) (*backupReader, error) {
 	dec, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(64<<20))
 	if err != nil {
 		return nil, err
 	}
-	b := &backupReader{zstd: dec, tar: tar.NewReader(dec), seen: map[string]bool{}}
+	b := &backupReader{work: work, zstd: dec, tar: tar.NewReader(dec), seen: map[string]bool{}}
 	_, data, err := b.entry(indexName, 256<<20)
 	if err != nil {
 		return nil, err
 	}
+	// Each object becomes a program, which takes a few requests to etcd.
+	objects := bytes.Count(data, []byte("{"))
+	work.Spend(budget.Request, 20*len(data)+storeSteps/4*objects)
 	// Only the number is sure to keep its place in later formats.
 	var format struct{ Format int }
 	if json.Unmarshal(data, &format) == nil && format.Format > Format {
@@ -50,6 +60,18 @@ func openBackup(r io.Reader) (*backupReader, error) {
 	return b, nil
 }
 
+// A heldReader charges for bytes that are read into a buffer which doubles as it grows.
+type heldReader struct {
+	io.Reader
+	work *budget.Meter
+}
+
+func (r heldReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	r.work.Hold(budget.Request, 2*n)
+	return n, err
+}
+
 // entry returns the next entry, which must have the given name if there is one.
 func (b *backupReader) entry(want string, limit int64) (string, []byte, error) {
 	h, err := b.tar.Next()
@@ -62,7 +84,7 @@ func (b *backupReader) entry(want string, limit int64) (string, []byte, error) {
 	if h.Size > limit {
 		return "", nil, errorf(ErrTooLarge, "backup entry %.200q has %d bytes; the limit is %d", h.Name, h.Size, limit)
 	}
-	data, err := io.ReadAll(b.tar)
+	data, err := io.ReadAll(heldReader{b.tar, b.work})
 	if err != nil {
 		return "", nil, badBackup("%.200q: %v", h.Name, err)
 	}
@@ -104,6 +126,8 @@ func (b *backupReader) each(version func(*draft) error, head func(Head) error) e
 }
 
 func (b *backupReader) draft() (*draft, error) {
+	defer b.work.Scratch()()
+	b.work.Spend(budget.Request, storeSteps)
 	name, data, err := b.entry("", 2*maxSummaryBytes)
 	if err != nil {
 		return nil, err
@@ -137,7 +161,7 @@ func (b *backupReader) draft() (*draft, error) {
 
 // CheckBackup reads all of a backup and stores nothing.
 func CheckBackup(r io.Reader) (Totals, error) {
-	b, err := openBackup(r)
+	b, err := openBackup(nil, r)
 	if err != nil {
 		return Totals{}, err
 	}

@@ -10,6 +10,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // Restore stores a backup's programs, or only those named, under their names and
@@ -20,18 +22,8 @@ import (
 // before that one stay, and running it again finishes it. It passes over a name
 // whose damage is in the way, and then ends with an error that gives the name.
 func (s *Store) Restore(ctx context.Context, r io.Reader, only ...string) (Totals, error) {
-	b, err := openBackup(r)
-	if err != nil {
-		return Totals{}, err
-	}
-	defer b.zstd.Close()
 	run := &restorer{Store: s, targets: map[string]*target{}, spare: map[string][]byte{}}
-	if err := run.choose(ctx, b.Programs, only); err != nil {
-		return Totals{}, err
-	}
-	err = b.each(
-		func(d *draft) error { return run.version(ctx, d) },
-		func(h Head) error { return run.head(ctx, h) })
+	err := run.storeAll(ctx, r, only)
 	run.abort(ctx)
 	if run.rolledBack {
 		if err := s.freeSpace(context.WithoutCancel(ctx)); err != nil {
@@ -56,6 +48,7 @@ func (s *Store) Restore(ctx context.Context, r io.Reader, only ...string) (Total
 // A restorer is one run of Restore.
 type restorer struct {
 	*Store
+	work *budget.Meter
 	// targets has the programs that are still to be stored.
 	targets    map[string]*target
 	done       Totals
@@ -82,6 +75,23 @@ type target struct {
 // mends reports whether the program is there already, so that its versions are
 // only written again.
 func (t *target) mends() bool { return t.found.Latest != 0 }
+
+// storeAll may leave a target open.
+func (r *restorer) storeAll(ctx context.Context, backup io.Reader, only []string) (err error) {
+	r.work = budget.Open(ctx)
+	defer r.work.Close(&err)
+	b, err := openBackup(r.work, backup)
+	if err != nil {
+		return err
+	}
+	defer b.zstd.Close()
+	if err := r.choose(ctx, b.Programs, only); err != nil {
+		return err
+	}
+	return b.each(
+		func(d *draft) error { return r.version(ctx, d) },
+		func(h Head) error { return r.head(ctx, h) })
+}
 
 // choose fills in targets, or refuses the whole restore.
 func (r *restorer) choose(ctx context.Context, programs []indexed, only []string) error {
@@ -130,6 +140,7 @@ func (r *restorer) version(ctx context.Context, d *draft) error {
 	}
 	for digest, data := range d.data {
 		if r.spare[digest] == nil && r.spareBytes+len(data) <= MaxVersionBytes {
+			r.work.Hold(budget.Request, len(data))
 			r.spare[digest] = data
 			r.spareBytes += len(data)
 		}

@@ -12,13 +12,13 @@ import (
 
 func reportOf(bytes int) []byte { return fmt.Appendf(nil, "%q", strings.Repeat("x", bytes)) }
 
-func TestAgentsNeedAProgram(t *testing.T) {
+func TestReportsNeedAProgram(t *testing.T) {
 	t.Parallel()
 	s, ctx, a := newStore(t), t.Context(), Agent{ID: "a", Ranks: []int64{0}}
-	wantErr(t, s.Claim(ctx, "m", a, time.Minute), ErrNotFound, `no program "m"`)
+	must(0, s.Claim(ctx, "m", a, time.Minute))
+	wantErr(t, errOf(s.Report(ctx, "m", "a", nil, reportOf(1))), ErrNotFound, `no program "m"`)
 	wantErr(t, errOf(s.SwapJob(ctx, "m", 0, 0, []byte("{}"))), ErrNotFound, `no program "m"`)
 	commit(t, s, "m")
-	must(0, s.Claim(ctx, "m", a, time.Minute))
 
 	// Damage does not silence agents.
 	must(s.do(ctx, clientv3.OpDelete(s.keys.head("m"))))

@@ -369,11 +369,10 @@ type ProgramServiceClient interface {
 	Watch(context.Context, *v1.WatchRequest) (ProgramServiceWatchClientStream, error)
 	// Answers when there is a newer version: a watch by long poll.
 	WaitVersion(context.Context, *v1.WaitVersionRequest) (*v1.WaitVersionResponse, error)
-	// Gives an agent all of some ranks, or none. Repeating it is harmless. The
-	// program must exist.
+	// Gives an agent all of some ranks, or none. Repeating it is harmless.
 	ClaimRanks(context.Context, *v1.ClaimRanksRequest) (*v1.ClaimRanksResponse, error)
 	// Renews a claim and records the agent's state. `not_found` means that the
-	// claim has expired, or that the program is gone.
+	// claim has expired, or that the program does not exist.
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	ReleaseRanks(context.Context, *v1.ReleaseRanksRequest) (*v1.ReleaseRanksResponse, error)
 	// Says which ranks are ready.
@@ -577,11 +576,10 @@ type ProgramServiceHandler interface {
 	Watch(context.Context, *v1.WatchRequest, ProgramServiceWatchServerStream) error
 	// Answers when there is a newer version: a watch by long poll.
 	WaitVersion(context.Context, *v1.WaitVersionRequest) (*v1.WaitVersionResponse, error)
-	// Gives an agent all of some ranks, or none. Repeating it is harmless. The
-	// program must exist.
+	// Gives an agent all of some ranks, or none. Repeating it is harmless.
 	ClaimRanks(context.Context, *v1.ClaimRanksRequest) (*v1.ClaimRanksResponse, error)
 	// Renews a claim and records the agent's state. `not_found` means that the
-	// claim has expired, or that the program is gone.
+	// claim has expired, or that the program does not exist.
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	ReleaseRanks(context.Context, *v1.ReleaseRanksRequest) (*v1.ReleaseRanksResponse, error)
 	// Says which ranks are ready.
