@@ -180,18 +180,22 @@ func rename(entries []Entry, from, to string) []Entry {
 	return entries
 }
 
+// maxListedOperands bounds the operands that an error names.
+const maxListedOperands = 64
+
 // Verify says why the attribute does not suit an op with the given operands,
 // or returns nil. shape gives a variable's shape, and false if even its rank is
 // unknown. Entries may be missing, and what the op computes is not looked at.
 func (a *OpAttr) Verify(inputs, outputs []string, shape func(name string) ([]int64, bool)) error {
 	verify := func(side string, entries []Entry, operands []string) error {
 		sorted := slices.Sorted(slices.Values(operands))
+		listed := operands[:min(len(operands), maxListedOperands)]
 		for _, e := range entries {
 			if _, found := slices.BinarySearch(sorted, e.Name); e.Name == "" || !found {
-				return fmt.Errorf("it has an entry for %q, which is not among the op's %ss %q", e.Name, side, operands)
+				return fmt.Errorf("it has an entry for %q, which is not among the op's %ss %.200q", e.Name, side, listed)
 			}
 			if e.Operand != AnyOperand && (e.Operand < 0 || e.Operand >= len(operands) || operands[e.Operand] != e.Name) {
-				return fmt.Errorf("%s %d is not %q; the op's %ss are %q", side, e.Operand, e.Name, side, operands)
+				return fmt.Errorf("%s %d is not %q; the op's %ss are %.200q", side, e.Operand, e.Name, side, listed)
 			}
 			if !e.Attr.Mesh.Equal(a.mesh) {
 				return fmt.Errorf("%s %q is on mesh %s, but its op is on %s; they must agree", side, e.Name, e.Attr.Mesh, a.mesh)

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/mesh"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -241,7 +242,7 @@ func opFromProto(msg *distattrv1.Op, meshes distattr.Meshes, s *scope) (*Op, err
 	for i, m := range msg.GetBlocks() {
 		b, err := blockFromProto(m, meshes, s)
 		if err != nil {
-			return op, fmt.Errorf("block %d: %w", i, err)
+			return op, fmt.Errorf("block %d: %w", i, brief.Error(err))
 		}
 		op.Blocks = append(op.Blocks, b)
 	}

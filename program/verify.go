@@ -8,6 +8,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/suggest"
 	"github.com/distattr/distattrd/internal/symbols"
 )
@@ -202,7 +203,7 @@ func (op *Op) verify(s *scope) error {
 			return fmt.Errorf("block %d is nil", i)
 		}
 		if err := inner.verify(s); err != nil {
-			return fmt.Errorf("block %d: %w", i, err)
+			return fmt.Errorf("block %d: %w", i, brief.Error(err))
 		}
 	}
 	if op.DistAttr == nil {
