@@ -24,6 +24,7 @@ import (
 
 	"github.com/distattr/distattrd/format/internal/onnx"
 	"github.com/distattr/distattrd/format/internal/paddle"
+	"github.com/distattr/distattrd/format/internal/room"
 	"github.com/distattr/distattrd/format/internal/torch"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/metered"
@@ -52,7 +53,7 @@ func ReadFile(path string) (*program.Program, error) {
 		p, err = read(nil, f, info.Size())
 	default:
 		var data []byte
-		if data, err = readAll(nil, f, maxRoom); err == nil {
+		if data, err = readAll(f, maxRoom); err == nil {
 			p, err = Read(data)
 		}
 	}
@@ -104,7 +105,6 @@ func Read(data []byte) (*program.Program, error) {
 func ReadContext(ctx context.Context, data []byte) (_ *program.Program, err error) {
 	work := budget.Open(ctx)
 	defer work.Close(&err)
-	defer work.Scratch()()
 	return read(work, bytes.NewReader(data), int64(len(data)))
 }
 
@@ -126,8 +126,9 @@ const maxRoom = 4 << 30
 var errIndex = errors.New("a safetensors index can be read only beside the files that it names")
 
 func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, error) {
+	releaseParsing := work.Scratch()
 	// Real graphs take up to 60 times their gzipped size in memory.
-	room := min(64<<20+200*size, maxRoom)
+	limit := min(64<<20+200*size, maxRoom)
 	in := bufio.NewReader(meteredReader{io.NewSectionReader(file, 0, size), work})
 	var unpacked io.ReadCloser
 	var storage torch.Storage
@@ -135,7 +136,7 @@ func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, e
 	if head, _ := in.Peek(4); bytes.HasPrefix(head, []byte("\x1f\x8b\x08")) {
 		unpacked, err = gzip.NewReader(in)
 	} else if string(head) == "PK\x03\x04" {
-		unpacked, storage, err = torch.OpenArchive(file, size, room/4)
+		unpacked, storage, err = torch.OpenArchive(work, file, size, limit/4)
 	}
 	if err != nil {
 		return nil, err
@@ -144,8 +145,10 @@ func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, e
 		defer unpacked.Close()
 		in, size = bufio.NewReader(meteredReader{unpacked, work}), -1
 	}
-	name, p, err := sniff(work, in, size, room, storage)
+	name, p, err := sniff(work, in, size, limit, storage)
+	releaseParsing()
 	if err == nil {
+		metered.Program(work, p)
 		err = p.Verify()
 	}
 	if err != nil {
@@ -155,7 +158,7 @@ func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, e
 }
 
 // sniff reads a program, and returns what it took the format for, as the start of a message.
-func sniff(work *budget.Meter, in *bufio.Reader, size, room int64, storage torch.Storage) (name string, p *program.Program, err error) {
+func sniff(work *budget.Meter, in *bufio.Reader, size, limit int64, storage torch.Storage) (name string, p *program.Program, err error) {
 	head, _ := in.Peek(4096)
 	// A ProgramDesc and a Program both start with a message in field 1: a block,
 	// whose first field is a number, or a mesh, whose first field is text.
@@ -167,26 +170,22 @@ func sniff(work *budget.Meter, in *bufio.Reader, size, room int64, storage torch
 	case len(head) == 0:
 		return "", nil, errors.New("the file is empty")
 	case safetensors.Is(head):
-		tensors, err := safetensors.ReadHeader(in, size)
+		tensors, err := safetensors.ReadHeader(metered.JSON(work, in), size)
 		return "safetensors: ", safetensors.Program(tensors), err
 	case head[0] == 0x08:
-		p, err = onnx.Read(in, room)
+		p, err = onnx.Read(room.New(work, limit), in)
 		return "ONNX: ", p, err
 	case head[0] == 0x0a && inner == 0x08:
-		p, err = paddle.ReadDesc(in, room)
+		p, err = paddle.ReadDesc(room.New(work, limit), in)
 		return "Paddle ProgramDesc: ", p, err
 	case isJSON(head):
-		data, err := readAll(work, in, room)
+		data, err := readAll(metered.JSON(work, in), limit)
 		if err != nil {
 			return "", nil, err
 		}
-		// Each object and each item of a list becomes a value in memory.
-		objects, items := bytes.Count(data, []byte("{")), bytes.Count(data, []byte(","))
-		work.Hold(budget.Request, 128*(objects+items))
-		work.Spend(budget.Request, 20*len(data)+300*(objects+items))
-		return readJSON(work, bytes.TrimPrefix(data, []byte("\ufeff")), storage)
+		return readJSON(work, room.New(work, limit), bytes.TrimPrefix(data, []byte("\ufeff")), storage)
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
-		data, err := readAll(work, in, room)
+		data, err := readAll(in, limit)
 		if err == nil {
 			// Two bytes make a message.
 			work.Hold(budget.Request, 100*len(data))
@@ -207,10 +206,9 @@ func isJSON(head []byte) bool {
 }
 
 // readAll reads a format that is parsed in memory, which takes several times its size.
-func readAll(work *budget.Meter, in io.Reader, room int64) ([]byte, error) {
-	limit := room / 4
+func readAll(in io.Reader, memory int64) ([]byte, error) {
+	limit := memory / 4
 	data, err := io.ReadAll(io.LimitReader(in, limit+1))
-	work.Hold(budget.Request, len(data))
 	if errors.Is(err, io.ErrUnexpectedEOF) {
 		return nil, errors.New("the file is truncated")
 	}
@@ -221,21 +219,21 @@ func readAll(work *budget.Meter, in io.Reader, room int64) ([]byte, error) {
 }
 
 // readJSON goes by the first key that belongs to just one format.
-func readJSON(work *budget.Meter, data []byte, storage torch.Storage) (name string, p *program.Program, err error) {
+func readJSON(work *budget.Meter, space *room.Room, data []byte, storage torch.Storage) (name string, p *program.Program, err error) {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	for _, err = dec.Token(); err == nil && dec.More(); {
 		var key json.Token
 		switch key, err = dec.Token(); key {
 		case "graph_module", "schema_version":
-			p, err = torch.Read(data, storage)
+			p, err = torch.Read(space, data, storage)
 			return "torch.export: ", p, err
 		case "base_code", "program":
-			p, err = paddle.ReadPIR(data)
+			p, err = paddle.ReadPIR(space, data)
 			return "Paddle PIR: ", p, err
 		case "weight_map":
 			return "", nil, errIndex
 		case "meshes", "vars":
-			work.Hold(budget.Request, 400*bytes.Count(data, []byte("{")))
+			work.Hold(budget.Request, 500*bytes.Count(data, []byte("{")))
 			p, err = readProgram(work, data, protojson.Unmarshal)
 			return "Program message: ", p, err
 		}

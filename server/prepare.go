@@ -6,11 +6,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/metered"
-	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
@@ -39,19 +37,28 @@ func (s *service) prepare(ctx context.Context, msg *pb.Program, packed []byte) (
 		return nil, err
 	}
 	return prepareWith(ctx, func(work *budget.Meter) (*program.Program, error) {
-		if msg != nil {
-			metered.Block(work, msg.Vars, msg.Ops)
-			return program.FromProto(msg)
+		p, err := decodeProgram(work, msg, packed)
+		if err != nil {
+			return nil, err
 		}
-		p := &program.Program{}
-		if packed == nil {
-			return p, nil
-		}
-		// Two bytes make an attribute, and ten an op.
-		work.Hold(budget.Program, 128*len(packed))
-		defer work.Release(budget.Program, 128*len(packed))
-		return p, p.UnmarshalBinary(packed)
+		metered.Program(work, p)
+		return p, nil
 	})
+}
+
+func decodeProgram(work *budget.Meter, msg *pb.Program, packed []byte) (*program.Program, error) {
+	if msg != nil {
+		metered.Block(work, msg.Vars, msg.Ops)
+		return program.FromProto(msg)
+	}
+	p := &program.Program{}
+	if packed == nil {
+		return p, nil
+	}
+	// Two bytes make an attribute, and ten an op.
+	work.Hold(budget.Program, 128*len(packed))
+	defer work.Release(budget.Program, 128*len(packed))
+	return p, p.UnmarshalBinary(packed)
 }
 
 // prepareFile readies the program in a model file.
@@ -65,6 +72,7 @@ func (s *service) prepareFile(ctx context.Context, data []byte) (*plan.Graph, er
 	})
 }
 
+// prepareWith readies the program that read returns and has paid for.
 func prepareWith(ctx context.Context, read func(*budget.Meter) (*program.Program, error)) (*plan.Graph, error) {
 	return onCore(ctx, func() (_ *plan.Graph, err error) {
 		work := budget.Open(ctx)
@@ -76,93 +84,9 @@ func prepareWith(ctx context.Context, read func(*budget.Meter) (*program.Program
 		if err := checkCounts(countProgram(p)); err != nil {
 			return nil, err
 		}
-		chargeProgram(work, p)
 		g, err := plan.Prepare(p)
 		return g, refused(err)
 	})
-}
-
-// chargeProgram pays for p as it would be written out in full. A packed or
-// compressed program may name one long string, value or mesh many times.
-func chargeProgram(work *budget.Meter, p *program.Program) {
-	var meshes distattr.Meshes
-	addMesh := func(m mesh.Mesh) {
-		known := len(meshes)
-		work.Spend(budget.Ranks, 100*known)
-		if meshes.Index(m) == known {
-			metered.Mesh(work, m)
-		}
-	}
-	for _, m := range p.Meshes {
-		metered.Mesh(work, m)
-		meshes = append(meshes, m)
-	}
-	addTensor := func(a *distattr.TensorAttr) {
-		addMesh(a.Mesh)
-		metered.Sharding(work, a.Sharding)
-		work.Hold(budget.Shardings, 100*metered.Terms(a.Sharding.Dims...))
-	}
-	for b := range p.Blocks() {
-		work.Hold(budget.Program, textBytes(b.Name)+textBytes(b.Inputs...)+textBytes(b.Outputs...))
-		for _, v := range b.Vars {
-			work.Hold(budget.Program, 400+len(v.Value)+textBytes(v.Name, v.OriginalName, v.GradientOf)+textBytes(v.DimNames...)+textBytes(v.Aliases...))
-			work.Spend(budget.Program, 2000)
-			if v.DistAttr != nil {
-				addTensor(v.DistAttr)
-			}
-		}
-		for _, op := range b.Ops {
-			work.Hold(budget.Program, 400+opBytes(op))
-			work.Spend(budget.Program, 2000+1000*len(op.Attrs))
-			if op.DistAttr == nil {
-				continue
-			}
-			addMesh(op.DistAttr.Mesh())
-			for _, e := range append(op.DistAttr.Inputs(), op.DistAttr.Outputs()...) {
-				addTensor(e.Attr)
-			}
-		}
-	}
-}
-
-func textBytes(texts ...string) (bytes int) {
-	for _, text := range texts {
-		bytes += 16 + len(text)
-	}
-	return bytes
-}
-
-func opBytes(op *program.Op) int {
-	bytes := textBytes(op.Name, op.Type, op.Scope)
-	for _, slots := range [][]program.Slot{op.Inputs, op.Outputs} {
-		for _, slot := range slots {
-			bytes += textBytes(slot.Name) + textBytes(slot.Vars...)
-		}
-	}
-	for name, value := range op.Attrs {
-		bytes += textBytes(name) + attrBytes(value)
-	}
-	return bytes
-}
-
-func attrBytes(value any) int {
-	switch v := value.(type) {
-	case string:
-		return len(v)
-	case []byte:
-		return len(v)
-	case []bool:
-		return len(v)
-	case []int64:
-		return 8 * len(v)
-	case []float64:
-		return 8 * len(v)
-	case []string:
-		return textBytes(v...)
-	case *program.Constant:
-		return 8*len(v.Shape) + len(v.Data)
-	}
-	return 8
 }
 
 // inputSize returns about the fewest bytes in which a plan's program and plan file could be sent.

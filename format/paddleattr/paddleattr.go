@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/format/internal/room"
 	"github.com/distattr/distattrd/format/internal/wire"
 	"github.com/distattr/distattrd/mesh"
 )
@@ -97,7 +98,7 @@ func MarshalOp(a *distattr.OpAttr) (data []byte, lost []string, err error) {
 
 // read calls field for each field of a message.
 func read(data []byte, field func(r *wire.Reader)) error {
-	r := wire.NewReader(bytes.NewReader(data), 64*int64(len(data))+1024)
+	r := wire.NewReader(bytes.NewReader(data), room.New(nil, 64*int64(len(data))+1024))
 	for r.Next() {
 		field(r)
 	}

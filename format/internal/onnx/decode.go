@@ -57,8 +57,9 @@ type valueInfo struct {
 }
 
 type function struct {
-	graph
-	defaults []attribute
+	nodes           []*node
+	inputs, outputs []string
+	defaults        []attribute
 }
 
 type decoder struct {
@@ -116,9 +117,9 @@ func (d *decoder) function(into map[string]*function) {
 		case 1:
 			id.opType = d.Text()
 		case 4:
-			f.inputs = append(f.inputs, &valueInfo{Var: program.Var{Name: d.Text()}})
+			f.inputs = append(f.inputs, d.Text())
 		case 5:
-			f.outputs = append(f.outputs, &valueInfo{Var: program.Var{Name: d.Text()}})
+			f.outputs = append(f.outputs, d.Text())
 		case 7:
 			f.nodes = append(f.nodes, d.node())
 		case 10:

@@ -2,14 +2,15 @@ package onnx
 
 import (
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/program"
 )
 
-var statistic = regexp.MustCompile(`(running_mean|running_var|num_batches_tracked)$`)
+func isStatistic(name string) bool {
+	return strings.HasSuffix(name, "running_mean") || strings.HasSuffix(name, "running_var") || strings.HasSuffix(name, "num_batches_tracked")
+}
 
 // roleOf tells weights from constants. ONNX does not, so where PyTorch left no
 // note, a weight is what has a module's dotted name or is too large to be a
@@ -28,7 +29,7 @@ func roleOf(t *tensor, info *valueInfo) program.Role {
 	elements, _ := distattr.Elements(t.Shape)
 	quantised := t.DType.Bits() <= 8 && t.DType != program.Bool && t.DType != program.String
 	switch {
-	case statistic.MatchString(t.name):
+	case isStatistic(t.name):
 		return program.Buffer
 	case !t.DType.IsFloat() && !quantised:
 		return program.Const
@@ -77,13 +78,15 @@ func restoreNames(b *program.Block, g *graph) {
 		}
 	}
 	// A tied weight keeps one name; the module that looks rows up in it had another.
+	aliased := map[[2]string]bool{}
 	for _, op := range b.Ops {
 		in := op.InputNames()
 		if op.Type != "Gather" || len(in) != 2 || !strings.HasPrefix(op.Name, "node_embedding") || op.Scope == "" {
 			continue
 		}
 		v, alias := vars[in[0]], op.Scope+".weight"
-		if v != nil && v.Role == program.Parameter && vars[alias] == nil && !strings.HasPrefix(v.Name, op.Scope+".") && !slices.Contains(v.Aliases, alias) {
+		if v != nil && v.Role == program.Parameter && vars[alias] == nil && !strings.HasPrefix(v.Name, op.Scope+".") && !aliased[[2]string{v.Name, alias}] {
+			aliased[[2]string{v.Name, alias}] = true
 			v.Aliases = append(v.Aliases, alias)
 		}
 	}

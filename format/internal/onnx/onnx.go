@@ -3,6 +3,7 @@
 package onnx
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -10,13 +11,14 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/distattr/distattrd/format/internal/room"
 	"github.com/distattr/distattrd/format/internal/wire"
 	"github.com/distattr/distattrd/program"
 )
 
-// Read reads a model, in about budget bytes of memory at most.
-func Read(in io.Reader, budget int64) (*program.Program, error) {
-	d := &decoder{Reader: wire.NewReader(in, budget), interned: map[string]string{}}
+// Read reads a model.
+func Read(space *room.Room, in io.Reader) (*program.Program, error) {
+	d := &decoder{Reader: wire.NewReader(in, space), interned: map[string]string{}}
 	m := d.model()
 	switch {
 	case d.Err() != nil:
@@ -28,7 +30,7 @@ func Read(in io.Reader, budget int64) (*program.Program, error) {
 	}
 	b := &builder{decoder: d, functions: m.functions}
 	root := b.block("", m.graph, nil)
-	if err := errors.Join(b.err, d.Err()); err != nil {
+	if err := cmp.Or(d.Err(), b.err); err != nil {
 		return nil, err
 	}
 	restoreNames(root, m.graph)
@@ -53,23 +55,29 @@ type call struct {
 	from *call
 }
 
-func (c *call) name(local string) string {
-	if c == nil || local == "" {
+// name returns what a name in a function's body stands for. A body is read once
+// per call, so this is paid for each time. It returns "" once that fails.
+func (b *builder) name(c *call, local string) string {
+	if c == nil {
 		return local
 	}
+	if !b.Spend(int64(32+len(c.prefix)+len(local))) || local == "" {
+		return ""
+	}
 	if name, ok := c.bound[local]; ok {
+		b.Spend(int64(len(name)))
 		return name
 	}
 	return c.prefix + local
 }
 
-func (c *call) names(locals []string) []string {
+func (b *builder) names(c *call, locals []string) []string {
 	if c == nil {
 		return locals
 	}
 	names := make([]string, len(locals))
 	for i, local := range locals {
-		names[i] = c.name(local)
+		names[i] = b.name(c, local)
 	}
 	return names
 }
@@ -99,9 +107,12 @@ func (t *target) declare(name string, role program.Role) *program.Var {
 }
 
 func (b *builder) block(name string, g *graph, c *call) *program.Block {
+	if c != nil && !b.Spend(int64(400*(1+len(g.infos)+len(g.inputs)+len(g.outputs)+len(g.initializers))+64*len(g.nodes))) {
+		return &program.Block{}
+	}
 	t := &target{&program.Block{Name: name}, make(map[string]*valueInfo, len(g.infos)), make(map[string]*program.Var, len(g.nodes))}
 	for _, info := range slices.Concat(g.infos, g.outputs, g.inputs) {
-		name := c.name(info.Name)
+		name := b.name(c, info.Name)
 		if c != nil {
 			info = new(*info) // a function's body is read once per call
 		}
@@ -110,11 +121,11 @@ func (b *builder) block(name string, g *graph, c *call) *program.Block {
 		}
 	}
 	for _, init := range g.initializers {
-		if init.name == "" {
+		name := b.name(c, init.name)
+		if name == "" {
 			b.err = errors.New("an initializer has no name")
 			continue
 		}
-		name := c.name(init.name)
 		role := roleOf(init, t.infos[name])
 		v := t.declare(name, role)
 		v.DType, v.Shape, v.DimNames, v.Unranked = init.DType, init.Shape, nil, false
@@ -127,14 +138,14 @@ func (b *builder) block(name string, g *graph, c *call) *program.Block {
 		inputRole = program.Activation
 	}
 	for _, info := range g.inputs {
-		if name := c.name(info.Name); t.declared[name] == nil {
+		if name := b.name(c, info.Name); t.declared[name] == nil {
 			t.declare(name, inputRole)
 			t.Inputs = append(t.Inputs, name)
 		}
 	}
 	b.nodes(t, g.nodes, c)
 	for _, info := range g.outputs {
-		t.Outputs = append(t.Outputs, c.name(info.Name))
+		t.Outputs = append(t.Outputs, b.name(c, info.Name))
 	}
 	return t.Block
 }
@@ -144,7 +155,12 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 		b.err = fmt.Errorf("graphs and functions nest deeper than the limit of %d; a function may call itself", program.MaxDepth)
 	}
 	for _, n := range nodes {
-		if b.err != nil || c != nil && !b.Spend(1024) {
+		// These texts are kept once, however many nodes have them.
+		b.Spend(int64(len(n.domain) + len(n.opType)))
+		if c != nil {
+			b.Spend(int64(1024 + len(n.overload) + 64*len(n.attrs)))
+		}
+		if b.err != nil || b.Err() != nil {
 			break
 		}
 		if len(b.functions) > 0 && b.functions[n.functionKey()] != nil {
@@ -152,8 +168,8 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 			continue
 		}
 		op := t.AddOp(n.opType)
-		op.Name, op.Scope = c.name(n.name), n.scope
-		op.Inputs, op.Outputs = []program.Slot{{Vars: c.names(n.inputs)}}, []program.Slot{{Vars: c.names(n.outputs)}}
+		op.Name, op.Scope = b.name(c, n.name), n.scope
+		op.Inputs, op.Outputs = []program.Slot{{Vars: b.names(c, n.inputs)}}, []program.Slot{{Vars: b.names(c, n.outputs)}}
 		if !standard(n.domain) {
 			op.Type = n.domain + "." + n.opType
 		}
@@ -162,7 +178,10 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 			op.Scope = strings.ReplaceAll(strings.Trim(n.name[:strings.LastIndexByte(n.name, '/')], "/"), "/", ".")
 		}
 		for _, a := range n.attrs {
-			a, in := c.resolve(a)
+			a, in := b.resolve(c, a)
+			if c != nil && !b.Spend(int64(len(a.name))) {
+				break
+			}
 			for _, g := range a.graphs {
 				op.Blocks = append(op.Blocks, b.block(a.name, g, in))
 			}
@@ -173,6 +192,7 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 		for _, name := range op.OutputNames() {
 			if t.declared[name] != nil {
 				b.err = fmt.Errorf("node %q writes %q, which is already defined", n.name, name)
+				break
 			}
 			t.declare(name, program.Activation)
 		}
@@ -182,15 +202,15 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 
 // resolve follows an attribute's reference to the caller's value, and returns
 // the context that it was written in.
-func (c *call) resolve(a attribute) (attribute, *call) {
+func (b *builder) resolve(c *call, a attribute) (attribute, *call) {
 	if a.ref == "" {
 		return a, c
 	}
-	if c != nil {
+	if c != nil && b.Spend(int64(len(c.attrs)*(16+len(a.ref)))) {
 		for _, given := range c.attrs {
 			if given.name == a.ref {
 				given.name = a.name
-				if resolved, in := c.from.resolve(given); resolved.value != nil || resolved.graphs != nil {
+				if resolved, in := b.resolve(c.from, given); resolved.value != nil || resolved.graphs != nil {
 					return resolved, in
 				}
 			}
@@ -201,20 +221,24 @@ func (c *call) resolve(a attribute) (attribute, *call) {
 
 func (b *builder) inline(t *target, n *node, outer *call) {
 	f := b.functions[n.functionKey()]
+	b.Spend(int64(96 * (len(n.attrs) + len(f.defaults))))
+	for _, formal := range slices.Concat(f.inputs, f.outputs) {
+		b.Spend(int64(64 + len(formal)))
+	}
 	b.calls++
 	c := &call{prefix: n.opType + "#" + strconv.Itoa(b.calls) + "/", bound: map[string]string{}, attrs: slices.Concat(n.attrs, f.defaults), from: outer}
 	for i, formal := range f.inputs {
-		if c.bound[formal.Name] = ""; i < len(n.inputs) {
-			c.bound[formal.Name] = outer.name(n.inputs[i])
+		if c.bound[formal] = ""; i < len(n.inputs) {
+			c.bound[formal] = b.name(outer, n.inputs[i])
 		}
 	}
 	var passed [][2]string // results that are an argument, or another result, as it is
 	for i, formal := range f.outputs[:min(len(f.outputs), len(n.outputs))] {
-		actual := outer.name(n.outputs[i])
-		if source, taken := c.bound[formal.Name]; actual != "" && taken {
+		actual := b.name(outer, n.outputs[i])
+		if source, taken := c.bound[formal]; actual != "" && taken {
 			passed = append(passed, [2]string{source, actual})
 		} else if actual != "" {
-			c.bound[formal.Name] = actual
+			c.bound[formal] = actual
 		}
 	}
 	first := len(t.Ops)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/format/internal/room"
 	"github.com/distattr/distattrd/format/internal/wire"
 	"github.com/distattr/distattrd/internal/paddletype"
 	"github.com/distattr/distattrd/program"
@@ -31,9 +32,9 @@ type descBlock struct {
 
 type descReader struct{ *wire.Reader }
 
-// ReadDesc reads a ProgramDesc, in about budget bytes of memory at most. Tracebacks are dropped.
-func ReadDesc(in io.Reader, budget int64) (*program.Program, error) {
-	r := descReader{wire.NewReader(in, budget)}
+// ReadDesc reads a ProgramDesc. Tracebacks are dropped.
+func ReadDesc(space *room.Room, in io.Reader) (*program.Program, error) {
+	r := descReader{wire.NewReader(in, space)}
 	var blocks []*descBlock
 	for r.Next() {
 		if r.Field == 1 {
@@ -46,7 +47,7 @@ func ReadDesc(in io.Reader, budget int64) (*program.Program, error) {
 	if len(blocks) == 0 {
 		return nil, errors.New("it has no block")
 	}
-	if err := nest(blocks, 0, 0); err != nil {
+	if err := r.nest(blocks, 0, 0); err != nil {
 		return nil, err
 	}
 	p := &program.Program{Block: blocks[0].Block}
@@ -55,7 +56,7 @@ func ReadDesc(in io.Reader, budget int64) (*program.Program, error) {
 }
 
 // nest gives the ops of one block their bodies.
-func nest(blocks []*descBlock, index int64, depth int) error {
+func (r descReader) nest(blocks []*descBlock, index int64, depth int) error {
 	b := blocks[index]
 	if b.used = true; depth > program.MaxDepth {
 		return fmt.Errorf("blocks nest deeper than the limit of %d", program.MaxDepth)
@@ -67,6 +68,9 @@ func nest(blocks []*descBlock, index int64, depth int) error {
 			own[v.Name] = true
 		}
 		for _, v := range blocks[b.forward].Vars {
+			if !r.Spend(300 + int64(len(v.Name))) {
+				return r.Err()
+			}
 			if !own[v.Name] {
 				b.Vars = append(b.Vars, new(*v))
 			}
@@ -77,7 +81,7 @@ func nest(blocks []*descBlock, index int64, depth int) error {
 			if inner < 0 || inner >= int64(len(blocks)) || blocks[inner].used {
 				return fmt.Errorf("block %d: %s names block %d, which is in use already or not among the %d", index, op.Label(i), inner, len(blocks))
 			}
-			if err := nest(blocks, inner, depth+1); err != nil {
+			if err := r.nest(blocks, inner, depth+1); err != nil {
 				return err
 			}
 			op.Blocks = append(op.Blocks, &blocks[inner].Block)

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/format/internal/room"
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
 )
@@ -55,13 +57,14 @@ type pirReader struct {
 	// values holds the variables that each id stands for: one, or a list's elements.
 	values map[int64][]*program.Var
 	meshes distattr.Meshes
+	room   *room.Room
 	depth  int
 	err    error
 }
 
 // ReadPIR reads PIR JSON. Each operand gets a slot named by its position, and a
 // list's elements stand in its slot directly.
-func ReadPIR(data []byte) (*program.Program, error) {
+func ReadPIR(space *room.Room, data []byte) (*program.Program, error) {
 	var file struct {
 		Base struct {
 			Magic   string
@@ -77,13 +80,21 @@ func ReadPIR(data []byte) (*program.Program, error) {
 	case file.Base.Magic != "pir" || len(file.Program.Regions) != 1:
 		return nil, errors.New(`it needs the magic "pir" and one region`)
 	}
-	r, p := &pirReader{values: map[int64][]*program.Var{}}, &program.Program{}
+	r, p := &pirReader{values: map[int64][]*program.Var{}, room: space}, &program.Program{}
 	r.region(file.Program.Regions[0], &p.Block)
 	p.Meshes = r.meshes
 	return p, r.err
 }
 
 func (r *pirReader) check(err error) { r.err = cmp.Or(r.err, err) }
+
+// take reports whether so many more bytes fit.
+func (r *pirReader) take(bytes int) bool {
+	if !r.room.Take(bytes) {
+		r.check(room.ErrFull)
+	}
+	return !r.room.Full()
+}
 
 // decode fills the targets from the items of a JSON list.
 func (r *pirReader) decode(data json.RawMessage, targets ...any) {
@@ -108,7 +119,7 @@ func (r *pirReader) region(region pirRegion, b *program.Block) {
 		}
 		for i, op := range block.Ops {
 			if r.op(op, b); r.err != nil {
-				r.err = fmt.Errorf("op %d (%q): %w", i, op.Name, r.err)
+				r.err = fmt.Errorf("op %d (%q): %w", i, op.Name, brief.Error(r.err))
 				return
 			}
 		}
@@ -129,6 +140,9 @@ func (r *pirReader) declare(b *program.Block, value pirValue, name string) (name
 	}
 	r.values[value.ID] = []*program.Var{}
 	for k, t := range types {
+		if !r.take(200 + len(name)) {
+			break
+		}
 		v := r.variable(t)
 		if v.Name = name; value.Type.Tag == "0.t_vec" {
 			v.Name += "." + strconv.Itoa(k)
@@ -169,7 +183,10 @@ func (r *pirReader) mesh(t tagged) mesh.Mesh {
 	}
 	m, err := mesh.New(axes, ids)
 	r.check(err)
-	r.meshes.Index(m)
+	// It is compared with every earlier one.
+	if r.take(16 * len(r.meshes)) {
+		r.meshes.Index(m)
+	}
 	return m
 }
 
@@ -239,6 +256,10 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 		if !known && input.ID != 0 {
 			r.check(fmt.Errorf("it reads value %d, which no earlier op makes", input.ID))
 		}
+		// A list may be made of lists, and so double with each op.
+		if !r.take(96 * len(vars)) {
+			return
+		}
 		var names []string
 		for _, v := range vars {
 			names, elements = append(names, v.Name), append(elements, v)
@@ -278,7 +299,9 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 			op.Out("0", r.declare(b, pirValue{result.ID, tagged{}}, "")...)
 			r.values[result.ID] = elements
 		case "pd_op.data", "pd_op.feed":
-			b.Inputs = append(b.Inputs, op.Out("0", r.declare(b, result, label)...).OutputNames()...)
+			names := r.declare(b, result, label)
+			op.Out("0", names...)
+			b.Inputs = append(b.Inputs, names...)
 			for _, v := range r.values[result.ID] {
 				v.Role = program.Input
 			}

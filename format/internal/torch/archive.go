@@ -7,6 +7,9 @@ import (
 	"fmt"
 	"io"
 	"path"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // Storage says, by a weight's name, which elements of an archive it is. Tied
@@ -16,12 +19,12 @@ type Storage map[string]string
 
 // OpenArchive returns the graph's JSON in a .pt2 archive, and where its weights
 // lie. limit bounds the bytes of the list of weights.
-func OpenArchive(file io.ReaderAt, size, limit int64) (io.ReadCloser, Storage, error) {
+func OpenArchive(work *budget.Meter, file io.ReaderAt, size, limit int64) (io.ReadCloser, Storage, error) {
 	archive, err := zip.NewReader(file, size)
 	if err != nil {
 		return nil, nil, fmt.Errorf("the archive is truncated or damaged: %w", err)
 	}
-	storage, err := readStorage(archive, limit)
+	storage, err := readStorage(work, archive, limit)
 	if err != nil {
 		return nil, nil, fmt.Errorf("the archive's model_weights_config.json is damaged: %w", err)
 	}
@@ -35,7 +38,7 @@ func OpenArchive(file io.ReaderAt, size, limit int64) (io.ReadCloser, Storage, e
 		"torch.save and TorchScript write pickles, which are not read: use torch.export.save")
 }
 
-func readStorage(archive *zip.Reader, limit int64) (Storage, error) {
+func readStorage(work *budget.Meter, archive *zip.Reader, limit int64) (Storage, error) {
 	var list *zip.File
 	filled := map[string]bool{}
 	for _, f := range archive.File {
@@ -62,11 +65,12 @@ func readStorage(archive *zip.Reader, limit int64) (Storage, error) {
 			} `json:"tensor_meta"`
 		}
 	}
-	if err := json.NewDecoder(io.LimitReader(in, limit)).Decode(&weights); err != nil {
+	if err := json.NewDecoder(metered.JSON(work, io.LimitReader(in, limit))).Decode(&weights); err != nil {
 		return nil, err
 	}
 	storage := Storage{}
 	for name, w := range weights.Config {
+		work.Spend(budget.Request, 1000+20*len(list.Name))
 		storage[name] = ""
 		if filled[path.Join(path.Dir(list.Name), w.Path)] {
 			storage[name] = fmt.Sprintf("%q %s", w.Path, w.View)

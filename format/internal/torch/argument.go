@@ -58,15 +58,15 @@ func (a argument) tensors() (names []string) {
 
 // attribute returns a as an op's attribute, or nil if it has no bearing on
 // planning. A symbolic size becomes its expression.
-func (a argument) attribute(symbols map[string]size) any {
+func (a argument) attribute(in *scope) any {
 	text := func(s size) string {
 		if s.Int == nil {
-			s = symbols[s.Name]
+			s = in.Symbols[s.Name]
 		}
 		if s.Int != nil {
 			return strconv.FormatInt(*s.Int, 10)
 		}
-		return s.expression()
+		return in.expression(s)
 	}
 	switch {
 	case a.Int != nil:

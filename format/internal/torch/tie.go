@@ -58,7 +58,7 @@ func sameType(a, b *program.Var) bool { return a.DType == b.DType && slices.Equa
 // "embed.weight", and the module "embed" reads "head.weight", the two are tied.
 func findStandIns(top *program.Block, weights map[string]*program.Var, names []string) map[string]string {
 	standIns := map[string]string{}
-	// inPlaceOf lists, by the name that a module's weight would have, the weights that the module reads.
+	// inPlaceOf lists, by the name that a module's weight would have, up to two weights that the module reads.
 	inPlaceOf := map[string][]string{}
 	eachBlock(top, func(b *program.Block) {
 		for _, op := range b.Ops {
@@ -68,7 +68,7 @@ func findStandIns(top *program.Block, weights map[string]*program.Var, names []s
 				}
 				standIns[name] = name
 				own := op.Scope + "." + name[strings.LastIndexByte(name, '.')+1:]
-				if op.Scope != "" && !strings.HasPrefix(name, op.Scope+".") && !slices.Contains(inPlaceOf[own], name) {
+				if op.Scope != "" && !strings.HasPrefix(name, op.Scope+".") && len(inPlaceOf[own]) < 2 && !slices.Contains(inPlaceOf[own], name) {
 					inPlaceOf[own] = append(inPlaceOf[own], name)
 				}
 			}

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/format/internal/room"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -80,12 +81,22 @@ var (
 )
 
 // expression returns a symbolic size without SymPy's wrapping of names and numbers.
-func (s size) expression() string {
-	return sympyInteger.ReplaceAllString(sympySymbol.ReplaceAllString(s.Expr.Text, "$1"), "$1")
+func (s *scope) expression(of size) string {
+	text := of.Expr.Text
+	if !s.room.Take(len(text)) {
+		return ""
+	}
+	plain, known := s.expressions[text]
+	// Matching takes far longer than copying.
+	if !known && s.room.Take(100*len(text)) {
+		plain = sympyInteger.ReplaceAllString(sympySymbol.ReplaceAllString(text, "$1"), "$1")
+		s.expressions[text] = plain
+	}
+	return plain
 }
 
 // Read reads an archive's models/model.json. storage is nil if that came without its archive.
-func Read(data []byte, storage Storage) (*program.Program, error) {
+func Read(space *room.Room, data []byte, storage Storage) (*program.Program, error) {
 	var e exported
 	err := json.Unmarshal(data, &e)
 	switch {
@@ -96,7 +107,7 @@ func Read(data []byte, storage Storage) (*program.Program, error) {
 	case e.Module.Graph == nil:
 		return nil, errors.New("it has no graph_module.graph")
 	}
-	top := &scope{graph: e.Module.Graph, Block: &program.Block{}, names: map[string]string{}}
+	top := &scope{graph: e.Module.Graph, Block: &program.Block{}, names: map[string]string{}, room: space, expressions: map[string]string{}}
 	roles := map[string]program.Role{}
 	for _, spec := range e.Module.Signature.Inputs {
 		for kind, s := range spec {
@@ -116,10 +127,14 @@ func Read(data []byte, storage Storage) (*program.Program, error) {
 			}
 		}
 	}
-	if top.readBody(); top.err != nil {
+	top.readBody()
+	markTraining(top, e.Module.Signature.Outputs)
+	if space.Full() {
+		return nil, room.ErrFull
+	}
+	if top.err != nil {
 		return nil, top.err
 	}
-	markTraining(top, e.Module.Signature.Outputs)
 	tie(top.Block, storage)
 	return &program.Program{Block: *top.Block}, nil
 }
@@ -159,10 +174,17 @@ type scope struct {
 	prefix string
 	depth  int
 	err    error
+	// All scopes share these. Once the room is full, what they make is incomplete.
+	room        *room.Room
+	expressions map[string]string
 }
 
 func (s *scope) name(value string) string {
-	if name, ok := s.names[value]; ok || value == "" {
+	name, ok := s.names[value]
+	if !s.room.Take(len(name) + len(s.prefix) + len(value)) {
+		return ""
+	}
+	if ok || value == "" {
 		return name
 	}
 	return s.prefix + value
@@ -174,6 +196,9 @@ func (s *scope) declare(value string, role program.Role) *program.Var {
 		s.err = cmp.Or(s.err, fmt.Errorf("tensor %q has no entry in tensor_values, or a dtype (%d) newer than this release knows", value, t.DType))
 		return nil
 	}
+	if !s.room.Take(32 * len(t.Sizes)) {
+		return nil
+	}
 	v := s.AddVar(s.name(value), role, dtypes[t.DType])
 	for i, size := range t.Sizes {
 		if size.Int != nil {
@@ -183,7 +208,7 @@ func (s *scope) declare(value string, role program.Role) *program.Var {
 		if v.DimNames == nil {
 			v.DimNames = make([]string, len(t.Sizes))
 		}
-		v.Shape, v.DimNames[i] = append(v.Shape, -1), size.expression()
+		v.Shape, v.DimNames[i] = append(v.Shape, -1), s.expression(size)
 	}
 	return v
 }
@@ -209,11 +234,16 @@ func (s *scope) readBody() {
 				op.In(input.Name, names...)
 			} else if input.Arg.Graph != nil {
 				bodies = append(bodies, input.Arg)
-			} else if value := input.Arg.attribute(s.Symbols); value != nil {
+			} else if value := input.Arg.attribute(s); value != nil {
 				op.Set(cmp.Or(input.Name, fmt.Sprint(k)), value)
 			}
 		}
+		// The search for tied weights joins the scope to the name of each operand.
+		s.room.Take(len(op.Scope) * len(op.InputNames()))
 		for _, body := range bodies {
+			if s.room.Full() {
+				return
+			}
 			s.readNested(op, body)
 		}
 		var outputs []string
@@ -244,13 +274,16 @@ func (s *scope) readNested(op *program.Op, arg argument) {
 		s.err = cmp.Or(s.err, fmt.Errorf("a nested graph is missing, or deeper than the limit of %d", program.MaxDepth))
 		return
 	}
+	operands := op.InputNames()
+	if !s.room.Take(len(s.prefix) + len(op.Type) + 32*len(operands)) {
+		return
+	}
 	inner := &scope{graph: arg.Graph.Graph, Block: op.AddBlock(arg.Graph.Name), names: map[string]string{},
-		prefix: s.prefix + arg.Graph.Name + ".", depth: s.depth + 1}
+		prefix: s.prefix + arg.Graph.Name + ".", depth: s.depth + 1, room: s.room, expressions: s.expressions}
 	var args []string
 	for _, input := range inner.graph.Inputs {
 		args = append(args, input.tensors()...)
 	}
-	operands := op.InputNames()
 	direct := slices.Contains(runsOnce, strings.TrimPrefix(op.Type, "higher_order.")) && len(args) <= len(operands)
 	for i, value := range args {
 		if direct {

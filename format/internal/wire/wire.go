@@ -13,6 +13,8 @@ import (
 	"unicode/utf8"
 
 	"google.golang.org/protobuf/encoding/protowire"
+
+	"github.com/distattr/distattrd/format/internal/room"
 )
 
 const (
@@ -21,6 +23,8 @@ const (
 	maxStream = 4 << 30
 	// messageCost is what a message is taken to cost in memory.
 	messageCost = 112
+	// A text too long for Peek is no real name, and may be copied this often on its way into an error.
+	longTextCopies = 16
 )
 
 // A Reader walks the fields of nested messages. It keeps its first error, and
@@ -34,14 +38,14 @@ type Reader struct {
 	kind     protowire.Type
 	value    uint64 // a scalar's value, or the unread bytes of a delimited field
 	depth    int
-	budget   int64
+	room     *room.Room
 	err      error
 }
 
 // NewReader reads one message that ends with the stream. What the caller keeps
-// may take about budget bytes.
-func NewReader(in io.Reader, budget int64) *Reader {
-	return &Reader{in: bufio.NewReaderSize(in, 256<<10), end: maxStream, budget: budget}
+// is taken from space.
+func NewReader(in io.Reader, space *room.Room) *Reader {
+	return &Reader{in: bufio.NewReaderSize(in, 256<<10), end: maxStream, room: space}
 }
 
 // Err returns the first error.
@@ -54,10 +58,10 @@ func (r *Reader) Fail(format string, args ...any) {
 	}
 }
 
-// Spend counts memory against the budget, and reports whether all is well.
+// Spend counts memory against the room, and reports whether all is well.
 func (r *Reader) Spend(bytes int64) bool {
-	if r.budget -= bytes; r.budget < 0 {
-		r.Fail("it expands to far more than a graph in a file of this size can; if it is real, uncompress it first")
+	if !r.room.Take(int(bytes)) {
+		r.Fail("%w", room.ErrFull)
 	}
 	return r.err == nil
 }
@@ -194,7 +198,7 @@ func (r *Reader) Text() string {
 	var s string
 	if buf := r.Peek(); buf != nil && r.Spend(int64(len(buf))+16) {
 		s = string(buf)
-	} else {
+	} else if r.Spend(longTextCopies * r.Len()) {
 		s = string(r.Bytes())
 	}
 	if !utf8.ValidString(s) {
