@@ -136,11 +136,12 @@ func (a *OpAttr) SetOutputAt(operand int, name string, t *TensorAttr) {
 func (a *OpAttr) set(entries []Entry, e Entry) []Entry {
 	e.Attr = e.Attr.Clone()
 	e.Attr.Mesh = a.mesh
-	entries = slices.DeleteFunc(entries, func(old Entry) bool {
-		return old.Name == e.Name && (e.Operand == AnyOperand || old.Operand == e.Operand)
-	})
-	i, _ := slices.BinarySearchFunc(entries, e, compareEntries)
-	return slices.Insert(entries, i, e)
+	start, _ := slices.BinarySearchFunc(entries, e, compareEntries)
+	stop := start
+	for stop < len(entries) && entries[stop].Name == e.Name && (e.Operand == AnyOperand || entries[stop].Operand == e.Operand) {
+		stop++
+	}
+	return slices.Replace(entries, start, stop, e)
 }
 
 // SetInputDimsMapping sets the mapping of a variable's entry, creating it if absent.

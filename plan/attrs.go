@@ -66,10 +66,8 @@ func (p *Plan) opAttr(i int32) *distattr.OpAttr {
 	attr.SetMesh(p.meshes[p.frozen.OpMeshes[i]])
 	fill := func(vars, places []int32, has func(int, string) *distattr.TensorAttr, set func(int, string, *distattr.TensorAttr)) {
 		first := map[int32]int32{} // each variable's place at its first operand
-		for k, v := range vars {
-			if v < 0 || places[k] < 0 {
-				continue
-			}
+		for _, k := range p.operandsByName(vars, places) {
+			v := vars[k]
 			name, pl := p.graph.flat.Vars[v].Name, &p.places[places[k]]
 			entry := cmp.Or(has(k, name).Clone(), distattr.NewTensorAttr(len(pl.shape)))
 			entry.Sharding = pl.sharding
@@ -85,6 +83,20 @@ func (p *Plan) opAttr(i int32) *distattr.OpAttr {
 	fill(op.In, places, stated.InputAt, attr.SetInputAt)
 	fill(op.Out, places[len(op.In):], stated.OutputAt, attr.SetOutputAt)
 	return attr
+}
+
+// operandsByName lists the operands that have a place, in the order of an
+// attribute's entries. In any other, adding each entry would move the rest.
+func (p *Plan) operandsByName(vars, places []int32) []int {
+	operands := make([]int, 0, len(vars))
+	for k, v := range vars {
+		if v >= 0 && places[k] >= 0 {
+			operands = append(operands, k)
+		}
+	}
+	name := func(k int) string { return p.graph.flat.Vars[vars[k]].Name }
+	slices.SortFunc(operands, func(a, b int) int { return cmp.Or(cmp.Compare(name(a), name(b)), a-b) })
+	return operands
 }
 
 // Program returns the program with the plan's edits and, if it is completed,

@@ -1,16 +1,26 @@
 package plan
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // Explain says why a tensor is sharded as it is: for each axis that it uses, the
 // shortest chain of ops by which that came from an annotation.
 func (p *Plan) Explain(tensor string) (*Explanation, error) {
+	return p.ExplainContext(context.Background(), tensor)
+}
+
+// ExplainContext is Explain, but gives up when ctx ends.
+func (p *Plan) ExplainContext(ctx context.Context, tensor string) (_ *Explanation, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
 	v, err := p.lookup(nil, tensor)
 	if err != nil {
 		return nil, err
@@ -27,17 +37,24 @@ func (p *Plan) Explain(tensor string) (*Explanation, error) {
 	default:
 		e.Reason = "it follows from the annotations below"
 	}
-	e.Chains = p.chains(axes, v, -1)
+	e.Chains = p.chains(work, axes, v, -1)
 	return e, nil
 }
 
 // ExplainCollective says why entry index of Collectives is needed.
 func (p *Plan) ExplainCollective(index int) (*Explanation, error) {
-	var e *Explanation
+	return p.ExplainCollectiveContext(context.Background(), index)
+}
+
+// ExplainCollectiveContext is ExplainCollective, but gives up when ctx ends.
+func (p *Plan) ExplainCollectiveContext(ctx context.Context, index int) (e *Explanation, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	work.Spend(budget.Program, 20*len(p.frozen.Reshards))
 	count := 0
 	p.eachCollective(func(r *distattrv1.FrozenReshard, route *distattrv1.FrozenRoute, k int) {
 		if count++; count-1 == index {
-			e = p.explainStep(r, route, route.Reshard.Steps[k])
+			e = p.explainStep(work, r, route, route.Reshard.Steps[k])
 		}
 	})
 	if e == nil {
@@ -46,7 +63,7 @@ func (p *Plan) ExplainCollective(index int) (*Explanation, error) {
 	return e, nil
 }
 
-func (p *Plan) explainStep(r *distattrv1.FrozenReshard, route *distattrv1.FrozenRoute, step *distattrv1.Step) *Explanation {
+func (p *Plan) explainStep(work *budget.Meter, r *distattrv1.FrozenReshard, route *distattrv1.FrozenRoute, step *distattrv1.Step) *Explanation {
 	name, op, from, to := p.name(r.Var), p.opTitle(r.Op), route.Reshard.From, route.Reshard.To
 	e := &Explanation{Subject: step.Kind + " of " + name}
 	if len(step.Axes) > 0 {
@@ -72,12 +89,12 @@ func (p *Plan) explainStep(r *distattrv1.FrozenReshard, route *distattrv1.Frozen
 			}
 		}
 	}
-	e.Chains = p.chains(axes, r.Var, r.Op)
+	e.Chains = p.chains(work, axes, r.Var, r.Op)
 	return e
 }
 
 // chains traces each axis from v, going first through op unless that is -1 or v has the axis itself.
-func (p *Plan) chains(axes uint32, v, op int32) []*distattrv1.Chain {
+func (p *Plan) chains(work *budget.Meter, axes uint32, v, op int32) []*distattrv1.Chain {
 	m := p.meshes[p.placeOf(v).mesh]
 	p.readersOnce.Do(p.findReaders)
 	var chains []*distattrv1.Chain
@@ -85,9 +102,9 @@ func (p *Plan) chains(axes uint32, v, op int32) []*distattrv1.Chain {
 		if axes&(1<<axis) == 0 {
 			continue
 		}
-		chain := p.trace(axis, v, op, true)
+		chain := p.trace(work, axis, v, op, true)
 		if chain == nil {
-			chain = p.trace(axis, v, op, false)
+			chain = p.trace(work, axis, v, op, false)
 		}
 		if chain != nil {
 			chain.Axis = m.Axis(axis).Name
@@ -113,17 +130,27 @@ type hop struct{ from, op int32 }
 
 // trace searches breadth first for an annotation. If directed, it goes only
 // against the way that propagation went.
-func (p *Plan) trace(axis int, start, first int32, directed bool) *distattrv1.Chain {
+func (p *Plan) trace(work *budget.Meter, axis int, start, first int32, directed bool) *distattrv1.Chain {
 	g := p.graph.flat
 	p.editsOnce.Do(p.readEdits)
-	has := func(v int32) bool { return v >= 0 && axesOf(p.placeOf(v).sharding)&(1<<axis) != 0 }
+	has := func(v int32) bool {
+		if v < 0 {
+			return false
+		}
+		s := p.placeOf(v).sharding
+		work.Spend(budget.Program, 100+30*metered.Terms(s.Dims...))
+		return axesOf(s)&(1<<axis) != 0
+	}
+	// An op's operands are gone through once, however many of them lead to it.
+	inputsDone, outputsDone := map[int32]bool{}, map[int32]bool{}
 	hops, queue := map[int32]hop{start: {-1, -1}}, []int32{start}
 	for ; len(queue) > 0; queue = queue[1:] {
 		v := queue[0]
 		if has(v) && p.frozen.VarOrigins[v] != byNobody && (v != start || !p.pulled(v, axis) || !directed) {
-			return p.chain(hops, v, p.origin(v))
+			return p.chain(work, hops, v, p.origin(v))
 		}
 		reach := func(op int32, vars ...int32) {
+			work.Spend(budget.Program, 30*len(vars))
 			for _, next := range vars {
 				if _, seen := hops[next]; !seen && has(next) {
 					hops[next], queue = hop{v, op}, append(queue, next)
@@ -147,12 +174,17 @@ func (p *Plan) trace(axis int, start, first int32, directed bool) *distattrv1.Ch
 		default:
 			ops = []int32{writer}
 		}
+		work.Spend(budget.Program, 200+150*len(ops))
 		for _, i := range ops {
 			if g.Ops[i].DistAttr != nil || p.opEdits[i] != nil {
-				return p.chain(hops, v, "the attribute stated for "+p.opTitle(i))
+				return p.chain(work, hops, v, "the attribute stated for "+p.opTitle(i))
 			}
-			reach(i, g.Ops[i].In...)
-			if !directed || i != g.Vars[v].Writer {
+			if !inputsDone[i] {
+				inputsDone[i] = true
+				reach(i, g.Ops[i].In...)
+			}
+			if !outputsDone[i] && (!directed || i != g.Vars[v].Writer) {
+				outputsDone[i] = true
 				reach(i, g.Ops[i].Out...)
 			}
 		}
@@ -173,9 +205,11 @@ func (p *Plan) parameterOf(v int32) (int32, bool) {
 	return parameter, ok
 }
 
-func (p *Plan) chain(hops map[int32]hop, v int32, origin string) *distattrv1.Chain {
+func (p *Plan) chain(work *budget.Meter, hops map[int32]hop, v int32, origin string) *distattrv1.Chain {
 	chain := &distattrv1.Chain{Origin: origin}
 	for op := ""; v >= 0; v = hops[v].from {
+		work.Spend(budget.Answer, 500+len(op))
+		work.Hold(budget.Answer, 100+len(op))
 		chain.Links = append(chain.Links, &distattrv1.Link{Tensor: p.name(v), Sharding: p.shardingText(v), Op: op})
 		if op = "being trained"; hops[v].op >= 0 {
 			op = p.opTitle(hops[v].op)

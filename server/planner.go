@@ -78,9 +78,9 @@ func (s *service) Explain(ctx context.Context, req *pb.ExplainRequest) (*pb.Expl
 	res := &pb.ExplainResponse{Version: v.Version}
 	switch subject := req.Subject.(type) {
 	case *pb.ExplainRequest_Tensor:
-		res.Explanation, err = v.plan.Explain(subject.Tensor)
+		res.Explanation, err = v.plan.ExplainContext(ctx, subject.Tensor)
 	case *pb.ExplainRequest_Collective:
-		res.Explanation, err = v.plan.ExplainCollective(int(subject.Collective))
+		res.Explanation, err = v.plan.ExplainCollectiveContext(ctx, int(subject.Collective))
 	default:
 		return nil, invalidf("say what to explain: a tensor or a collective")
 	}

@@ -83,6 +83,7 @@ func (c *call) values(k int) []int64 {
 	if !c.static(k) {
 		c.unknown("an operand that steers it is not a constant")
 	}
+	c.work.Hold(budget.Program, 32*len(c.in[k].nums))
 	ints := make([]int64, len(c.in[k].nums))
 	for i, n := range c.in[k].nums {
 		ints[i] = n.i
@@ -138,9 +139,11 @@ func (c *call) axis(a int64, rank int) int {
 	return int(a+int64(rank)) % rank
 }
 
+// chargeAxes pays for looking each axis up in the list, or inserting a dim at it.
+func (c *call) chargeAxes(list []int64) { c.work.Spend(budget.Program, 12*len(list)*len(list)) }
+
 func (c *call) axes(list []int64, rank int) []int {
-	// Builders look axes up in the list, and insert dims at them.
-	c.work.Spend(budget.Program, 12*len(list)*len(list))
+	c.chargeAxes(list)
 	axes := make([]int, len(list))
 	for i, a := range list {
 		axes[i] = c.axis(a, rank)

@@ -15,8 +15,8 @@ import (
 func (c *call) common(shapes ...[]int64) []int64 {
 	var out []int64
 	for _, shape := range shapes {
-		for len(out) < len(shape) {
-			out = slices.Insert(out, 0, 1)
+		if len(out) < len(shape) {
+			out = append(slices.Repeat([]int64{1}, len(shape)-len(out)), out...)
 		}
 		for i, size := range shape {
 			switch at := &out[len(out)-len(shape)+i]; {

@@ -3,6 +3,7 @@ package ops
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -26,6 +27,11 @@ type body struct {
 
 func (n *inferrer) controlOp(i int32) error {
 	op := &n.graph.Ops[i]
+	// A loop around the op may go through it many times.
+	n.work.Spend(budget.Program, len(op.Type)+20*(len(op.Inputs)+len(op.Outputs)))
+	for _, block := range op.Bodies {
+		n.work.Spend(budget.Program, 100+100*(len(block.In)+len(block.Out)))
+	}
 	b := &body{n, op, i, n.number(n.newCall(op).Rule)}
 	n.Rules[i] = b.rule
 	if describe := controls[op.Type]; describe != nil {

@@ -210,10 +210,11 @@ func init() {
 // paddleBlock describes an op whose body reads and writes the outer variables under their own names.
 func paddleBlock(b *body) error {
 	conditions := append(slotIndexes(b.Inputs, "Condition"), slotIndexes(b.Inputs, "Cond")...)
-	for k, v := range b.In {
-		if b.rule.In[k].Use = rule.Any; slices.Contains(conditions, k) {
-			b.keepWhole(v)
-		}
+	for _, k := range conditions {
+		b.keepWhole(b.In[k])
+	}
+	for k := range b.In {
+		b.rule.In[k].Use = rule.Any
 	}
 	for k := range b.Out {
 		b.yield(k, nil)

@@ -50,7 +50,9 @@ func init() {
 	paddle("unsqueeze unsqueeze2", moves, "unsqueeze unsqueeze_", pirMoves, withXShape(func(c *call) {
 		// Each axis counts in the shape that the earlier ones left.
 		dims := c.fresh(0)
-		for _, axis := range c.steering("AxesTensorList", "AxesTensor", "1", "axes") {
+		axes := c.steering("AxesTensorList", "AxesTensor", "1", "axes")
+		c.chargeAxes(axes)
+		for _, axis := range axes {
 			dims = slices.Insert(dims, c.axis(axis, len(dims)+1), nil)
 		}
 		c.moved(rule.Same, dims)

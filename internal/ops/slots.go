@@ -91,13 +91,13 @@ func gatherAt[T any](items []T, indexes []int) []T {
 // a builder under slots.
 func (c *call) steering(names ...string) []int64 {
 	for _, name := range names {
-		var values []int64
+		values, found := []int64{}, false
 		for _, k := range slotIndexes(c.op.Inputs, name) {
 			if c.outer.has(k) {
-				values = append(append([]int64{}, values...), c.outer.sizes(k)...)
+				values, found = append(values, c.outer.sizes(k)...), true
 			}
 		}
-		if values != nil {
+		if found {
 			return values
 		}
 	}

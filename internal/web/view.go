@@ -137,11 +137,6 @@ func (v *view) chargeRow(texts ...string) {
 	v.work.Spend(budget.Answer, 30*bytes)
 }
 
-// chargeExplanation pays for a search that may cross the graph.
-func (v *view) chargeExplanation(p *plan.Plan) {
-	v.work.Spend(budget.Answer, 100*int(p.Summary().Ops))
-}
-
 func (v *view) addTensors(p *plan.Plan) error {
 	type key struct {
 		name, writer, role, dtype, origin string
@@ -157,8 +152,9 @@ func (v *view) addTensors(p *plan.Plan) error {
 		if g == nil {
 			g = &tensorGroup{Role: t.Role, Dtype: t.Dtype, Origin: t.Origin, ShardBytes: t.ShardBytes, Layout: layout}
 			if len(groups) < maxExplained {
-				v.chargeExplanation(p)
-				e, err := p.Explain(t.Name)
+				release := v.work.Scratch()
+				e, err := p.ExplainContext(v.work.Context(), t.Name)
+				release()
 				if err != nil {
 					return err
 				}
@@ -204,8 +200,9 @@ func (v *view) addCollectives(p *plan.Plan) error {
 	for i, g := range v.Collectives {
 		g.Label, g.Op = fold(g.Tensors), fold(g.ops)
 		if i < maxExplained {
-			v.chargeExplanation(p)
-			e, err := p.ExplainCollective(int(g.Indexes[0]))
+			release := v.work.Scratch()
+			e, err := p.ExplainCollectiveContext(v.work.Context(), int(g.Indexes[0]))
+			release()
 			if err != nil {
 				return err
 			}
@@ -258,7 +255,6 @@ func (v *view) addOps(p *plan.Plan) error {
 func (v *view) shorten(e *plan.Explanation) *explanation {
 	out := &explanation{Subject: e.Subject, Reason: e.Reason}
 	for _, c := range e.Chains {
-		v.work.Spend(budget.Answer, 1000*len(c.Links))
 		v.chargeRow(c.Origin)
 		short := chain{Axis: c.Axis, Origin: c.Origin, Skipped: max(0, len(c.Links)-2*chainEnds)}
 		for i, l := range c.Links {
