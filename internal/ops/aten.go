@@ -46,6 +46,18 @@ func (c *call) dimArg(name string, otherwise int64) int {
 	return c.axis(c.attrInt(name, otherwise), max(c.rank(0), 1))
 }
 
+// orScalar adapts a builder that works along a dim of input 0, perhaps by the
+// indices in input 1. PyTorch takes a scalar for either, as if it had one dim.
+func orScalar(b builder) builder {
+	return func(c *call) {
+		if c.rank(0) == 0 || c.has(1) && c.rank(1) == 0 {
+			c.share(0, except(c.rank(0), c.dimArg("dim", 0))...)
+			return
+		}
+		b(c)
+	}
+}
+
 func pointwise(c *call) { c.elementwise(c.outType(), c.present()...) }
 
 func random(b builder) builder {
@@ -139,13 +151,13 @@ func init() {
 	}
 	aten(`softmax _softmax _safe_softmax log_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod
 		logcumsumexp sort topk argsort diff glu glu_backward`, func(c *call) { c.share(0, except(c.rank(0), c.dimArg("dim", -1))...) })
-	aten("flip roll", func(c *call) {
+	aten("flip roll", orScalar(func(c *call) {
 		if axes := c.axes(c.attrInts("dims"), c.rank(0)); len(axes) > 0 {
 			c.along(0, axes...)
 		} else {
 			c.share(0)
 		}
-	})
+	}))
 	aten("tril triu", func(c *call) { c.along(0, c.rank(0)-2, c.rank(0)-1) })
 
 	aten("mm bmm matmul mv dot", func(c *call) { c.product(0, 1, -1, c.matmul(0, 1, false, false).out) })

@@ -143,7 +143,7 @@ func init() {
 	})
 
 	aten("embedding", func(c *call) { c.take(0, 1, 0) })
-	aten("index_select", func(c *call) { c.take(0, 1, c.dimArg("dim", 0)) })
+	aten("index_select", orScalar(func(c *call) { c.take(0, 1, c.dimArg("dim", 0)) }))
 	aten("embedding_dense_backward", func(c *call) {
 		dims := c.fresh(0)
 		picks := dims[:len(dims)-1]
@@ -152,11 +152,11 @@ func init() {
 		}
 		c.give(0, c.dtype(0), c.whole(c.declaredShape(0)[0]), dims[len(dims)-1])
 	})
-	aten("gather", func(c *call) {
+	aten("gather", orScalar(func(c *call) {
 		_, picks := c.alongside(0, 1, c.dimArg("dim", 0))
 		c.give(0, c.dtype(0), picks...)
-	})
-	aten("scatter scatter_add scatter_reduce", func(c *call) {
+	}))
+	aten("scatter scatter_add scatter_reduce", orScalar(func(c *call) {
 		axis := c.dimArg("dim", 0)
 		dims, picks := c.alongside(0, 1, axis)
 		if c.has(2) && !slices.Equal(c.shape(1), c.shape(2)) {
@@ -165,14 +165,14 @@ func init() {
 			c.bind(2, picks...)
 		}
 		c.scatter(0, dims, picks[axis:axis+1], c.op.Type == "aten.scatter_add.default")
-	})
-	aten("index_add index_copy", func(c *call) {
+	}))
+	aten("index_add index_copy", orScalar(func(c *call) {
 		axis := c.dimArg("dim", 0)
 		dims, picks := c.fresh(0), c.fresh(1)
 		c.keepWhole(dims[axis])
 		c.bind(2, with(dims, axis, picks[0])...)
 		c.scatter(0, dims, picks, c.op.Type == "aten.index_add.default")
-	})
+	}))
 	aten("index _unsafe_index", func(c *call) {
 		_, indexed, _, picked := c.advancedIndex(1, len(c.in))
 		c.lookUp(0, indexed...)

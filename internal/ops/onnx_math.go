@@ -130,6 +130,10 @@ func init() {
 	define("GreaterOrEqual", compare(func(a, b float64) bool { return a >= b }))
 	define("Mod", func(c *call) {
 		onnxMap("", arithmetic(func(a, b int64) int64 {
+			// Reals are folded as integers too, and 0.5 is then 0.
+			if b == 0 {
+				return 0
+			}
 			r := a % b
 			if r != 0 && (r < 0) != (b < 0) && !c.flag("fmod") {
 				r += b

@@ -53,6 +53,13 @@ func init() {
 	})
 
 	define("BatchNormalization", func(c *call) {
+		if c.rank(0) == 1 { // a batch of one channel
+			c.along(0, 0)
+			for k := range c.out[1:] {
+				c.give(k+1, c.dtype(3), c.whole(1))
+			}
+			return
+		}
 		dims := c.batchNorm(0, false, 1, 2, 3, 4)
 		for k := range c.out[1:] {
 			c.give(k+1, c.dtype(3), dims[1])

@@ -108,6 +108,14 @@ func paddleMul(c *call) []dim {
 	return slices.Concat(dims[:rows], columns)
 }
 
+// paddleSoftmax returns the dims of input 0, which may be a scalar.
+func paddleSoftmax(c *call) []dim {
+	if c.rank(0) == 0 {
+		return c.along(0)
+	}
+	return c.along(0, c.dimArg("axis", -1))
+}
+
 func paddleMatmul(c *call) []dim {
 	return c.matmul(0, 1, c.anyFlag("trans_x", "transpose_X", "transpose_x"), c.anyFlag("trans_y", "transpose_Y", "transpose_y")).out
 }
@@ -179,13 +187,13 @@ func init() {
 	paddle("mean", "X -> Out", "mean_all", "0 -> 0", paddleReduce(distattr.Avg))
 	paddle("arg_max arg_min", "X -> Out", "argmax argmin", "0 -> 0", func(c *call) {
 		axes := span(0, c.rank(0))
-		if !c.flag("flatten") {
+		if !c.flag("flatten") && c.rank(0) > 0 {
 			axes = c.axes(c.steering("1", "axis"), c.rank(0))
 		}
 		c.reduce(0, program.Int64, gather, axes, c.flag("keepdims"))
 		c.keepOneElement(0)
 	})
-	paddle("softmax log_softmax", "X -> Out", "softmax log_softmax", "0 -> 0", func(c *call) { c.along(0, c.dimArg("axis", -1)) })
+	paddle("softmax log_softmax", "X -> Out", "softmax log_softmax", "0 -> 0", func(c *call) { paddleSoftmax(c) })
 
 	// The variables that these name are there before anything runs, or are the program's results.
 	fed := func(c *call) {

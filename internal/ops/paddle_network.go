@@ -240,7 +240,7 @@ func defineGradients(training func(*call) bool) {
 		c.linear(0)
 	})
 	grad("log_loss", "Loss@GRAD Predicted Labels -> Predicted@GRAD", func(c *call) { c.elementwise(c.dtype(0), 0, 1, 2) })
-	grad("softmax", "Out Out@GRAD -> X@GRAD", func(c *call) { c.bind(1, c.along(0, c.dimArg("axis", -1))...) })
+	grad("softmax", "Out Out@GRAD -> X@GRAD", func(c *call) { c.bind(1, paddleSoftmax(c)...) })
 	grad("mean", "X Out@GRAD -> X@GRAD", func(c *call) {
 		c.each(c.along(0), func(f *rule.Factor) { f.Impl = rule.GlobalShape })
 		c.In[0].Use = rule.Shaped

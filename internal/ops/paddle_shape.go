@@ -41,7 +41,7 @@ func init() {
 	}))
 	paddle("transpose transpose2", moves, "transpose", pirMoves, withXShape(func(c *call) { c.transpose(c.axes(c.steering("perm", "axis"), c.rank(0))) }))
 	paddle("squeeze squeeze2", moves, "squeeze squeeze_", pirMoves, withXShape(func(c *call) {
-		if axes := c.axes(c.steering("1", "axes"), c.rank(0)); len(axes) > 0 {
+		if axes := c.axes(c.steering("1", "axes"), max(c.rank(0), 1)); len(axes) > 0 && c.rank(0) > 0 {
 			c.squeezeAmong(axes)
 		} else {
 			c.squeeze(nil)
@@ -59,6 +59,10 @@ func init() {
 		c.keepElements()
 	}))
 	paddle("flatten_contiguous_range", moves, "flatten flatten_", pirMoves, withXShape(func(c *call) {
+		if c.rank(0) == 0 {
+			c.reshape([]int64{1})
+			return
+		}
 		shape, start, stop := c.shape(0), c.dimArg("start_axis", 1), c.dimArg("stop_axis", -1)
 		if start > stop {
 			c.fail("start_axis %d is after stop_axis %d", start, stop)
