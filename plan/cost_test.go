@@ -124,3 +124,16 @@ func TestLastEditOfATensorWins(t *testing.T) {
 	}
 	expect(t, got, "[model.layers.2.weight[x, _] model.layers.0.weight[_, x]]")
 }
+
+func TestWhatAliasesAddIsCharged(t *testing.T) {
+	steps := func(item string) int64 {
+		text := "lines: &a [" + strings.Repeat("1,", 100) + "]\nshapes: [" + strings.Repeat("{shape: "+item+"},", 10) + "]"
+		return must(stepsOf(t.Context(), func(ctx context.Context) error {
+			_, err := plan.ParseSpecContext(ctx, []byte(text))
+			return err
+		}))
+	}
+	if plain, aliased := steps("[]"), steps("*a"); aliased < 2*plain {
+		t.Errorf("%d steps, and %d with aliases", plain, aliased)
+	}
+}

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -13,6 +14,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/suggest"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -32,8 +34,14 @@ func ReadSpec(path string) (*Spec, error) {
 
 // ParseSpec reads a plan file in YAML or JSON, or the JSON of a Spec message.
 // It checks the file's form; planning checks the values.
-func ParseSpec(data []byte) (*Spec, error) {
-	root, err := loadYAML(data)
+func ParseSpec(data []byte) (*Spec, error) { return ParseSpecContext(context.Background(), data) }
+
+// ParseSpecContext is ParseSpec, but gives up when ctx ends.
+func ParseSpecContext(ctx context.Context, data []byte) (_ *Spec, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	defer work.Scratch()()
+	root, err := loadYAML(work, data)
 	if err != nil {
 		return nil, err
 	}
@@ -115,6 +123,16 @@ func (r *specReader) checkSpaces(n *yaml.Node) {
 	}
 }
 
+// checkQuotes refuses a key or a value that is in curly quotes.
+func (r *specReader) checkQuotes(n *yaml.Node) {
+	if n.Style != 0 {
+		return
+	}
+	if err := checkQuotes(n.Value); err != nil {
+		r.fail(n, "%v", err)
+	}
+}
+
 // pairs visits a mapping in order, and refuses a repeated key.
 func (r *specReader) pairs(n *yaml.Node, what string, visit func(key, value *yaml.Node)) {
 	r.checkSpaces(n)
@@ -128,6 +146,8 @@ func (r *specReader) pairs(n *yaml.Node, what string, visit func(key, value *yam
 			r.fail(key, "a key of %s is not text; put a pattern that starts with { or [ in quotes", what)
 		}
 		r.checkSpaces(key)
+		r.checkQuotes(key)
+		r.checkQuotes(content[1])
 		if line, ok := seen[key.Value]; ok {
 			r.fail(key, "%q is already set on line %d", key.Value, line)
 		}
@@ -175,6 +195,7 @@ func entries[T any, M interface {
 			return
 		}
 		for _, item := range n.Content {
+			r.checkMessage(item)
 			if r.err != nil {
 				return
 			}
@@ -196,6 +217,24 @@ func entries[T any, M interface {
 	}
 }
 
+// maxMessageKeys is more than any message has fields.
+const maxMessageKeys = 64
+
+// checkMessage refuses the mappings that are slow to decode: the decoder
+// compares every key with every other, and keeps an error for each equal pair.
+func (r *specReader) checkMessage(n *yaml.Node) {
+	if n.Kind != yaml.MappingNode {
+		for _, item := range n.Content {
+			r.checkMessage(item)
+		}
+		return
+	}
+	if len(n.Content) > 2*maxMessageKeys {
+		r.fail(n, "%s takes KEY: VALUE lines, or a list of messages, and no message has %d keys", r.key, len(n.Content)/2)
+	}
+	r.pairs(n, r.key, func(_, value *yaml.Node) { r.checkMessage(value) })
+}
+
 // items reads a list, or one value as a list of one.
 func items[T any](r *specReader, n *yaml.Node, read func(*yaml.Node) T) []T {
 	if n.Kind != yaml.SequenceNode {
@@ -203,6 +242,7 @@ func items[T any](r *specReader, n *yaml.Node, read func(*yaml.Node) T) []T {
 	}
 	var list []T
 	for _, item := range n.Content {
+		r.checkQuotes(item)
 		list = append(list, read(item))
 	}
 	return list

@@ -8,9 +8,12 @@ import (
 	"regexp"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v4"
 	"go.yaml.in/yaml/v4/plugin/loaderlimits"
+
+	"github.com/distattr/distattrd/internal/budget"
 )
 
 // The limits on a plan file. docs/limits.md states them.
@@ -29,7 +32,7 @@ var errTooDeep = fmt.Errorf("its lists and mappings nest deeper than the limit o
 
 // loadYAML returns the one document of a plan file, with each alias replaced by
 // what it stands for. Walking the result takes no more than the limits allow.
-func loadYAML(data []byte) (*yaml.Node, error) {
+func loadYAML(work *budget.Meter, data []byte) (*yaml.Node, error) {
 	if len(data) > maxSpecBytes {
 		return nil, fmt.Errorf("the plan file is over the limit of %d MiB", maxSpecBytes>>20)
 	}
@@ -41,6 +44,9 @@ func loadYAML(data []byte) (*yaml.Node, error) {
 		}
 		return nil
 	}))
+	// Every other byte may be a node.
+	work.Hold(budget.Request, 128*len(data))
+	work.Spend(budget.Request, 50_000+400*len(data))
 	loader, err := yaml.NewLoader(bytes.NewReader(data), yaml.WithV3Defaults(), yaml.WithPlugin(limits))
 	if err != nil {
 		return nil, err
@@ -66,8 +72,12 @@ func loadYAML(data []byte) (*yaml.Node, error) {
 		return nil, fmt.Errorf("the plan file has %d YAML documents; it needs one, with at least a line such as mesh: dp=2,tp=8", len(roots))
 	}
 	x := expander{anchors: map[*yaml.Node]extent{}, limit: min(maxAliasGrowth*len(data), maxAliasBytes)}
-	_, err = x.expand(roots[0], 0)
-	return roots[0], err
+	if _, err := x.expand(roots[0], 0); err != nil {
+		return nil, err
+	}
+	work.Hold(budget.Request, 6*x.added)
+	work.Spend(budget.Request, 50*x.added)
+	return roots[0], nil
 }
 
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
@@ -136,25 +146,30 @@ func syntaxError(text string, err error) error {
 func findSlip(text string, last int) error {
 	lines := strings.Split(strings.TrimPrefix(text, "\ufeff"), "\n")
 	// JSON, like any YAML in braces, may be indented with tabs.
-	braced := strings.HasPrefix(strings.TrimSpace(lines[0]), "{")
+	var started, braced bool
 	for i, line := range lines[:min(last, len(lines))] {
 		rest := strings.TrimLeftFunc(line, unicode.IsSpace)
 		if strings.HasPrefix(rest, "```") || strings.HasPrefix(rest, "~~~") {
 			return fmt.Errorf("line %d: %s is a Markdown fence, not YAML; remove it and the one that closes it", i+1, rest[:3])
 		}
+		indent := line[:len(line)-len(rest)]
+		if err := checkSpaces(indent + quotedOrComment.ReplaceAllString(rest, "''")); err != nil {
+			return fmt.Errorf("line %d: %w", i+1, err)
+		}
 		if rest == "" || rest[0] == '#' {
 			continue
 		}
-		indent := line[:len(line)-len(rest)]
-		if err := checkSpaces(line); err != nil {
-			return fmt.Errorf("line %d: %w", i+1, err)
-		}
+		braced = braced || !started && rest[0] == '{'
+		started = true
 		if strings.Contains(indent, "\t") && !braced {
 			return fmt.Errorf("line %d: it is indented with a tab, which YAML does not allow; indent with spaces", i+1)
 		}
 	}
 	return nil
 }
+
+// quotedOrComment matches the parts of a line that may hold any character.
+var quotedOrComment = regexp.MustCompile(`"[^"]*"|'[^']*'|(^|\s)#.*`)
 
 // oddlySpaced matches a space other than the plain one where YAML needs that: in an indent, or after a colon.
 var oddlySpaced = regexp.MustCompile(`(^\s*|:)[^\PZ ]`)
@@ -165,6 +180,14 @@ func checkSpaces(text string) error {
 		if r > unicode.MaxASCII {
 			return fmt.Errorf("it has a no-break or other special space (%U), which YAML takes for text; replace those by plain spaces", r)
 		}
+	}
+	return nil
+}
+
+// checkQuotes refuses unquoted text that starts with what looks like a quote, but is text to YAML.
+func checkQuotes(text string) error {
+	if first, _ := utf8.DecodeRuneInString(text); strings.ContainsRune("“”„‘’", first) {
+		return fmt.Errorf("it has a curly quote (%c), which YAML takes for text; replace those by plain quotes", first)
 	}
 	return nil
 }

@@ -103,16 +103,12 @@ func inputSize(p *plan.Plan) int64 {
 	return int64(size)
 }
 
-// parsePlanFile pays for a plan file's text, and for what its aliases add.
+// parsePlanFile pays for keeping the result too.
 func parsePlanFile(ctx context.Context, text string) (*plan.Spec, error) {
 	return onCore(ctx, func() (_ *plan.Spec, err error) {
 		work := budget.Open(ctx)
 		defer work.Close(&err)
-		// Every other byte may be a node.
-		work.Hold(budget.Request, 128*len(text))
-		defer work.Release(budget.Request, 128*len(text))
-		work.Spend(budget.Request, 50_000+400*len(text))
-		spec, err := plan.ParseSpec([]byte(text))
+		spec, err := plan.ParseSpecContext(ctx, []byte(text))
 		work.Hold(budget.Request, 2000+8*proto.Size(spec))
 		return spec, err
 	})
