@@ -1,6 +1,8 @@
 package server_test
 
 import (
+	"bytes"
+	"compress/gzip"
 	"context"
 	"fmt"
 	"io"
@@ -11,6 +13,8 @@ import (
 	"time"
 
 	"connectrpc.com/connect/v2"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/plan"
@@ -179,4 +183,34 @@ func TestSlowBodiesHoldNoPlaceAndTimeOut(t *testing.T) {
 	if body := <-waited; !strings.Contains(strings.ReplaceAll(body, " ", ""), `"version":"2"`) {
 		t.Errorf("the long poll: %s", body)
 	}
+}
+
+func TestTextsThatErrorsWouldQuoteAreCharged(t *testing.T) {
+	t.Parallel()
+	s := start(t, server.Config{})
+	long := strings.Repeat("\x7f", 4_000_000)
+	req := &pb.EvaluateRequest{Program: &pb.Program{Meshes: []*pb.Mesh{{Axes: long}}}}
+	for codec, body := range map[string][]byte{"json": must(protojson.Marshal(req)), "proto": must(proto.Marshal(req))} {
+		post := must(http.NewRequestWithContext(t.Context(), http.MethodPost, s.URL()+route+"Evaluate", bytes.NewReader(gzipped(body))))
+		post.Header = http.Header{"Content-Type": {"application/" + codec}, "Content-Encoding": {"gzip"}}
+		res := must(http.DefaultClient.Do(post))
+		wantAnswer(t, string(must(io.ReadAll(io.LimitReader(res.Body, 1000)))), "resource_exhausted", "reading the request")
+		res.Body.Close()
+	}
+}
+
+func TestARefusedSweepSaysHowFarItGot(t *testing.T) {
+	t.Parallel()
+	c := dial(t, start(t, server.Config{Budget: 0.05}).URL())
+	must(c.Push(t.Context(), "m", 0, mul(), nil, nil))
+	_, err := c.Evaluate(t.Context(), "m", 1, slices.Repeat([]*plan.Spec{{}}, 4096)...)
+	wantCode(t, err, connect.CodeResourceExhausted, "of the 4096 candidates, so send fewer at once")
+}
+
+func gzipped(data []byte) []byte {
+	var out bytes.Buffer
+	zw := gzip.NewWriter(&out)
+	must(zw.Write(data))
+	must(0, zw.Close())
+	return out.Bytes()
 }

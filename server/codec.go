@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // A codec wraps one of Connect's. It measures a request before decoding it,
@@ -25,7 +26,11 @@ type codec struct {
 }
 
 // A measure counts the messages in a request, and the other values of its fields and lists.
-type measure struct{ objects, items int }
+type measure struct {
+	objects, items int
+	// longest is the size of the longest value that may be text.
+	longest int
+}
 
 // These are about what each takes once it is decoded.
 const objectBytes, itemBytes = 160, 32
@@ -63,9 +68,9 @@ func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error 
 		}
 	}
 	data := buf.Next(buf.Len())
+	var size measure
 	// Less than this can pass neither limit.
 	if len(data) > maxNesting {
-		var size measure
 		if err := c.measure(data, m.ProtoReflect().Descriptor(), &size, 0); err != nil {
 			return err
 		}
@@ -73,7 +78,13 @@ func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error 
 			return err
 		}
 	}
-	return c.decode(data, m)
+	if err := c.decode(data, m); err != nil {
+		return err
+	}
+	if size.longest <= metered.LongText || callOf(ctx).lasts {
+		return nil
+	}
+	return budget.Run(ctx, func(work *budget.Meter) { metered.LongTexts(work, m.ProtoReflect()) })
 }
 
 // charge pays for decoding a message, which may have been sent compressed.
@@ -122,6 +133,9 @@ func measureBinary(data []byte, of protoreflect.MessageDescriptor, m *measure, d
 			m.items += size
 		} else {
 			m.items++
+			if field != nil && field.Kind() == protoreflect.StringKind {
+				m.longest = max(m.longest, size)
+			}
 		}
 		data = data[n+size:]
 	}
@@ -129,11 +143,14 @@ func measureBinary(data []byte, of protoreflect.MessageDescriptor, m *measure, d
 }
 
 func measureJSON(data []byte, _ protoreflect.MessageDescriptor, m *measure, depth int) error {
-	quoted := false
+	quoted, lastQuote := false, 0
 	for i := 0; i < len(data); i++ {
 		switch c := data[i]; {
 		case c == '"':
-			quoted = !quoted
+			if quoted {
+				m.longest = max(m.longest, i-lastQuote)
+			}
+			quoted, lastQuote = !quoted, i
 		case quoted && c == '\\':
 			i++
 		case quoted:

@@ -2,7 +2,6 @@ package server_test
 
 import (
 	"bytes"
-	"compress/gzip"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -195,14 +194,6 @@ func (c *fuzzCase) send(path string, body []byte, headers ...string) bool {
 		c.Fatalf("%s took %v and %d MB with %v extreme; the server's log has: %.3000s", path, m.cpu, m.memory/1e6, c.extreme, log)
 	}
 	return m.status == http.StatusOK
-}
-
-func gzipped(data []byte) []byte {
-	var out bytes.Buffer
-	zw := gzip.NewWriter(&out)
-	must(zw.Write(data))
-	must(0, zw.Close())
-	return out.Bytes()
 }
 
 // call sends a request in binary or JSON, and compressed if it is too large otherwise.

@@ -3,9 +3,12 @@ package server
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 
+	"connectrpc.com/connect/v2"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/proto"
 
@@ -48,6 +51,11 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 		return nil, err
 	}
 	candidates, err := evaluate(ctx, g, specs)
+	if e, ok := errors.AsType[*budget.Error](err); ok && !e.Busy {
+		if done := slices.Index(candidates, nil); done > 0 {
+			return nil, connect.Errorf(connect.CodeResourceExhausted, "%v; it covered %d of the %d candidates, so send fewer at once", e, done, len(specs))
+		}
+	}
 	return &pb.EvaluateResponse{Candidates: candidates}, refused(err)
 }
 
