@@ -11,9 +11,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -172,6 +174,34 @@ func (s *measuredServer) measure(t testing.TB, path string, body []byte, headers
 		}
 	}
 	return m
+}
+
+func TestRanksOfALargeCheckpointMayAllAskAtOnce(t *testing.T) {
+	t.Parallel()
+	s := newMeasuredServer(t)
+	s.restart(t)
+	c := dial(t, s.url)
+	checkpoint := &program.Program{}
+	for i := range 20_000 {
+		checkpoint.AddVar(fmt.Sprintf("experts.%d.weight", i), program.Parameter, program.BFloat16, 64, 64)
+	}
+	must(c.Push(t.Context(), "m", 0, checkpoint, &pb.Spec{Mesh: "dp=200"}, nil))
+	var ranks sync.WaitGroup
+	for rank := range int32(200) {
+		ranks.Go(func() {
+			body := must(proto.Marshal(&pb.GetRankRequest{Name: "m", Version: 1, Rank: rank}))
+			res := must(http.Post(s.url+routeOf("GetRank"), "application/proto", bytes.NewReader(body)))
+			defer res.Body.Close()
+			if _, err := io.Copy(io.Discard, res.Body); err != nil || res.StatusCode != http.StatusOK {
+				t.Errorf("rank %d: %s, %v", rank, res.Status, err)
+			}
+		})
+	}
+	ranks.Wait()
+	// A list takes about 5 MB, and one is made for each core at a time.
+	if memory := s.peakMemory() - s.idle; memory > mostMemory+int64(runtime.GOMAXPROCS(0))*20e6 {
+		t.Errorf("the server took %d MB", memory/1e6)
+	}
 }
 
 type fuzzCase struct {

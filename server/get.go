@@ -86,13 +86,18 @@ func (s *service) GetPlan(ctx context.Context, req *pb.GetPlanRequest) (*pb.GetP
 	}
 	p := v.plan
 	res := &pb.GetPlanResponse{Version: v.Version, Summary: p.Summary(), Warnings: p.Warnings(), Spec: p.Spec(), Completed: p.Completed()}
-	if req.Tensors {
-		res.Tensors = p.Tensors()
+	if !req.Tensors && !req.Collectives {
+		return res, nil
 	}
-	if req.Collectives {
-		res.Collectives = p.Collectives()
-	}
-	return res, nil
+	return listing(ctx, v, func() (*pb.GetPlanResponse, error) {
+		if req.Tensors {
+			res.Tensors = p.Tensors()
+		}
+		if req.Collectives {
+			res.Collectives = p.Collectives()
+		}
+		return res, nil
+	})
 }
 
 func (s *service) DownloadPlan(ctx context.Context, req *pb.DownloadPlanRequest, stream rpc.ProgramServiceDownloadPlanServerStream) error {
@@ -176,7 +181,11 @@ func (s *service) GetRank(ctx context.Context, req *pb.GetRankRequest) (*pb.GetR
 	if err != nil {
 		return nil, err
 	}
-	view, err := v.plan.RankContext(ctx, int(req.Rank))
+	return listing(ctx, v, func() (*pb.GetRankResponse, error) { return s.rankOf(ctx, v, int(req.Rank)) })
+}
+
+func (s *service) rankOf(ctx context.Context, v *version, rank int) (*pb.GetRankResponse, error) {
+	view, err := v.plan.RankContext(ctx, rank)
 	if err != nil || !speaksBinary(ctx) {
 		return &pb.GetRankResponse{Version: v.Version, View: view}, refused(err)
 	}
