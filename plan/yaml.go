@@ -14,6 +14,7 @@ import (
 	"go.yaml.in/yaml/v4/plugin/loaderlimits"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/metered"
 )
 
 // The limits on a plan file. docs/limits.md states them.
@@ -44,9 +45,7 @@ func loadYAML(work *budget.Meter, data []byte) (*yaml.Node, error) {
 		}
 		return nil
 	}))
-	// Every other byte may be a node.
-	work.Hold(budget.Request, 128*len(data))
-	work.Spend(budget.Request, 50_000+400*len(data))
+	chargeYAML(work, data)
 	loader, err := yaml.NewLoader(bytes.NewReader(data), yaml.WithV3Defaults(), yaml.WithPlugin(limits))
 	if err != nil {
 		return nil, err
@@ -71,13 +70,26 @@ func loadYAML(work *budget.Meter, data []byte) (*yaml.Node, error) {
 	if len(roots) != 1 {
 		return nil, fmt.Errorf("the plan file has %d YAML documents; it needs one, with at least a line such as mesh: dp=2,tp=8", len(roots))
 	}
-	x := expander{anchors: map[*yaml.Node]extent{}, limit: min(maxAliasGrowth*len(data), maxAliasBytes)}
+	x := expander{work: work, anchors: map[*yaml.Node]extent{}, limit: min(maxAliasGrowth*len(data), maxAliasBytes)}
 	if _, err := x.expand(roots[0], 0); err != nil {
 		return nil, err
 	}
 	work.Hold(budget.Request, 6*x.added)
 	work.Spend(budget.Request, 50*x.added)
 	return roots[0], nil
+}
+
+// chargeYAML pays for parsing a file. No node, comment or directive comes without
+// one of the marks, and a real file has few of them for its size.
+func chargeYAML(work *budget.Meter, data []byte) {
+	marks := 0
+	for _, mark := range []byte(",:-?[{#%\n") {
+		marks += bytes.Count(data, []byte{mark})
+	}
+	work.Hold(budget.Request, 8*len(data)+400*marks)
+	work.Spend(budget.Request, 50_000+150*len(data)+1000*marks)
+	// Each directive is compared with every other, and with every tag.
+	work.Spend(budget.Request, 10*bytes.Count(data, []byte("%"))*bytes.Count(data, []byte("!")))
 }
 
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
@@ -87,12 +99,14 @@ type extent struct{ bytes, depth int }
 
 // An expander follows aliases, in time that depends only on the file's size.
 type expander struct {
+	work *budget.Meter
 	// anchors holds the nodes that an alias may name: those that have ended.
 	anchors      map[*yaml.Node]extent
 	added, limit int
 }
 
 func (x *expander) expand(n *yaml.Node, depth int) (extent, error) {
+	metered.Text(x.work, n.Value)
 	total := extent{bytes: nodeBytes + len(n.Value)}
 	for i, child := range n.Content {
 		var inner extent

@@ -1,13 +1,17 @@
 package server_test
 
 import (
+	"bytes"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/format"
@@ -90,4 +94,20 @@ sources:
 	}
 	from, to := &pb.VersionRef{Name: "m", Version: 1}, &pb.VersionRef{Name: "m", Version: 2}
 	wantEqual(t, 4*61, len(must(rpc.GetTransfers(t.Context(), &pb.GetTransfersRequest{From: from, To: to, Rank: new(int32(5))})).Tensors))
+}
+
+// A plan file that lists a checkpoint compresses 25-fold, and so earns little.
+func TestALongPlanFileMayBeCompressed(t *testing.T) {
+	t.Parallel()
+	text := "mesh: tp=8\nshard: {'*': [tp, _]}\ntensors:\n" + joined(15_000, "", func(i int) string {
+		return fmt.Sprintf("  model.layers.%d.mlp.experts.%d.down_proj.weight: bfloat16[2048,7168]\n", i/256, i%256)
+	})
+	body := gzipped(must(proto.Marshal(&pb.PutProgramRequest{Name: "m", PlanFile: text, Complete: true})))
+	post := must(http.NewRequestWithContext(t.Context(), http.MethodPost, start(t, server.Config{}).URL()+route+"PutProgram", bytes.NewReader(body)))
+	post.Header = http.Header{"Content-Type": {"application/proto"}, "Content-Encoding": {"gzip"}}
+	res := must(http.DefaultClient.Do(post))
+	defer res.Body.Close()
+	if res.StatusCode != http.StatusOK {
+		t.Errorf("%s", must(io.ReadAll(res.Body)))
+	}
 }

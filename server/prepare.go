@@ -109,7 +109,12 @@ func parsePlanFile(ctx context.Context, text string) (*plan.Spec, error) {
 		work := budget.Open(ctx)
 		defer work.Close(&err)
 		spec, err := plan.ParseSpecContext(ctx, []byte(text))
-		work.Hold(budget.Request, 2000+8*proto.Size(spec))
+		size := proto.Size(spec)
+		work.Hold(budget.Request, 2000+8*size)
+		// Some values are joined from many short ones.
+		if size > metered.LongText {
+			metered.LongTexts(work, spec.ProtoReflect())
+		}
 		return spec, err
 	})
 }

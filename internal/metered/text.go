@@ -41,7 +41,14 @@ func longText(work *budget.Meter, field protoreflect.FieldDescriptor, value prot
 	work.Spend(budget.Request, 100)
 	if field.Message() != nil {
 		LongTexts(work, value.Message())
-	} else if field.Kind() == protoreflect.StringKind && len(value.String()) > LongText {
-		work.Hold(budget.Request, longTextBytes*(len(value.String())-LongText))
+	} else if field.Kind() == protoreflect.StringKind {
+		Text(work, value.String())
+	}
+}
+
+// Text charges for a text if it is long.
+func Text(work *budget.Meter, text string) {
+	if len(text) > LongText {
+		work.Hold(budget.Request, longTextBytes*(len(text)-LongText))
 	}
 }
