@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"connectrpc.com/connect/v2"
+
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -96,9 +98,34 @@ func only[T any](list []*T, err error) (*T, error) {
 
 // Evaluate has the server plan a version's program under each of the plan
 // files, and stores nothing. One that fails is a rejected candidate, not an error.
+// If they are too many for one call, it makes several.
 func (c *Client) Evaluate(ctx context.Context, name string, version int64, specs ...*plan.Spec) ([]*plan.Candidate, error) {
-	res, err := c.service.Evaluate(ctx, &pb.EvaluateRequest{Name: name, Version: version, Specs: specs})
-	return res.GetCandidates(), wrap(err)
+	var all []*plan.Candidate
+	for batch := len(specs); ; {
+		rest := specs[len(all):]
+		batch = min(batch, len(rest))
+		res, err := c.service.Evaluate(ctx, &pb.EvaluateRequest{Name: name, Version: version, Specs: rest[:batch]})
+		if batch > 1 && connect.CodeOf(err) == connect.CodeResourceExhausted {
+			batch /= 2
+			version, err = c.numberOf(ctx, name, version)
+		}
+		if err != nil {
+			return nil, wrap(err)
+		}
+		all = append(all, res.GetCandidates()...)
+		if len(all) >= len(specs) {
+			return all, nil
+		}
+	}
+}
+
+// numberOf resolves Active and Latest, so that several calls concern one version.
+func (c *Client) numberOf(ctx context.Context, name string, version int64) (int64, error) {
+	if version > 0 {
+		return version, nil
+	}
+	res, err := c.service.GetAttrs(ctx, &pb.GetAttrsRequest{Name: name, Version: version})
+	return res.GetVersion(), err
 }
 
 // A Ref names one version of one program. Its zero Version is Active.

@@ -214,3 +214,19 @@ func gzipped(data []byte) []byte {
 	must(0, zw.Close())
 	return out.Bytes()
 }
+
+func TestClientSplitsASweepThatIsOverTheBudget(t *testing.T) {
+	t.Parallel()
+	c := dial(t, start(t, server.Config{Budget: 0.02}).URL())
+	must(c.Push(t.Context(), "m", 0, mul(), nil, nil))
+	var specs []*plan.Spec
+	for i := range 1000 {
+		specs = append(specs, &plan.Spec{Reserve: fmt.Sprint(i)})
+	}
+	wantCode(t, errOf(c.Service().Evaluate(t.Context(), &pb.EvaluateRequest{Name: "m", Specs: specs})), connect.CodeResourceExhausted, "send fewer at once")
+	candidates := must(c.Evaluate(t.Context(), "m", client.Active, specs...))
+	wantEqual(t, len(specs), len(candidates))
+	for i, candidate := range candidates {
+		wantEqual(t, int64(i), candidate.Summary.GetReserveBytes())
+	}
+}

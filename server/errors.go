@@ -11,6 +11,7 @@ import (
 	"connectrpc.com/connect/v2/connectproto"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/plan"
@@ -95,7 +96,7 @@ func refused(err error) error {
 	case errors.Is(err, plan.ErrTooLarge):
 		code = connect.CodeResourceExhausted
 	}
-	return connect.NewError(code, strings.ToValidUTF8(err.Error(), "?"))
+	return connect.NewError(code, strings.ToValidUTF8(brief.Error(err).Error(), "?"))
 }
 
 func invalidf(format string, args ...any) error {

@@ -409,6 +409,10 @@ func (c *fuzzCase) inflate() {
 		func() {
 			c.sendAs("UploadProgram", "proto", []byte(delimited(1, delimited(1, c.name))+delimited(3, delimited(6, repeated("\x0a\x00")))))
 		},
+		func() {
+			backup := backupWithIndex(oneOf(c.generator, " ", "{},"), oneOf(c.generator, 1, 20, 40, 250))
+			c.sendAs("Restore", "proto", []byte(delimited(1, string(backup))))
+		},
 		func() { model(`{"vars":[` + repeated(`{},`) + `{}]}`) },
 		func() {
 			model(`{"graph_module":{"graph":{"nodes":[` + repeated(`{},`) + `{}]}},"schema_version":{"major":8}}`)

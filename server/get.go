@@ -115,6 +115,10 @@ func (s *service) DownloadPlan(ctx context.Context, req *pb.DownloadPlanRequest,
 	if err != nil {
 		return err
 	}
+	// The graph is shared, but the rest is encoded for each caller.
+	if err := budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Answer, len(parts[1])) }); err != nil {
+		return err
+	}
 	first := &pb.DownloadPlanResponse{Version: v.Version}
 	for _, part := range parts {
 		first.PartSizes = append(first.PartSizes, int64(len(part)))
