@@ -85,6 +85,8 @@ func TestLimits(t *testing.T) {
 	_, body := fetch(s.URL()+route+"GetHead", bomb.String(), "Content-Encoding", "gzip")
 	wantAnswer(t, body, "resource_exhausted", "4194304")
 
+	_, body = fetch(s.URL()+route+"WaitVersion", `{"name": "m"}`+strings.Repeat(" ", 5000))
+	wantAnswer(t, body, "resource_exhausted", "4096")
 	_, body = fetch(s.URL()+route+"Evaluate", strings.Repeat(bomb.String(), 4), "Content-Encoding", "gzip")
 	wantAnswer(t, body, "resource_exhausted", "256 times its size")
 

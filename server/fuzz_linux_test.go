@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"maps"
 	"net/http"
@@ -53,7 +54,9 @@ func FuzzRequests(f *testing.F) {
 	}
 	s := newMeasuredServer(f)
 	f.Fuzz(func(t *testing.T, seed uint64, planFile string, body []byte) {
-		c := &fuzzCase{measuredServer: s, T: t, generator: newGenerator(seed), name: store.NewID()}
+		// Every mutation, even of an argument that goes unused, gives other calls.
+		mixed := seed ^ uint64(crc32.ChecksumIEEE(append([]byte(planFile), body...)))<<32
+		c := &fuzzCase{measuredServer: s, T: t, generator: newGenerator(mixed), name: store.NewID()}
 		defer c.call("DeleteProgram", &pb.DeleteProgramRequest{Name: c.name, Force: true})
 		if len(body) > 0 && seed%4 == 0 {
 			c.sendEverywhere(body)

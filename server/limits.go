@@ -11,6 +11,7 @@ import (
 // The fixed limits. docs/limits.md states them.
 const (
 	// Sizes are after decompression.
+	maxSmallBytes   = 4 << 10
 	maxMessageBytes = 4 << 20
 	maxProgramBytes = 64 << 20 // a message that can carry a whole program
 	maxUploadBytes  = 1 << 30

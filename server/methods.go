@@ -14,9 +14,23 @@ type policy struct {
 	// plans says that it counts against MaxPlanning, and large that one request
 	// can carry a whole program.
 	plans, large bool
+	// small says that its request is a few names, and is kept short because it
+	// is held for long, by many callers or by anyone.
+	small bool
 	// streamsIn says that the request is a stream of messages, and lasts that
 	// messages pass through the call for as long as need be, and do not pile up.
 	streamsIn, lasts bool
+}
+
+// maxBytes returns the most that one message of a request may have.
+func (p policy) maxBytes() int {
+	switch {
+	case p.large:
+		return maxProgramBytes
+	case p.small:
+		return maxSmallBytes
+	}
+	return maxMessageBytes
 }
 
 // A method that is missing here cannot be called.
@@ -33,7 +47,7 @@ var policies = map[string]policy{
 	rpc.WeightsServiceReloadProcedure: {role: Write},
 	rpc.WeightsServiceSaveProcedure:   {role: Write},
 
-	rpc.WeightsServiceWaitJobProcedure:      {role: Agent},
+	rpc.WeightsServiceWaitJobProcedure:      {role: Agent, small: true},
 	rpc.ProgramServiceClaimRanksProcedure:   {role: Agent},
 	rpc.ProgramServiceReportProcedure:       {role: Agent},
 	rpc.ProgramServiceReleaseRanksProcedure: {role: Agent},
@@ -44,7 +58,7 @@ var policies = map[string]policy{
 	rpc.ProgramServiceGetPlanProcedure:         {role: Read},
 	rpc.ProgramServiceGetProgramProcedure:      {role: Read, plans: true},
 	rpc.ProgramServiceDownloadProgramProcedure: {role: Read, plans: true},
-	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read, lasts: true},
+	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read, small: true, lasts: true},
 	rpc.ProgramServiceGetAttrsProcedure:        {role: Read},
 	rpc.ProgramServiceGetRankProcedure:         {role: Read},
 	rpc.ProgramServiceExplainProcedure:         {role: Read},
@@ -53,16 +67,16 @@ var policies = map[string]policy{
 	rpc.ProgramServiceEvaluateProcedure:        {role: Read, plans: true, large: true},
 	rpc.ProgramServicePlanReshardProcedure:     {role: Read},
 	rpc.ProgramServiceConvertPaddleProcedure:   {role: Read},
-	rpc.ProgramServiceWatchProcedure:           {role: Read, lasts: true},
-	rpc.ProgramServiceWaitVersionProcedure:     {role: Read},
+	rpc.ProgramServiceWatchProcedure:           {role: Read, small: true, lasts: true},
+	rpc.ProgramServiceWaitVersionProcedure:     {role: Read, small: true},
 	rpc.ProgramServiceGetStatusProcedure:       {role: Read},
-	rpc.ProgramServiceBackupProcedure:          {role: Read, lasts: true},
+	rpc.ProgramServiceBackupProcedure:          {role: Read, small: true, lasts: true},
 
 	rpc.StoreServiceVerifyProcedure: {role: Read, plans: true},
 
-	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read, streamsIn: true, lasts: true},
-	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read, streamsIn: true, lasts: true},
-	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone},
+	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read, small: true, streamsIn: true, lasts: true},
+	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read, small: true, streamsIn: true, lasts: true},
+	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone, small: true},
 }
 
 func (s *service) methods() *connect.Server {

@@ -42,16 +42,11 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	connecthttp.Mount(mux, s.methods(),
 		connecthttp.WithCodecs(codecs()...),
-		connecthttp.WithReadMaxBytes(maxMessageBytes),
 		// gzip costs more than sending all but the largest answers.
 		connecthttp.WithCompressMinBytes(2*pieceBytes),
 		connecthttp.WithConditionalOptions(func(spec connect.Spec) []connecthttp.Option {
 			p := policies[spec.Procedure]
-			options := []connecthttp.Option{connecthttp.WithCompressors(s.laneOf(p.role).inflater)}
-			if p.large {
-				options = append(options, connecthttp.WithReadMaxBytes(maxProgramBytes))
-			}
-			return options
+			return []connecthttp.Option{connecthttp.WithCompressors(s.laneOf(p.role).inflater), connecthttp.WithReadMaxBytes(p.maxBytes())}
 		}))
 	errs := connecthttp.NewErrorWriter()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
