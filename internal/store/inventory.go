@@ -18,6 +18,8 @@ type inventory struct {
 	head Head
 	// versions is in the order of their numbers.
 	versions []entry
+	// oldest is the earliest revision at which a stored manifest was created.
+	oldest int64
 	// restore is set if a restore has begun and not finished. leftovers are the
 	// versions that it has stored so far, which belong to no program yet.
 	restore   *unfinished
@@ -36,11 +38,12 @@ type entry struct {
 	// modified is the revision of key, or 0 if that is missing.
 	modified int64
 	// fault says what is wrong with the manifest, if anything.
-	fault   string
-	hasCopy bool
+	fault string
+	// copied is the revision of the copy, or 0 with none.
+	copied int64
 }
 
-func (e entry) readable() bool { return e.fault == "" || e.hasCopy }
+func (e entry) readable() bool { return e.fault == "" || e.copied != 0 }
 
 // spans returns what to delete in order to drop the version. The copy is first,
 // so that deletes which are not atomic never look like a loss.
@@ -97,7 +100,7 @@ func (s *Store) inventoryUnder(ctx context.Context, h Head) (inventory, error) {
 	if err != nil {
 		return inventory{}, err
 	}
-	inv := inventory{head: h, restore: restore}
+	inv := inventory{head: h, restore: restore, oldest: h.read}
 	entries := map[string]entry{}
 	if _, err := s.scan(ctx, s.keys.versions(h.Name), h.read, func(kv *mvccpb.KeyValue) error {
 		m, err := s.decodeManifest(kv, h.read)
@@ -105,6 +108,7 @@ func (s *Store) inventoryUnder(ctx context.Context, h Head) (inventory, error) {
 		if err != nil {
 			e.fault = faultChanged
 		}
+		inv.oldest = min(inv.oldest, kv.CreateRevision)
 		if restore != nil && kv.CreateRevision > restore.began {
 			inv.leftovers = append(inv.leftovers, e)
 		} else {
@@ -147,7 +151,7 @@ func (s *Store) matchCopies(ctx context.Context, inv inventory, entries map[stri
 		owner, owned := owners[string(kv.Key)]
 		if owned && owner.modified <= kv.ModRevision {
 			if e, kept := entries[owner.key]; kept {
-				e.hasCopy = true
+				e.copied = kv.ModRevision
 				entries[e.key] = e
 			}
 			return nil
@@ -159,17 +163,35 @@ func (s *Store) matchCopies(ctx context.Context, inv inventory, entries map[stri
 		key := s.keys.version(h.Name, original.Version)
 		e, found := entries[key]
 		switch {
-		case !found && (owned || h.Latest != 0 && original.Version > h.Latest):
+		case !found && (owned || inv.disowns(original.Version, kv.ModRevision)):
+			// Nothing is lost.
 		case !found:
-			entries[key] = entry{Manifest: *original, key: key, fault: faultMissing, hasCopy: true}
+			entries[key] = entry{Manifest: *original, key: key, fault: faultMissing, copied: kv.ModRevision}
 		case e.fault == "" && sameVersion(e.Manifest, *original):
-			e.hasCopy = true
+			e.copied = kv.ModRevision
 			entries[key] = e
 		case e.fault != "" || owned:
-			entries[key] = entry{Manifest: *original, key: key, modified: e.modified, fault: faultChanged, hasCopy: true}
+			entries[key] = entry{Manifest: *original, key: key, modified: e.modified, fault: faultChanged, copied: kv.ModRevision}
 		}
 		return nil
 	})
+}
+
+// disowns reports whether a copy with no manifest is that of a deleted program
+// whose name this one has.
+//
+// A server of the first release leaves the copies when it deletes, and drops
+// DeletedAt whenever it writes a head. Such copies are numbered below the next
+// run of commits, and are older than all manifests, since a delete spares none.
+func (inv inventory) disowns(number, copied int64) bool {
+	h := inv.head
+	switch {
+	case h.Latest == 0 || slices.Contains(h.named(), number):
+		return false
+	case number > h.Latest:
+		return true
+	}
+	return h.DeletedAt == 0 && number < h.First && copied < inv.oldest
 }
 
 // scanCopies visits the keys, without their values, of a program's copies of manifests.
@@ -213,18 +235,28 @@ func (s *Store) CopyManifests(ctx context.Context) error {
 		return err
 	}
 	for _, name := range names {
-		inv, err := s.inventoryAt(ctx, name, 0)
-		if err != nil {
+		if err := s.copyManifestsOf(ctx, name); err != nil {
 			return err
 		}
-		for _, e := range inv.versions {
-			if e.hasCopy || e.fault != "" || e.Version > inv.head.Latest {
-				continue
-			}
-			put := clientv3.OpPut(s.keys.manifestCopy(name, e.Commit), encode(e.Manifest))
-			if _, err := s.txn(ctx, []clientv3.Cmp{modifiedAt(e.key, e.modified)}, put); err != nil {
-				return err
-			}
+	}
+	return nil
+}
+
+// copyManifestsOf also writes again, once, each copy from before the present run
+// of commits. It is then too new for disowns, should its manifest be lost.
+func (s *Store) copyManifestsOf(ctx context.Context, name string) error {
+	inv, err := s.inventoryAt(ctx, name, 0)
+	if err != nil {
+		return err
+	}
+	for _, e := range inv.versions {
+		due := e.copied == 0 || e.Version < inv.head.First && e.copied <= e.Created
+		if !due || e.fault != "" || e.Version > inv.head.Latest {
+			continue
+		}
+		put := clientv3.OpPut(s.keys.manifestCopy(name, e.Commit), encode(e.Manifest))
+		if _, err := s.txn(ctx, []clientv3.Cmp{modifiedAt(e.key, e.modified)}, put); err != nil {
+			return err
 		}
 	}
 	return nil

@@ -56,11 +56,18 @@ func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcom
 	if err := firstError(s.mendManifests(ctx, w.Name), s.dropUnreadableAgents(ctx, w.Name)); err != nil {
 		return Outcome{}, err
 	}
-	return s.mutate(ctx, w, func(h Head) (change, error) {
+	out, err := s.mutate(ctx, w, func(h Head) (change, error) {
 		c, err := s.rebuildHead(ctx, h, opts.Active, inv.highest())
 		c.dropped = dropped
 		return c, err
 	})
+	if err != nil {
+		return Outcome{}, err
+	}
+	if err := s.copyManifestsOf(ctx, w.Name); err != nil {
+		s.opts.Log.Warn("left the copying of manifests to the collector", "program", w.Name, "error", err)
+	}
+	return out, nil
 }
 
 func changedUnderRepair(name string) error {

@@ -48,6 +48,38 @@ func TestCopiesOfADeletedProgramAreNoLoss(t *testing.T) {
 	wantSound(t, s, Totals{1, 1})
 }
 
+func TestADeleteByTheFirstReleaseIsNoLoss(t *testing.T) {
+	t.Parallel()
+	s, _ := smallBackup(t)
+	ctx := t.Context()
+	// That release leaves the copies, and writes heads without DeletedAt.
+	must(s.do(ctx, clientv3.OpDelete(s.keys.versions("m"), clientv3.WithPrefix())))
+	must(s.do(ctx, clientv3.OpPut(s.keys.head("m"), Head{Name: "m", Issued: 2, Deleted: true}.encode())))
+	commit(t, s, "m", []byte("3"))
+	h := must(s.Head(ctx, "m"))
+	h.DeletedAt = 0
+	must(s.do(ctx, clientv3.OpPut(s.keys.head("m"), h.encode())))
+
+	wantSound(t, s, Totals{1, 1})
+	must(s.Repair(ctx, Write{Name: "m"}, RepairOptions{}))
+	wantErr(t, errOf(s.Manifest(ctx, "m", 1)), ErrNotFound, "no longer kept")
+	must(0, s.Collect(ctx))
+	if n := count(t, s, s.keys.allTables()); n != 3 {
+		t.Errorf("%d keys of tables are left, want those of one version", n)
+	}
+}
+
+// A rebuilt head starts a new run of commits, as one after a delete does.
+func TestALossShowsAfterARepair(t *testing.T) {
+	t.Parallel()
+	s, _ := smallBackup(t)
+	for _, key := range []string{s.keys.head("m"), s.keys.version("m", 1), s.keys.version("m", 1)} {
+		must(s.do(t.Context(), clientv3.OpDelete(key)))
+		must(s.Repair(t.Context(), Write{Name: "m"}, RepairOptions{}))
+		wantSound(t, s, Totals{1, 2})
+	}
+}
+
 // A write comes before each request of a Verify in turn.
 func TestVerifyTakesNoWriteForDamage(t *testing.T) {
 	t.Parallel()
