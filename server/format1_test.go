@@ -187,8 +187,9 @@ func TestDamageToAStoreOfTheRelease(t *testing.T) {
 	damaged := must(c.StoreService().Verify(ctx, &pb.VerifyRequest{})).Damaged
 	wantEqual(t, 3, len(damaged))
 	for _, d := range damaged {
-		wantEqual(t, true, strings.Contains(d.Remedy, "--drop-damaged"))
-		must(c.Service().Repair(ctx, &pb.RepairRequest{Name: d.Name, DropDamaged: true}))
+		lossy := d.Name != "mul"
+		wantEqual(t, lossy, strings.Contains(d.Remedy, "--drop-damaged"))
+		must(c.Service().Repair(ctx, &pb.RepairRequest{Name: d.Name, DropDamaged: lossy}))
 	}
-	wantEqual(t, &pb.VerifyResponse{Programs: 3, Versions: 4}, must(c.StoreService().Verify(ctx, &pb.VerifyRequest{})))
+	wantEqual(t, &pb.VerifyResponse{Programs: 3, Versions: 5}, must(c.StoreService().Verify(ctx, &pb.VerifyRequest{})))
 }

@@ -269,13 +269,20 @@ func contentOf(p *plan.Plan) (c store.Content, err error) {
 	// with the stages and ranks.
 	brief := proto.CloneOf(p.Summary())
 	brief.Mesh, brief.Stages = c.Mesh, nil
-	spec := proto.CloneOf(p.Spec())
-	spec.Lines = nil
 	if c.Summary, err = compactJSON(brief); err != nil {
 		return c, err
 	}
-	if c.PlanFile, err = compactJSON(spec); err != nil {
-		return c, err
+	c.PlanFile, c.Table, err = tablesOf(p)
+	return c, err
+}
+
+// tablesOf returns the text that is stored for people who read etcd directly.
+func tablesOf(p *plan.Plan) (planFile, tensors []byte, err error) {
+	spec := proto.CloneOf(p.Spec())
+	spec.Lines = nil
+	planFile, err = compactJSON(spec)
+	if err != nil {
+		return nil, nil, err
 	}
 	type line struct {
 		Name     string  `json:"name"`
@@ -288,11 +295,10 @@ func contentOf(p *plan.Plan) (c store.Content, err error) {
 	enc.SetEscapeHTML(false)
 	for _, t := range p.Tensors() {
 		if err := enc.Encode(line{t.Name, t.Dtype, append([]int64{}, t.Shape...), t.Sharding}); err != nil {
-			return c, fmt.Errorf("table line of %q: %w", t.Name, err)
+			return nil, nil, fmt.Errorf("table line of %q: %w", t.Name, err)
 		}
 	}
-	c.Table = table.Bytes()
-	return c, nil
+	return planFile, table.Bytes(), nil
 }
 
 // compactJSON undoes protojson's deliberately unstable spacing.

@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"errors"
 	"strings"
 
 	"github.com/distattr/distattrd/internal/store"
@@ -27,16 +26,16 @@ func damageProto(d store.Damage) *pb.Damage {
 // would hide damage, and keeps only the last graph, which the next version tends to share.
 func (s *service) decoder() store.Decoder {
 	var last *plan.Graph
-	return func(ctx context.Context, blobs [][]byte) (int, error) {
-		return onCore(ctx, func() (int, error) {
+	return func(ctx context.Context, blobs [][]byte) ([2][]byte, error) {
+		return onCore(ctx, func() ([2][]byte, error) {
 			p, err := plan.FromParts(blobs, last)
-			if errors.Is(err, plan.ErrCorrupt) {
-				return 0, &store.Error{Kind: store.ErrDamaged, Message: strings.ToValidUTF8(err.Error(), "?")}
-			} else if err != nil {
-				return 0, err
+			if err != nil {
+				reason := strings.TrimPrefix(err.Error(), plan.ErrCorrupt.Error()+": ")
+				return [2][]byte{}, &store.Error{Kind: store.ErrDamaged, Message: "this release cannot decode its plan: " + strings.ToValidUTF8(reason, "?")}
 			}
 			last = p.Graph()
-			return len(p.Tensors()), nil
+			planFile, table, err := tablesOf(p)
+			return [2][]byte{planFile, table}, err
 		})
 	}
 }

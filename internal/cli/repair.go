@@ -16,7 +16,8 @@ func newRepairCommand() *cobra.Command {
 		Use:   "repair NAME",
 		Short: "Mend a damaged program, or clear an unfinished restore",
 		Long: `Mend what distattrd verify finds: clear an unfinished restore, put back lost manifests from their
-copies, and rebuild the head from the stored versions. No version is lost without --drop-damaged.
+copies, make damaged tables again, and rebuild the head from the stored versions. No version is
+lost without --drop-damaged.
 
 If the head was damaged, which version was active is lost with it, so the latest becomes active
 unless --active names another; distattrd status shows what the agents run once the head is back,

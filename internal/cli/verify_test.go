@@ -120,8 +120,9 @@ func TestEveryRemedyWorks(t *testing.T) {
 		"stray key":     {damage: func(v vandal) { v.put("v1/versions/m/note", "") }, problem: "is no version's", kept: 3},
 		"piece deleted": {damage: func(v vandal) { v.del(v.planPiece(3)) }, problem: "version 3: the pieces under", kept: 2, hidden: true},
 		"piece spoilt":  {damage: func(v vandal) { v.put(v.planPiece(1), "junk") }, problem: "version 1: the pieces under", kept: 2, hidden: true},
-		"table deleted": {damage: func(v vandal) { v.del(v.tables(2) + "tensors/") }, problem: "version 2: the tables under", kept: 2, hidden: true},
-		"table edited":  {damage: func(v vandal) { v.put(v.tables(2)+"plan/0000", "{}") }, problem: "version 2: the tables under", kept: 2, hidden: true},
+		"table deleted": {damage: func(v vandal) { v.del(v.tables(2) + "tensors/") }, problem: "version 2: the tables under", kept: 3, hidden: true},
+		"table edited":  {damage: func(v vandal) { v.put(v.tables(2)+"plan/0000", "{}") }, problem: "version 2: the tables under", kept: 3, hidden: true},
+		"page added":    {damage: func(v vandal) { v.put(v.tables(3)+"tensors/0001", "{}") }, problem: "version 3: the tables under", kept: 3, hidden: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -169,7 +170,8 @@ func TestEveryRemedyWorks(t *testing.T) {
 	}
 }
 
-func TestVerifyDecodesThePlan(t *testing.T) {
+// A newer release may have written it.
+func TestAPlanThatDoesNotDecodeIsReportedAndKept(t *testing.T) {
 	t.Parallel()
 	v := newVandal(t)
 	v.push("m", "m1")
@@ -179,12 +181,38 @@ func TestVerifyDecodesThePlan(t *testing.T) {
 	v.put("blobs/"+m.Blobs[1].Digest+"/0000", string(must(zstd.NewWriter(nil)).EncodeAll(junk, nil)))
 	v.put(manifestKey(2), string(must(json.Marshal(m))))
 	v.put(v.tables(2)+"manifest", v.get(manifestKey(2)))
-	v.expect("verify m", 1, "version 2: stored plan is damaged")
+	v.expect("verify m", 1, "version 2: this release cannot decode its plan", "upgrade this server")
+	v.expect("repair m --drop-damaged", 0, "version 2 is active")
+	v.expect("backup "+filepath.Join(t.TempDir(), "backup"), 0, "2 version(s)")
+	v.expect(strings.Replace(pushTiny, "tiny", "m --replace", 1), 0)
+	v.expect("prune m --keep 1", 0)
+	v.expect("verify m", 0)
+	v.expect("verify other", 1, `no program "other"`)
+}
+
+func TestDroppingADamagedVersion(t *testing.T) {
+	t.Parallel()
+	v := newVandal(t)
+	v.push("m", "m1")
+	v.push("m", "m2")
+	v.del(v.planPiece(2))
 	v.expect("repair m --drop-damaged --active 2", 1, "no sound version 2")
 	v.expect("repair m --drop-damaged", 0, "dropped version(s) [2]", "version 1 is active")
-	v.expect("verify other", 1, `no program "other"`)
 	v.push("m", "m3")
 	v.expect("get m", 0, "m version 3")
+}
+
+func TestRepairMakesTheSameTablesAgain(t *testing.T) {
+	t.Parallel()
+	v := newVandal(t)
+	v.expect(strings.Replace(pushTiny, "tiny", "m", 1), 0)
+	before := v.get(manifestKey(1))
+	v.del(v.tables(1) + "plan/")
+	v.expect("repair m --drop-damaged", 0, "version 1 is active")
+	v.expect("verify", 0)
+	if after := v.get(manifestKey(1)); after != before {
+		t.Errorf("the manifest was %s, and is %s", before, after)
+	}
 }
 
 func TestUnreadableRecordsStopNoOtherProgram(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// A Manifest describes one version. It never changes.
+// A Manifest describes one version. Only its Tables ever change, in a repair.
 type Manifest struct {
 	Name    string    `json:"name"`
 	Version int64     `json:"version"`

@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -12,14 +13,15 @@ type RepairOptions struct {
 	// Active is the version to make active. With 0 it stays if it is still
 	// known, or else is the latest.
 	Active int64
-	// DropDamaged drops the versions that cannot be mended. Decode, which may be
-	// nil, helps to find them.
+	// DropDamaged drops the versions that cannot be mended.
 	DropDamaged bool
-	Decode      Decoder
+	// Decode makes damaged tables again. If it is nil they are left alone.
+	Decode Decoder
 }
 
 // Repair clears an unfinished restore, puts back manifests from their copies,
-// deletes unreadable agent records, and rebuilds the head from the versions.
+// makes damaged tables again, deletes unreadable agent records, and rebuilds the
+// head from the versions.
 // Clearing a restore only deletes, so it works when etcd is full.
 func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcome, error) {
 	if err := w.prepare(); err != nil {
@@ -48,13 +50,18 @@ func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcom
 	}
 	var dropped []int64
 	if opts.DropDamaged {
-		dropped, err = s.dropDamaged(ctx, inv, opts)
+		dropped, err = s.dropDamaged(ctx, inv, opts.Active)
 		if err != nil {
 			return Outcome{}, err
 		}
 	}
 	if err := firstError(s.mendManifests(ctx, w.Name), s.dropUnreadableAgents(ctx, w.Name)); err != nil {
 		return Outcome{}, err
+	}
+	if opts.Decode != nil {
+		if err := s.mendTables(ctx, w.Name, opts.Decode); err != nil {
+			return Outcome{}, err
+		}
 	}
 	out, err := s.mutate(ctx, w, func(h Head) (change, error) {
 		c, err := s.rebuildHead(ctx, h, opts.Active, inv.highest())
@@ -75,8 +82,8 @@ func changedUnderRepair(name string) error {
 }
 
 // dropDamaged returns the numbers of the versions that it dropped.
-func (s *Store) dropDamaged(ctx context.Context, inv inventory, opts RepairOptions) (numbers []int64, err error) {
-	h, x := inv.head, &examiner{Store: s, decode: opts.Decode}
+func (s *Store) dropDamaged(ctx context.Context, inv inventory, active int64) (numbers []int64, err error) {
+	h, x := inv.head, &examiner{Store: s}
 	ruined, err := x.examine(ctx, inv, &findings{})
 	if err != nil {
 		return nil, err
@@ -86,8 +93,8 @@ func (s *Store) dropDamaged(ctx context.Context, inv inventory, opts RepairOptio
 			numbers = append(numbers, e.Version)
 		}
 	}
-	if _, found := inv.find(opts.Active); opts.Active != 0 && (!found || slices.Contains(numbers, opts.Active)) {
-		return nil, errorf(ErrNotFound, "program %q has no sound version %d to make active", h.Name, opts.Active)
+	if _, found := inv.find(active); active != 0 && (!found || slices.Contains(numbers, active)) {
+		return nil, errorf(ErrNotFound, "program %q has no sound version %d to make active", h.Name, active)
 	}
 	n, err := s.dropVersions(ctx, ruined, guard{span{key: s.keys.head(h.Name)}, h.read}, guard{span{s.keys.versions(h.Name), true}, h.read})
 	switch {
@@ -124,6 +131,58 @@ func (s *Store) mendManifests(ctx context.Context, name string) error {
 		}
 	}
 	return nil
+}
+
+// mendTables makes damaged tables again from their versions' plans, where those can be read.
+func (s *Store) mendTables(ctx context.Context, name string, decode Decoder) error {
+	inv, err := s.inventoryAt(ctx, name, 0)
+	if err != nil {
+		return err
+	}
+	x := &examiner{Store: s}
+	for _, e := range inv.versions {
+		if e.fault != "" {
+			continue
+		}
+		stored, err := s.readTables(ctx, e.Manifest, 0)
+		if err != nil {
+			return err
+		} else if len(e.Tables) > 0 && soundTables(e.Manifest, stored, nil) {
+			continue
+		}
+		var derived [2][]byte
+		blobs, err := x.readBlobs(ctx, e.Manifest)
+		if err == nil {
+			derived, err = decode(ctx, blobs)
+		}
+		if err == nil && !soundTables(e.Manifest, stored, &derived) {
+			err = s.replaceTables(ctx, e, derived)
+		}
+		if err != nil && !errors.Is(err, ErrDamaged) {
+			return err
+		}
+	}
+	return nil
+}
+
+// replaceTables records their digests too, since another release may have spelt them otherwise.
+func (s *Store) replaceTables(ctx context.Context, e entry, tables [2][]byte) error {
+	var old []span
+	for _, name := range tableNames {
+		old = append(old, span{s.keys.tables(e.Name, e.Commit) + name + "/", true})
+	}
+	if ok, err := s.drop(ctx, old, []guard{{span{key: e.key}, e.modified}}); !ok {
+		return firstError(err, changedUnderRepair(e.Name))
+	}
+	d := &draft{Manifest: e.Manifest, planFile: tables[0], table: tables[1]}
+	d.Tables = []BlobRef{refOf(d.planFile), refOf(d.table)}
+	return s.withStaged(ctx, d, func(st *staging) error {
+		cmps := slices.Concat(st.cmps, []clientv3.Cmp{modifiedAt(e.key, e.modified)})
+		if ok, err := s.txn(ctx, cmps, slices.Concat(st.ops, s.manifestPuts(d.Manifest))...); !ok {
+			return firstError(err, changedUnderRepair(e.Name))
+		}
+		return nil
+	})
 }
 
 // rebuildHead returns the head that the stored versions call for. Numbers up to

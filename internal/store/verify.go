@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -25,9 +26,9 @@ func (d Damage) String() string {
 	return fmt.Sprintf("program %q: %s; %s", d.Name, strings.Join(d.Problems, "; "), d.Remedy)
 }
 
-// A Decoder returns how many lines the table of a version with these blobs has,
-// or why they are no plan. An error that is not ErrDamaged ends the whole check.
-type Decoder func(ctx context.Context, blobs [][]byte) (tableLines int, err error)
+// A Decoder returns the plan file and the table of a version with these blobs,
+// or why it cannot read them. An error that is not ErrDamaged ends the whole check.
+type Decoder func(ctx context.Context, blobs [][]byte) (tables [2][]byte, err error)
 
 // findings gathers the problems of one program.
 type findings struct {
@@ -35,6 +36,8 @@ type findings struct {
 	// lossy says that some version cannot be mended from what etcd holds, and
 	// headless that there are versions and nothing says which is active.
 	lossy, headless bool
+	// badPieces and undecodable count the problems of those kinds.
+	badPieces, undecodable int
 }
 
 func (f *findings) add(format string, args ...any) {
@@ -53,7 +56,13 @@ func (f findings) damage(name string) *Damage {
 	switch {
 	case f.lossy:
 		d.Remedy = fmt.Sprintf("keep the sound versions with `distattrd repair %[1]s --drop-damaged`, "+
-			"or go back to a backup with `distattrd rm %[1]s` and `distattrd restore FILE --only %[1]s`", name)
+			"or go back to a backup that has the program, with `distattrd rm %[1]s` and `distattrd restore FILE --only %[1]s`", name)
+		if f.badPieces > 0 {
+			d.Remedy = "pushing a version's model and plan file again mends its pieces and loses nothing; failing that, " + d.Remedy
+		}
+	case f.undecodable == len(f.problems):
+		d.Remedy = "the pieces are as they were stored, so upgrade this server if a newer release wrote them; " +
+			"otherwise push a replacement with --replace, and prune"
 	case f.headless:
 		d.Remedy = fmt.Sprintf("rebuild the head with `distattrd repair %[1]s`, which makes the latest version active unless --active names another, "+
 			"or drop the versions with `distattrd rm %[1]s`", name)
@@ -113,14 +122,15 @@ type examiner struct {
 }
 
 // examine adds to f what is wrong with the versions' data, and returns those
-// that cannot be mended.
+// that cannot be mended. A plan that matches its digests and does not decode is
+// not among them, since another release may read it.
 func (x *examiner) examine(ctx context.Context, inv inventory, f *findings) (ruined []entry, err error) {
 	for _, e := range inv.versions {
 		if !e.readable() {
 			ruined = append(ruined, e)
 			continue
 		}
-		problem := x.check(ctx, e.Manifest)
+		spoilt, problem := x.check(ctx, e.Manifest)
 		if problem == nil {
 			continue
 		} else if !errors.Is(problem, ErrDamaged) {
@@ -134,13 +144,49 @@ func (x *examiner) examine(ctx context.Context, inv inventory, f *findings) (rui
 			}
 		}
 		f.add("version %d: %v", e.Version, problem)
-		f.lossy = true
-		ruined = append(ruined, e)
+		switch spoilt {
+		case piecesPart:
+			f.lossy = true
+			f.badPieces++
+			ruined = append(ruined, e)
+		case planPart:
+			f.undecodable++
+		}
 	}
 	return ruined, nil
 }
 
-func (x *examiner) check(ctx context.Context, m Manifest) error {
+// A part is one of the things that check looks at, in that order.
+type part int
+
+const (
+	piecesPart part = iota
+	planPart
+	tablesPart
+)
+
+// check returns the first failure, and the part at which it came.
+func (x *examiner) check(ctx context.Context, m Manifest) (part, error) {
+	blobs, err := x.readBlobs(ctx, m)
+	if err != nil {
+		return piecesPart, err
+	}
+	var derived *[2][]byte
+	if x.decode != nil {
+		tables, err := x.decode(ctx, blobs)
+		if err != nil {
+			return planPart, err
+		}
+		derived = &tables
+	}
+	tables, err := x.readTables(ctx, m, x.rev)
+	if err == nil && !soundTables(m, tables, derived) {
+		err = errorf(ErrDamaged, "the tables under %s are incomplete or were changed", x.keys.tables(m.Name, m.Commit))
+	}
+	return tablesPart, err
+}
+
+func (x *examiner) readBlobs(ctx context.Context, m Manifest) ([][]byte, error) {
 	blobs, current := make([][]byte, len(m.Blobs)), map[BlobRef][]byte{}
 	for i, ref := range m.Blobs {
 		data, known := x.previous[ref]
@@ -148,30 +194,13 @@ func (x *examiner) check(ctx context.Context, m Manifest) error {
 			var err error
 			data, err = x.readBlob(ctx, ref, x.rev)
 			if err != nil {
-				return err
+				return nil, err
 			}
 		}
 		blobs[i], current[ref] = data, data
 	}
 	x.previous = current
-
-	tables, err := x.readTables(ctx, m, x.rev)
-	if err != nil {
-		return err
-	}
-	damaged := errorf(ErrDamaged, "the tables under %s are incomplete or were changed", x.keys.tables(m.Name, m.Commit))
-	lines, sound := checkTables(m, tables)
-	if !sound {
-		return damaged
-	}
-	if x.decode == nil {
-		return nil
-	}
-	want, err := x.decode(ctx, blobs)
-	if err == nil && len(m.Tables) == 0 && lines != want {
-		return damaged
-	}
-	return err
+	return blobs, nil
 }
 
 // tableNames are the folders of a version's two tables.
@@ -189,19 +218,21 @@ func (s *Store) readTables(ctx context.Context, m Manifest, rev int64) (tables [
 	return tables, nil
 }
 
-// checkTables compares tables with their digests. The first release stored none,
-// so its tables can only be parsed, and the lines of the second counted.
-func checkTables(m Manifest, tables [2][]byte) (lines int, sound bool) {
+// soundTables compares tables with their digests. The first release stored none,
+// so its tables can only be parsed, and their lines counted against those that
+// the plan gives, unless derived is nil.
+func soundTables(m Manifest, tables [2][]byte, derived *[2][]byte) bool {
 	if len(m.Tables) > 0 {
-		return 0, len(m.Tables) == 2 && m.Tables[0] == refOf(tables[0]) && m.Tables[1] == refOf(tables[1])
+		return slices.Equal(m.Tables, []BlobRef{refOf(tables[0]), refOf(tables[1])})
 	}
+	lines := 0
 	for line := range bytes.Lines(tables[1]) {
 		if !json.Valid(line) {
-			return 0, false
+			return false
 		}
 		lines++
 	}
-	return lines, json.Valid(tables[0])
+	return json.Valid(tables[0]) && (derived == nil || lines == bytes.Count(derived[1], []byte("\n")))
 }
 
 // Verify reads all that is stored of one program, or of all if name is empty,

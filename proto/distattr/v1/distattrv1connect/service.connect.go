@@ -337,8 +337,8 @@ type ProgramServiceClient interface {
 	DeleteProgram(context.Context, *v1.DeleteProgramRequest) (*v1.DeleteProgramResponse, error)
 	// Drops old versions, but never the active one or one that an agent holds.
 	Prune(context.Context, *v1.PruneRequest) (*v1.PruneResponse, error)
-	// Clears an unfinished restore, puts back lost manifests, and rebuilds the
-	// head from the stored versions.
+	// Clears an unfinished restore, puts back lost manifests and tables, and
+	// rebuilds the head from the stored versions.
 	Repair(context.Context, *v1.RepairRequest) (*v1.RepairResponse, error)
 	GetHead(context.Context, *v1.GetHeadRequest) (*v1.GetHeadResponse, error)
 	ListPrograms(context.Context, *v1.ListProgramsRequest) (*v1.ListProgramsResponse, error)
@@ -544,8 +544,8 @@ type ProgramServiceHandler interface {
 	DeleteProgram(context.Context, *v1.DeleteProgramRequest) (*v1.DeleteProgramResponse, error)
 	// Drops old versions, but never the active one or one that an agent holds.
 	Prune(context.Context, *v1.PruneRequest) (*v1.PruneResponse, error)
-	// Clears an unfinished restore, puts back lost manifests, and rebuilds the
-	// head from the stored versions.
+	// Clears an unfinished restore, puts back lost manifests and tables, and
+	// rebuilds the head from the stored versions.
 	Repair(context.Context, *v1.RepairRequest) (*v1.RepairResponse, error)
 	GetHead(context.Context, *v1.GetHeadRequest) (*v1.GetHeadResponse, error)
 	ListPrograms(context.Context, *v1.ListProgramsRequest) (*v1.ListProgramsResponse, error)
