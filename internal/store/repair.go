@@ -81,6 +81,17 @@ func changedUnderRepair(name string) error {
 	return errorf(ErrConflict, "program %q was written to during the repair; run it again", name)
 }
 
+// checkMayEnd refuses to leave a program without versions while agents hold it,
+// since they would drop its weights.
+func (s *Store) checkMayEnd(ctx context.Context, name string) error {
+	live, err := s.scanAgents(ctx, s.keys.live(name), 0)
+	if err != nil || len(live.agents) == 0 {
+		return err
+	}
+	return errorf(ErrHeld, "program %[1]q would have no version left, and its %[2]d agent(s) would drop their weights; "+
+		"if only pieces are damaged, push its model and plan file again; otherwise stop the agents, or run `distattrd rm %[1]s --force`", name, len(live.agents))
+}
+
 // dropDamaged returns the numbers of the versions that it dropped.
 func (s *Store) dropDamaged(ctx context.Context, inv inventory, active int64) (numbers []int64, err error) {
 	h, x := inv.head, &examiner{Store: s}
@@ -95,6 +106,11 @@ func (s *Store) dropDamaged(ctx context.Context, inv inventory, active int64) (n
 	}
 	if _, found := inv.find(active); active != 0 && (!found || slices.Contains(numbers, active)) {
 		return nil, errorf(ErrNotFound, "program %q has no sound version %d to make active", h.Name, active)
+	}
+	if len(ruined) == len(inv.versions) {
+		if err := s.checkMayEnd(ctx, h.Name); err != nil {
+			return nil, err
+		}
 	}
 	n, err := s.dropVersions(ctx, ruined, guard{span{key: s.keys.head(h.Name)}, h.read}, guard{span{s.keys.versions(h.Name), true}, h.read})
 	switch {
@@ -203,7 +219,7 @@ func (s *Store) rebuildHead(ctx context.Context, h Head, active, issued int64) (
 		return change{}, errorf(ErrNotFound, "program %q has no version %d to make active", h.Name, active)
 	case len(inv.versions) == 0:
 		c.next = Head{Issued: issued, Deleted: true}
-		return c, nil
+		return c, s.checkMayEnd(ctx, h.Name)
 	}
 	latest := inv.versions[len(inv.versions)-1]
 	if !found {

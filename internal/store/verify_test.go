@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -78,6 +79,24 @@ func TestALossShowsAfterARepair(t *testing.T) {
 		must(s.Repair(t.Context(), Write{Name: "m"}, RepairOptions{}))
 		wantSound(t, s, Totals{1, 2})
 	}
+}
+
+func TestRepairEndsNoProgramThatAgentsHold(t *testing.T) {
+	t.Parallel()
+	ctx, w, drop := t.Context(), Write{Name: "m"}, RepairOptions{DropDamaged: true}
+	s, _ := smallBackup(t)
+	must(0, s.Claim(ctx, "m", Agent{ID: "a", Ranks: []int64{0}}, time.Hour))
+	must(s.do(ctx, clientv3.OpDelete(s.keys.blobs(), clientv3.WithPrefix())))
+	wantErr(t, errOf(s.Repair(ctx, w, drop)), ErrHeld, "would drop their weights")
+	commit(t, s, "m", []byte("2"))
+	wantBlobs(t, s, "m", 2, []byte("2"))
+
+	must(s.do(ctx, clientv3.OpDelete(s.keys.allVersions(), clientv3.WithPrefix())))
+	must(s.do(ctx, clientv3.OpDelete(s.keys.allTables(), clientv3.WithPrefix())))
+	wantErr(t, errOf(s.Repair(ctx, w, RepairOptions{})), ErrHeld, "would drop their weights")
+	must(0, s.Release(ctx, "m", "a"))
+	must(s.Repair(ctx, w, drop))
+	wantErr(t, errOf(s.Head(ctx, "m")), ErrNotFound, "deleted")
 }
 
 // A write comes before each request of a Verify in turn.
