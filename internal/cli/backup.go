@@ -72,7 +72,7 @@ func backUp(ctx context.Context, c *client.Client, path string) (*distattrv1.Bac
 	if err != nil {
 		return nil, err
 	}
-	totals, err := checkBackup(f)
+	totals, _, err := checkBackup(f)
 	if err != nil {
 		return nil, err
 	}
@@ -109,14 +109,14 @@ func downloadBackup(ctx context.Context, c *client.Client, w io.Writer) (leftOut
 }
 
 // checkBackup reads all of f, and leaves it at its start.
-func checkBackup(f *os.File) (store.Totals, error) {
+func checkBackup(f *os.File) (totals store.Totals, leftOut []string, err error) {
 	if _, err := f.Seek(0, io.SeekStart); err != nil {
-		return store.Totals{}, err
+		return totals, nil, err
 	}
-	totals, err := store.CheckBackup(f)
+	totals, leftOut, err = store.CheckBackup(f)
 	if err != nil {
-		return totals, fmt.Errorf("%s: %w", f.Name(), err)
+		return totals, nil, fmt.Errorf("%s: %w", f.Name(), err)
 	}
 	_, err = f.Seek(0, io.SeekStart)
-	return totals, err
+	return totals, leftOut, err
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -147,7 +146,7 @@ func TestEveryRemedyWorks(t *testing.T) {
 				}
 				v.expect("backup "+file, 1, "m is damaged", "2 version(s) of 2 program(s) to "+file+".partial")
 				v.expect("rm a", 0)
-				v.expect("restore "+file+".partial", 0, "2 version(s) of 2 program(s)")
+				v.expect("restore "+file+".partial", 1, "2 version(s) of 2 program(s)", "lacks what was damaged when it was made: m")
 
 				_, remedy, _ := strings.Cut(v.expect("verify", 1, c.problem, "damaged: m"), "remedy:")
 				alternatives := strings.Split(remedy, ", or ")
@@ -268,7 +267,9 @@ func TestAClientThatDoesNotAskGetsNoPartialBackup(t *testing.T) {
 	}
 	file := filepath.Join(t.TempDir(), "new")
 	v.expect("backup --json "+file, 1, `"programs":1`, `"leftOut":[{"name":"m"`)
-	must(os.Stat(file))
+	v.expect("restore "+file, 1, "restored 1 version(s)", "lacks what was damaged when it was made: m")
+	v.expect("restore "+file+" --only m", 1, "use an earlier one")
+	v.expect("restore "+file+" --only a", 0)
 }
 
 func TestRestoreThatMeetsTheQuota(t *testing.T) {

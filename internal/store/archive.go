@@ -159,11 +159,12 @@ func (b *backupReader) draft() (*draft, error) {
 	return d, nil
 }
 
-// CheckBackup reads all of a backup and stores nothing.
-func CheckBackup(r io.Reader) (Totals, error) {
+// CheckBackup reads all of a backup and stores nothing. leftOut names the
+// programs that it lacks because they were damaged.
+func CheckBackup(r io.Reader) (_ Totals, leftOut []string, err error) {
 	b, err := openBackup(nil, r)
 	if err != nil {
-		return Totals{}, err
+		return Totals{}, nil, err
 	}
-	return b.totals(), b.each(func(*draft) error { return nil }, func(Head) error { return nil })
+	return b.totals(), b.LeftOut, b.each(func(*draft) error { return nil }, func(Head) error { return nil })
 }

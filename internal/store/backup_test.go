@@ -76,11 +76,13 @@ func TestRestoreGivesTheSameKeys(t *testing.T) {
 func TestDamagedBackupIsRefused(t *testing.T) {
 	t.Parallel()
 	_, file := backedUp(t)
-	must(CheckBackup(bytes.NewReader(file)))
+	if _, _, err := CheckBackup(bytes.NewReader(file)); err != nil {
+		t.Fatal(err)
+	}
 	flipped := bytes.Clone(file)
 	flipped[len(file)/2] ^= 1
 	for i, bad := range [][]byte{nil, []byte("mesh: tp=2"), file[:100], file[:len(file)/2], file[:len(file)-1], flipped} {
-		if _, err := CheckBackup(bytes.NewReader(bad)); !errors.Is(err, ErrInvalid) {
+		if _, _, err := CheckBackup(bytes.NewReader(bad)); !errors.Is(err, ErrInvalid) {
 			t.Errorf("case %d: %v", i, err)
 		}
 	}

@@ -85,7 +85,7 @@ func (r *restorer) storeAll(ctx context.Context, backup io.Reader, only []string
 		return err
 	}
 	defer b.zstd.Close()
-	if err := r.choose(ctx, b.Programs, only); err != nil {
+	if err := r.choose(ctx, b.index, only); err != nil {
 		return err
 	}
 	return b.each(
@@ -94,13 +94,16 @@ func (r *restorer) storeAll(ctx context.Context, backup io.Reader, only []string
 }
 
 // choose fills in targets, or refuses the whole restore.
-func (r *restorer) choose(ctx context.Context, programs []indexed, only []string) error {
+func (r *restorer) choose(ctx context.Context, backup index, only []string) error {
 	for _, name := range only {
-		if !slices.ContainsFunc(programs, func(p indexed) bool { return p.Head.Name == name && p.Versions > 0 }) {
+		if slices.Contains(backup.LeftOut, name) {
+			return errorf(ErrNotFound, "program %.140q was damaged when this backup was made, and is not in it; use an earlier one", name)
+		}
+		if !slices.ContainsFunc(backup.Programs, func(p indexed) bool { return p.Head.Name == name && p.Versions > 0 }) {
 			return errorf(ErrNotFound, "the backup has no program %.140q", name)
 		}
 	}
-	for _, p := range programs {
+	for _, p := range backup.Programs {
 		name := p.Head.Name
 		if len(only) > 0 && !slices.Contains(only, name) {
 			continue
