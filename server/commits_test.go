@@ -9,6 +9,7 @@ import (
 	"connectrpc.com/connect/v2"
 
 	"github.com/distattr/distattrd/client"
+	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 	"github.com/distattr/distattrd/server"
@@ -152,4 +153,26 @@ func TestWatchersHearOfADeleteThatWasOvertaken(t *testing.T) {
 	must(etcd.Client.Put(ctx, key, string(must(json.Marshal(head)))))
 	expect("m deleted 0", "m activated 2")
 	wantEqual(t, false, (<-answer).TimedOut)
+}
+
+func TestARepairReachesAnotherServersCache(t *testing.T) {
+	t.Parallel()
+	ctx, root := t.Context(), newRoot()
+	a, b := dial(t, start(t, server.Config{Root: root}).URL()), dial(t, start(t, server.Config{Root: root}).URL())
+	var manifests [2]store.Manifest
+	keys := [2]string{root + "v1/versions/m/0000000001", root + "v1/versions/m/0000000002"}
+	for i, tensor := range []string{"old", "new"} {
+		must(a.Put(ctx, "m", client.Any, nil, oneTensor(tensor), nil))
+		must(0, json.Unmarshal(must(etcd.Client.Get(ctx, keys[i])).Kvs[0].Value, &manifests[i]))
+	}
+	manifests[1].Blobs = manifests[0].Blobs
+	must(etcd.Client.Put(ctx, keys[1], string(must(json.Marshal(manifests[1])))))
+	tensorAtB := func() string {
+		p, _, err := b.Plan(ctx, "m", client.Active)
+		must(0, err)
+		return p.Tensors()[0].Name
+	}
+	wantEqual(t, "old", tensorAtB())
+	must(a.Service().Repair(ctx, &pb.RepairRequest{Name: "m"}))
+	wantEqual(t, "new", tensorAtB())
 }

@@ -204,8 +204,9 @@ func (vs *versions) of(ctx context.Context, m store.Manifest) (*version, error) 
 }
 
 // editionOf differs even for one commit that was deleted and restored, so that
-// a load which fails over the delete is not shared with a later caller.
-func editionOf(m store.Manifest) string { return fmt.Sprint(m.Commit, " ", m.Created) }
+// a load which fails over the delete is not shared with a later caller. It has the
+// blobs, so that what was loaded from an edited manifest does not outlive a repair.
+func editionOf(m store.Manifest) string { return fmt.Sprint(m.Commit, " ", m.Created, " ", m.Blobs) }
 
 // stillThere rechecks v if that is due, since a prune leaves the head as it is.
 // After a long gap the caller waits for the check; under load nobody does.
