@@ -78,7 +78,8 @@ type Commit struct {
 	ID string
 }
 
-// History returns the versions that a program keeps, newest first.
+// History returns the versions that a program keeps, newest first. It fails if
+// one is so damaged that its commit is unknown.
 func (c *Client) History(ctx context.Context, name string) ([]Commit, error) {
 	var commits []Commit
 	for before := int64(0); ; before = commits[len(commits)-1].Version {
@@ -87,6 +88,9 @@ func (c *Client) History(ctx context.Context, name string) ([]Commit, error) {
 			return nil, wrap(err)
 		}
 		for _, v := range res.Versions {
+			if v.Commit == "" && v.Damage != "" {
+				return nil, wrap(connect.NewError(connect.CodeDataLoss, v.Damage))
+			}
 			commits = append(commits, Commit{v.Version, v.Time.AsTime(), v.Author, v.Message, v.Commit})
 		}
 		if !res.More || len(res.Versions) == 0 {

@@ -176,3 +176,23 @@ func TestARepairReachesAnotherServersCache(t *testing.T) {
 	must(a.Service().Repair(ctx, &pb.RepairRequest{Name: "m"}))
 	wantEqual(t, "new", tensorAtB())
 }
+
+// An agent that stays on a version tells from the history that it is still there.
+func TestHistoryGivesNoVersionWithoutItsCommit(t *testing.T) {
+	t.Parallel()
+	ctx, root := t.Context(), newRoot()
+	c := dial(t, start(t, server.Config{Root: root}).URL())
+	must(c.Put(ctx, "m", 0, nil, oneTensor("old"), nil))
+	must(c.Put(ctx, "m", 1, nil, oneTensor("new"), nil))
+	before := must(c.History(ctx, "m"))
+
+	must(etcd.Client.Put(ctx, root+"v1/versions/m/0000000001", "{"))
+	wantEqual(t, before, must(c.History(ctx, "m")))
+
+	must(etcd.Client.Delete(ctx, root+"v1/tables/m/"+before[1].ID+"/manifest"))
+	wantCode(t, errOf(c.History(ctx, "m")), connect.CodeDataLoss, "version 1")
+	listed := must(c.Service().ListVersions(ctx, &pb.ListVersionsRequest{Name: "m"})).Versions
+	if len(listed) != 2 || listed[1].Damage == "" {
+		t.Errorf("listed %v", listed)
+	}
+}

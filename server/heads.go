@@ -44,13 +44,17 @@ func headProto(h store.Head) *pb.Head {
 }
 
 func versionProto(m store.Listed) *pb.VersionInfo {
-	if m.Damage != nil {
-		return &pb.VersionInfo{Version: m.Version, Damage: m.Damage.Error()}
-	}
-	return &pb.VersionInfo{
-		Version: m.Version, Time: timestamppb.New(m.Time), Author: m.Author, Message: m.Message,
+	msg := &pb.VersionInfo{
+		Version: m.Version, Author: m.Author, Message: m.Message,
 		Mesh: m.Mesh, Summary: stored[pb.Summary](m.Summary), Commit: m.Commit,
 	}
+	if !m.Time.IsZero() {
+		msg.Time = timestamppb.New(m.Time)
+	}
+	if m.Damage != nil {
+		msg.Damage = m.Damage.Error()
+	}
+	return msg
 }
 
 type writeRequest interface {

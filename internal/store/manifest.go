@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -113,7 +114,8 @@ func (s *Store) ManifestUnder(ctx context.Context, h Head, version int64) (Manif
 // A Listed is one entry of a program's history.
 type Listed struct {
 	Manifest
-	// Damage is set if the manifest is unreadable, and has only its name and number.
+	// Damage is set if the manifest is unreadable. Manifest is then its copy, so that
+	// an agent still knows the commit that it holds, or has only a name and a number.
 	Damage error
 }
 
@@ -123,11 +125,6 @@ type Listed struct {
 // It fails if the latest or the active version is missing or unreadable, since
 // an agent would take that for the end of the program and drop its weights.
 func (s *Store) History(ctx context.Context, h Head, before int64, limit int) ([]Listed, bool, error) {
-	for _, version := range h.named() {
-		if _, err := s.ManifestUnder(ctx, h, version); err != nil {
-			return nil, false, err
-		}
-	}
 	if before <= 0 || before > h.Latest {
 		before = h.Latest + 1
 	}
@@ -142,7 +139,28 @@ func (s *Store) History(ctx context.Context, h Head, before int64, limit int) ([
 			list = append(list, Listed{m, err})
 		}
 	}
-	return list, res.More, nil
+	for _, version := range h.named() {
+		if slices.ContainsFunc(list, func(l Listed) bool { return l.Version == version && l.Damage == nil }) {
+			continue
+		}
+		if _, err := s.ManifestUnder(ctx, h, version); err != nil {
+			return nil, false, err
+		}
+	}
+	return list, res.More, s.fillFromCopies(ctx, h, list)
+}
+
+func (s *Store) fillFromCopies(ctx context.Context, h Head, list []Listed) error {
+	if !slices.ContainsFunc(list, func(l Listed) bool { return l.Damage != nil }) {
+		return nil
+	}
+	inv, err := s.inventoryUnder(ctx, h)
+	for i, l := range list {
+		if e, found := inv.find(l.Version); found && l.Damage != nil {
+			list[i].Manifest = e.Manifest
+		}
+	}
+	return err
 }
 
 // Load returns the version's blobs in the order they were committed, each

@@ -280,7 +280,8 @@ type VersionInfo struct {
 	Summary *Summary               `protobuf:"bytes,6,opt,name=summary,proto3" json:"summary,omitempty"`
 	// Tells it from any other version that has had, or will have, its number.
 	Commit string `protobuf:"bytes,7,opt,name=commit,proto3" json:"commit,omitempty"`
-	// Says what is wrong, if nothing but the number could be read.
+	// Says what is wrong, if the manifest is unreadable. The other fields come from
+	// its copy; with none, there is only the number.
 	Damage        string `protobuf:"bytes,8,opt,name=damage,proto3" json:"damage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
