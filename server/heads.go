@@ -110,7 +110,11 @@ func (s *service) ListPrograms(ctx context.Context, req *pb.ListProgramsRequest)
 	if err != nil {
 		return nil, err
 	}
-	heads, more, err := s.store.List(ctx, req.After, limit, req.Check)
+	list := s.store.List
+	if req.Check {
+		list = s.store.ListChecked
+	}
+	heads, more, err := list(ctx, req.After, limit)
 	res := &pb.ListProgramsResponse{More: more}
 	for _, h := range heads {
 		res.Programs = append(res.Programs, headProto(h))

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"slices"
@@ -143,40 +144,49 @@ func (h Head) named() []int64 {
 }
 
 // List returns up to limit live or damaged heads whose names sort after the
-// given one, and whether there are more. With checkLinks it reads the programs'
-// manifests too, and a head may have Damage beside its numbers.
-func (s *Store) List(ctx context.Context, after string, limit int, checkLinks bool) (heads []Head, more bool, err error) {
+// given one, and whether there are more. It reads nothing but heads.
+func (s *Store) List(ctx context.Context, after string, limit int) (heads []Head, more bool, err error) {
+	_, err = s.scan(ctx, s.keys.heads(), 0, func(kv *mvccpb.KeyValue) error {
+		if string(kv.Key) <= s.keys.head(after) {
+			return nil
+		}
+		h := s.decodeHead(kv)
+		if !h.exists() || CheckName(h.Name) != nil {
+			return nil
+		}
+		if len(heads) == limit {
+			return errEnough
+		}
+		heads = append(heads, h)
+		return nil
+	})
+	if errors.Is(err, errEnough) {
+		return heads, true, nil
+	}
+	return heads, false, err
+}
+
+var errEnough = errors.New("the page is full")
+
+// ListChecked is List, but finds what Verify would without reading tables or
+// pieces. So it has programs with no head, and a head may have Damage beside its numbers.
+func (s *Store) ListChecked(ctx context.Context, after string, limit int) (heads []Head, more bool, err error) {
 	names, rev, err := s.names(ctx)
 	if err != nil {
-		return nil, false, err
-	}
-	stored := map[string]Head{}
-	if _, err := s.scan(ctx, s.keys.heads(), rev, func(kv *mvccpb.KeyValue) error {
-		h := s.decodeHead(kv)
-		h.read = rev
-		stored[h.Name] = h
-		return nil
-	}); err != nil {
 		return nil, false, err
 	}
 	for _, name := range names {
 		if name <= after {
 			continue
 		}
-		h, found := stored[name]
-		if !found {
-			h, err = s.peekAt(ctx, name, rev)
-			if err != nil {
-				return nil, false, err
-			}
+		inv, err := s.inventoryAt(ctx, name, rev)
+		if err != nil {
+			return nil, false, err
 		}
-		if checkLinks {
-			d, err := s.checkLinks(ctx, h)
-			if err != nil {
-				return nil, false, err
-			} else if d != nil {
-				h.Damage, h.Deleted = errorf(ErrDamaged, "%v", d), false
-			}
+		h, f := inv.head, inv.brokenLinks()
+		f.addUnfinished(inv)
+		if d := f.damage(name); d != nil {
+			h.Damage, h.Deleted = errorf(ErrDamaged, "%v", d), false
 		}
 		if !h.exists() {
 			continue

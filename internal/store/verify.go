@@ -277,11 +277,3 @@ func (s *Store) Verify(ctx context.Context, name string, decode Decoder) (read T
 	}
 	return read, damaged, nil
 }
-
-// checkLinks returns what Verify would find without reading tables or pieces, or nil.
-func (s *Store) checkLinks(ctx context.Context, h Head) (*Damage, error) {
-	inv, err := s.inventoryUnder(ctx, h)
-	f := inv.brokenLinks()
-	f.addUnfinished(inv)
-	return f.damage(h.Name), err
-}

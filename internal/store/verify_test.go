@@ -1,7 +1,9 @@
 package store
 
 import (
+	"context"
 	"fmt"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -97,6 +99,39 @@ func TestRepairEndsNoProgramThatAgentsHold(t *testing.T) {
 	must(0, s.Release(ctx, "m", "a"))
 	must(s.Repair(ctx, w, drop))
 	wantErr(t, errOf(s.Head(ctx, "m")), ErrNotFound, "deleted")
+}
+
+func TestListingsPage(t *testing.T) {
+	t.Parallel()
+	s, ctx := newStore(t), t.Context()
+	// As folders, "a-b" sorts before "a".
+	for _, name := range []string{"a", "a-b", "deleted", "headless", "z"} {
+		commit(t, s, name)
+	}
+	must(s.Delete(ctx, Write{Name: "deleted"}, false))
+	must(s.do(ctx, clientv3.OpDelete(s.keys.head("headless"))))
+	headsOnly := peer(t, s, func(op clientv3.Op, send func() error) error {
+		if key := string(op.KeyBytes()); key != s.keys.format() && !strings.HasPrefix(key, s.keys.heads()) {
+			t.Errorf("a plain listing reads %s", key)
+		}
+		return send()
+	})
+	for want, list := range map[string]func(context.Context, string, int) ([]Head, bool, error){
+		"a a-b z":          headsOnly.List,
+		"a a-b headless z": s.ListChecked,
+	} {
+		var names []string
+		for after, more := "", true; more; after = names[len(names)-1] {
+			heads, next, err := list(ctx, after, 1)
+			if err != nil || len(heads) != 1 {
+				t.Fatalf("after %q: %v, %v", after, heads, err)
+			}
+			names, more = append(names, heads[0].Name), next
+		}
+		if got := strings.Join(names, " "); got != want {
+			t.Errorf("listed %s, want %s", got, want)
+		}
+	}
 }
 
 // A write comes before each request of a Verify in turn.

@@ -47,7 +47,7 @@ func TestLifecycle(t *testing.T) {
 	commit(t, s, "m.other", []byte("x"))
 	must(s.Delete(ctx, Write{Name: "m"}, false))
 	wantErr(t, errOf(s.Manifest(ctx, "m", 1)), ErrNotFound, "deleted")
-	if heads, _, _ := s.List(ctx, "", 10, false); len(heads) != 1 || heads[0].Name != "m.other" {
+	if heads, _, _ := s.List(ctx, "", 10); len(heads) != 1 || heads[0].Name != "m.other" {
 		t.Fatalf("after deleting m: %+v", heads)
 	}
 	if out := must(s.Commit(ctx, Write{Name: "m", IfVersion: new(int64(0))}, content())); out.Version != 3 {
@@ -203,7 +203,7 @@ func TestHeadChangedByHand(t *testing.T) {
 		wantErr(t, errOf(s.Commit(ctx, Write{Name: "m"}, content())), ErrDamaged, "distattrd repair m")
 		eventually(t, "watchers see the damage", func() bool { return s.Sight("m").Damage != nil })
 		commit(t, s, "fine")
-		if heads, _, err := s.List(ctx, "", 10, false); err != nil || heads[0].Damage != nil {
+		if heads, _, err := s.List(ctx, "", 10); err != nil || heads[0].Damage != nil {
 			t.Fatalf("listing: %+v, %v", heads, err)
 		}
 		must(s.Repair(ctx, Write{Name: "m"}, RepairOptions{Active: 1}))

@@ -1110,7 +1110,8 @@ type ListProgramsRequest struct {
 	// At most, and by default, 1000.
 	PageSize int32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// Also reads each program's manifests, and gives what is wrong with them as
-	// its damage. Otherwise only a changed or missing head shows.
+	// its damage. Otherwise only heads are read: a changed one shows, and a
+	// program that has lost its own is not listed.
 	Check         bool `protobuf:"varint,3,opt,name=check,proto3" json:"check,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
