@@ -68,7 +68,9 @@ func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcom
 		c.dropped = dropped
 		return c, err
 	})
-	if err != nil {
+	if errors.Is(err, ErrFull) && h.Latest == 0 {
+		return Outcome{}, errorf(ErrFull, "%v. Program %[2]q has no sound head, so it cannot be pruned: prune others, or drop it with `distattrd rm %[2]s`", err, w.Name).because(err)
+	} else if err != nil {
 		return Outcome{}, err
 	}
 	if err := s.copyManifestsOf(ctx, w.Name); err != nil {

@@ -162,7 +162,9 @@ func TestHeadlessVersionsCanBeDeletedFromAFullStore(t *testing.T) {
 	t.Parallel()
 	s, _ := smallBackup(t)
 	must(s.do(t.Context(), clientv3.OpDelete(s.keys.head("m"))))
-	must(peer(t, s, refuseWhenFull).Delete(t.Context(), Write{Name: "m"}, false))
+	full := peer(t, s, refuseWhenFull)
+	wantErr(t, errOf(full.Repair(t.Context(), Write{Name: "m"}, RepairOptions{})), ErrFull, "`distattrd rm m`")
+	must(full.Delete(t.Context(), Write{Name: "m"}, false))
 	if n := count(t, s, s.keys.blobs()); n != 0 {
 		t.Errorf("%d keys of blobs are left", n)
 	}
