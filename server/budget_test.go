@@ -199,14 +199,6 @@ func TestTextsThatErrorsWouldQuoteAreCharged(t *testing.T) {
 	}
 }
 
-func TestARefusedSweepSaysHowFarItGot(t *testing.T) {
-	t.Parallel()
-	c := dial(t, start(t, server.Config{Budget: 0.05}).URL())
-	must(c.Push(t.Context(), "m", 0, mul(), nil, nil))
-	_, err := c.Evaluate(t.Context(), "m", 1, slices.Repeat([]*plan.Spec{{}}, 4096)...)
-	wantCode(t, err, connect.CodeResourceExhausted, "of the 4096 candidates, so send fewer at once")
-}
-
 func gzipped(data []byte) []byte {
 	var out bytes.Buffer
 	zw := gzip.NewWriter(&out)
@@ -223,7 +215,7 @@ func TestClientSplitsASweepThatIsOverTheBudget(t *testing.T) {
 	for i := range 1000 {
 		specs = append(specs, &plan.Spec{Reserve: fmt.Sprint(i)})
 	}
-	wantCode(t, errOf(c.Service().Evaluate(t.Context(), &pb.EvaluateRequest{Name: "m", Specs: specs})), connect.CodeResourceExhausted, "send fewer at once")
+	wantCode(t, errOf(c.Service().Evaluate(t.Context(), &pb.EvaluateRequest{Name: "m", Specs: specs})), connect.CodeResourceExhausted, "of the 1000 candidates, so send fewer at once")
 	candidates := must(c.Evaluate(t.Context(), "m", client.Active, specs...))
 	wantEqual(t, len(specs), len(candidates))
 	for i, candidate := range candidates {
