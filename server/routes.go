@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/http"
 	"path"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -84,6 +85,7 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 		})
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		growStack()
 		p := policies[r.URL.Path]
 		if r.URL.Path == web.PlanPath {
 			p = viewerPolicy
@@ -96,6 +98,15 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 		}
 		mux.ServeHTTP(w, r)
 	})
+}
+
+// growStack gives a new goroutine the stack that a small call needs. Growing costs
+// by the frame, and would otherwise happen at the call's deepest point.
+//
+//go:noinline
+func growStack() {
+	var frame [5 << 10]byte
+	runtime.KeepAlive(&frame)
 }
 
 // intercept surrounds every call. It runs before the request is read, so a
