@@ -139,19 +139,22 @@ func TestWatchersHearOfADeleteThatWasOvertaken(t *testing.T) {
 
 	expect := watcher(t, c, "m", client.Latest)
 	expect("m current 0")
-	answer := make(chan *pb.WaitVersionResponse)
+	answer := make(chan *pb.WaitVersionResponse, 1)
 	go func() {
 		answer <- must(c.Service().WaitVersion(ctx, &pb.WaitVersionRequest{Name: "m", AfterVersion: 2}))
 	}()
-	eventually(t, "the poll waits", func() bool { return metric(s.URL(), "distattr_watchers") == 2 })
 
 	// This is all that a server sees of a delete and a restore while its own watch is broken.
 	var head map[string]any
 	must(0, json.Unmarshal(restored.Value, &head))
 	wantEqual(t, true, head["deleted_at"] != nil)
-	head["deleted_at"] = must(etcd.Client.Put(ctx, root+"unrelated", "")).Header.Revision
-	must(etcd.Client.Put(ctx, key, string(must(json.Marshal(head)))))
-	expect("m deleted 0", "m activated 2")
+	// A poll hears only of what follows its first look, and nothing shows when that is.
+	eventually(t, "the poll is answered", func() bool {
+		head["deleted_at"] = must(etcd.Client.Put(ctx, root+"unrelated", "")).Header.Revision
+		must(etcd.Client.Put(ctx, key, string(must(json.Marshal(head)))))
+		expect("m deleted 0", "m activated 2")
+		return len(answer) > 0
+	})
 	wantEqual(t, false, (<-answer).TimedOut)
 }
 
