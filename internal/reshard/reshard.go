@@ -231,7 +231,8 @@ func planAcross(work *budget.Meter, from, to *distattr.Layout, o Options) ([]Ste
 	leaves := distattr.Sharding{Dims: from.Sharding().Dims}
 	arrives := distattr.Sharding{Dims: to.Sharding().Dims}
 	if SameGrid(from.Mesh(), to.Mesh()) {
-		if leaves = from.Sharding(); o.LocalBytes(work, to) <= o.LocalBytes(work, from) {
+		leaves = from.Sharding()
+		if o.LocalBytes(work, to) <= o.LocalBytes(work, from) {
 			leaves = to.Sharding()
 		}
 		arrives = leaves

@@ -228,7 +228,8 @@ func (b *builder) inline(t *target, n *node, outer *call) {
 	b.calls++
 	c := &call{prefix: n.opType + "#" + strconv.Itoa(b.calls) + "/", bound: map[string]string{}, attrs: slices.Concat(n.attrs, f.defaults), from: outer}
 	for i, formal := range f.inputs {
-		if c.bound[formal] = ""; i < len(n.inputs) {
+		c.bound[formal] = ""
+		if i < len(n.inputs) {
 			c.bound[formal] = b.name(outer, n.inputs[i])
 		}
 	}
