@@ -34,15 +34,8 @@ func define(opTypes string, b builder) {
 	}
 }
 
-// A Type is a dtype and a shape, in which -1 is an unknown size.
-type Type struct {
-	DType    program.DType
-	Shape    []int64
-	Unranked bool
-}
-
-// Known reports whether the whole shape is.
-func (t Type) Known() bool { return !t.Unranked && !slices.Contains(t.Shape, -1) }
+// A Type is the one tensor type.
+type Type = flat.Type
 
 // A Result holds the types and rules of a whole graph.
 type Result struct {
