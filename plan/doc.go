@@ -14,17 +14,19 @@ package plan
 import (
 	"errors"
 
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/sharded"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // Any other error from this package is a context's, or describes bad input.
 var (
 	// ErrNotFound is wrapped when a plan has no such rank, tensor, op or collective.
-	ErrNotFound = errors.New("not found")
+	ErrNotFound = flat.ErrNotFound
 	// ErrCorrupt is wrapped when stored parts cannot be read.
 	ErrCorrupt = errors.New("stored plan is damaged")
 	// ErrTooLarge is wrapped when an answer would pass a stated limit.
-	ErrTooLarge = errors.New("answer too large")
+	ErrTooLarge = sharded.ErrTooLarge
 )
 
 // The plan file and its sections.

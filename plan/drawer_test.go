@@ -52,7 +52,10 @@ func (d drawer) job(t *testing.T, models []*program.Program) (*plan.Graph, *plan
 		}
 	}
 	g := must(plan.Prepare(model))
-	plain := must(g.Plan(t.Context(), &plan.Spec{Mesh: "X=2,Y=4", Tensors: spec.Tensors, Rules: spec.Rules}))
+	plain, err := g.Plan(t.Context(), &plan.Spec{Mesh: "X=2,Y=4", Tensors: spec.Tensors, Rules: spec.Rules})
+	if err != nil {
+		return g, spec // the program contradicts itself, and its refusal is digested
+	}
 	tensors := slices.Concat(plain.Tensors(), plain.Activations())
 	for _, i := range d.Perm(len(tensors))[:min(1+d.IntN(6), len(tensors))] {
 		name, shape := tensors[i].Name, tensors[i].Shape

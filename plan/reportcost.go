@@ -2,7 +2,9 @@ package plan
 
 import (
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/frozen"
 	"github.com/distattr/distattrd/internal/metered"
+	"github.com/distattr/distattrd/internal/sharded"
 )
 
 // Reports repeat names and shardings of up to these sizes for less than the graph itself costs.
@@ -14,33 +16,33 @@ const (
 // chargeForReports pays for what the plan keeps once and its reports repeat:
 // a sharding for each variable and operand that has it, and a name for each
 // use. A plan that was made within a budget can then be read within one.
-func (d *draft) chargeForReports() {
-	f, g := d.frozen, d.graph.flat
+func chargeForReports(work *budget.Meter, f *frozen.Plan) {
 	excess := func(text string) int { return 4 * max(len(text)-usualText, 0) }
-	placeBytes := make([]int, len(d.places))
-	for i, pl := range d.places {
-		placeBytes[i] = excess(f.Places[i].Sharding) + 100*max(metered.Terms(pl.sharding.Dims...)-usualTerms, 0)
+	placeBytes := make([]int, len(f.Places))
+	for i, at := range f.Places {
+		placeBytes[i] = excess(at.Text) + 100*max(metered.Terms(at.Sharding.Dims...)-usualTerms, 0)
 	}
 	var shardings, names int
-	for v, place := range f.VarPlaces {
-		shardings += placeBytes[place]
-		names += excess(d.name(int32(v)))
-		if origin := f.VarOrigins[v]; origin >= byPattern {
-			names += excess(f.Spec.Shard[origin-byPattern].Match)
+	for v, id := range f.VarPlaces {
+		shardings += placeBytes[id]
+		names += excess(f.Name(int32(v)))
+		if origin := f.Origins[v]; origin >= sharded.ByPattern {
+			names += excess(f.Spec.Shard[origin-sharded.ByPattern].Match)
 		}
 	}
-	for _, place := range f.OperandPlaces {
-		if place >= 0 {
-			shardings += placeBytes[place]
+	for _, id := range f.OperandPlaces {
+		if id >= 0 {
+			shardings += placeBytes[id]
 		}
 	}
 	for _, r := range f.Reshards {
-		steps := len(d.steps(r.Route))
-		names += steps * excess(d.name(r.Var))
-		if r.Op >= 0 {
-			names += steps * (excess(g.Ops[r.Op].Type) + excess(g.Ops[r.Op].Scope))
+		steps := len(f.Routes[r.Route].Steps)
+		names += steps * excess(f.Name(r.Var))
+		if r.Op != sharded.OptimizerOp {
+			op := f.Flat.Ops[r.Op]
+			names += steps * (excess(op.Type) + excess(op.Scope))
 		}
 	}
-	d.work.Hold(budget.Shardings, shardings)
-	d.work.Hold(budget.Names, names)
+	work.Hold(budget.Shardings, shardings)
+	work.Hold(budget.Names, names)
 }

@@ -1,17 +1,19 @@
 // Package flat numbers a program's variables and ops, so that passes can index
-// slices instead of resolving names.
+// slices instead of resolving names. It also has the tensor type that all passes
+// share, and the names by which users know a plan's tensors.
 package flat
 
 import (
-	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/distattr/distattrd/internal/symbols"
 	"github.com/distattr/distattrd/program"
 )
 
 // A Graph lists variables block by block, and ops in execution order, with the
-// ops of a body right after the op that owns it. It is immutable.
+// ops of a body right after the op that owns it. It is immutable, and safe for
+// concurrent use.
 type Graph struct {
 	Program *program.Program
 	Vars    []Var
@@ -21,6 +23,12 @@ type Graph struct {
 	Operands int
 	// Names maps each name of the outermost block to its variable.
 	Names map[string]int32
+	// Persistent lists the variables that outlive a step, in the order of their slots in memory.
+	Persistent []int32
+
+	naming
+	readers    func() [][]int32
+	firstReads func() []int32
 }
 
 // A Var is a variable and its place among the ops.
@@ -62,6 +70,15 @@ type Block struct {
 func New(p *program.Program) *Graph {
 	g := &Graph{Program: p, Vars: make([]Var, 0, len(p.Vars)), Ops: make([]Op, 0, len(p.Ops))}
 	g.Root = g.add(&p.Block, nil, -1)
+	g.markResults()
+	g.name()
+	g.Persistent = g.listPersistent()
+	g.readers = sync.OnceValue(g.findReaders)
+	g.firstReads = sync.OnceValue(g.findFirstReads)
+	return g
+}
+
+func (g *Graph) markResults() {
 	for _, v := range g.Root.Out {
 		g.Vars[v].Result = true
 	}
@@ -80,7 +97,6 @@ func New(p *program.Program) *Graph {
 			}
 		}
 	}
-	return g
 }
 
 // A scope has the names of the variables numbered from first.
@@ -121,13 +137,16 @@ func (g *Graph) add(b *program.Block, scopes []scope, owner int32) Block {
 	out.In, out.Out = resolve(b.Inputs), resolve(b.Outputs)
 	for _, source := range b.Ops {
 		i := int32(len(g.Ops))
-		op := Op{Op: source, In: resolve(source.InputNames()), Out: resolve(source.OutputNames()), First: int32(g.Operands), Owner: owner}
-		g.Operands += len(op.In) + len(op.Out)
+		op := Op{Op: source, First: int32(g.Operands), Owner: owner}
+		op.In, op.Out = resolve(source.InputNames()), resolve(source.OutputNames())
+		g.Operands += op.Operands()
 		for _, v := range op.Out {
-			if v >= 0 {
-				if g.Vars[v].Writes++; g.Vars[v].Writer < 0 {
-					g.Vars[v].Writer = i
-				}
+			if v < 0 {
+				continue
+			}
+			g.Vars[v].Writes++
+			if g.Vars[v].Writer < 0 {
+				g.Vars[v].Writer = i
 			}
 		}
 		g.Ops = append(g.Ops, op)
@@ -139,34 +158,4 @@ func (g *Graph) add(b *program.Block, scopes []scope, owner int32) Block {
 	}
 	out.End = int32(len(g.Ops))
 	return out
-}
-
-// Label names op i in a message.
-func (g *Graph) Label(i int32) string { return g.Ops[i].Label(int(i)) }
-
-// CheckOrder reports an activation that is read before anything writes it,
-// which is a cycle or ops out of order.
-func (g *Graph) CheckOrder() error {
-	given := make([]bool, len(g.Vars))
-	for _, v := range g.Root.In {
-		given[v] = true
-	}
-	for i, op := range g.Ops {
-		for _, v := range op.In {
-			if v < 0 || given[v] || g.Vars[v].Role != program.Activation || g.Vars[v].Opaque {
-				continue
-			}
-			// A body may read what its later ops wrote on an earlier round.
-			if w := g.Vars[v].Writer; w >= int32(i) && op.Owner < 0 && len(op.Bodies) == 0 {
-				return fmt.Errorf("%s reads %q before %s writes it: the ops form a cycle or are out of order",
-					g.Label(int32(i)), g.Vars[v].Name, g.Label(w))
-			}
-		}
-		for _, b := range op.Bodies {
-			for _, v := range b.In {
-				given[v] = true
-			}
-		}
-	}
-	return nil
 }

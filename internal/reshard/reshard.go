@@ -14,7 +14,9 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 )
@@ -34,8 +36,16 @@ const (
 	Send
 )
 
-func (k Kind) String() string {
-	return [...]string{"slice", "to_partial", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send"}[k]
+var kindNames = []string{
+	"slice", "to_partial", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send",
+}
+
+func (k Kind) String() string { return kindNames[k] }
+
+// ParseKind is the inverse of String.
+func ParseKind(name string) (Kind, bool) {
+	i := slices.Index(kindNames, name)
+	return Kind(i), i >= 0
 }
 
 // Moves reports whether the step communicates.
@@ -57,12 +67,22 @@ type Step struct {
 	Cost float64
 }
 
-// Options steer Plan.
+// Price returns what some steps cost.
+func Price(steps []Step) (price cost.Price) {
+	for _, step := range steps {
+		if step.Kind.Moves() {
+			price = price.Plus(cost.Price{Cost: step.Cost, Calls: 1})
+		}
+	}
+	return price
+}
+
+// Options say what Plan may do, and at what cost.
 type Options struct {
 	// Bits is the width of an element.
 	Bits int
-	// Rates holds each axis's bytes per second. Nil makes them all 1.
-	Rates []float64
+	// Rates are those of the source's mesh.
+	Rates cost.Rates
 	// MaxPeak, unless 0, caps the local tensor's bytes at every point.
 	MaxPeak int64
 	// Borrow lets a plan spread work over axes that neither layout uses, and
@@ -72,32 +92,10 @@ type Options struct {
 
 func (o Options) bytes(elements int64) int64 { return (elements*int64(o.Bits) + 7) / 8 }
 
-func (o Options) rate(axis int) float64 {
-	if axis >= len(o.Rates) {
-		return o.slowest()
-	}
-	return o.Rates[axis]
-}
-
-func (o Options) slowest() float64 {
-	if len(o.Rates) == 0 {
-		return 1
-	}
-	return slices.Min(o.Rates)
-}
-
 // LocalBytes returns the size of a layout's largest shard.
 func (o Options) LocalBytes(work *budget.Meter, l *distattr.Layout) int64 {
 	_, most := metered.Bounds(work, l)
-	return o.bytes(product(most))
-}
-
-func product(sizes []int64) int64 {
-	n := int64(1)
-	for _, size := range sizes {
-		n *= size
-	}
-	return n
+	return o.bytes(flat.Elements(most))
 }
 
 // Plan returns the steps from one layout to another of the same shape: none if
@@ -142,7 +140,8 @@ func Plan(ctx context.Context, from, to *distattr.Layout, o Options) (_ []Step, 
 	}
 	steps := throughWhole(work, from, to, o)
 	if o.MaxPeak > 0 && slices.ContainsFunc(steps, func(s Step) bool { return s.Local > o.MaxPeak }) {
-		return nil, fmt.Errorf("no sequence of collectives stays within %d bytes; point-to-point transfers need no more than source and target", o.MaxPeak)
+		return nil, fmt.Errorf("no sequence of collectives stays within %d bytes; "+
+			"point-to-point transfers need no more than source and target", o.MaxPeak)
 	}
 	return steps, nil
 }
@@ -182,12 +181,14 @@ func throughWhole(work *budget.Meter, from, to *distattr.Layout, o Options) []St
 	add := func(step Step, parts []distattr.Partial) {
 		step.Mesh, step.Sharding, step.Group = g.Mesh, now, 1
 		for _, p := range g.Partials(parts) {
-			step.Parts, step.Group = append(step.Parts, p.Part), step.Group*int(g.Span(p.Part).Size())
+			step.Parts = append(step.Parts, p.Part)
+			step.Group *= int(g.Span(p.Part).Size())
 		}
 		if step.Kind == AllReduce {
-			step.Recv = 2 * share(step.Local, int64(step.Group))
+			step.Recv = cost.AllReduceBytes(step.Local, int64(step.Group))
 		}
-		if step.Cost = float64(step.Recv) / o.slowest(); step.Group > 1 {
+		step.Cost = cost.Of(step.Recv, o.Rates.Slowest())
+		if step.Group > 1 {
 			steps = append(steps, step)
 		}
 	}
@@ -205,18 +206,15 @@ func throughWhole(work *budget.Meter, from, to *distattr.Layout, o Options) []St
 		add(Step{Kind: AllReduce, Reduce: p.Op, Local: o.LocalBytes(work, from)}, []distattr.Partial{p})
 	}
 	least, _ := metered.Bounds(work, from)
-	whole, gathered := o.bytes(product(from.Shape())), cutBy(now)
+	whole, gathered := o.bytes(flat.Elements(from.Shape())), cutBy(now)
 	now = distattr.Replicated(len(now.Dims))
-	add(Step{Kind: AllGather, Recv: whole - o.bytes(product(least)), Local: whole}, gathered)
+	add(Step{Kind: AllGather, Recv: whole - o.bytes(flat.Elements(least)), Local: whole}, gathered)
 	now = distattr.Sharding{Dims: target.Dims}
 	add(Step{Kind: Slice, Local: o.LocalBytes(work, to)}, cutBy(now))
 	now = target
 	add(Step{Kind: ToPartial, Local: o.LocalBytes(work, to)}, target.Partial)
 	return steps
 }
-
-// share returns bytes*(n-1)/n, rounded up.
-func share(bytes, n int64) int64 { return bytes - bytes/n }
 
 // SameGrid reports whether two meshes have axes of the same sizes, so that a
 // sharding means the same on both.
@@ -250,14 +248,8 @@ func planAcross(work *budget.Meter, from, to *distattr.Layout, o Options) ([]Ste
 		return nil, err
 	}
 	after, err := Plan(work.Context(), received, to, o)
-	send := Step{Kind: Send, Mesh: to.Mesh(), Sharding: arrives, Group: 2, Recv: o.LocalBytes(work, received), Local: o.LocalBytes(work, received)}
-	rate := o.slowest()
-	for a := range min(len(o.Rates), to.Mesh().NumAxes()) {
-		// Stages differ along the axis that they have reduced to one place.
-		if to.Mesh().Axis(a).Size == 1 {
-			rate = o.rate(a)
-		}
-	}
-	send.Cost = float64(send.Recv) / rate
+	bytes := o.LocalBytes(work, received)
+	send := Step{Kind: Send, Mesh: to.Mesh(), Sharding: arrives, Group: 2, Recv: bytes, Local: bytes}
+	send.Cost = cost.Of(bytes, o.Rates.SendTo(to.Mesh()))
 	return slices.Concat(before, []Step{send}, after), err
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/cost"
 )
 
 // maxMoves bounds the moves that one search tries.
@@ -28,9 +29,8 @@ type visit struct {
 	from   *visit
 	kind   Kind
 	moved  atoms
-	cost   float64
-	bound  float64 // cost, plus the least that is still to pay
-	calls  int
+	price  cost.Price
+	bound  float64 // its cost, plus the least that is still to pay
 	order  int
 	closed bool
 }
@@ -56,9 +56,14 @@ func newSearch(work *budget.Meter, from, to *distattr.Layout, o Options, level i
 	if !ok {
 		return nil, false
 	}
-	s := &search{space: sp, simple: level == 2, best: map[state]*visit{}, permuted: map[state]bool{}, fastest: 1, movesLeft: maxMoves}
-	if s.goalSize = sp.local(&sp.goal); len(o.Rates) > 0 {
-		s.fastest = slices.Max(o.Rates)
+	s := &search{
+		space:     sp,
+		simple:    level == 2,
+		best:      map[state]*visit{},
+		permuted:  map[state]bool{},
+		fastest:   o.Rates.Fastest(),
+		goalSize:  sp.local(&sp.goal),
+		movesLeft: maxMoves,
 	}
 	return s, true
 }
@@ -119,9 +124,9 @@ func (s *search) recv(kind Kind, from, to *state, moved atoms) int64 {
 		}
 		return out - s.bytes(held)
 	case ReduceScatter:
-		return out * (s.size(moved) - 1)
+		return cost.ReduceScatterBytes(out, s.size(moved))
 	case AllReduce:
-		return 2 * share(in, s.size(moved))
+		return cost.AllReduceBytes(in, s.size(moved))
 	case Permute:
 		return in
 	}
@@ -133,7 +138,11 @@ func (s *search) merges(before *visit, kind Kind, moved atoms) bool {
 	if before.from == nil || before.kind != kind {
 		return false
 	}
-	return kind == Slice || s.setRate(before.moved) == s.setRate(moved) && (kind == AllGather || kind == ReduceScatter && s.oneOp(before.moved|moved))
+	if kind == Slice {
+		return true
+	}
+	mergeable := kind == AllGather || kind == ReduceScatter && s.oneOp(before.moved|moved)
+	return mergeable && s.setRate(before.moved) == s.setRate(moved)
 }
 
 func (s *search) oneOp(set atoms) bool {
@@ -145,31 +154,28 @@ func (s *search) oneOp(set atoms) bool {
 }
 
 func (s *search) try(from *visit, to state, kind Kind, moved atoms) {
-	if s.movesLeft--; s.MaxPeak > 0 && s.bytes(s.local(&to)) > s.MaxPeak {
+	s.movesLeft--
+	if s.MaxPeak > 0 && s.bytes(s.local(&to)) > s.MaxPeak {
 		return
 	}
-	cost, calls := from.cost, from.calls
+	price := from.price
 	if kind.Moves() {
-		cost += float64(s.recv(kind, &from.state, &to, moved)) / s.setRate(moved)
+		price.Cost += cost.Of(s.recv(kind, &from.state, &to, moved), s.setRate(moved))
 		if !s.merges(from, kind, moved) {
-			calls++
+			price.Calls++
 		}
 	}
-	old := s.best[to]
-	if old != nil {
-		if !Less(cost, old.cost) && (Less(old.cost, cost) || calls >= old.calls) {
+	if old := s.best[to]; old != nil {
+		if !price.Less(old.price) {
 			return
 		}
 		old.closed = true
 	}
-	v := &visit{state: to, from: from, kind: kind, moved: moved, cost: cost, calls: calls, order: -s.movesLeft,
-		bound: cost + float64(s.bytes(s.remaining(&to)))/s.fastest}
+	v := &visit{state: to, from: from, kind: kind, moved: moved, price: price, order: -s.movesLeft}
+	v.bound = price.Cost + cost.Of(s.bytes(s.remaining(&to)), s.fastest)
 	s.best[to] = v
 	heap.Push(&s.queue, v)
 }
-
-// Less compares costs, ignoring what rounding does to their last digits.
-func Less(a, b float64) bool { return a < b*(1-1e-12) }
 
 func (s *search) expand(v *visit) {
 	used := v.partial
@@ -191,7 +197,8 @@ func (s *search) expand(v *visit) {
 		}
 		for _, c := range s.children(v.lanes[i]) {
 			added := s.nodes[c].held &^ top.held
-			switch next.lanes[i], next.partial = c, v.partial&^added; {
+			next.lanes[i], next.partial = c, v.partial&^added
+			switch {
 			case s.simple && s.common(c, s.goal.lanes[i]) != c:
 			case added&used == 0:
 				s.try(v, next, Slice, added)
@@ -287,7 +294,8 @@ func (s *search) retile(v *visit, st state, i int, used atoms) {
 		a, b := v.lanes[i], st.lanes[i]
 		moved |= (s.nodes[a].held | s.nodes[b].held) &^ s.nodes[s.common(a, b)].held
 	}
-	if s.permuted[st] = s.Rates == nil; moved != 0 {
+	s.permuted[st] = s.Rates == nil
+	if moved != 0 {
 		s.try(v, st, Permute, moved)
 	}
 }
@@ -311,8 +319,9 @@ func (s *search) steps(v *visit) []Step {
 			first = first.from
 			moved |= first.moved
 		}
-		step := Step{Kind: v.kind, Sharding: s.sharding(v.state), Recv: s.recv(v.kind, &first.from.state, &v.state, moved), Local: s.bytes(s.local(&v.state))}
-		step.Cost = float64(step.Recv) / s.setRate(moved)
+		step := Step{Kind: v.kind, Sharding: s.sharding(v.state), Local: s.bytes(s.local(&v.state))}
+		step.Recv = s.recv(v.kind, &first.from.state, &v.state, moved)
+		step.Cost = cost.Of(step.Recv, s.setRate(moved))
 		for a := range moved.each {
 			step.Reduce = s.ops[a]
 		}
@@ -336,10 +345,10 @@ func (q *queue) Push(v any)   { *q = append(*q, v.(*visit)) }
 func (q queue) Less(i, j int) bool {
 	a, b := q[i], q[j]
 	switch {
-	case Less(a.bound, b.bound) || Less(b.bound, a.bound):
+	case cost.Less(a.bound, b.bound) || cost.Less(b.bound, a.bound):
 		return a.bound < b.bound
-	case a.calls != b.calls:
-		return a.calls < b.calls
+	case a.price.Calls != b.price.Calls:
+		return a.price.Calls < b.price.Calls
 	}
 	return a.order < b.order
 }

@@ -304,7 +304,7 @@ func (s *space) size(set atoms) int64 {
 func (s *space) setRate(set atoms) float64 {
 	rate := 0.0
 	for a := range set.each {
-		if r := s.rate(s.atoms[a].Axis); rate == 0 || r < rate {
+		if r := s.Rates.Of(s.atoms[a].Axis); rate == 0 || r < rate {
 			rate = r
 		}
 	}

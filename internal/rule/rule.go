@@ -32,14 +32,14 @@ type Factor struct {
 	Op      distattr.Reduce
 	// Impl is how the op must be run once the factor is cut, if not as it is.
 	Impl string
-	// Group is the first factor of the stretches that this one lies among, or
+	// Group is the first of the factors that are concatenated with this one, or
 	// itself. Only factors of one group can share an axis.
 	Group int
 	// Unit names what the factor is the inside of, such as "head", if a cut through that is a mistake.
 	Unit string
 }
 
-// A Dim is a grid of factors, major first, or with Concat, stretches laid end
+// A Dim is a grid of factors, major first, or with Concat, segments laid end
 // to end. A dim with no factors stays whole.
 type Dim struct {
 	Factors []int
@@ -55,7 +55,7 @@ const (
 	Data Use = iota
 	// Shaped must be cut as its dims say, but its elements are not read.
 	Shaped
-	// Any may lie in any way: the op wants only its type or whole shape, or hands it to a body.
+	// Any may be sharded in any way: the op wants only its type or whole shape, or hands it to a body.
 	Any
 	// Size is a replicated input that holds sizes, which are made local when the op runs.
 	Size
@@ -76,7 +76,7 @@ type View uint8
 // The views.
 const (
 	Copies View = iota
-	// Same keeps the elements as they lie.
+	// Same keeps the elements in their order in memory.
 	Same
 	// Strided picks or reorders elements by strides. It holds for every output.
 	Strided
@@ -111,10 +111,13 @@ type Rule struct {
 	Missing bool
 }
 
-// A Type is a variable's shape and the width of its elements.
-type Type struct {
-	Shape []int64
-	Bits  int
-	// Known is false if the shape is not, and the variable then stays whole.
-	Known bool
+// Operand returns operand k, counting the outputs after the inputs.
+func (r *Rule) Operand(k int) *Tensor {
+	if k < len(r.In) {
+		return &r.In[k]
+	}
+	return &r.Out[k-len(r.In)]
 }
+
+// ViewOrCast reports whether the op only hands on its first input, in another shape or dtype.
+func (r *Rule) ViewOrCast() bool { return r.View != Copies || r.Converts }

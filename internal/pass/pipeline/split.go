@@ -1,0 +1,187 @@
+package pipeline
+
+import (
+	"fmt"
+	"slices"
+	"sort"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/glob"
+)
+
+// A use is a forward op that uses parameters or, in a program with no ops, a
+// layer's tensors. Stages are split between uses, and balanced by their bytes.
+type use struct {
+	op         int32
+	parameters []int32
+	bytes      int64
+	// start is the best op, after the use before, at which to start a stage with
+	// this use, and crossing the bytes of the activations that would then be sent.
+	start    int32
+	crossing int64
+}
+
+func (s *stager) parameterUses() []use {
+	g := s.graph
+	var uses []use
+	// made and lastRead hold, per variable, the ops between which it would cross a split.
+	made := slices.Repeat([]int32{-1}, len(g.Vars))
+	lastRead := make([]int32, len(g.Vars))
+	for i := int32(0); int(i) < len(g.Ops); i = g.Ops[i].End {
+		if !s.isForward(i) {
+			continue
+		}
+		u := use{op: i}
+		s.eachInput(i, func(v int32) {
+			lastRead[v] = i
+			u.parameters = append(u.parameters, s.parameters[v]...)
+		})
+		for _, parameter := range u.parameters {
+			u.bytes += s.Tensors.PlaceOf(parameter).Bytes
+		}
+		s.work.Hold(budget.Program, 4*cap(u.parameters))
+		if len(u.parameters) > 0 {
+			uses = append(uses, u)
+		}
+		for _, v := range g.Ops[i].Out {
+			if v >= 0 && made[v] < 0 && !g.Vars[v].Role.Persistent() {
+				made[v] = i
+			}
+		}
+	}
+	s.findStarts(uses, made, lastRead)
+	return uses
+}
+
+// findStarts gives each use the last op since the one before at which the fewest bytes cross.
+func (s *stager) findStarts(uses []use, made, lastRead []int32) {
+	change := make([]int64, len(s.graph.Ops)+1)
+	for v, i := range made {
+		if i >= 0 && lastRead[v] > i {
+			bytes := s.Tensors.PlaceOf(int32(v)).Bytes
+			change[i+1] += bytes
+			change[lastRead[v]+1] -= bytes
+		}
+	}
+	var crossing int64
+	for i, next := int32(0), 0; next < len(uses); i++ {
+		u := &uses[next]
+		crossing += change[i]
+		if s.graph.Ops[i].Owner < 0 && (u.start == 0 || crossing <= u.crossing) {
+			u.start = i
+			u.crossing = crossing
+		}
+		if i == u.op {
+			next++
+		}
+	}
+}
+
+// split returns the index of the first use of each stage after the first.
+func (s *stager) split(uses []use) ([]int, error) {
+	if len(uses) < s.count {
+		return nil, fmt.Errorf("%d stages need as many uses of parameters, but there are %d", s.count, len(uses))
+	}
+	if len(s.File.Pipeline.SplitBefore) == 0 {
+		return balance(s.work, uses, s.count), nil
+	}
+	return s.splitAsNamed(uses)
+}
+
+func (s *stager) splitAsNamed(uses []use) (firsts []int, err error) {
+	next := 1
+	for _, text := range s.File.Pipeline.SplitBefore {
+		pattern, err := glob.Compile(s.work, text)
+		if err != nil {
+			return nil, err
+		}
+		matches := func(u use) bool { return s.matches(pattern, u) }
+		found := slices.IndexFunc(uses[next:], matches)
+		if found < 0 && slices.ContainsFunc(uses, matches) {
+			return nil, fmt.Errorf("split_before %q would leave a stage empty; "+
+				"list the splits in the order of execution", text)
+		}
+		if found < 0 {
+			hint := s.Tensors.Hint(s.work, pattern)
+			return nil, fmt.Errorf("split_before %q matches no parameter, nor an op that uses one%s", text, hint)
+		}
+		firsts = append(firsts, next+found)
+		next += found + 1
+	}
+	return firsts, nil
+}
+
+// matches reports whether a pattern matches a use's op, its module or one of its parameters.
+func (s *stager) matches(pattern glob.Pattern, u use) bool {
+	if ops := s.graph.Ops; len(ops) > 0 && pattern.Match(s.work, ops[u.op].Scope, ops[u.op].Name) {
+		return true
+	}
+	return slices.ContainsFunc(u.parameters, func(v int32) bool {
+		source := s.Tensors.Var(v)
+		return pattern.Match(s.work, source.Name) || pattern.Match(s.work, flat.OriginalNames(source)...)
+	})
+}
+
+// balance chooses the splits for a plan file that names none. Of those that keep
+// the heaviest stage within 5% of the least possible, it takes the one whose
+// largest crossing is smallest.
+func balance(work *budget.Meter, uses []use, stages int) []int {
+	b := balancer{work: work, uses: uses, stages: stages, before: make([]int64, len(uses)+1)}
+	crossings := make([]int64, len(uses))
+	for i, u := range uses {
+		b.before[i+1] = b.before[i] + u.bytes
+		crossings[i] = u.crossing
+	}
+	slices.Sort(crossings)
+	least := b.leastWeight(slices.Max(crossings))
+	crossing := crossings[sort.Search(len(crossings)-1, func(k int) bool {
+		_, ok := b.fill(least+least/20, crossings[k])
+		return ok
+	})]
+	firsts, _ := b.fill(b.leastWeight(crossing), crossing)
+	return firsts
+}
+
+type balancer struct {
+	work   *budget.Meter
+	uses   []use
+	stages int
+	// before holds the bytes of the uses before each, and last those of all.
+	before []int64
+}
+
+func (b *balancer) total() int64 { return b.before[len(b.uses)] }
+
+// leastWeight returns the fewest bytes that the heaviest stage can have, if no split may have more than crossing.
+func (b *balancer) leastWeight(crossing int64) int64 {
+	return int64(sort.Search(int(b.total()), func(weight int) bool {
+		_, ok := b.fill(int64(weight), crossing)
+		return ok
+	}))
+}
+
+// fill gives each stage up to weight bytes, splitting only where at most
+// crossing bytes cross. It reports whether the last stage is within weight too.
+func (b *balancer) fill(weight, crossing int64) (firsts []int, ok bool) {
+	b.work.Spend(budget.Program, 20*len(b.uses)+50*b.stages)
+	var allowed []int
+	for i, u := range b.uses {
+		if i > 0 && u.crossing <= crossing {
+			allowed = append(allowed, i)
+		}
+	}
+	start := 0
+	for left := b.stages - 1; left > 0; left-- {
+		fitting := sort.Search(len(allowed), func(k int) bool { return b.before[allowed[k]]-b.before[start] > weight })
+		// Each later split needs a place of its own.
+		k := min(fitting, len(allowed)-left+1) - 1
+		if k < 0 {
+			return nil, false
+		}
+		start = allowed[k]
+		firsts = append(firsts, start)
+		allowed = allowed[k+1:]
+	}
+	return firsts, b.total()-b.before[start] <= weight
+}

@@ -1,0 +1,111 @@
+package spmd
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/strategy"
+)
+
+// totalCost returns about what the attempt's reshards cost in all.
+func (a *attempt) totalCost() (total float64) {
+	// copied marks, by variable and layout, the copies that later ops can use for nothing.
+	copied := map[[2]int32]bool{}
+	for i, op := range a.graph.Ops {
+		d := a.decided[i]
+		for k, v := range op.In {
+			need := d.Operands[k]
+			if need == nil || need == a.layoutOf(v) || copied[[2]int32{v, need.ID}] {
+				continue
+			}
+			copied[[2]int32{v, need.ID}] = !a.gathers(int32(i), d.Mesh(), v)
+			total += a.layouts.Price(a.layoutOf(v), need).Cost
+		}
+		for k, v := range op.Out {
+			if gives := d.Operands[len(op.In)+k]; gives != nil {
+				total += a.layouts.Price(gives, a.layoutOf(v)).Cost
+			}
+		}
+	}
+	return total
+}
+
+func (a *attempt) result() *Result {
+	g := a.graph
+	r := &Result{
+		Vars:     make([]int32, len(g.Vars)),
+		Operands: make([]int32, 0, g.Operands),
+		Gathered: make([]bool, g.Operands),
+		OpMeshes: make([]int32, len(g.Ops)),
+		Impls:    make([]string, len(g.Ops)),
+		Pulled:   a.pulled,
+		Findings: a.findings(),
+	}
+	for v := range r.Vars {
+		r.Vars[v] = a.layoutOf(int32(v)).ID
+	}
+	for i := range int32(len(g.Ops)) {
+		a.addOp(r, i)
+	}
+	r.Layouts = make([]Layout, len(a.layouts.All()))
+	for i, l := range a.layouts.All() {
+		r.Layouts[i] = Layout{l.Mesh, a.layouts.Sharding(l)}
+	}
+	return r
+}
+
+func (a *attempt) addOp(r *Result, i int32) {
+	op, d := &a.graph.Ops[i], a.decided[i]
+	r.OpMeshes[i] = d.Mesh()
+	r.Impls[i] = d.Impl
+	for k, v := range op.In {
+		r.Gathered[op.InputIndex(k)] = v >= 0 && a.gathers(i, d.Mesh(), v)
+	}
+	for k, l := range d.Operands {
+		if l == nil && op.Operand(k) >= 0 {
+			l = a.unconstrainedLayout(i, k)
+			// An op such as Shape takes any layout, but must be told if it is given a cut one.
+			impl := a.typed.Rules[i].Impl
+			if impl != "" && d.Impl == distattr.Default && a.layouts.Reduced(l) != a.layouts.Replicated(l.Mesh, l.Type) {
+				r.Impls[i] = impl
+			}
+		}
+		r.Operands = append(r.Operands, strategy.IDOf(l))
+	}
+}
+
+// unconstrainedLayout returns the layout of an operand that op i would take in any: as stated, or else as its tensor is.
+func (a *attempt) unconstrainedLayout(i int32, k int) *strategy.Layout {
+	v, stated := a.graph.Ops[i].Operand(k), a.stated.Ops[i]
+	l := a.layouts.On(a.layoutOf(v), a.decided[i].Mesh())
+	if s := stated.Operand(k); s != nil {
+		l = a.target(v, stated.Mesh, *s).Layout
+	}
+	return l
+}
+
+func (a *attempt) findings() []Finding {
+	var found []Finding
+	index := map[string]int{}
+	for i, d := range a.decided {
+		if d == nil || d.Finding == "" {
+			continue
+		}
+		if j, seen := index[d.Finding]; seen {
+			found[j].Count++
+			continue
+		}
+		var names []string
+		op := &a.graph.Ops[i]
+		for k, name := range slices.Concat(op.InputNames(), op.OutputNames()) {
+			a.work.Hold(budget.Names, 300+4*len(name))
+			names = append(names, strategy.Placeholder(k), strconv.Quote(name))
+		}
+		index[d.Finding] = len(found)
+		found = append(found, Finding{int32(i), 1, strings.NewReplacer(names...).Replace(d.Finding)})
+	}
+	return found
+}

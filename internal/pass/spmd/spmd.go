@@ -1,0 +1,232 @@
+// Package spmd propagates a few stated shardings to every tensor and op.
+//
+// A forward sweep gives each op the first of the choices that package strategy
+// lists for its inputs' layouts. Partial sums are first carried as far as they
+// can go, and then each is reduced where it is smallest. A backward sweep moves
+// slices upstream: it cuts whatever all its readers want cut, which never adds
+// communication.
+package spmd
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/cost"
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/metered"
+	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/infer"
+	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/strategy"
+)
+
+// An Input is a typed graph with what is stated about it.
+type Input struct {
+	Graph  *flat.Graph
+	Typed  *infer.Result
+	Flow   *dataflow.Result
+	Stated *annotate.Result
+	File   *planfile.File
+	// CheckOnly asks for nothing but the Findings on the ops that have an
+	// attribute. Each is judged by its own entries, and not by its tensors' attributes.
+	CheckOnly bool
+}
+
+// A Result gives every variable and operand an index into Layouts. Under a
+// pipeline all are on the first stage's mesh.
+type Result struct {
+	Layouts []Layout
+	Vars    []int32
+	// Operands holds each op's inputs and then its outputs, or -1 for one that is omitted.
+	Operands []int32
+	OpMeshes []int32
+	Impls    []string
+	// Pulled holds, per variable, a bit for each axis that it got from its readers and not from its writer.
+	Pulled []uint32
+	// Gathered marks the operands that are weights which FSDP gathers for that op alone.
+	Gathered []bool
+	Findings []Finding
+}
+
+// A Layout is a sharding on a mesh. All the tensors that have one have the same type.
+type Layout struct {
+	Mesh     int32
+	Sharding distattr.Sharding
+}
+
+// A Finding is a mistake in what was stated.
+type Finding struct {
+	// Op is the first op that shows it, and Count the number that do.
+	Op    int32
+	Count int
+	Text  string
+}
+
+// maxRounds bounds how often propagation starts again with what it has learnt
+// about gradients and rewritten variables.
+const maxRounds = 4
+
+// Run propagates. Equal inputs have equal results.
+func Run(work *budget.Meter, in Input) (*Result, error) {
+	in.Graph.Charge(work)
+	if err := checkStatedOps(work, in); err != nil {
+		return nil, err
+	}
+	p := newProblem(work, in)
+	if in.CheckOnly {
+		return &Result{Findings: p.checkOps()}, nil
+	}
+	if err := p.readTargets(); err != nil {
+		return nil, err
+	}
+	best := p.solve(false)
+	// Moving a cut to another dim is cheaper than gathering it, but may cost
+	// more later. Only the totals can tell.
+	if best.couldMoveCut {
+		if other := p.solve(true); cost.Less(other.totalCost(), best.totalCost()) {
+			best = other
+		}
+	}
+	return best.result(), nil
+}
+
+// checkStatedOps checks the ops' attributes against the inferred shapes, which the program may not have declared.
+func checkStatedOps(work *budget.Meter, in Input) error {
+	g := in.Graph
+	for _, i := range slices.Sorted(maps.Keys(in.Stated.Ops)) {
+		stated := in.Stated.Ops[i]
+		for k, s := range stated.Operands {
+			v := g.Ops[i].Operand(k)
+			if s == nil || in.Typed.Type(v).Unranked {
+				continue
+			}
+			metered.Sharding(work, *s)
+			err := s.Check(in.Stated.Meshes[stated.Mesh], in.Typed.Type(v).Shape)
+			if err == nil {
+				err = in.File.Pipeline.CheckCuts(*s)
+			}
+			if err != nil {
+				return fmt.Errorf("%s: operand %q: %w", g.Label(i), g.Name(v), err)
+			}
+		}
+	}
+	return nil
+}
+
+// A problem holds what all attempts at one input share.
+type problem struct {
+	work    *budget.Meter
+	graph   *flat.Graph
+	typed   *infer.Result
+	flow    *dataflow.Result
+	stated  *annotate.Result
+	layouts *strategy.Layouts
+	// baseMesh is the mesh of whatever nothing puts elsewhere.
+	baseMesh int32
+	// fsdp holds, per mesh, a bit for each axis over which weights are gathered for each use.
+	fsdp []uint32
+	// targets holds each class's stated target, which has no layout where nothing is stated.
+	targets []strategy.Target
+
+	// Real graphs repeat their layers, so these remember answers by the question.
+	chosen  map[string]*decision
+	refined map[string]*decision
+	filled  map[fillKey]*strategy.Layout
+	key     []byte
+}
+
+func newProblem(work *budget.Meter, in Input) *problem {
+	p := &problem{
+		work:    work,
+		graph:   in.Graph,
+		typed:   in.Typed,
+		flow:    in.Flow,
+		stated:  in.Stated,
+		layouts: strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices),
+		targets: make([]strategy.Target, len(in.Graph.Vars)),
+		chosen:  map[string]*decision{},
+		refined: map[string]*decision{},
+		filled:  map[fillKey]*strategy.Layout{},
+	}
+	if stages := in.Stated.StageMeshes; len(stages) > 0 {
+		p.baseMesh = stages[0]
+	}
+	for _, m := range in.Stated.Meshes {
+		p.fsdp = append(p.fsdp, in.File.FSDPOn(m))
+	}
+	return p
+}
+
+// target returns what a sharding asks of variable v. Under a pipeline, the plan file's mesh stands for the first stage's.
+func (p *problem) target(v, statedMesh int32, s distattr.Sharding) strategy.Target {
+	return p.layouts.Target(max(statedMesh, p.baseMesh), p.typed.TypeOf[v], s)
+}
+
+// readTargets gives each class the target that is stated for its variables.
+func (p *problem) readTargets() error {
+	type use struct {
+		stated *annotate.Tensor
+		typeID int32
+	}
+	known := map[use]strategy.Target{}
+	statedBy := map[int32]int{} // by class
+	for v, stated := range p.stated.Tensors[:len(p.graph.Vars)] {
+		if stated == nil {
+			continue
+		}
+		key := use{stated, p.typed.TypeOf[v]}
+		if known[key].Layout == nil {
+			known[key] = p.target(int32(v), stated.Mesh, stated.Sharding)
+		}
+		target, class, name := known[key], p.flow.Class[v], p.graph.Vars[v].Name
+		if old := p.targets[class]; old.Layout != nil && old != target {
+			return fmt.Errorf("tensors %q and %q are one value of a branch or loop, so they cannot be sharded as %s and %s",
+				p.graph.Vars[statedBy[class]].Name, name, p.layouts.Text(old.Layout), p.layouts.Text(target.Layout))
+		}
+		if p.flow.Replicated[class] && p.isCut(int32(v), target, stated.Sharding) {
+			return fmt.Errorf("tensor %q must stay whole: "+
+				"its shape is not known, or it steers or leaves a body in a way that no rule covers", name)
+		}
+		p.targets[class] = target
+		if p.flow.Rewritten[class] {
+			statedBy[class] = v
+		}
+	}
+	return nil
+}
+
+// isCut reports whether v's stated sharding is other than replicated. If its shape is unknown, only the text can tell.
+func (p *problem) isCut(v int32, target strategy.Target, stated distattr.Sharding) bool {
+	if !p.typed.Type(v).Known() {
+		return digit.AxesOf(stated) != 0
+	}
+	return len(p.layouts.Spans(target.Layout)) > 0
+}
+
+func (p *problem) checkOps() []Finding {
+	a := p.newAttempt(false, nil)
+	for _, i := range slices.Sorted(maps.Keys(p.stated.Ops)) {
+		a.visit(i)
+	}
+	return a.findings()
+}
+
+func (p *problem) solve(mayMoveCuts bool) *attempt {
+	hints := map[int32]*strategy.Layout{}
+	for round := 1; ; round++ {
+		a := p.newAttempt(mayMoveCuts, hints)
+		a.forward()
+		if a.placeReductions() {
+			a.forward()
+		}
+		a.backward()
+		if round == maxRounds || !a.learn(hints) {
+			return a
+		}
+	}
+}

@@ -1,0 +1,149 @@
+package sharded
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/flat"
+)
+
+// MaxBytes caps sums of sizes, which keeps them from overflowing.
+const MaxBytes = 1 << 60
+
+// MaxRanges bounds the ranges or transfers in one answer.
+const MaxRanges = 1 << 22
+
+// ErrTooLarge is wrapped when an answer would pass a stated limit.
+var ErrTooLarge = errors.New("answer too large")
+
+// MaxWarnings bounds the warnings of one kind that a pass gives.
+const MaxWarnings = 50
+
+// Align rounds n up to a multiple.
+func Align(n, multiple int64) int64 { return (n + multiple - 1) / multiple * multiple }
+
+// Who chose a tensor's sharding. Entry i of the plan file's shard is ByPattern+i.
+const (
+	ByNobody = iota
+	ByProgram
+	ByOverride
+	ByPattern
+)
+
+// Tensors gives every tensor of a plan its place.
+type Tensors struct {
+	*flat.Roster
+	Table
+	// VarPlaces and Origins hold, per tensor, its place and who chose its sharding.
+	VarPlaces, Origins []int32
+}
+
+// PlaceOf returns tensor v's place.
+func (t *Tensors) PlaceOf(v int32) *Place { return &t.Places[t.VarPlaces[v]] }
+
+// TypeOf returns tensor v's type.
+func (t *Tensors) TypeOf(v int32) flat.Type { return t.PlaceOf(v).Type }
+
+// OriginalShape returns v's shape in its original dim order.
+func (t *Tensors) OriginalShape(v int32) []int64 {
+	return flat.ToOriginal(t.PlaceOf(v).Shape, t.OriginalDims(v))
+}
+
+func (t *Tensors) originalSharding(v int32) distattr.Sharding {
+	s := t.PlaceOf(v).Sharding
+	return distattr.Sharding{Dims: flat.ToOriginal(s.Dims, t.OriginalDims(v)), Partial: s.Partial}
+}
+
+// ShardingText returns v's sharding in its original dim order.
+func (t *Tensors) ShardingText(v int32) string {
+	p := t.PlaceOf(v)
+	if len(t.OriginalDims(v)) == 0 {
+		return p.Text
+	}
+	return t.originalSharding(v).Text(t.Meshes[p.Mesh])
+}
+
+// OriginalLayout returns v's layout in its original dim order.
+func (t *Tensors) OriginalLayout(v int32) (*distattr.Layout, error) {
+	p := t.PlaceOf(v)
+	if p.Layout == nil {
+		return nil, fmt.Errorf("tensor %q has no known shape", t.Name(v))
+	}
+	if len(t.OriginalDims(v)) == 0 {
+		return p.Layout, nil
+	}
+	return distattr.NewLayout(t.Meshes[p.Mesh], t.OriginalShape(v), t.originalSharding(v))
+}
+
+// A Graph also says how every op runs. In a plan that is as stated, and not
+// completed, its own fields are empty.
+type Graph struct {
+	Tensors
+	// OperandPlaces holds the place in which each op takes its inputs and gives
+	// its outputs, or -1 for an operand that is omitted.
+	OperandPlaces []int32
+	// OpMeshes and OpImpls hold, per op, an index into Meshes and one into ImplTypes.
+	OpMeshes, OpImpls []int32
+	ImplTypes         []string
+}
+
+// A Program also has the reshards that take tensors between their places and those of the operands.
+type Program struct {
+	Graph
+	// Reshards is in execution order, and the optimiser's come last.
+	Reshards []Reshard
+}
+
+// OptimizerOp is the Op of a reshard that belongs to the optimiser's step.
+const OptimizerOp = -1
+
+// A Reshard takes a tensor along a route, for one input or output of an op.
+type Reshard struct {
+	// Operand counts among the op's outputs if Output is set, and otherwise among its inputs.
+	Op, Operand int32
+	Output      bool
+	Var, Route  int32
+	// Bucket numbers, from 1, the fused call that it is part of. It is 0 if it runs alone.
+	Bucket       int32
+	BucketOffset int64
+}
+
+// A Collective is a step of a reshard that communicates.
+type Collective struct {
+	*Reshard
+	Route *Route
+	// Index is the step's in the route.
+	Index int
+}
+
+// Step returns the step.
+func (c Collective) Step() *Step { return &c.Route.Steps[c.Index] }
+
+// Collectives yields the program's communication in execution order.
+func (p *Program) Collectives(yield func(Collective) bool) {
+	for i := range p.Reshards {
+		r := &p.Reshards[i]
+		route := &p.Routes[r.Route]
+		for k := range route.Steps {
+			if route.Steps[k].Kind.Moves() && !yield(Collective{r, route, k}) {
+				return
+			}
+		}
+	}
+}
+
+// Time is counted in ticks, three for each op.
+const ticksPerOp = 3
+
+// InputTick returns the tick in which op i reshards its inputs.
+func InputTick(i int32) int32 { return ticksPerOp * i }
+
+// RunTick returns the tick in which op i runs.
+func RunTick(i int32) int32 { return ticksPerOp*i + 1 }
+
+// OutputTick returns the tick in which op i reshards its outputs.
+func OutputTick(i int32) int32 { return ticksPerOp*i + 2 }
+
+// OpAt returns the op that a tick belongs to.
+func OpAt(tick int32) int32 { return tick / ticksPerOp }

@@ -1,0 +1,151 @@
+// Package summary puts the passes' results in figures, as the API reports them.
+package summary
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/pass/memory"
+	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/reshard"
+	"github.com/distattr/distattrd/internal/sharded"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// An Input is what the passes gave.
+type Input struct {
+	Program *sharded.Program
+	Memory  *memory.Result
+	File    *planfile.File
+	// Completed is false for a plan that is as stated.
+	Completed bool
+	// LacksBackward says that the program trains but has no backward pass.
+	LacksBackward  bool
+	OpsWithoutRule int
+}
+
+// New returns the summary. Its figures for memory are those of the heaviest stage.
+func New(work *budget.Meter, in Input) *distattrv1.Summary {
+	s := &distattrv1.Summary{
+		Mesh:           in.File.Mesh.String(),
+		Ops:            int32(len(in.Program.Flat.Ops)),
+		OpsWithoutRule: int32(in.OpsWithoutRule),
+		MemoryBytes:    in.File.Memory,
+		ReserveBytes:   in.File.Reserve,
+		NotCounted:     notCounted(in),
+	}
+	for i := range in.Memory.Groups {
+		stage := newStage(work, in, &in.Memory.Groups[i])
+		s.Stages = append(s.Stages, stage)
+		s.Ranks += int32(in.Memory.Groups[i].Size)
+		if i == 0 || stage.PeakBytes > s.PeakBytes {
+			s.PeakBytes = stage.PeakBytes
+			s.ParameterBytes = stage.ParameterBytes
+			s.ActivationBytes = stage.GraphRegionBytes
+			s.ActivationLowerBound = stage.GraphLowerBound
+		}
+	}
+	s.Collectives = collectiveTotals(in.Program)
+	for _, total := range s.Collectives {
+		s.RecvBytes += total.RecvBytes
+		s.CommSeconds += total.Seconds
+	}
+	switch {
+	case s.MemoryBytes > 0 && s.PeakBytes > s.MemoryBytes:
+		s.Fits = "no"
+		s.OverBytes = s.PeakBytes - s.MemoryBytes
+	case s.MemoryBytes > 0 && len(s.NotCounted) == 0:
+		s.Fits = "yes"
+	default:
+		s.Fits = "unknown"
+	}
+	return s
+}
+
+func notCounted(in Input) (texts []string) {
+	if !in.Completed && len(in.Program.Flat.Ops) > 0 {
+		texts = append(texts, "activations and communication: the program is stored as stated")
+	}
+	if in.LacksBackward {
+		texts = append(texts, "what the backward pass keeps and exchanges: the graph has none")
+	}
+	if n := in.Memory.Unsized; n > 0 {
+		first := in.Program.Name(in.Memory.FirstUnsized)
+		texts = append(texts, fmt.Sprintf("%d tensor(s) of unknown size, such as %q", n, first))
+	}
+	return texts
+}
+
+func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Stage {
+	stage := &distattrv1.Stage{
+		Ranks:                group.Ranks,
+		ParameterBytes:       group.Held.Parameter,
+		ConstantBytes:        group.Held.Constant,
+		StateBytes:           group.Held.State,
+		GradientBytes:        group.Held.Gradient,
+		OptimizerBytes:       group.Held.Optimizer,
+		ActivationBytes:      group.Peak.ActivationBytes,
+		BufferBytes:          group.Peak.CommunicationBytes,
+		VariableRegionBytes:  group.VariableRegionBytes,
+		GraphRegionBytes:     group.GraphRegionBytes,
+		GraphLowerBound:      group.GraphLowerBound,
+		PeakBytes:            group.VariableRegionBytes + group.GraphRegionBytes + in.File.Reserve,
+		PeakOpIndex:          -1,
+		MicrobatchesInFlight: int32(group.MicrobatchesInFlight),
+	}
+	if len(group.Buffers) == 0 {
+		return stage
+	}
+	stage.PeakOpIndex = group.Peak.Op
+	stage.PeakOp = in.Program.Flat.Title(group.Peak.Op)
+	work.Hold(budget.Names, 4*len(stage.PeakOp))
+	stage.Largest = Buffers(in.Program.Roster, group.Peak.Largest)
+	for _, b := range stage.Largest {
+		work.Hold(budget.Names, 200+4*len(b.Name))
+	}
+	return stage
+}
+
+// Buffers returns buffers as the API reports them.
+func Buffers(tensors *flat.Roster, buffers []memory.Buffer) []*distattrv1.Buffer {
+	out := make([]*distattrv1.Buffer, len(buffers))
+	for i, b := range buffers {
+		out[i] = &distattrv1.Buffer{
+			Name:   tensors.Name(b.Var),
+			Kind:   b.Kind.String(),
+			Offset: b.Offset,
+			Bytes:  b.Bytes,
+			Start:  b.Start,
+			End:    b.End,
+		}
+	}
+	return out
+}
+
+// collectiveTotals has an entry for each kind that occurs, in the order of the kinds.
+func collectiveTotals(p *sharded.Program) (totals []*distattrv1.CollectiveTotal) {
+	byKind := map[reshard.Kind]*distattrv1.CollectiveTotal{}
+	calledBuckets := map[int32]bool{}
+	for c := range p.Collectives {
+		step := c.Step()
+		total := byKind[step.Kind]
+		if total == nil {
+			total = &distattrv1.CollectiveTotal{Kind: step.Kind.String()}
+			byKind[step.Kind] = total
+		}
+		total.Count++
+		total.RecvBytes = min(total.RecvBytes+step.RecvBytes, sharded.MaxBytes)
+		total.Seconds += step.Seconds
+		if c.Bucket == 0 || !calledBuckets[c.Bucket] {
+			calledBuckets[c.Bucket] = true
+			total.Calls++
+		}
+	}
+	for _, kind := range slices.Sorted(maps.Keys(byKind)) {
+		totals = append(totals, byKind[kind])
+	}
+	return totals
+}

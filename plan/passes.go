@@ -1,0 +1,230 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/frozen"
+	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/bind"
+	"github.com/distattr/distattrd/internal/pass/bucket"
+	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/declare"
+	"github.com/distattr/distattrd/internal/pass/infer"
+	"github.com/distattr/distattrd/internal/pass/memory"
+	"github.com/distattr/distattrd/internal/pass/operands"
+	"github.com/distattr/distattrd/internal/pass/optimizer"
+	"github.com/distattr/distattrd/internal/pass/pipeline"
+	"github.com/distattr/distattrd/internal/pass/place"
+	"github.com/distattr/distattrd/internal/pass/route"
+	"github.com/distattr/distattrd/internal/pass/sourcecheck"
+	"github.com/distattr/distattrd/internal/pass/spmd"
+	"github.com/distattr/distattrd/internal/pass/strict"
+	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/internal/summary"
+)
+
+// This file calls every pass, and is the only one that does. The order in which
+// the passes first appear in it is their order: none may import a later one.
+
+// runPasses returns a finished plan, but for its Spec.
+func (g *Graph) runPasses(work *budget.Meter, file *planfile.File, completing bool) (*frozen.Plan, error) {
+	shard := g.shardAsStated
+	if completing {
+		shard = g.complete
+	}
+	s, err := shard(work, file)
+	if err != nil {
+		return nil, err
+	}
+	return finish(work, file, s)
+}
+
+// An analysis is all that follows from a graph and a plan file's dims, shapes
+// and rules. Plan files that agree on those share it.
+type analysis struct {
+	typed *infer.Result
+	flow  *dataflow.Result
+}
+
+func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, error) {
+	return g.analyses.Get(file.TypingKey(), func() (*analysis, error) {
+		bound, err := bind.Run(work, g.flat, file)
+		if err != nil {
+			return nil, err
+		}
+		if err := cmp.Or(g.flat.CheckOrder(), bound.CheckInputs(work)); err != nil {
+			return nil, err
+		}
+		work.Spend(budget.Program, 300*(len(g.flat.Vars)+len(g.flat.Ops)))
+		typed, err := infer.Run(work, g.flat, bound.Types, bound.Rules)
+		if err != nil {
+			return nil, err
+		}
+		return &analysis{typed, dataflow.Run(work, g.flat, typed)}, nil
+	})
+}
+
+// A sharding is what complete and shardAsStated hand to finish.
+type sharding struct {
+	program  sharded.Program
+	stated   *annotate.Result
+	warnings []string
+
+	// The rest is left zero by shardAsStated.
+	typed          *infer.Result
+	pulled         []uint32
+	stages         *pipeline.Stages
+	uses           *route.Uses
+	opsWithoutRule int
+}
+
+// complete shards every tensor and op, and adds the reshards between them.
+func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, error) {
+	known, err := g.analyse(work, file)
+	if err != nil {
+		return nil, err
+	}
+	typed, flow := known.typed, known.flow
+	tensors, err := declare.Run(work, g.flat, typed.Type, file)
+	if err != nil {
+		return nil, err
+	}
+	stated, err := annotate.Run(work, tensors, file, true)
+	if err != nil {
+		return nil, err
+	}
+	solution, err := spmd.Run(work, spmd.Input{Graph: g.flat, Typed: typed, Flow: flow, Stated: stated, File: file})
+	if err != nil {
+		return nil, err
+	}
+	placed, err := place.Run(work, place.Input{Tensors: tensors, Stated: stated, Solution: solution, File: file})
+	if err != nil {
+		return nil, err
+	}
+	staged, err := pipeline.Run(work, pipeline.Input{
+		Tensors: placed, Rules: typed.Rules, Mutations: flow.Mutations, Stated: stated, File: file,
+	})
+	if err != nil {
+		return nil, err
+	}
+	whole, err := operands.Run(work, operands.Input{
+		Tensors: staged.Tensors, Typed: typed, Stated: stated, Solution: solution, Stages: staged.Stages, File: file,
+	})
+	if err != nil {
+		return nil, err
+	}
+	findings, err := strict.Run(work, strict.Input{
+		Tensors: whole.Graph.Tensors, Findings: slices.Concat(solution.Findings, whole.Findings), File: file,
+	})
+	if err != nil {
+		return nil, err
+	}
+	routed, err := route.Run(work, route.Input{
+		Graph: whole.Graph, Typed: typed, Mutations: flow.Mutations, Solution: solution, Stages: staged.Stages, File: file,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &sharding{
+		program:        routed.Program,
+		stated:         stated,
+		warnings:       slices.Concat(stated.Warnings, staged.Warnings, whole.Warnings, findings, routed.Warnings),
+		typed:          typed,
+		pulled:         solution.Pulled,
+		stages:         staged.Stages,
+		uses:           routed.Uses,
+		opsWithoutRule: whole.OpsWithoutRule,
+	}, nil
+}
+
+// finish adds the optimiser and lays out memory, for both kinds of plan.
+func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan, error) {
+	trained, err := optimizer.Run(work, optimizer.Input{Program: s.program, Typed: s.typed, Stages: s.stages, File: file})
+	if err != nil {
+		return nil, err
+	}
+	if err := sourcecheck.Run(work, trained.Program.Roster, file); err != nil {
+		return nil, err
+	}
+	fused := bucket.Run(work, bucket.Input{Program: trained.Program, Uses: s.uses, MaxBytes: file.Bucket})
+	laidOut, err := memory.Run(work, memory.Input{
+		Program: fused.Program, Buckets: fused.Buckets, Stated: s.stated,
+		Typed: s.typed, Uses: s.uses, Stages: s.stages, File: file,
+	})
+	if err != nil {
+		return nil, err
+	}
+	completed := s.typed != nil
+	return &frozen.Plan{
+		Program:   fused.Program,
+		Completed: completed,
+		Warnings:  s.warnings,
+		Pulled:    s.pulled,
+		Regions:   laidOut.Regions(),
+		Summary: summary.New(work, summary.Input{
+			Program: &fused.Program, Memory: laidOut, File: file,
+			Completed: completed, LacksBackward: trained.LacksBackward, OpsWithoutRule: s.opsWithoutRule,
+		}),
+	}, nil
+}
+
+// shardAsStated places the tensors as they are declared and stated, and infers nothing.
+func (g *Graph) shardAsStated(work *budget.Meter, file *planfile.File) (*sharding, error) {
+	bound, err := bind.Run(work, g.flat, file)
+	if err != nil {
+		return nil, err
+	}
+	tensors, err := declare.Run(work, g.flat, bound.Type, file)
+	if err != nil {
+		return nil, err
+	}
+	stated, err := annotate.Run(work, tensors, file, false)
+	if err != nil {
+		return nil, err
+	}
+	placed, err := place.Run(work, place.Input{Tensors: tensors, Stated: stated, File: file})
+	if err != nil {
+		return nil, err
+	}
+	ofOps, unchecked, err := g.checkStatedOps(work, file, stated)
+	if err != nil {
+		return nil, err
+	}
+	findings, err := strict.Run(work, strict.Input{Tensors: placed, Findings: ofOps, File: file})
+	if err != nil {
+		return nil, err
+	}
+	return &sharding{
+		program:  sharded.Program{Graph: sharded.Graph{Tensors: placed}},
+		stated:   stated,
+		warnings: slices.Concat(stated.Warnings, unchecked, findings),
+	}, nil
+}
+
+// checkStatedOps compares the ops' attributes with what the ops compute. A
+// program may be stored without enough to do that, which is then only a warning.
+func (g *Graph) checkStatedOps(
+	work *budget.Meter, file *planfile.File, stated *annotate.Result,
+) (findings []spmd.Finding, warnings []string, err error) {
+	if len(stated.Ops) == 0 && len(file.Rules) == 0 {
+		return nil, nil, nil
+	}
+	var checked *spmd.Result
+	known, err := g.analyse(work, file)
+	if err == nil {
+		checked, err = spmd.Run(work, spmd.Input{
+			Graph: g.flat, Typed: known.typed, Flow: known.flow, Stated: stated, File: file, CheckOnly: true,
+		})
+	}
+	switch {
+	case err == nil:
+		return checked.Findings, nil, nil
+	case file.Strict:
+		return nil, nil, fmt.Errorf("strict check: %w", err)
+	}
+	return nil, []string{"the ops' attributes were not checked against what they compute: " + err.Error()}, nil
+}
