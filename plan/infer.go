@@ -8,7 +8,9 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/dimexpr"
+	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/spmd"
 	"github.com/distattr/distattrd/internal/suggest"
@@ -18,7 +20,7 @@ import (
 // An inference is all that follows from a graph and a plan file's dims, shapes
 // and rules. Plan files that agree on those share it.
 type inference struct {
-	*ops.Result
+	*infer.Result
 	structure *spmd.Structure
 }
 
@@ -45,11 +47,11 @@ func (d *draft) inference() (*inference, error) {
 			}
 		}
 		d.work.Spend(budget.Program, 300*(len(g.Vars)+len(g.Ops)))
-		declared := make([]ops.Type, len(g.Vars))
+		declared := make([]flat.Type, len(g.Vars))
 		for v, kind := range d.kinds[:len(g.Vars)] {
-			declared[v] = ops.Type{DType: kind.dtype, Shape: kind.shape, Unranked: kind.unranked}
+			declared[v] = flat.Type{DType: kind.dtype, Shape: kind.shape, Unranked: kind.unranked}
 		}
-		result, err := ops.Infer(d.work.Context(), g, declared, custom)
+		result, err := infer.Run(d.work, g, declared, custom)
 		if err != nil {
 			return nil, err
 		}

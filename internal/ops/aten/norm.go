@@ -1,0 +1,73 @@
+package aten
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/ops"
+)
+
+func defineNorms(t table) {
+	t.define(`batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+		_native_batch_norm_legit_no_training`, ops.Slots("input weight bias running_mean running_var", batchNorm))
+	t.define("native_batch_norm_backward",
+		ops.Slots("input grad_out weight running_mean running_var save_mean save_invstd", batchNormBackward))
+	t.define("layer_norm native_layer_norm rms_norm _fused_rms_norm", ops.Slots("input weight bias", layerNorm))
+	t.define("native_layer_norm_backward _fused_rms_norm_backward",
+		ops.Slots("input weight bias grad_out mean rstd", layerNormBackward))
+	t.define("group_norm native_group_norm", ops.Slots("input", groupNorm))
+	t.define("native_group_norm_backward", ops.Slots("input grad_out mean rstd", groupNormBackward))
+}
+
+// batchNorm gives statistics after its first output, which are empty outside training.
+func batchNorm(c *ops.Call) {
+	dims := c.BatchNorm(c.Flag("training"), 1, 2, 3, 4)
+	for k := 1; k < len(c.Outputs); k++ {
+		if c.Declared[k] != nil && ops.Product(c.DeclaredShape(k)) == 0 {
+			c.GivePassive(k, c.Declared[k].DType, c.WholeDims(c.DeclaredShape(k))...)
+		} else {
+			c.GivePassive(k, c.DType(0), dims[1])
+		}
+	}
+}
+
+func batchNormBackward(c *ops.Call) {
+	isEmpty := func(k int) bool { return c.Has(k) && ops.Product(c.Shape(k)) == 0 }
+	c.BatchNormGrad(c.Flag("train"), slices.DeleteFunc(ops.Span(2, 7), isEmpty)...)
+}
+
+// firstNormalized returns the first dim of input 0 that normalized_shape covers.
+func firstNormalized(c *ops.Call) int {
+	expressions, _ := c.Op.Attrs["normalized_shape"].([]string)
+	sizes, _ := c.Op.Attrs["normalized_shape"].([]int64)
+	return c.Rank(0) - len(expressions) - len(sizes)
+}
+
+func layerNorm(c *ops.Call) {
+	dims := c.Normalize(firstNormalized(c), 1, 2)
+	for k := 1; k < len(c.Outputs); k++ {
+		c.Give(k, c.DType(0), ops.Reduced(dims, ops.Span(firstNormalized(c), len(dims)), true)...)
+	}
+}
+
+func layerNormBackward(c *ops.Call) {
+	dims := c.Normalize(firstNormalized(c), 1, 2, 3, 4, 5)
+	c.Give(1, c.DType(0), dims[firstNormalized(c):]...)
+	c.Give(2, c.DType(0), dims[firstNormalized(c):]...)
+	c.SumOverAll()
+}
+
+func groupNorm(c *ops.Call) {
+	batch := c.Normalize(1)[0]
+	for k := 1; k < len(c.Outputs); k++ {
+		c.Give(k, c.DType(0), batch, c.WholeDim(c.DeclaredShape(k)[1]))
+	}
+}
+
+func groupNormBackward(c *ops.Call) {
+	dims := c.Normalize(1, 1)
+	c.Bind(2, dims[0], c.WholeDim(c.Shape(2)[1]))
+	c.Bind(3, dims[0], c.WholeDim(c.Shape(3)[1]))
+	c.Give(1, c.DType(0), dims[1])
+	c.Give(2, c.DType(0), dims[1])
+	c.SumOverAll()
+}

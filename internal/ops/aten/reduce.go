@@ -1,0 +1,48 @@
+package aten
+
+import (
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/ops"
+)
+
+// defineReductions adds the reductions, and the other ops that need some dims whole.
+func defineReductions(t table) {
+	t.define("sum", reduce(distattr.Sum))
+	t.define("mean", reduce(distattr.Avg))
+	t.define("amax max", reduce(distattr.Max))
+	t.define("amin min", reduce(distattr.Min))
+	t.define("prod", reduce(distattr.Product))
+	t.define("any", reduce(distattr.Any))
+	t.define("all", reduce(distattr.All))
+	t.define("argmax argmin var std var_mean logsumexp linalg_vector_norm norm", reduce(ops.NoPartial))
+	t.define(`softmax _softmax _safe_softmax log_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+		cumsum cumprod logcumsumexp sort topk argsort diff glu glu_backward`, func(c *ops.Call) {
+		batchedOver(c, except(c.Rank(0), c.AttrDim("dim", -1))...)
+	})
+	t.define("flip roll", orScalar(func(c *ops.Call) {
+		if axes := c.Axes(c.AttrInts("dims"), c.Rank(0)); len(axes) > 0 {
+			c.Along(axes...)
+		} else {
+			batchedOver(c)
+		}
+	}))
+	t.define("tril triu", func(c *ops.Call) { c.Along(c.Rank(0)-2, c.Rank(0)-1) })
+}
+
+func reduce(op distattr.Reduce) ops.Builder {
+	return func(c *ops.Call) {
+		if len(c.Present()) > 1 { // max and min of two tensors
+			pointwise(c)
+			return
+		}
+		axes := c.Axes(c.AttrInts("dim"), max(c.Rank(0), 1))
+		if len(axes) == 0 || c.Rank(0) == 0 {
+			axes = ops.Span(0, c.Rank(0))
+		}
+		kind := op
+		if len(c.Outputs) > 1 {
+			kind = ops.NoPartial // it gives indices too
+		}
+		c.Give(1, outType(c), c.Reduce(outType(c), kind, axes, c.Flag("keepdim"))...)
+	}
+}

@@ -1,0 +1,83 @@
+package aten
+
+import (
+	"math"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/internal/rule"
+)
+
+func defineSlices(t table) {
+	t.define("slice", func(c *ops.Call) {
+		axis := c.AttrDim("dim", 0)
+		if hasSymbolicBounds(c) {
+			batchedOver(c, except(c.Rank(0), axis)...)
+			c.View = rule.Strided
+			return
+		}
+		start, end := c.AttrInt("start", 0), c.AttrInt("end", math.MaxInt64)
+		c.Slice([]ops.Range{c.SliceRange(axis, start, end, c.AttrInt("step", 1))})
+	})
+	t.define("slice_backward", func(c *ops.Call) {
+		batchedOver(c, except(c.Rank(0), c.AttrDim("dim", 0))...)
+		c.LinearIn(0)
+	})
+	t.define("slice_scatter", sliceScatter)
+	t.define("select", func(c *ops.Call) { c.GiveMoved(rule.Strided, ops.Drop(c.BindNew(0), c.AttrDim("dim", 0))) })
+	t.define("select_backward", func(c *ops.Call) {
+		axis := c.Axis(c.AttrInt("dim", 0), c.Rank(0)+1)
+		c.GiveMoved(rule.Copies, slices.Insert(c.BindNew(0), axis, c.WholeDim(c.DeclaredShape(0)[axis])))
+	})
+	t.define("select_scatter", func(c *ops.Call) {
+		axis := c.AttrDim("dim", 0)
+		c.Bind(1, ops.Drop(c.Along(axis), axis)...)
+		c.LinearInAll()
+	})
+	t.define("split split_with_sizes chunk unsafe_split", func(c *ops.Call) {
+		axis := c.AttrDim("dim", 0)
+		sizes := make([]int64, len(c.Outputs))
+		for k := range sizes {
+			sizes[k] = c.DeclaredShape(k)[axis]
+		}
+		c.Split(axis, sizes)
+	})
+	t.define("unbind", func(c *ops.Call) {
+		axis := c.AttrDim("dim", 0)
+		dims := ops.Drop(c.BindNew(0), axis)
+		for k := range c.Outputs {
+			c.Give(k, c.DType(0), dims...)
+		}
+		c.View = rule.Strided
+	})
+	t.define("cat concat", func(c *ops.Call) {
+		// PyTorch passes over a tensor of shape [0], whatever the others' ranks.
+		inputs := slices.DeleteFunc(c.Present(), func(k int) bool { return slices.Equal(c.Shape(k), []int64{0}) })
+		if len(inputs) == 0 {
+			c.Give(0, c.DType(0), c.WholeDim(0))
+			return
+		}
+		c.Concat(c.Axis(c.AttrInt("dim", 0), c.Rank(inputs[0])), inputs...)
+	})
+	t.define("stack", func(c *ops.Call) { c.Stack(c.AttrInt("dim", 0)) })
+}
+
+// hasSymbolicBounds reports whether a slice's start, end or step is an expression over sizes.
+func hasSymbolicBounds(c *ops.Call) bool {
+	return c.AttrText("start", "") != "" || c.AttrText("end", "") != "" || c.AttrText("step", "") != ""
+}
+
+// sliceScatter writes input 1 over a slice of input 0.
+func sliceScatter(c *ops.Call) {
+	axis := c.AttrDim("dim", 0)
+	c.LinearInAll()
+	if hasSymbolicBounds(c) || c.AttrInt("step", 1) != 1 {
+		batchedOver(c, except(c.Rank(0), axis)...)
+		return
+	}
+	r := c.SliceRange(axis, c.AttrInt("start", 0), c.AttrInt("end", math.MaxInt64), 1)
+	dims, parts := c.BindSegments(axis, []int64{r.Start, r.Count, c.Shape(0)[axis] - r.Start - r.Count})
+	c.Bind(1, ops.Replace(dims, axis, parts[1])...)
+	c.Give(0, c.DType(0), dims...)
+	c.Out[0].Dims = c.In[0].Dims
+}

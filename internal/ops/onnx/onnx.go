@@ -1,0 +1,50 @@
+// Package onnx describes the ops of ONNX's default domain, in every version of its operator set.
+package onnx
+
+import (
+	"cmp"
+
+	"github.com/distattr/distattrd/internal/onnxtype"
+	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/program"
+)
+
+// Dialect has ONNX's ops, under their op_type.
+var Dialect = newDialect()
+
+func newDialect() *ops.Dialect {
+	t := ops.Table{}
+	defineElementwise(t)
+	defineQuantization(t)
+	defineReductions(t)
+	defineProducts(t)
+	defineConstants(t)
+	defineShapes(t)
+	defineIndexing(t)
+	defineImages(t)
+	defineNorms(t)
+	defineSequenceModels(t)
+	return &ops.Dialect{Builders: t, Controls: map[string]ops.Control{"If": ifOp, "Loop": loop}}
+}
+
+// since reports whether the op follows the given version of the operator set or a newer one.
+func since(c *ops.Call, version int) bool { return c.Opset == 0 || c.Opset >= version }
+
+// attrDType returns the element type that an attribute names.
+func attrDType(c *ops.Call, name string, otherwise program.DType) program.DType {
+	t, _ := onnxtype.DType(c.AttrInt(name, 0))
+	return cmp.Or(t, otherwise)
+}
+
+// attrAxis returns the dim of input 0 that the attribute axis names.
+func attrAxis(c *ops.Call, otherwise int64) int {
+	return c.Axis(c.AttrInt("axis", otherwise), c.Rank(0))
+}
+
+// inputOrAttr returns a list that newer versions have as input k and older ones as an attribute, or nil.
+func inputOrAttr(c *ops.Call, k int, name string) []int64 {
+	if c.Has(k) {
+		return c.Ints(k)
+	}
+	return c.AttrInts(name)
+}

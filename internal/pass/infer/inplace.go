@@ -1,0 +1,78 @@
+package infer
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/rule"
+)
+
+// A storage is the variables that share memory: a tensor, its views, and the results of in-place ops on them.
+type storage struct {
+	vars  []int32
+	whole bool
+}
+
+// guardInPlaceOps looks after ops that write into their first input and return it
+// under a new name. The two names are tied. A write to a resharded copy would not
+// reach other views of the storage, so if one is used afterwards, all of them stay whole.
+func (n *inferrer) guardInPlaceOps() {
+	g := n.graph
+	if !slices.ContainsFunc(g.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {
+		return
+	}
+	lastRead := lastReads(g)
+	storageOf := map[int32]*storage{}
+	// firstName maps a variable to the name that its tensor had before any in-place op.
+	firstName := map[int32]int32{}
+	for i, op := range g.Ops {
+		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || slices.Contains(op.Out, -1) {
+			continue
+		}
+		inPlace := n.dialects.inPlace(op.Type)
+		if !inPlace && n.Rules[i].View == rule.Copies {
+			continue
+		}
+		in, out := op.In[0], op.Out[0]
+		if storageOf[in] == nil {
+			storageOf[in] = &storage{vars: []int32{in}}
+			firstName[in] = in
+		}
+		s := storageOf[in]
+		for _, v := range op.Out {
+			storageOf[v] = s
+			firstName[v] = v
+		}
+		if inPlace {
+			n.work.Spend(budget.Program, 30*len(s.vars))
+			s.whole = s.whole || slices.ContainsFunc(s.vars, func(v int32) bool {
+				live := lastRead[v] > i || g.Vars[v].Result || g.Vars[v].Writes == 0
+				return live && firstName[v] != firstName[in]
+			})
+			firstName[out] = firstName[in]
+			if n.sameType(in, out) {
+				n.Ties = append(n.Ties, [2]int32{in, out})
+			}
+		}
+		s.vars = append(s.vars, op.Out...)
+	}
+	for v := range int32(len(g.Vars)) {
+		if s := storageOf[v]; s != nil && s.whole {
+			n.Whole = append(n.Whole, v)
+		}
+	}
+}
+
+// lastReads returns the index of the last op that reads each variable, or 0.
+func lastReads(g *flat.Graph) []int {
+	last := make([]int, len(g.Vars))
+	for i, op := range g.Ops {
+		for _, v := range op.In {
+			if v >= 0 {
+				last[v] = i
+			}
+		}
+	}
+	return last
+}
