@@ -28,7 +28,7 @@ func (c *Call) BroadcastShapes(shapes ...[]int64) []int64 {
 	return out
 }
 
-// Pointwise describes an element-wise op that broadcasts the inputs into its first output, and returns that's dims.
+// Pointwise describes an element-wise op that broadcasts the inputs together, and returns the result's dims.
 func (c *Call) Pointwise(dtype program.DType, inputs ...int) []Dim {
 	var shapes [][]int64
 	for _, k := range inputs {

@@ -23,8 +23,9 @@ func defineIndexing(t ops.Table) {
 	t.Define("ScatterND", scatterND)
 	t.Define("OneHot", func(c *ops.Call) {
 		dims := c.BindNew(0)
+		dtype := c.DType(2)
 		axis := c.Axis(c.AttrInt("axis", -1), len(dims)+1)
-		c.Give(0, c.DType(2), slices.Insert(dims, axis, c.WholeDim(c.Ints(1)[0]))...)
+		c.Give(0, dtype, slices.Insert(dims, axis, c.WholeDim(c.Ints(1)[0]))...)
 	})
 }
 
