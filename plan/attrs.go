@@ -131,7 +131,8 @@ func (p *Plan) Program() *program.Program {
 		}
 		return out
 	}
-	out := &program.Program{Block: *copyBlock(&source.Block), Meshes: slices.Clone(source.Meshes), ONNXOpset: source.ONNXOpset}
+	out := &program.Program{Block: *copyBlock(&source.Block), Meshes: slices.Clone(source.Meshes),
+		ONNXOpset: source.ONNXOpset, Origin: source.Origin}
 	if p.Completed() {
 		for _, m := range p.meshes {
 			out.Meshes.Index(m)

@@ -72,6 +72,7 @@ func Example() {
 func everything() *program.Program {
 	p := mul()
 	p.ONNXOpset, p.Inputs, p.Outputs = 20, []string{"X"}, []string{"Out"}
+	p.Origin = program.Paddle
 	p.Vars = append(p.Vars,
 		&program.Var{Name: "w\x00\n", DType: program.Int4, Shape: []int64{1, 3}, Role: program.Const, Value: []byte{0xff, 0},
 			Aliases: []string{"tied"}, OriginalName: "old", OriginalDims: []int{1, 0}},
@@ -110,10 +111,23 @@ func TestRoundTrips(t *testing.T) {
 	}
 }
 
+// Stored programs are found by the digest of these bytes.
+func TestAProgramWithoutAnOriginPacksAsInTheFirstRelease(t *testing.T) {
+	p := &program.Program{ONNXOpset: 20}
+	p.AddVar("x", program.Input, program.Float32, 4)
+	p.AddOp("Relu").In("", "x")
+	data, err := p.MarshalBinary()
+	const want = "0a1178666c6f61743332696e70757452656c75120500010705041a1700020000000002080202000202020202040000000000004014"
+	if got := fmt.Sprintf("%x", data); err != nil || got != want {
+		t.Errorf("got %s, %v; want %s", got, err, want)
+	}
+}
+
 func TestVerifySaysWhy(t *testing.T) {
 	for want, change := range map[string]func(*program.Program){
 		`op 0 ("mul"): input "x" is not declared in this block or one around it (nearest: "X"`: func(p *program.Program) { p.Ops[0].In("Z", "x") },
 		`variable "X" is declared twice`:           func(p *program.Program) { p.AddVar("X", program.Input, program.Bool) },
+		`no origin "torch"; use onnx, aten or`:     func(p *program.Program) { p.Origin = "torch" },
 		`no role "weight"`:                         func(p *program.Program) { p.Vars[0].Role = "weight" },
 		`write dtype "bf16" as`:                    func(p *program.Program) { p.Vars[0].DType = "bf16" },
 		"overflows":                                func(p *program.Program) { p.Vars[0].Shape = []int64{1 << 40, 1 << 40} },

@@ -46,6 +46,7 @@ func (s *service) UploadProgram(ctx context.Context, stream rpc.ProgramServiceUp
 			p.Meshes, p.Vars, p.Ops = append(p.Meshes, part.Meshes...), append(p.Vars, part.Vars...), append(p.Ops, part.Ops...)
 			p.Inputs, p.Outputs = append(p.Inputs, part.Inputs...), append(p.Outputs, part.Outputs...)
 			p.OnnxOpset = cmp.Or(part.OnnxOpset, p.OnnxOpset)
+			p.Origin = cmp.Or(part.Origin, p.Origin)
 		}
 		packed = append(packed, msg.Packed...)
 		switch total += proto.Size(msg); {

@@ -31,6 +31,14 @@ def test_versions(client):
         client.rank("versions", 0)
 
 
+def test_a_pushed_model_keeps_its_origin_and_opset(client, root):
+    client.push("origin", root / "testdata" / "tiny-llama.opset23.onnx.gz", {"mesh": "tp=2"})
+    program = client.call("GetProgram", name="origin")["program"]
+    client.call("PutProgram", name="origin-copy", program=program)
+    copy = client.call("GetProgram", name="origin-copy")["program"]
+    assert (copy["origin"], copy["onnxOpset"]) == ("onnx", 23)
+
+
 def test_errors_carry_the_servers_details(client):
     client.push("errors", plan=PLAN)
     with pytest.raises(distattr.Conflict) as conflict:

@@ -3,7 +3,11 @@ package onnx_test
 import (
 	"testing"
 
+	"github.com/distattr/distattrd/internal/ops/onnx"
 	"github.com/distattr/distattrd/internal/ops/optest"
+	"github.com/distattr/distattrd/program"
 )
 
-func TestCases(t *testing.T) { optest.Run(t) }
+func TestCases(t *testing.T) { optest.Run(t, program.ONNX) }
+
+func TestEveryOpTypeHasACase(t *testing.T) { optest.CheckCoverage(t, onnx.Dialect) }

@@ -15,9 +15,8 @@
 //
 // The lines of a program are:
 //
-//	TYPE(ARG, ...) -> TENSOR, ...   an op; without "->" it has one output, "out"
+//	TYPE(ARG, ...) -> TENSOR, ...   an op; its outputs default to one, "out", and () is none
 //	var TENSOR                      an input of the program
-//	param TENSOR                    a parameter
 //	body NAME(TENSOR, ...)          opens a body of the last op, with its arguments
 //	yield NAME, ...                 closes it, with its results
 //	each TYPE ...                   runs the case with each of these for $op
@@ -34,28 +33,62 @@
 // before it, and one with elements is a constant. Input k is named "ink" unless
 // it has a name.
 //
+// Each case must give the same plan with its dialect's origin and with none.
 // To record the plans, run the tests with -rewrite, and then read the diff.
 package optest
 
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/program"
 )
 
 var rewrite = flag.Bool("rewrite", false, "record the plans of the cases in testdata")
 
 const separator = "\n----"
 
-// Run checks the cases in testdata/*.txt.
-func Run(t *testing.T) {
+// Run checks the cases in testdata/*.txt, as programs with the given origin.
+func Run(t *testing.T, origin program.Origin) {
 	for _, path := range caseFiles(t) {
-		t.Run(filepath.Base(path), func(t *testing.T) { runFile(t, path) })
+		t.Run(filepath.Base(path), func(t *testing.T) { runFile(t, path, origin) })
 	}
+}
+
+// CheckCoverage reports each op type of a dialect that no case in testdata/*.txt has.
+func CheckCoverage(t *testing.T, d *ops.Dialect) {
+	missing := slices.AppendSeq(slices.Collect(maps.Keys(d.Builders)), maps.Keys(d.Controls))
+	for _, path := range caseFiles(t) {
+		for _, text := range readCases(t, path) {
+			input, _, _ := strings.Cut(text, separator)
+			variants, err := parseCase(input)
+			if err != nil {
+				t.Fatalf("%s: %v", path, err)
+			}
+			for _, v := range variants {
+				missing = slices.DeleteFunc(missing, v.hasOp)
+			}
+		}
+	}
+	if len(missing) > 0 {
+		slices.Sort(missing)
+		t.Errorf("these op types have no case in testdata: %s", strings.Join(missing, " "))
+	}
+}
+
+// hasOp reports whether the outermost block has an op of the given type, or of an overload of it.
+func (v variant) hasOp(opType string) bool {
+	return slices.ContainsFunc(v.program.Ops, func(op *program.Op) bool {
+		rest, ok := strings.CutPrefix(op.Type, opType)
+		return ok && (rest == "" || rest[0] == '.')
+	})
 }
 
 func caseFiles(t *testing.T) []string {
@@ -75,12 +108,12 @@ func readCases(t *testing.T, path string) []string {
 	return strings.Split(strings.TrimSpace(string(data)), "\n\n")
 }
 
-func runFile(t *testing.T, path string) {
+func runFile(t *testing.T, path string, origin program.Origin) {
 	cases := readCases(t, path)
 	line := 1
 	for i, text := range cases {
 		input, want, _ := strings.Cut(text, separator)
-		got, err := planCase(t, input)
+		got, err := planCase(t, input, origin)
 		switch {
 		case err != nil:
 			t.Errorf("%s:%d: %v", path, line, err)
@@ -100,7 +133,7 @@ func runFile(t *testing.T, path string) {
 
 // planCase returns a case's plan as text. If the op types after "each" do not
 // all give the same, every distinct plan follows a line with its types.
-func planCase(t *testing.T, input string) (string, error) {
+func planCase(t *testing.T, input string, origin program.Origin) (string, error) {
 	variants, err := parseCase(input)
 	if err != nil {
 		return "", err
@@ -108,7 +141,12 @@ func planCase(t *testing.T, input string) (string, error) {
 	var plans []string
 	types := map[string][]string{}
 	for _, v := range variants {
+		withoutOrigin := describe(t.Context(), v.program, v.spec)
+		v.program.Origin = origin
 		text := describe(t.Context(), v.program, v.spec)
+		if text != withoutOrigin {
+			return "", fmt.Errorf("the plan is\n%s\nbut with no origin it is\n%s", text, withoutOrigin)
+		}
 		if !slices.Contains(plans, text) {
 			plans = append(plans, text)
 		}

@@ -84,8 +84,6 @@ func (p *parser) line(line string) (err error) {
 		p.rules = append(p.rules, fmt.Sprintf("%q: %q", opType, text))
 	case "var":
 		err = p.tensor(new([]program.Slot), rest, "", program.Input)
-	case "param":
-		err = p.tensor(new([]program.Slot), rest, "", program.Parameter)
 	case "body":
 		err = p.body(rest)
 	case "yield":
@@ -212,7 +210,8 @@ func parseAttr(text string) (any, error) {
 		return parseConstant(m[3], m[4], m[5])
 	}
 	decoders := []func(string) (any, error){
-		decode[int64], decode[float64], decode[bool], decode[string], decode[[]int64], decode[[]float64], decode[[]string],
+		decode[int64], decode[float64], decode[bool], decode[string],
+		decode[[]int64], decode[[]float64], decode[[]string],
 	}
 	for _, decoder := range decoders {
 		if value, err := decoder(text); err == nil {

@@ -11,9 +11,14 @@ import (
 // dialects lists the tables in which a program's op types are looked up. The first that has a type describes it.
 type dialects []*ops.Dialect
 
-var allDialects = dialects{onnx.Dialect, aten.Dialect, paddle.Dialect}
-
-func dialectsOf(*program.Program) dialects { return allDialects }
+// dialectsOf has the dialects for each origin. A program that states none may mix
+// the first three, as stored ones do. A new dialect needs its origin, and does not join them.
+var dialectsOf = map[program.Origin]dialects{
+	"":             {onnx.Dialect, aten.Dialect, paddle.Dialect},
+	program.ONNX:   {onnx.Dialect},
+	program.ATen:   {aten.Dialect},
+	program.Paddle: {paddle.Dialect},
+}
 
 // builder returns the builder for an op type without bodies, or nil.
 func (ds dialects) builder(opType string) ops.Builder {
