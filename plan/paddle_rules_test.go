@@ -33,11 +33,24 @@ type paddleCase struct {
 
 // paddleOps gives each rule's op type, input slots and output slots.
 var paddleOps = map[string]string{
-	"matmul": "matmul_v2,X Y,Out", "add": "elementwise_add,X Y,Out", "relu": "relu,X,Out", "greater_than": "greater_than,X Y,Out",
-	"less_than": "less_than,X Y,Out", "max": "reduce_max,X,Out", "softmax": "softmax,X,Out", "layer_norm": "layer_norm,X Scale Bias,Y Mean Variance",
-	"lookup_table_v2": "lookup_table_v2,Ids W,Out", "reshape": "reshape2,X,Out", "transpose": "transpose2,X,Out", "split": "split,X,Out",
-	"split_with_num": "split,X,Out", "concat": "concat,X,Out", "conv2d": "conv2d,Input Filter,Output", "slice": "slice,Input,Out",
-	"flatten": "flatten_contiguous_range,X,Out", "cross_entropy_with_softmax": "softmax_with_cross_entropy,Logits Label,Softmax Loss",
+	"add":                        "elementwise_add,X Y,Out",
+	"concat":                     "concat,X,Out",
+	"conv2d":                     "conv2d,Input Filter,Output",
+	"cross_entropy_with_softmax": "softmax_with_cross_entropy,Logits Label,Softmax Loss",
+	"flatten":                    "flatten_contiguous_range,X,Out",
+	"greater_than":               "greater_than,X Y,Out",
+	"layer_norm":                 "layer_norm,X Scale Bias,Y Mean Variance",
+	"less_than":                  "less_than,X Y,Out",
+	"lookup_table_v2":            "lookup_table_v2,Ids W,Out",
+	"matmul":                     "matmul_v2,X Y,Out",
+	"max":                        "reduce_max,X,Out",
+	"relu":                       "relu,X,Out",
+	"reshape":                    "reshape2,X,Out",
+	"slice":                      "slice,Input,Out",
+	"softmax":                    "softmax,X,Out",
+	"split":                      "split,X,Out",
+	"split_with_num":             "split,X,Out",
+	"transpose":                  "transpose2,X,Out",
 }
 
 func attrValue(v any) any {
@@ -58,8 +71,11 @@ func attrValue(v any) any {
 // Paddle's rules look only at ranks, so its cases do not always.
 func (c *paddleCase) mendShapes() {
 	x, y := c.Inputs[0].Shape, c.Inputs[len(c.Inputs)-1].Shape
-	last := func(shape []int64, second bool) *int64 {
-		return &shape[max(len(shape)-1-map[bool]int{true: 1}[second], 0)]
+	contracted := func(shape []int64, rows bool) int {
+		if rows && len(shape) > 1 {
+			return len(shape) - 2
+		}
+		return len(shape) - 1
 	}
 	for i, size := range x {
 		if size == -1 {
@@ -68,19 +84,21 @@ func (c *paddleCase) mendShapes() {
 	}
 	switch c.Op {
 	case "matmul":
-		*last(y, c.Attrs["trans_y"] != true) = *last(x, c.Attrs["trans_x"] == true)
+		y[contracted(y, c.Attrs["trans_y"] != true)] = x[contracted(x, c.Attrs["trans_x"] == true)]
 	case "layer_norm":
 		size := must(distattr.Elements(x[attrValue(c.Attrs["begin_norm_axis"]).(int64):]))
 		c.Inputs[1].Shape[0], y[0] = size, size
 	case "cross_entropy_with_softmax":
-		if copy(y, x); c.Attrs["soft_label"] != true {
+		copy(y, x)
+		if c.Attrs["soft_label"] != true {
 			y[(int(c.Attrs["axis"].(float64))+len(y))%len(y)] = 1
 		}
 	}
 }
 
 func (c *paddleCase) program(m mesh.Mesh) *program.Program {
-	p, parts := &program.Program{}, strings.Split(paddleOps[c.Op], ",")
+	p := &program.Program{Origin: program.Paddle}
+	parts := strings.Split(paddleOps[c.Op], ",")
 	op := p.AddOp(parts[0])
 	for name, value := range c.Attrs {
 		op.Set(name, attrValue(value))
@@ -159,7 +177,8 @@ func (c *paddleCase) compare(t *testing.T) (kind string) {
 	}
 	// The answer must hold up as a statement of its own.
 	completed := p.Program()
-	if stated := must(must(plan.Prepare(completed)).AsStated(t.Context(), nil)); strings.Contains(fmt.Sprint(stated.Warnings()), "agree") {
+	stated := must(must(plan.Prepare(completed)).AsStated(t.Context(), nil))
+	if strings.Contains(fmt.Sprint(stated.Warnings()), "agree") {
 		t.Errorf("%s: %q", c.ID, stated.Warnings())
 	}
 	if c.Expect.Error != "" {
@@ -171,7 +190,8 @@ func (c *paddleCase) compare(t *testing.T) (kind string) {
 		mapping, _ := e.Attr.Sharding.DimsMapping()
 		got = append(got, mapping)
 	}
-	same := slices.EqualFunc(got, slices.Concat(c.Expect.Inputs, c.Expect.Outputs), func(a, b []int) bool { return slices.Equal(a, b) || len(b) == 0 })
+	agrees := func(ours, theirs []int) bool { return slices.Equal(ours, theirs) || len(theirs) == 0 }
+	same := slices.EqualFunc(got, slices.Concat(c.Expect.Inputs, c.Expect.Outputs), agrees)
 	for k, want := range c.Expect.Partial {
 		var partial []int
 		for _, p := range attr.Outputs()[k].Attr.Sharding.Partial {
@@ -179,7 +199,8 @@ func (c *paddleCase) compare(t *testing.T) (kind string) {
 		}
 		same = same && slices.Equal(partial, slices.Sorted(slices.Values(want)))
 	}
-	switch ours, theirs := p.Summary().RecvBytes, c.paddlesCost(t, m, p); {
+	ours, theirs := p.Summary().RecvBytes, c.paddlesCost(t, m, p)
+	switch {
 	case same:
 		return "the same"
 	case ours > theirs:
