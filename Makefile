@@ -1,5 +1,5 @@
-# Building and testing need only Go, make and a C compiler. Each file in make/
-# adds the targets of one area.
+# Building and testing need only Go, make and a C compiler. Each file in
+# tools/make/ adds the targets of one area.
 
 .DEFAULT_GOAL := build
 .PHONY: build test lint lint-go lint-proto generate
@@ -33,4 +33,4 @@ generate: bin/buf
 bin/%: tools/%.mod
 	go build -modfile=$< -o $@ tool
 
-include $(wildcard make/*.mk)
+include $(wildcard tools/make/*.mk)

@@ -21,14 +21,14 @@ dist: peers
 	cd dist && sha256sum *.tar.gz *.whl >SHA256SUMS
 
 test-dist: dist bin/etcdctl
-	PATH="$(CURDIR)/bin:$$PATH" PYTHON="$(PYTHON)" scripts/test-dist.sh "$(VERSION)"
+	PATH="$(CURDIR)/bin:$$PATH" PYTHON="$(PYTHON)" tools/scripts/test-dist.sh "$(VERSION)"
 
 lint-api: bin/buf bin/apidiff
-	scripts/api.sh check
+	tools/scripts/api.sh check
 
 # Whatever this records is supported from then on.
 api-baseline: bin/buf bin/apidiff
-	scripts/api.sh record
+	tools/scripts/api.sh record
 
 # Needs chromium and DISTATTR_CORPUS.
 bench-viewer:

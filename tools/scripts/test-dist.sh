@@ -3,7 +3,7 @@
 # The argument is the version that dist/ was built as. Needs etcdctl, and PYTHON.
 set -eu
 version=$1
-repo=$(cd "$(dirname "$0")/.." && pwd)
+repo=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
 server=
 trap '[ -z "$server" ] || { kill "$server"; wait "$server"; }; rm -rf "$scratch"' EXIT
@@ -82,7 +82,8 @@ func main() {
 		log.Fatal(err)
 	}
 	var p *plan.Plan
-	if p, _, err = c.Plan(context.Background(), "llama", 1); err != nil {
+	p, _, err = c.Plan(context.Background(), "llama", 1)
+	if err != nil {
 		log.Fatal(err)
 	}
 	os.Stdout.WriteString(p.Mesh().String())
