@@ -52,8 +52,14 @@ func limitsFor(input int64, scale float64) budget.Limits {
 	return budget.Limits{Steps: int64(min(shares*stepsPerShare, 1<<60)), Bytes: int64(min(shares*bytesPerShare, 1<<60))}
 }
 
-// read adds a stored version to the call's input.
-func (c *call) read(v *version) { c.input.Add(v.inputSize()) }
+// read passes on the result of looking up a stored version. If the lookup
+// succeeded, the version's size is added to the call's input.
+func (c *call) read(v *version, err error) (*version, error) {
+	if err == nil {
+		c.input.Add(v.inputSize())
+	}
+	return v, err
+}
 
 // readFor adds to the input of a call that plans a version's program for so
 // many candidates. A program too small to earn a share earns nothing more.

@@ -77,20 +77,12 @@ func (vs *versions) forget(name string) {
 // get returns a numbered version, or with 0 the active one and with -1 the latest.
 // Its size raises the call's budget.
 func (vs *versions) get(ctx context.Context, name string, number int64) (*version, error) {
-	v, err := vs.find(ctx, name, number)
-	if err == nil {
-		callOf(ctx).read(v)
-	}
-	return v, err
+	return callOf(ctx).read(vs.find(ctx, name, number))
 }
 
 // base is get for the version of a manifest, which a write derives from.
 func (vs *versions) base(ctx context.Context, m store.Manifest) (*version, error) {
-	v, err := vs.of(ctx, m)
-	if err == nil {
-		callOf(ctx).read(v)
-	}
-	return v, err
+	return callOf(ctx).read(vs.of(ctx, m))
 }
 
 func (vs *versions) find(ctx context.Context, name string, number int64) (*version, error) {

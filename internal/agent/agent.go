@@ -196,13 +196,24 @@ func Run(ctx context.Context, c Config) (err error) {
 	return a.follow(ctx)
 }
 
+// NodeSize returns how many ranks each node holds, on a machine with so many
+// GPUs. Host memory has none, so the configuration must then give the number.
+func (c *Config) NodeSize(gpus int) (int, error) {
+	n := cmp.Or(c.RanksPerNode, len(c.Devices), gpus)
+	if n == 0 {
+		return 0, errors.New("with host memory, --node-rank needs --ranks-per-node")
+	}
+	return n, nil
+}
+
 // assign settles the ranks, and opens their devices.
 func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 	if a.Ranks == nil {
-		n, all := cmp.Or(a.RanksPerNode, len(a.Devices), b.gpus), p.Ranks()
-		if n == 0 {
-			return errors.New("with host memory, --node-rank needs --ranks-per-node")
+		n, err := a.NodeSize(b.gpus)
+		if err != nil {
+			return err
 		}
+		all := p.Ranks()
 		if nodes := (len(all)-1)/n + 1; a.NodeRank >= nodes {
 			return fmt.Errorf("there is no node %d: at %d ranks each, the plan's %d ranks fill nodes 0 to %d", a.NodeRank, n, len(all), nodes-1)
 		}

@@ -71,10 +71,7 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 		if err := f.parse(cmd); err != nil {
 			return err
 		}
-		f.Client, f.Name, f.Log = c, args[0], slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
-		if wantsJSON(cmd) {
-			f.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
-		}
+		f.Client, f.Name, f.Log = c, args[0], newLogger(cmd, slog.LevelInfo)
 		if f.metrics != "" {
 			l, err := net.Listen("tcp", f.metrics)
 			if err != nil {
@@ -160,8 +157,13 @@ func (f *agentFlags) parse(cmd *cobra.Command) (err error) {
 		return usageError("--node-rank and --ranks-per-node cannot be negative")
 	case !slices.Contains([]string{"cuda", "host", "auto"}, f.Device):
 		return usageError("--device is %q; use cuda, host or auto", f.Device)
-	case f.Device == "host" && f.Ranks == nil && f.RanksPerNode == 0 && len(f.Devices) == 0:
-		return usageError("with host memory, --node-rank needs --ranks-per-node")
+	}
+	if f.Device == "host" && f.Ranks == nil {
+		if _, err := f.NodeSize(0); err != nil {
+			return usageError("%v", err)
+		}
+	}
+	switch {
 	case !f.GraphRegion && f.regions != "variable":
 		return usageError("--regions is %q; use variable or all", f.regions)
 	case f.TTL < 2*time.Second || f.TTL > time.Hour:

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"strconv"
 	"strings"
@@ -23,6 +24,15 @@ import (
 func wantsJSON(cmd *cobra.Command) bool {
 	on, _ := cmd.Flags().GetBool("json")
 	return on
+}
+
+// newLogger returns a logger to standard error, which writes JSON under --json and text otherwise.
+func newLogger(cmd *cobra.Command, level slog.Level) *slog.Logger {
+	opts := &slog.HandlerOptions{Level: level}
+	if wantsJSON(cmd) {
+		return slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), opts))
+	}
+	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), opts))
 }
 
 // printJSON writes a message on one line, zero values included.

@@ -118,10 +118,7 @@ func (f *serveFlags) resolve(cmd *cobra.Command) (err error) {
 	if level.UnmarshalText([]byte(f.logLevel)) != nil {
 		return usageError("--log-level %q: want debug, info, warn or error", f.logLevel)
 	}
-	c.Log = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
-	if wantsJSON(cmd) {
-		c.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
-	}
+	c.Log = newLogger(cmd, level)
 	if c.EtcdQuota, err = units.ParseBytes(f.quota); err != nil {
 		return usageError("--etcd-quota: %v", err)
 	}

@@ -23,6 +23,9 @@ type RepairOptions struct {
 // makes damaged tables again, deletes unreadable agent records, and rebuilds the
 // head from the versions.
 // Clearing a restore only deletes, so it works when etcd is full.
+//
+// Each step takes a new inventory. It must see what the step before it wrote,
+// and its own writes are guarded by the revisions that it read.
 func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcome, error) {
 	if err := w.prepare(); err != nil {
 		return Outcome{}, err
