@@ -7,7 +7,8 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 )
 
-func product(sizes []int64) int64 {
+// Product multiplies sizes, which gives the number of elements of a shape. It does not check for overflow.
+func Product(sizes []int64) int64 {
 	n := int64(1)
 	for _, size := range sizes {
 		n *= size
@@ -36,7 +37,7 @@ func (g Grid) Split(d Dim, sizes []int64) []Dim {
 		g.splitOdd(d, sizes, out)
 	default:
 		for f := range sizes {
-			low, high := product(sizes[f+1:]), product(sizes[f:])
+			low, high := Product(sizes[f+1:]), Product(sizes[f:])
 			var digits []Digit
 			for _, digit := range d.Digits {
 				// Keep the most of the digit whose edges divide the factor's.
@@ -55,7 +56,7 @@ func (g Grid) Split(d Dim, sizes []int64) []Dim {
 // splitOdd finds the factor that the uneven cuts belong to, with the even ones
 // before them on that factor or earlier ones, and proves it by joining again.
 func (g Grid) splitOdd(d Dim, sizes []int64, out []Dim) {
-	n, cuts := product(sizes), d.Odd.Cuts
+	n, cuts := Product(sizes), d.Odd.Cuts
 	even := 0
 	for even < len(cuts) && g.Of(distattr.Dim{Cuts: cuts[:even+1]}, n).Odd == nil {
 		even++
@@ -65,7 +66,7 @@ func (g Grid) splitOdd(d Dim, sizes []int64, out []Dim) {
 	for f, size := range sizes {
 		g.charge(*d.Odd)
 		rest, ok := rescale(distattr.Dim{Cuts: cuts[even:], Segments: d.Odd.Segments}, func(v int64) (int64, bool) {
-			inner := product(sizes[f+1:])
+			inner := Product(sizes[f+1:])
 			return v / inner, v%inner == 0
 		}, func(b int64) (int64, bool) { return b / blocks, b%blocks == 0 })
 		rest.Cuts = append(g.Dim(out[f], size).Cuts, rest.Cuts...)
@@ -117,11 +118,11 @@ func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 		return parts[0], true
 	}
 	g.Work.Spend(budget.Shardings, len(sizes)*(100+2*len(sizes)))
-	n := product(sizes)
+	n := Product(sizes)
 	var digits []Digit
 	blocks := int64(1)
 	for f, part := range parts {
-		inner := product(sizes[f+1:])
+		inner := Product(sizes[f+1:])
 		if n == 0 && !part.Whole() {
 			return Dim{}, false
 		}

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/internal/shard"
 	"github.com/distattr/distattrd/internal/weights"
@@ -46,7 +47,7 @@ func (s *Save) Merge(ctx context.Context, path string, keep func(*pb.TensorInfo)
 	end := int64(len(header))
 	for i := range tensors {
 		t := &tensors[i]
-		t.Offset, t.Size = end, t.DType.Bytes(volume(t.Shape))
+		t.Offset, t.Size = end, t.DType.Bytes(digit.Product(t.Shape))
 		end += t.Size
 	}
 	hidden := filepath.Join(filepath.Dir(path), ".partial-"+rand.Text())
@@ -65,14 +66,6 @@ func (s *Save) Merge(ctx context.Context, path string, keep func(*pb.TensorInfo)
 		return nil, fmt.Errorf("cannot write %s: %w", path, errors.Join(err, os.RemoveAll(hidden)))
 	}
 	return tensors, nil
-}
-
-func volume(shape []int64) int64 {
-	n := int64(1)
-	for _, size := range shape {
-		n *= size
-	}
-	return n
 }
 
 // gather copies each of a tensor's shards to its place in the whole.

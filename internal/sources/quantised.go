@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/reshard"
 )
@@ -200,7 +201,7 @@ func (a *Assembly) sameElements(b *Assembly) bool {
 
 // sameScalars reports whether two assemblies of one shape are each a single element, of equal value.
 func (m *Matcher) sameScalars(a, b *Assembly) bool {
-	return elements(a.Shape) == 1 && len(a.Parts) == 1 && len(b.Parts) == 1 && m.from.sameScalar(a.Parts[0].Tensor, b.Parts[0].Tensor)
+	return digit.Product(a.Shape) == 1 && len(a.Parts) == 1 && len(b.Parts) == 1 && m.from.sameScalar(a.Parts[0].Tensor, b.Parts[0].Tensor)
 }
 
 func samePart(a, b Part) bool {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/reshard"
 )
@@ -79,13 +80,13 @@ func sameStart(a, b reshard.Window) bool {
 // those of a fused weight. It returns nil if the shapes are not those.
 func (m *Matcher) oneForEachPart(member *quant.Member, theirs []*quant.Member) *Assembly {
 	shape := m.to.Tensors[member.Tensor].Shape
-	if !slices.ContainsFunc(member.Links, unrelated) || elements(shape) != int64(len(theirs)) {
+	if !slices.ContainsFunc(member.Links, unrelated) || digit.Product(shape) != int64(len(theirs)) {
 		return nil
 	}
 	a := &Assembly{Shape: slices.Clone(shape), Mapped: true}
 	for k, source := range theirs {
 		sourceShape := m.from.Tensors[source.Tensor].Shape
-		if elements(sourceShape) != 1 {
+		if digit.Product(sourceShape) != 1 {
 			return nil
 		}
 		w := reshard.Window{Dims: make([]reshard.WindowDim, len(shape)), SourceStart: make([]int64, len(sourceShape))}
@@ -100,14 +101,6 @@ func (m *Matcher) oneForEachPart(member *quant.Member, theirs []*quant.Member) *
 }
 
 func unrelated(l quant.Link) bool { return l.Dim == quant.Unknown }
-
-func elements(shape []int64) int64 {
-	n := int64(1)
-	for _, size := range shape {
-		n *= size
-	}
-	return n
-}
 
 // thin is a dim of a window that has one index, and runs along no dim of the source.
 func thin(start int64) reshard.WindowDim {

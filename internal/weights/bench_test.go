@@ -7,6 +7,7 @@ import (
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/gpu/gputest"
 	"github.com/distattr/distattrd/gpu/host"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 )
 
@@ -16,7 +17,7 @@ func BenchmarkLoad(b *testing.B) {
 	const n, k = 4096, 14336
 	data := bytes.Repeat([]byte{0x21, 0x3c}, n*k)
 	tensor := func(name, dtype string, width int64, shape ...int64) weightstest.Tensor {
-		return weightstest.Tensor{Name: name, DType: dtype, Shape: shape, Data: data[:width*volume(shape)]}
+		return weightstest.Tensor{Name: name, DType: dtype, Shape: shape, Data: data[:width*digit.Product(shape)]}
 	}
 	c := must(Open(checkpointOf(b, tensor("plain", "BF16", 2, n, k), tensor("turned", "BF16", 2, k, n),
 		tensor("top", "BF16", 2, n/2, k), tensor("left", "BF16", 2, n, k/2),

@@ -25,14 +25,6 @@ func (b box) absorb(other box) bool {
 	return true
 }
 
-func volume(size []int64) int64 {
-	n := int64(1)
-	for _, s := range size {
-		n *= s
-	}
-	return n
-}
-
 // denseStrides returns the strides of a dense array whose dims lie in the given order, or row-major for nil.
 func denseStrides(shape []int64, order []int, width int64) []int64 {
 	strides := make([]int64, len(shape))

@@ -10,7 +10,6 @@ import (
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/gpu/cuda"
 	"github.com/distattr/distattrd/gpu/gputest"
-	"github.com/distattr/distattrd/internal/layouttest"
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 )
 
@@ -39,14 +38,7 @@ func TestGPULoad(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for rank, region := range regions {
-		for _, view := range must(p.Rank(rank)).Tensors {
-			shard, _ := must(p.Layout(view.Name)).Shard(rank)
-			if !bytes.Equal(region[view.Offset:][:view.Bytes], weightstest.Int32s(layouttest.Indexes(view.Shape, shard))) {
-				t.Errorf("%s is wrong on rank %d", view.Name, rank)
-			}
-		}
-	}
+	checkCounting(t, p, regions)
 }
 
 // BenchmarkGPULoad brings 2 GiB to one GPU: from a checkpoint in the page cache

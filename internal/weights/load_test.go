@@ -162,6 +162,19 @@ func TestLoadsEveryElementOnce(t *testing.T) {
 	})
 }
 
+// checkCounting checks the regions of a plan whose tensors were all loaded from a [weightstest.Counting] that starts at 0.
+func checkCounting(t *testing.T, p *plan.Plan, regions [][]byte) {
+	t.Helper()
+	for rank, region := range regions {
+		for _, view := range must(p.Rank(rank)).Tensors {
+			shard, _ := must(p.Layout(view.Name)).Shard(rank)
+			if !bytes.Equal(region[view.Offset:][:view.Bytes], weightstest.Int32s(layouttest.Indexes(view.Shape, shard))) {
+				t.Errorf("%s is wrong on rank %d", view.Name, rank)
+			}
+		}
+	}
+}
+
 // The shards are large enough to be written through a host device's files.
 func TestLoadsLargeAndTiedTensors(t *testing.T) {
 	path := checkpointOf(t, weightstest.Counting("embed", 0, 700, 601))
@@ -176,14 +189,7 @@ func TestLoadsLargeAndTiedTensors(t *testing.T) {
 		if err != nil || read != 700*601*4 {
 			t.Fatalf("read %d bytes: %v", read, err)
 		}
-		for rank, region := range regions {
-			for _, view := range must(p.Rank(rank)).Tensors {
-				shard, _ := must(p.Layout(view.Name)).Shard(rank)
-				if !bytes.Equal(region[view.Offset:][:view.Bytes], weightstest.Int32s(layouttest.Indexes(view.Shape, shard))) {
-					t.Errorf("%s is wrong on rank %d", view.Name, rank)
-				}
-			}
-		}
+		checkCounting(t, p, regions)
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/cast"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/plan"
@@ -55,7 +56,7 @@ func (p *part) equal(other *part) bool {
 func (f Fill) Bytes() (n int64) {
 	for _, p := range f {
 		for _, b := range p.boxes {
-			n += volume(b.size) * p.width
+			n += digit.Product(b.size) * p.width
 		}
 	}
 	return n

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 )
@@ -109,7 +110,7 @@ func (r *reader) union(boxes []box, strides []int64, width int64) []span {
 // They are the product of ascending ranges, so in the shard they make one box.
 func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) error {
 	to, size, elements := boundsInShard(boxes)
-	if elements != volume(size) {
+	if elements != digit.Product(size) {
 		return fmt.Errorf("internal error: the pieces of tensor %q do not tile their shard", u.source.Name)
 	}
 	inStrides := slices.Clone(chunkStrides)
@@ -149,7 +150,7 @@ func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) e
 func boundsInShard(boxes []box) (to, size []int64, elements int64) {
 	to, size = slices.Clone(boxes[0].to), make([]int64, len(boxes[0].to))
 	for _, b := range boxes {
-		elements += volume(b.size)
+		elements += digit.Product(b.size)
 		for dim := range to {
 			to[dim], size[dim] = min(to[dim], b.to[dim]), max(size[dim], b.to[dim]+b.size[dim])
 		}

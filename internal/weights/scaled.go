@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/plan"
@@ -73,7 +74,7 @@ func (c *Checkpoint) addSingleScales(prog *program.Program) error {
 	for _, w := range c.quantised.Weights {
 		for _, member := range w.Members[1:] {
 			t := c.listed[member.Tensor]
-			if volume(t.Shape) != 1 {
+			if digit.Product(t.Shape) != 1 {
 				continue
 			}
 			value := make([]byte, t.Size)

@@ -14,6 +14,7 @@ import (
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/gpu/gputest"
 	"github.com/distattr/distattrd/gpu/host"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/layouttest"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
@@ -191,7 +192,7 @@ func misshapen(r *rand.Rand, all []safetensors.Tensor, name string) (tensors []s
 		case change < 7 && len(t.Shape) > 0:
 			t.Shape[r.IntN(len(t.Shape))] = []int64{0, 1, 2, 3, 5, 8, 31, 64, 100}[r.IntN(9)]
 		}
-		tensors, size = append(tensors, t), size+t.DType.Bytes(volume(t.Shape))
+		tensors, size = append(tensors, t), size+t.DType.Bytes(digit.Product(t.Shape))
 	}
 	return tensors, size
 }

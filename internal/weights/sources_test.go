@@ -16,6 +16,7 @@ import (
 
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/gpu/gputest"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/layouttest"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/internal/weights/weightstest"
@@ -34,10 +35,10 @@ func joined(how string, parts []array, dim int, pad int64) array {
 	if how == "stack" {
 		shape = slices.Insert(shape, dim, 1)
 	}
-	rows, inner := shape[dim], volume(shape[dim+1:])
+	rows, inner := shape[dim], digit.Product(shape[dim+1:])
 	shape[dim] = rows*count + pad
 	out := array{shape: shape}
-	for outer := range volume(shape[:dim]) {
+	for outer := range digit.Product(shape[:dim]) {
 		for i := range rows * count {
 			part, row := i/rows, i%rows
 			if how == "interleave" {
@@ -80,7 +81,7 @@ func TestLoadsJoinedAndPaddedTensors(t *testing.T) {
 			var apart []weightstest.Tensor
 			for i := range 1 + r.Int64N(3) {
 				part := array{shape: shape}
-				for k := range volume(shape) {
+				for k := range digit.Product(shape) {
 					part.values = append(part.values, 1+1000*i+k)
 				}
 				parts, apart = append(parts, part), append(apart, weightstest.Counting(fmt.Sprint("p", i), 1+1000*i, shape...))
