@@ -98,10 +98,12 @@ func (c *Claim) ID() string { return c.request.Agent }
 func (c *Claim) Report(ctx context.Context, r Report) error {
 	req := &pb.ReportRequest{Name: c.request.Name, Agent: c.request.Agent, Report: r.Proto()}
 	_, err := c.client.service.Report(ctx, req)
-	if err = wrap(err); !errors.Is(err, ErrNotFound) {
+	err = wrap(err)
+	if !errors.Is(err, ErrNotFound) {
 		return err
 	}
-	if _, err = c.client.service.ClaimRanks(ctx, c.request); err == nil {
+	_, err = c.client.service.ClaimRanks(ctx, c.request)
+	if err == nil {
 		_, err = c.client.service.Report(ctx, req)
 	}
 	return wrap(err)

@@ -178,7 +178,8 @@ func (c *Client) Watch(ctx context.Context, name string, after int64) iter.Seq2[
 			err := watch()
 			for begun && retryable(err) {
 				failures++
-				if err = c.failover.backOff(ctx, failures); err == nil {
+				err = c.failover.backOff(ctx, failures)
+				if err == nil {
 					err = watch()
 				}
 			}

@@ -78,7 +78,8 @@ func TestEveryFieldIsComparedAndSerialised(t *testing.T) {
 		},
 	} {
 		a := base.Clone()
-		if change(a); a.Equal(base) || base.Equal(a) {
+		change(a)
+		if a.Equal(base) || base.Equal(a) {
 			t.Errorf("%s is not compared", name)
 		}
 		listed := distattr.Meshes{mesh.MustParse("z=8")}
@@ -98,7 +99,8 @@ func TestEveryFieldIsComparedAndSerialised(t *testing.T) {
 
 func TestOpAttrBehaviour(t *testing.T) {
 	a, given := distattr.NewOpAttr(), tensorAttr(0, -1)
-	if a.SetInput("X", given); !a.Input("X").Mesh.IsZero() || given.Mesh.IsZero() {
+	a.SetInput("X", given)
+	if !a.Input("X").Mesh.IsZero() || given.Mesh.IsZero() {
 		t.Error("an entry is a copy on the op's mesh, even if that is none")
 	}
 	a.SetInputDimsMapping("Y", -1, 1)
@@ -107,15 +109,18 @@ func TestOpAttrBehaviour(t *testing.T) {
 	if err := a.Verify([]string{"X", "Y"}, nil, shapes); err == nil || !strings.Contains(err.Error(), `input "Y": dim 1: no axis 1 in mesh a=2`) {
 		t.Errorf("mappings stay as the mesh changes; got %v", err)
 	}
-	if a.MarkAnnotated(distattr.FieldMesh | distattr.FieldChunkID); a.Input("X").Annotated != distattr.FieldMesh {
+	a.MarkAnnotated(distattr.FieldMesh | distattr.FieldChunkID)
+	if a.Input("X").Annotated != distattr.FieldMesh {
 		t.Error("only the mesh's mark spreads")
 	}
-	if a.ClearAnnotated(); a.Annotated() != 0 || a.Input("X").Annotated != 0 {
+	a.ClearAnnotated()
+	if a.Annotated() != 0 || a.Input("X").Annotated != 0 {
 		t.Error("clearing spreads")
 	}
 	a.RenameInput("absent", "X")
 	a.RenameInput("X", "X")
-	if a.RenameInput("X", "Y"); a.Input("X") != nil || len(a.Inputs()) != 1 || a.Input("Y").Sharding.String() != "[0, _]" {
+	a.RenameInput("X", "Y")
+	if a.Input("X") != nil || len(a.Inputs()) != 1 || a.Input("Y").Sharding.String() != "[0, _]" {
 		t.Errorf("renaming replaces the entry there: %s", a)
 	}
 	a.SetInputAt(1, "Y", tensorAttr(-1, 0))

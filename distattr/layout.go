@@ -228,7 +228,8 @@ func (d Dim) sameRanges(work *budget.Meter, other Dim, m mesh.Mesh, n int64) boo
 func (l *Layout) mergedPartial() []Partial {
 	var parts, out []Partial
 	for _, p := range l.sharding.Partial {
-		if p.Major, p.Size = p.resolve(l.mesh); p.Size > 1 {
+		p.Major, p.Size = p.resolve(l.mesh)
+		if p.Size > 1 {
 			parts = append(parts, p)
 		}
 	}

@@ -156,7 +156,8 @@ func TestPeersCases(t *testing.T) {
 					s.Dims[d] = append(s.Dims[d], distattr.Range{Start: pair[0], Stop: pair[1]})
 				}
 			}
-			if want = append(want, s); !slices.Equal(s.Shape(), r.Local) {
+			want = append(want, s)
+			if !slices.Equal(s.Shape(), r.Local) {
 				t.Fatalf("local shape %v, want %v", s.Shape(), r.Local)
 			}
 		}
@@ -221,7 +222,8 @@ func naive(m mesh.Mesh, coords []int, d distattr.Dim, n int64) (held []int64) {
 					for shares[owner] == 0 {
 						owner++
 					}
-					if shares[owner]--; owner == me {
+					shares[owner]--
+					if owner == me {
 						kept = append(kept, unit...)
 					}
 				}

@@ -97,7 +97,8 @@ func tensorAttrFromProto(msg *distattrv1.TensorAttr, meshes Meshes, otherwise me
 		return nil, err
 	}
 	a := &TensorAttr{Mesh: m, BatchDim: int(msg.BatchDim), ChunkID: int(msg.ChunkId), DynamicDims: slices.Clone(msg.DynamicDims)}
-	if a.Annotated, err = parseFields(msg.Annotated, tensorFields); err != nil {
+	a.Annotated, err = parseFields(msg.Annotated, tensorFields)
+	if err != nil {
 		return nil, err
 	}
 	var mapping []int
@@ -106,7 +107,8 @@ func tensorAttrFromProto(msg *distattrv1.TensorAttr, meshes Meshes, otherwise me
 	}
 	switch {
 	case msg.Sharding != "":
-		if a.Sharding, err = parse(msg.Sharding, m, rank); err != nil {
+		a.Sharding, err = parse(msg.Sharding, m, rank)
+		if err != nil {
 			return nil, fmt.Errorf("sharding %.200q: %w", msg.Sharding, err)
 		}
 		if same, _ := a.Sharding.DimsMapping(); mapping != nil && !slices.Equal(mapping, same) {
@@ -169,19 +171,23 @@ func OpAttrFromProto(msg *distattrv1.OpAttr, meshes Meshes, rank func(name strin
 		a.ExecutionStream = *msg.ExecutionStream
 	}
 	var err error
-	if a.mesh, err = meshes.resolve(msg.Mesh, msg.ProcessMesh, meshes.first()); err != nil {
+	a.mesh, err = meshes.resolve(msg.Mesh, msg.ProcessMesh, meshes.first())
+	if err != nil {
 		return nil, err
 	}
-	if a.annotated, err = parseFields(msg.Annotated, opFields); err != nil {
+	a.annotated, err = parseFields(msg.Annotated, opFields)
+	if err != nil {
 		return nil, err
 	}
 	if rank == nil {
 		rank = func(string) int { return -1 }
 	}
-	if a.inputs, err = entriesFromProto(msg.Inputs, meshes, a.mesh, rank); err != nil {
+	a.inputs, err = entriesFromProto(msg.Inputs, meshes, a.mesh, rank)
+	if err != nil {
 		return nil, fmt.Errorf("input %w", err)
 	}
-	if a.outputs, err = entriesFromProto(msg.Outputs, meshes, a.mesh, rank); err != nil {
+	a.outputs, err = entriesFromProto(msg.Outputs, meshes, a.mesh, rank)
+	if err != nil {
 		return nil, fmt.Errorf("output %w", err)
 	}
 	return a, nil

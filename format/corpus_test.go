@@ -112,14 +112,16 @@ func TestPaddleCounts(t *testing.T) {
 		for b := range p.Blocks() {
 			got.Blocks, got.Ops, got.Vars = got.Blocks+1, got.Ops+int64(len(b.Ops)), got.Vars+int64(len(b.Vars))
 			for _, op := range b.Ops {
-				if got.Histogram[asInFile.Replace(op.Type)]++; op.Attrs["op_callstack"] != nil {
+				got.Histogram[asInFile.Replace(op.Type)]++
+				if op.Attrs["op_callstack"] != nil {
 					t.Fatalf("%s keeps its tracebacks", file)
 				}
 			}
 		}
 		kept := total(p, persistent)
 		got.Params, got.Elements, got.Bytes = kept.Tensors, kept.Elements, kept.Bytes
-		if same(t, file, want, got); len(want.Feeds) > 0 && !slices.EqualFunc(want.Feeds, p.Inputs, func(f struct{ Name string }, name string) bool { return f.Name == name }) {
+		same(t, file, want, got)
+		if len(want.Feeds) > 0 && !slices.EqualFunc(want.Feeds, p.Inputs, func(f struct{ Name string }, name string) bool { return f.Name == name }) {
 			t.Errorf("%s has the inputs %q, not %v", file, p.Inputs, want.Feeds)
 		}
 	}

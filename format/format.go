@@ -53,7 +53,8 @@ func ReadFile(path string) (*program.Program, error) {
 		p, err = read(nil, f, info.Size())
 	default:
 		var data []byte
-		if data, err = readAll(f, maxRoom); err == nil {
+		data, err = readAll(f, maxRoom)
+		if err == nil {
 			p, err = Read(data)
 		}
 	}
@@ -223,7 +224,8 @@ func readJSON(work *budget.Meter, space *room.Room, data []byte, storage torch.S
 	dec := json.NewDecoder(bytes.NewReader(data))
 	for _, err = dec.Token(); err == nil && dec.More(); {
 		var key json.Token
-		switch key, err = dec.Token(); key {
+		key, err = dec.Token()
+		switch key {
 		case "graph_module", "schema_version":
 			p, err = torch.Read(space, data, storage)
 			return "torch.export: ", p, err

@@ -72,7 +72,8 @@ func (s speller) torch() (string, error) {
 			if p.Size != 0 {
 				return "", errPart
 			}
-			if placements[p.Axis] = fmt.Sprintf("Shard(%d)", i); s.splitFactor(d, s.shape[i], p.Axis) > 1 {
+			placements[p.Axis] = fmt.Sprintf("Shard(%d)", i)
+			if s.splitFactor(d, s.shape[i], p.Axis) > 1 {
 				placements[p.Axis] = fmt.Sprintf("_StridedShard(%d, split_factor=%d)", i, s.splitFactor(d, s.shape[i], p.Axis))
 			}
 		}
@@ -117,7 +118,8 @@ func (s speller) splitFactor(d digit.Dim, n int64, axis int) int64 {
 func (s speller) unreduced(name func(distattr.Part) string) (string, error) {
 	var names []string
 	for _, p := range s.partial {
-		if names = append(names, name(p.Part)); p.Op != distattr.Sum {
+		names = append(names, name(p.Part))
+		if p.Op != distattr.Sum {
 			return "", errors.New("only a sum can be unreduced")
 		}
 	}

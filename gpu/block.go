@@ -79,7 +79,8 @@ func (b Block) Export() (s *Share, err error) {
 		for _, r := range n.arena.pages.Overlapping(uint64(n.at), b.size) {
 			pages = append(pages, r.Value)
 		}
-		if s, err = b.pool.m.export(pages); err != nil {
+		s, err = b.pool.m.export(pages)
+		if err != nil {
 			return err
 		}
 		n.holds++

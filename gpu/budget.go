@@ -43,7 +43,8 @@ func ParseBudget(memory int64, options map[string]string) (Budget, error) {
 			return Budget{}, invalid("unknown budget option %q (options: graph, variable)", key)
 		}
 		var err error
-		if *part, err = parseProduct(options[key], limit); err != nil {
+		*part, err = parseProduct(options[key], limit)
+		if err != nil {
 			return Budget{}, fmt.Errorf("%s budget: %w", key, err)
 		}
 	}

@@ -140,7 +140,8 @@ func TestFailureAtEveryDriverCall(t *testing.T) {
 					t.Fatalf("%s: second attempt: %v", what, err)
 				}
 			}
-			if filled = filled || a.name == "fill"; filled && a.name == "regrow" {
+			filled = filled || a.name == "fill"
+			if filled && a.name == "regrow" {
 				ok(t, intact(w.m, w.blocks[1], 1), intact(w.m, w.blocks[3], 3))
 			}
 		}

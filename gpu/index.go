@@ -69,7 +69,8 @@ func (x *index) unlink(link **node) {
 			*link, link, right = right, &right.left, right.left
 		}
 	}
-	if *link = left; left == nil {
+	*link = left
+	if left == nil {
 		*link = right
 	}
 	if x.roots[c] == nil {
@@ -117,7 +118,8 @@ func (x *index) largest(k int) (list []*node) {
 // descending appends the nodes under t to list, largest first, until it has k.
 func descending(t *node, list []*node, k int) []*node {
 	for ; t != nil && len(list) < k; t = t.left {
-		if list = descending(t.right, list, k); len(list) < k {
+		list = descending(t.right, list, k)
+		if len(list) < k {
 			list = append(list, t)
 		}
 	}

@@ -179,7 +179,8 @@ func (j *Job) find(v *Variable) error {
 		j.used += size
 	case RDMA:
 		var err error
-		if v.Addr, err = j.m.rdma.alloc(size); err != nil {
+		v.Addr, err = j.m.rdma.alloc(size)
+		if err != nil {
 			return err
 		}
 		at = uint64(v.Addr)

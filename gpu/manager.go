@@ -165,8 +165,10 @@ func (m *Manager) NewPinned(size int64) (*Pinned, error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.charge, err = m.ledger.Reserve(size, HostGroup); err == nil {
-		if p.bytes, err = m.dev.AllocPinned(size); err == nil {
+	p.charge, err = m.ledger.Reserve(size, HostGroup)
+	if err == nil {
+		p.bytes, err = m.dev.AllocPinned(size)
+		if err == nil {
 			return p, nil
 		}
 		p.charge.Release()

@@ -53,7 +53,8 @@ func (m *Manager) back(at Ptr, size, pageSize int64, charge *Charge) (pages []*p
 	pageSize = roundUp(pageSize, m.info.Granularity)
 	for done := int64(0); done < size; done += pageSize {
 		p := &page{at: at.Add(done), size: min(pageSize, size-done)}
-		if p.handle, err = m.dev.Create(p.size); err != nil {
+		p.handle, err = m.dev.Create(p.size)
+		if err != nil {
 			return pages, err
 		}
 		p.held, p.charge = true, charge.split(p.size)

@@ -98,7 +98,8 @@ func (p *Pool) alloc(size int64) (_ Block, added []*page, err error) {
 	}
 	n := a.take(rounded)
 	if n == nil {
-		if added, err = p.grow(a, rounded); err != nil {
+		added, err = p.grow(a, rounded)
+		if err != nil {
 			return Block{}, nil, err
 		}
 		n = a.take(rounded)
@@ -117,7 +118,8 @@ func (p *Pool) grow(a *arena, size int64) (added []*page, err error) {
 		return nil, err
 	}
 	// A loose page may still be mapped where the new ones will go.
-	if p.loose, err = freePages(m.dev, p.loose); err != nil {
+	p.loose, err = freePages(m.dev, p.loose)
+	if err != nil {
 		return nil, err
 	}
 	if a.size == 0 {
@@ -140,7 +142,8 @@ func (p *Pool) grow(a *arena, size int64) (added []*page, err error) {
 	defer charge.Release() // whatever the pages did not take
 	for _, f := range fills {
 		pages, err := m.back(f.hole.at, f.size, poolPageSize, charge)
-		if added = append(added, pages...); err != nil {
+		added = append(added, pages...)
+		if err != nil {
 			var undo error
 			p.loose, undo = freePages(m.dev, added)
 			return nil, errors.Join(err, undo)
@@ -240,7 +243,8 @@ func (p *Pool) Trim() (int64, error) {
 }
 
 func (p *Pool) trim(want func(*page) bool) (freed int64, err error) {
-	if p.loose, err = freePages(p.m.dev, p.loose); err != nil {
+	p.loose, err = freePages(p.m.dev, p.loose)
+	if err != nil {
 		return 0, err
 	}
 	for _, a := range p.arenas() {
@@ -248,7 +252,8 @@ func (p *Pool) trim(want func(*page) bool) (freed int64, err error) {
 		for _, r := range slices.Clone(a.pages) {
 			pg := r.Value
 			var holder *node
-			if holder, from = freeNodeOf(pg, from); holder == nil || !want(pg) {
+			holder, from = freeNodeOf(pg, from)
+			if holder == nil || !want(pg) {
 				continue
 			}
 			err := pg.free(p.m.dev)
@@ -283,7 +288,8 @@ func (p *Pool) destroy() (err error) {
 		}
 		*a = arena{at: a.at, size: a.size}
 	}
-	if p.loose, err = freePages(p.m.dev, p.loose); err != nil {
+	p.loose, err = freePages(p.m.dev, p.loose)
+	if err != nil {
 		return err
 	}
 	for _, a := range p.arenas() {

@@ -37,7 +37,8 @@ func (m *Manager) NewRegion(size int64) (*Region, error) {
 	}
 	defer charge.Release() // whatever the pages did not take
 	return m.newRegion(size, rounded, func(r *Region) (err error) {
-		if r.pages, err = m.back(r.at, rounded, regionPageSize, charge); err != nil {
+		r.pages, err = m.back(r.at, rounded, regionPageSize, charge)
+		if err != nil {
 			return err
 		}
 		// The padding too: an importer can read it.
@@ -91,7 +92,8 @@ func (m *Manager) newRegion(size, reserve int64, fill func(*Region) error) (*Reg
 		return nil, err
 	}
 	if reserve > 0 {
-		if r.at, err = m.dev.Reserve(reserve); err == nil {
+		r.at, err = m.dev.Reserve(reserve)
+		if err == nil {
 			r.reserved = reserve
 			err = fill(r)
 		}
@@ -141,7 +143,8 @@ func (r *Region) Close() error {
 func (r *Region) settle(holds int) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.holds -= holds; !r.closed || r.holds > 0 {
+	r.holds -= holds
+	if !r.closed || r.holds > 0 {
 		return nil
 	}
 	return r.free()
@@ -155,7 +158,8 @@ func (r *Region) destroy() error {
 
 func (r *Region) free() (err error) {
 	r.closed = true
-	if r.pages, err = freePages(r.m.dev, r.pages); err != nil {
+	r.pages, err = freePages(r.m.dev, r.pages)
+	if err != nil {
 		return err
 	}
 	if r.reserved > 0 {

@@ -148,7 +148,8 @@ func (s *Step) newScope(id int, backing Backing, fields []Field, uses int) (_ *s
 		taken.Add(uint64(f.Offset), f.Size, f.ID)
 		sc.fields[f.ID] = f
 	}
-	if sc.at, sc.release, err = backing.hold(); err != nil {
+	sc.at, sc.release, err = backing.hold()
+	if err != nil {
 		return nil, err
 	}
 	if sc.at%fieldAlignment != 0 {
@@ -194,7 +195,8 @@ func (s *Step) Alloc(field int, size int64) (Ptr, error) {
 	}
 	sc.given[field], s.live[at] = true, sc
 	sc.live++
-	if sc.uses--; sc.uses == 0 {
+	sc.uses--
+	if sc.uses == 0 {
 		delete(s.table, sc.id)
 		for id := range sc.fields {
 			delete(s.table, id)
@@ -212,7 +214,8 @@ func (s *Step) Free(at Ptr) error {
 		return invalid("step %d: %#x is not the start of a live field", s.id, at)
 	}
 	delete(s.live, at)
-	if sc.live--; sc.live > 0 || sc.uses > 0 {
+	sc.live--
+	if sc.live > 0 || sc.uses > 0 {
 		return nil
 	}
 	delete(s.scopes, sc)

@@ -219,7 +219,8 @@ func (m Mesh) Group(id int, axes ...string) ([]int, error) {
 	for a, axis := range m.axes {
 		if !slices.Contains(axes, axis.Name) {
 			var err error
-			if group, err = group.Sub(axis.Name, coords[a]); err != nil {
+			group, err = group.Sub(axis.Name, coords[a])
+			if err != nil {
 				return nil, err
 			}
 		}

@@ -100,7 +100,8 @@ func TestRoundTrips(t *testing.T) {
 		if diff := cmp.Diff(p, back, cmpopts.EquateEmpty()); err != nil || diff != "" {
 			t.Errorf("protobuf: %v\n%s", err, diff)
 		}
-		if data, err = p.MarshalBinary(); err == nil {
+		data, err = p.MarshalBinary()
+		if err == nil {
 			back = &program.Program{}
 			err = back.UnmarshalBinary(data)
 		}

@@ -206,7 +206,8 @@ func VarFromProto(msg *distattrv1.Var, meshes distattr.Meshes) (*Var, error) {
 		v.Role = Activation
 	}
 	var err error
-	if v.DType, err = optionalDType(msg.Dtype); err == nil {
+	v.DType, err = optionalDType(msg.Dtype)
+	if err == nil {
 		v.DistAttr, err = distattr.TensorAttrFromProto(msg.DistAttr, meshes, v.rank())
 	}
 	if err != nil {

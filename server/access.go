@@ -145,15 +145,18 @@ func (a *access) admit(authorization string, state *tls.ConnectionState, need Ro
 	var known bool
 	if authorization != "" {
 		scheme, token, _ := strings.Cut(authorization, " ")
-		if p, known = a.tokens[sha256.Sum256([]byte(strings.TrimSpace(token)))]; !known || !strings.EqualFold(scheme, "Bearer") {
+		p, known = a.tokens[sha256.Sum256([]byte(strings.TrimSpace(token)))]
+		if !known || !strings.EqualFold(scheme, "Bearer") {
 			return "", connect.NewError(connect.CodeUnauthenticated, "the server does not know that bearer token")
 		}
 	} else if state != nil && len(state.VerifiedChains) > 0 {
 		name := state.VerifiedChains[0][0].Subject.CommonName
-		if p, known = a.certs[name]; !known {
+		p, known = a.certs[name]
+		if !known {
 			p, known = a.certs["*"]
 		}
-		if p.Name = name; !known {
+		p.Name = name
+		if !known {
 			return "", connect.Errorf(connect.CodeUnauthenticated, "the certificate's common name %q has no role on this server", name)
 		}
 	} else {

@@ -233,7 +233,8 @@ func BenchmarkEveryRankFromAColdServer(b *testing.B) {
 		body := must(proto.Marshal(&pb.GetRankRequest{Name: name, Rank: int32(rank)}))
 		res := must(web.Post(cold.url()+route+"GetRank", "application/proto", bytes.NewReader(body)))
 		defer res.Body.Close()
-		if size.Add(must(io.Copy(io.Discard, res.Body))); res.StatusCode != http.StatusOK {
+		size.Add(must(io.Copy(io.Discard, res.Body)))
+		if res.StatusCode != http.StatusOK {
 			b.Error(res.Status)
 		}
 	})

@@ -59,7 +59,8 @@ func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error 
 	if !ok {
 		buf = buffers.Get().(*bytes.Buffer)
 		defer func() {
-			if buf.Reset(); buf.Cap() <= 1<<20 {
+			buf.Reset()
+			if buf.Cap() <= 1<<20 {
 				buffers.Put(buf)
 			}
 		}()

@@ -124,7 +124,8 @@ type workload struct {
 func (w *workload) record(c call, do func(c *call) error, refusal error) call {
 	start := time.Since(w.begun)
 	err := do(&c)
-	if c.refused = err != nil; c.refused && !errors.Is(err, refusal) {
+	c.refused = err != nil
+	if c.refused && !errors.Is(err, refusal) {
 		w.t.Errorf("%+v: %v", c, err)
 		return c
 	}

@@ -46,7 +46,8 @@ func (s *service) GetProgram(ctx context.Context, req *pb.GetProgramRequest) (*p
 func inPieces[T proto.Message](items []T, send func([]T) error) error {
 	start, size := 0, 0
 	for i, item := range items {
-		if size += proto.Size(item); size >= pieceBytes || i == len(items)-1 {
+		size += proto.Size(item)
+		if size >= pieceBytes || i == len(items)-1 {
 			if err := send(items[start : i+1]); err != nil {
 				return err
 			}

@@ -148,7 +148,8 @@ func (j *jobs) change(ctx context.Context, key jobKey, step func(*pb.Job, []*pb.
 		}
 		var data []byte
 		if proto.Size(next) > 0 {
-			if data, err = protojson.Marshal(next); err != nil {
+			data, err = protojson.Marshal(next)
+			if err != nil {
 				return false, err
 			}
 		}

@@ -40,7 +40,8 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 		return nil, invalidf("give either the name of a stored program or a program, not both")
 	case req.Name != "":
 		var v *version
-		if v, err = s.versions.get(ctx, req.Name, req.Version); err == nil {
+		v, err = s.versions.get(ctx, req.Name, req.Version)
+		if err == nil {
 			g = v.plan.Graph()
 			callOf(ctx).readFor(v, len(specs))
 		}
@@ -99,7 +100,8 @@ func (s *service) pair(ctx context.Context, a, b *pb.VersionRef) (from, to *vers
 	if a == nil || b == nil {
 		return nil, nil, invalidf("give both from and to, each with a name and optionally a version")
 	}
-	if from, err = s.versions.get(ctx, a.Name, a.Version); err == nil {
+	from, err = s.versions.get(ctx, a.Name, a.Version)
+	if err == nil {
 		to, err = s.versions.get(ctx, b.Name, b.Version)
 	}
 	return from, to, err

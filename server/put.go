@@ -48,7 +48,8 @@ func (s *service) UploadProgram(ctx context.Context, stream rpc.ProgramServiceUp
 			p.OnnxOpset = cmp.Or(part.OnnxOpset, p.OnnxOpset)
 		}
 		packed = append(packed, msg.Packed...)
-		switch total += proto.Size(msg); {
+		total += proto.Size(msg)
+		switch {
 		case req.Program != nil && packed != nil:
 			return nil, invalidf("an upload has either parts or packed bytes, not both")
 		case total > maxUploadBytes:
@@ -262,14 +263,16 @@ func (s *service) replay(ctx context.Context, done *store.Outcome) *pb.Report {
 
 func contentOf(p *plan.Plan) (c store.Content, err error) {
 	c.Mesh, c.Edits = p.Mesh().AxesText(), len(p.Spec().Overrides)
-	if c.Blobs, err = p.Parts(); err != nil {
+	c.Blobs, err = p.Parts()
+	if err != nil {
 		return c, err
 	}
 	// Every listing reads the head, so it gets the summary without what grows
 	// with the stages and ranks.
 	brief := proto.CloneOf(p.Summary())
 	brief.Mesh, brief.Stages = c.Mesh, nil
-	if c.Summary, err = compactJSON(brief); err != nil {
+	c.Summary, err = compactJSON(brief)
+	if err != nil {
 		return c, err
 	}
 	c.PlanFile, c.Table, err = tablesOf(p)

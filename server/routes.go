@@ -124,7 +124,8 @@ func (s *service) intercept(next connect.ServerFunc) connect.ServerFunc {
 			if s.access.on() {
 				call, _ := connect.CallInfoForServerContext(ctx)
 				peer, _ := connecthttp.ServerInfoForContext(ctx)
-				if who, err = s.access.admit(call.RequestHeader().Get("Authorization"), peer.TLS(), p.role, method); err != nil {
+				who, err = s.access.admit(call.RequestHeader().Get("Authorization"), peer.TLS(), p.role, method)
+				if err != nil {
 					return err
 				}
 				ctx = context.WithValue(ctx, callerKey{}, who)

@@ -127,7 +127,8 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 		writes:      newLane("writes", &c, writeBytes),
 	}
 	s.service = svc
-	if svc.store, err = s.openStore(ctx, &c); err != nil {
+	svc.store, err = s.openStore(ctx, &c)
+	if err != nil {
 		return nil, err
 	}
 	svc.jobs = newJobs(svc.store, c.Log)
@@ -179,7 +180,8 @@ func (s *Server) openStore(ctx context.Context, c *Config) (*store.Store, error)
 		etcd, endpoints, opts.Reclaim = e.Client, e.Endpoint, e.Reclaim
 	} else {
 		var err error
-		if etcd, err = store.Dial(ctx, store.Cluster{Endpoints: c.Etcd, TLS: c.EtcdTLS, User: c.EtcdUser, Password: c.EtcdPassword}); err != nil {
+		etcd, err = store.Dial(ctx, store.Cluster{Endpoints: c.Etcd, TLS: c.EtcdTLS, User: c.EtcdUser, Password: c.EtcdPassword})
+		if err != nil {
 			return nil, err
 		}
 		s.closers = append(s.closers, func() { etcd.Close() })
@@ -221,7 +223,8 @@ func (s *Server) Shutdown(ctx context.Context) (err error) {
 	s.stopped.Do(func() {
 		s.service.draining.Store(true)
 		s.service.interrupts.fire()
-		if err = s.http.Shutdown(ctx); err != nil {
+		err = s.http.Shutdown(ctx)
+		if err != nil {
 			s.http.Close()
 		}
 		s.close()

@@ -177,7 +177,8 @@ func (s *service) Watch(ctx context.Context, req *pb.WatchRequest, stream rpc.Pr
 		}
 		binary := speaksBinary(ctx)
 		for first := true; err == nil; first = false {
-			if err = announce(stream, seen, &heard, first, binary); err == nil {
+			err = announce(stream, seen, &heard, first, binary)
+			if err == nil {
 				seen, err = s.supersede(ctx, seen)
 			}
 		}
@@ -235,7 +236,8 @@ func (s *service) WaitVersion(ctx context.Context, req *pb.WaitVersionRequest) (
 			if seen.Latest > req.AfterVersion || req.Revision != nil && *req.Revision != seen.Revision || deleted {
 				return nil
 			}
-			if seen, err = s.supersede(waiting, seen); err != nil {
+			seen, err = s.supersede(waiting, seen)
+			if err != nil {
 				res.TimedOut = true
 				return ctx.Err()
 			}

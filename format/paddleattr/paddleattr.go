@@ -169,7 +169,8 @@ func UnmarshalTensor(data []byte) (*distattr.TensorAttr, error) {
 	for _, flag := range dynamic {
 		a.DynamicDims = append(a.DynamicDims, flag != 0)
 	}
-	if a.Sharding = distattr.FromDimsMapping(toInts(mapping)...); err == nil {
+	a.Sharding = distattr.FromDimsMapping(toInts(mapping)...)
+	if err == nil {
 		err = a.Verify(slices.Repeat([]int64{-1}, len(mapping)))
 	}
 	if err != nil {

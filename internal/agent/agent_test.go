@@ -111,7 +111,8 @@ func TestFailedVersionLeavesTheOldWhole(t *testing.T) {
 		w = n.attach(client.AttachOptions{After: 3})
 		w.has("e", 20, 21, 22)
 		w.close()
-		if stop(); n.standIn != nil {
+		stop()
+		if n.standIn != nil {
 			if bytes, objects := n.standIn.Live(); bytes != 0 || objects != 0 {
 				n.Errorf("%d bytes and %d driver objects are left", bytes, objects)
 			}
@@ -245,10 +246,12 @@ func TestDiagnose(t *testing.T) {
 	if len(d.Devices) != 2 || d.Devices[1].Problem+d.CudaProblem+d.HostProblem+d.SocketProblem != "" {
 		t.Errorf("with two GPUs: %v", d)
 	}
-	if d = agent.Diagnose(gputest.NewStandIn(t, gputest.Options{Lacks: 103}).Path, t.TempDir()); d.Devices[0].Problem == "" {
+	d = agent.Diagnose(gputest.NewStandIn(t, gputest.Options{Lacks: 103}).Path, t.TempDir())
+	if d.Devices[0].Problem == "" {
 		t.Errorf("with a GPU that cannot export: %v", d)
 	}
-	if d = agent.Diagnose(filepath.Join(t.TempDir(), "absent.so"), t.TempDir()); !strings.Contains(d.CudaProblem, "cannot load") {
+	d = agent.Diagnose(filepath.Join(t.TempDir(), "absent.so"), t.TempDir())
+	if !strings.Contains(d.CudaProblem, "cannot load") {
 		t.Errorf("with no driver: %v", d)
 	}
 }

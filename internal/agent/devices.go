@@ -150,7 +150,8 @@ func (b backend) exercise(ordinal int) (err error) {
 		return err
 	}
 	got := make([]byte, len(want))
-	if err = errors.Join(m.Write(region.Addr(), want), m.Read(got, imported.Addr())); err == nil && !bytes.Equal(got, want) {
+	err = errors.Join(m.Write(region.Addr(), want), m.Read(got, imported.Addr()))
+	if err == nil && !bytes.Equal(got, want) {
 		err = errors.New("what was written to shared memory did not read back")
 	}
 	return err

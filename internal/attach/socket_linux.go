@@ -66,7 +66,8 @@ func Listen(dir, program string, rank int) (_ *Listener, err error) {
 		return nil, err
 	}
 	l := &Listener{path: filepath.Join(dir, FileName(program, rank))}
-	if l.lock, err = os.OpenFile(l.path+".lock", os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600); err != nil {
+	l.lock, err = os.OpenFile(l.path+".lock", os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
 		return nil, err
 	}
 	defer func() {
@@ -80,7 +81,8 @@ func Listen(dir, program string, rank int) (_ *Listener, err error) {
 		return nil, fmt.Errorf("lock %s: %w", l.lock.Name(), err)
 	}
 	note, err := io.ReadAll(io.LimitReader(l.lock, 256))
-	if l.Predecessor = string(note); err != nil {
+	l.Predecessor = string(note)
+	if err != nil {
 		return nil, err
 	}
 	if err := os.Remove(l.path); err != nil && !errors.Is(err, os.ErrNotExist) {

@@ -81,7 +81,8 @@ func TestIntegers(t *testing.T) {
 	} {
 		convert, _ := New(c.to, c.from)
 		got := make([]byte, len(c.want))
-		if convert(got, c.src, c.from.Bits()/8); !bytes.Equal(got, c.want) {
+		convert(got, c.src, c.from.Bits()/8)
+		if !bytes.Equal(got, c.want) {
 			t.Errorf("%s %v as %s is %v", c.from, c.src, c.to, got)
 		}
 	}

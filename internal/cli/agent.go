@@ -138,13 +138,16 @@ func nodeFlags(cmd *cobra.Command, driver, socketDir *string) {
 }
 
 func (f *agentFlags) parse(cmd *cobra.Command) (err error) {
-	if f.Ranks, err = mesh.ParseIDs(f.ranks); err != nil {
+	f.Ranks, err = mesh.ParseIDs(f.ranks)
+	if err != nil {
 		return usageError("--ranks: %v", err)
 	}
-	if f.Devices, err = mesh.ParseIDs(f.devices); err != nil {
+	f.Devices, err = mesh.ParseIDs(f.devices)
+	if err != nil {
 		return usageError("--devices: %v", err)
 	}
-	if f.MemoryLimit, err = units.ParseBytes(cmp.Or(f.memoryLimit, "0")); err != nil {
+	f.MemoryLimit, err = units.ParseBytes(cmp.Or(f.memoryLimit, "0"))
+	if err != nil {
 		return usageError("--memory-limit: %v", err)
 	}
 	f.GraphRegion, f.Version = f.regions == "all", int64(f.version)

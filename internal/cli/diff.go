@@ -126,7 +126,8 @@ func diffRefs(cmd *cobra.Command, c *client.Client, args []string) (from, to *di
 	if err != nil {
 		return nil, nil, err
 	}
-	if to.Version = res.Version; to.Version == 1 {
+	to.Version = res.Version
+	if to.Version == 1 {
 		return nil, nil, fmt.Errorf("version 1 of %q has none before it; name a second version or program", to.Name)
 	}
 	return &distattrv1.VersionRef{Name: to.Name, Version: to.Version - 1}, to, nil

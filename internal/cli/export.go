@@ -65,7 +65,8 @@ func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
 	var data []byte
 	switch kind {
 	case "protobuf":
-		if data, err = (proto.MarshalOptions{Deterministic: true}).Marshal(p.Program().Proto()); err == nil {
+		data, err = (proto.MarshalOptions{Deterministic: true}).Marshal(p.Program().Proto())
+		if err == nil {
 			_, err = w.Write(data)
 		}
 		return err

@@ -26,7 +26,8 @@ func newHistoryCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if all.Versions, all.Active = append(all.Versions, page.Versions...), page.Active; !page.More {
+			all.Versions, all.Active = append(all.Versions, page.Versions...), page.Active
+			if !page.More {
 				break
 			}
 		}

@@ -31,7 +31,8 @@ func (f *specFlags) read() (*plan.Spec, error) {
 	spec := &plan.Spec{}
 	if f.path != "" {
 		var err error
-		if spec, err = plan.ReadSpec(f.path); err != nil {
+		spec, err = plan.ReadSpec(f.path)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -27,7 +27,8 @@ func newLsCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if all.Programs = append(all.Programs, page.Programs...); !page.More {
+			all.Programs = append(all.Programs, page.Programs...)
+			if !page.More {
 				break
 			}
 		}

@@ -25,7 +25,8 @@ and so does any that an agent holds. This works when the store is full.`,
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
 		done := progress(cmd, "pruning")
 		res, err := c.Service().Prune(cmd.Context(), &distattrv1.PruneRequest{Name: args[0], Keep: *keep})
-		if done(); err != nil {
+		done()
+		if err != nil {
 			return err
 		}
 		return show(cmd, res, func(w io.Writer) { printf(w, "dropped %d version(s) of %s", res.Pruned, args[0]) })

@@ -154,7 +154,8 @@ func loadTLS(ca, cert, key string) (*tls.Config, error) {
 		if err != nil {
 			return nil, err
 		}
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(data) {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(data) {
 			return nil, fmt.Errorf("%s holds no certificate in PEM form", ca)
 		}
 	}

@@ -164,7 +164,8 @@ func rangesText(dims []*distattrv1.DimRanges) string {
 		if more := len(d.Ranges) - len(parts); more > 0 {
 			parts = append(parts, fmt.Sprintf("and %d more", more))
 		}
-		if texts[i] = strings.Join(parts, " "); len(parts) == 0 {
+		texts[i] = strings.Join(parts, " ")
+		if len(parts) == 0 {
 			texts[i] = "none"
 		}
 	}

@@ -78,7 +78,8 @@ func uploadBackup(ctx context.Context, c *client.Client, f io.Reader, only []str
 	// Both the end of the file and the server's early answer read as io.EOF.
 	for buf := make([]byte, 1<<20); err == nil; {
 		var n int
-		if n, err = f.Read(buf); n > 0 {
+		n, err = f.Read(buf)
+		if n > 0 {
 			err = stream.Send(&distattrv1.RestoreRequest{Data: buf[:n], Only: only})
 			only = nil
 		}

@@ -119,28 +119,34 @@ func (f *serveFlags) resolve(cmd *cobra.Command) (err error) {
 		return usageError("--log-level %q: want debug, info, warn or error", f.logLevel)
 	}
 	c.Log = newLogger(cmd, level)
-	if c.EtcdQuota, err = units.ParseBytes(f.quota); err != nil {
+	c.EtcdQuota, err = units.ParseBytes(f.quota)
+	if err != nil {
 		return usageError("--etcd-quota: %v", err)
 	}
-	if c.CacheBytes, err = units.ParseBytes(f.cache); err != nil {
+	c.CacheBytes, err = units.ParseBytes(f.cache)
+	if err != nil {
 		return usageError("--cache: %v", err)
 	}
 	if f.clientCA != "" && (f.cert == "" || f.accessFile == "") {
 		return usageError("--client-ca needs --tls-cert and --tls-key, and an --access-file that gives the certificates their roles")
 	}
-	if c.TLS, err = loadTLS(f.clientCA, f.cert, f.key); err != nil {
+	c.TLS, err = loadTLS(f.clientCA, f.cert, f.key)
+	if err != nil {
 		return err
 	} else if c.TLS != nil {
 		c.TLS.ClientCAs, c.TLS.RootCAs = c.TLS.RootCAs, nil
 	}
-	if c.EtcdTLS, err = loadTLS(f.etcdCA, f.etcdCert, f.etcdKey); err != nil {
+	c.EtcdTLS, err = loadTLS(f.etcdCA, f.etcdCert, f.etcdKey)
+	if err != nil {
 		return err
 	}
-	if c.EtcdPassword, err = readSecret(f.passwordFile, "DISTATTR_ETCD_PASSWORD"); err != nil {
+	c.EtcdPassword, err = readSecret(f.passwordFile, "DISTATTR_ETCD_PASSWORD")
+	if err != nil {
 		return err
 	}
 	if f.accessFile != "" {
-		if c.Principals, err = readAccessFile(f.accessFile); err != nil {
+		c.Principals, err = readAccessFile(f.accessFile)
+		if err != nil {
 			return err
 		}
 	}

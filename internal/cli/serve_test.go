@@ -38,7 +38,8 @@ func startServe(t *testing.T, flags ...string) served {
 		t.Fatalf("serve printed %q: %v", line, err)
 	}
 	t.Cleanup(func() {
-		if cancel(); <-status != 0 {
+		cancel()
+		if <-status != 0 {
 			t.Error("serve did not exit 0")
 		}
 	})

@@ -31,7 +31,8 @@ The exit status is 3 if none fits.`,
 			}
 			done := progress(cmd, "sweeping")
 			candidates, err := g.Sweep(cmd.Context(), spec, devices)
-			if done(); err != nil {
+			done()
+			if err != nil {
 				return err
 			}
 			if err := show(cmd, &distattrv1.Sweep{Candidates: candidates}, func(w io.Writer) { printCandidates(w, candidates) }); err != nil {

@@ -39,7 +39,8 @@ func newWatchCommand() *cobra.Command {
 				return err
 			}
 			if e.Kind != "current" {
-				if changes++; changes == *count {
+				changes++
+				if changes == *count {
 					break
 				}
 			}

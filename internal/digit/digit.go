@@ -361,7 +361,8 @@ func (g Grid) Without(d Dim, n int64, axes uint32) Dim {
 		changed := false
 		for _, c := range cuts {
 			// Stated sizes no longer add up once an axis at or before them is gone.
-			if changed = changed || slices.ContainsFunc(c.Axes, uses); changed {
+			changed = changed || slices.ContainsFunc(c.Axes, uses)
+			if changed {
 				c.Axes, c.Sizes = slices.DeleteFunc(slices.Clone(c.Axes), uses), nil
 			}
 			if len(c.Axes) > 0 {

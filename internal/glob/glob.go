@@ -61,13 +61,15 @@ func firstBraces(text string) (head string, options []string, tail string, ok bo
 	for i, c := range []byte(text) {
 		switch {
 		case c == '{':
-			if depth++; depth == 1 {
+			depth++
+			if depth == 1 {
 				head, start = text[:i], i+1
 			}
 		case c == ',' && depth == 1:
 			options, start = appendOption(options, text[start:i]), i+1
 		case c == '}':
-			if depth--; depth <= 0 {
+			depth--
+			if depth <= 0 {
 				return head, appendOption(options, text[start:i]), text[i+1:], depth == 0
 			}
 		}
@@ -120,13 +122,15 @@ func match(work *budget.Meter, pieces []string, name string, stars *[]string) bo
 	if !ok {
 		return false
 	}
-	if name, ok = strings.CutPrefix(name, pieces[0]); !ok {
+	name, ok = strings.CutPrefix(name, pieces[0])
+	if !ok {
 		return false
 	}
 	for _, piece := range pieces[1 : len(pieces)-1] {
 		work.Spend(budget.Patterns, 20+len(name))
 		var before string
-		if before, name, ok = strings.Cut(name, piece); !ok {
+		before, name, ok = strings.Cut(name, piece)
+		if !ok {
 			return false
 		}
 		if stars != nil {

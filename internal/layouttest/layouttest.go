@@ -15,7 +15,8 @@ import (
 func Shape(r *rand.Rand) []int64 {
 	shape := make([]int64, r.IntN(4))
 	for i := range shape {
-		if shape[i] = 1 + r.Int64N(13); r.IntN(40) == 0 {
+		shape[i] = 1 + r.Int64N(13)
+		if r.IntN(40) == 0 {
 			shape[i] = 0
 		}
 	}
@@ -58,7 +59,8 @@ func Layout(r *rand.Rand, m mesh.Mesh, shape []int64) *distattr.Layout {
 	}
 	dims := make([]string, len(shape))
 	for i, axes := range cuts {
-		if dims[i] = text(axes); len(axes) > 0 && shape[i] > 1 && r.IntN(4) == 0 {
+		dims[i] = text(axes)
+		if len(axes) > 0 && shape[i] > 1 && r.IntN(4) == 0 {
 			first := 1 + r.Int64N(shape[i]-1)
 			dims[i] = fmt.Sprintf("%d@%s + %d@%s", first, dims[i], shape[i]-first, text(axes[r.IntN(len(axes)+1):]))
 		}

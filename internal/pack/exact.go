@@ -303,7 +303,8 @@ func (s *solver) choose() (valley stretch, section int32, found bool) {
 		}
 		var covering int32
 		for t := start; t < end; t++ {
-			if covering += s.count[t]; covering == 0 {
+			covering += s.count[t]
+			if covering == 0 {
 				continue
 			}
 			options := float64(covering)

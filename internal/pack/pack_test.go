@@ -237,7 +237,8 @@ func readTrace(t testing.TB, path string) []Buffer {
 	for _, row := range rows[1:] {
 		var v [3]int64
 		for k := range v {
-			if v[k], err = strconv.ParseInt(row[k+1], 10, 64); err != nil {
+			v[k], err = strconv.ParseInt(row[k+1], 10, 64)
+			if err != nil {
 				t.Fatal(err)
 			}
 		}

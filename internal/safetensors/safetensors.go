@@ -228,7 +228,8 @@ func ReadHeader(in io.Reader, size int64) ([]Tensor, error) {
 		if t.Offset != end {
 			return nil, fmt.Errorf("tensor %q starts at byte %d, but what precedes it ends at %d; there may be no gap or overlap", t.Name, t.Offset, end)
 		}
-		if end += t.Size; size >= 0 && end > size {
+		end += t.Size
+		if size >= 0 && end > size {
 			return nil, fmt.Errorf("the file is truncated: tensor %q ends at byte %d, but the file has %d", t.Name, end, size)
 		}
 	}

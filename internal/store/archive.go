@@ -137,10 +137,12 @@ func (b *backupReader) draft() (*draft, error) {
 		return nil, badBackup("%.200q is no manifest", name)
 	}
 	folder := folderOf(d.Manifest)
-	if _, d.planFile, err = b.entry(folder+"plan", MaxVersionBytes); err != nil {
+	_, d.planFile, err = b.entry(folder+"plan", MaxVersionBytes)
+	if err != nil {
 		return nil, err
 	}
-	if _, d.table, err = b.entry(folder+"tensors", MaxVersionBytes); err != nil {
+	_, d.table, err = b.entry(folder+"tensors", MaxVersionBytes)
+	if err != nil {
 		return nil, err
 	}
 	for _, ref := range d.Blobs {
@@ -148,7 +150,8 @@ func (b *backupReader) draft() (*draft, error) {
 			continue
 		}
 		b.seen[ref.Digest] = true
-		if _, data, err = b.entry(folder+ref.Digest, ref.Size); err != nil {
+		_, data, err = b.entry(folder+ref.Digest, ref.Size)
+		if err != nil {
 			return nil, err
 		}
 		if refOf(data) != ref {

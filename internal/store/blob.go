@@ -71,7 +71,8 @@ func (s *Store) readBlob(ctx context.Context, ref BlobRef, rev int64) ([]byte, e
 	damaged := errorf(ErrDamaged, "the pieces under %s are incomplete or do not match their digest", s.keys.blob(ref.Digest))
 	data := make([]byte, 0, ref.Size)
 	newest, err := s.scanPieces(ctx, ref, rev, func(kv *mvccpb.KeyValue) (err error) {
-		if data, err = decompressor().DecodeAll(kv.Value, data); err != nil {
+		data, err = decompressor().DecodeAll(kv.Value, data)
+		if err != nil {
 			return damaged
 		}
 		return nil
@@ -93,7 +94,8 @@ func (s *Store) findBlob(ctx context.Context, ref BlobRef) (int64, error) {
 	var first int64
 	var count int
 	newest, err := s.scanPieces(ctx, ref, 0, func(kv *mvccpb.KeyValue) error {
-		if count++; count == 1 {
+		count++
+		if count == 1 {
 			first = kv.ModRevision
 		}
 		return nil

@@ -74,7 +74,8 @@ func Embed(ctx context.Context, opts EmbedOptions) (_ *Embedded, err error) {
 	}
 	e := &Embedded{quota: opts.Quota, logLevel: zap.NewAtomicLevelAt(zap.ErrorLevel)}
 	// Without this a second server would wait for the database in silence.
-	if e.lock, err = fileutil.TryLockFile(filepath.Join(opts.Dir, "lock"), os.O_WRONLY|os.O_CREATE, 0o600); errors.Is(err, fileutil.ErrLocked) {
+	e.lock, err = fileutil.TryLockFile(filepath.Join(opts.Dir, "lock"), os.O_WRONLY|os.O_CREATE, 0o600)
+	if errors.Is(err, fileutil.ErrLocked) {
 		return nil, fmt.Errorf("data folder %s is in use by another server; stop that one or choose another folder", opts.Dir)
 	} else if err != nil {
 		return nil, fmt.Errorf("data folder: %w", err)
@@ -105,7 +106,8 @@ func Embed(ctx context.Context, opts EmbedOptions) (_ *Embedded, err error) {
 	cfg.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.New(zapcore.NewCore(
 		zapcore.NewConsoleEncoder(zapcore.EncoderConfig{MessageKey: "message", ConsoleSeparator: " "}),
 		zapcore.AddSync(logWriter{opts.Log}), e.logLevel)))
-	if e.etcd, err = embed.StartEtcd(cfg); err != nil {
+	e.etcd, err = embed.StartEtcd(cfg)
+	if err != nil {
 		return nil, fmt.Errorf("embedded etcd: %w", err)
 	}
 	select {

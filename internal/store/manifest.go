@@ -54,7 +54,8 @@ func (m Manifest) check() error {
 	}
 	var total int64
 	for _, b := range m.Blobs {
-		if total += b.Size; !digestForm.MatchString(b.Digest) || b.Size < 0 || b.Size > MaxVersionBytes || total > MaxVersionBytes {
+		total += b.Size
+		if !digestForm.MatchString(b.Digest) || b.Size < 0 || b.Size > MaxVersionBytes || total > MaxVersionBytes {
 			return errorf(ErrInvalid, "blob %.80q of %d bytes", b.Digest, b.Size)
 		}
 	}

@@ -147,7 +147,8 @@ func (s *Store) follow(ctx context.Context, rev int64) {
 			if !sleep(ctx, 50*time.Millisecond) {
 				return
 			}
-			if rev, err = s.relist(ctx); err == nil {
+			rev, err = s.relist(ctx)
+			if err == nil {
 				break
 			}
 		}

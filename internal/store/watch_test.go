@@ -16,7 +16,8 @@ func awaitLatest(t *testing.T, s *Store, name string, want int64) {
 		if seen.Latest < last {
 			t.Fatalf("went back from version %d to %d", last, seen.Latest)
 		}
-		if last = seen.Latest; last == want {
+		last = seen.Latest
+		if last == want {
 			return
 		}
 		select {

@@ -103,7 +103,8 @@ func (g *geometry) place(p *plan.Plan, t *plan.TensorInfo) (meshIndex, layoutInd
 		g.addMesh(m)
 	}
 	key := fmt.Sprint(g.Meshes[meshIndex].axes, t.Shape, t.Sharding)
-	if layoutIndex, ok = g.layouts[key]; !ok {
+	layoutIndex, ok = g.layouts[key]
+	if !ok {
 		v := layout{Shape: t.Shape, Sharding: t.Sharding, Terms: 1, Undrawn: "its shape is not known"}
 		if l, err := p.Layout(t.Name); err == nil {
 			v.Undrawn = g.describe(&v, l)

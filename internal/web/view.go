@@ -116,7 +116,8 @@ func Encode(ctx context.Context, p *plan.Plan) (_ []byte, err error) {
 
 func newView(work *budget.Meter, p *plan.Plan) (v *view, err error) {
 	v = &view{Warnings: p.Warnings(), geometry: newGeometry(work, p.Mesh())}
-	if v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary()); err != nil {
+	v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary())
+	if err != nil {
 		return nil, err
 	}
 	for _, add := range []func(*plan.Plan) error{v.addOps, v.addTensors, v.addCollectives, v.addMemory} {

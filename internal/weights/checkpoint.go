@@ -83,7 +83,8 @@ func (c *Checkpoint) openFile(path string, headers map[[2]string]safetensors.Ten
 		return err
 	}
 	info, err := f.Stat()
-	if c.files[path] = (&file{f, info}); err != nil {
+	c.files[path] = (&file{f, info})
+	if err != nil {
 		return err
 	}
 	tensors, err := safetensors.ReadHeader(f, info.Size())

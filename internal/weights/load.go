@@ -125,7 +125,8 @@ func chunks(uses []use, limit int64) iter.Seq[chunk] {
 				return
 			}
 			for dim := len(at) - 1; dim >= 0; dim-- {
-				if at[dim] += size[dim]; at[dim] < shape[dim] || dim == 0 {
+				at[dim] += size[dim]
+				if at[dim] < shape[dim] || dim == 0 {
 					break
 				}
 				at[dim] = 0

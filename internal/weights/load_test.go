@@ -102,7 +102,8 @@ func randomSources(r *rand.Rand, shape []int64) (tensors []weightstest.Tensor, e
 	order := r.Perm(rank)
 	var names, transpose []string
 	for size := slices.Clone(shape); start[dim] < shape[dim]; start[dim] += size[dim] {
-		if size[dim] = 1; !stack {
+		size[dim] = 1
+		if !stack {
 			size[dim] += r.Int64N(shape[dim] - start[dim])
 		}
 		partShape := slices.Clone(size)

@@ -24,10 +24,12 @@ func openSinks(targets []Target) (sinks []sink, err error) {
 	for _, t := range targets {
 		s := sink{Target: t}
 		if t.Manager.Device().Info().Host && t.Region.Size() > 0 {
-			if s.pages, err = hugepage.Of(t.Manager, t.Region); err != nil {
+			s.pages, err = hugepage.Of(t.Manager, t.Region)
+			if err != nil {
 				break
 			}
-			if s.share, err = t.Region.Export(); err != nil {
+			s.share, err = t.Region.Export()
+			if err != nil {
 				break
 			}
 		}
@@ -104,7 +106,8 @@ func (s *stage) next(use int) (_ *buffer, err error) {
 	for _, event := range b.events {
 		err = errors.Join(err, event.Wait(), event.Close())
 	}
-	if b.events = b.events[:0]; b.Pinned == nil {
+	b.events = b.events[:0]
+	if b.Pinned == nil {
 		b.Pinned, err = s.sinks[0].Manager.NewPinned(s.size)
 	}
 	return b, err

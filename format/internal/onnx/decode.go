@@ -280,7 +280,8 @@ func (d *decoder) tensor() *tensor {
 		case 8:
 			t.name = d.Text()
 		case 4, 5, 7, 9, 10, 11:
-			switch large = large || d.Len() > 2*keptBytes || len(ints)+len(floats) > keptBytes; {
+			large = large || d.Len() > 2*keptBytes || len(ints)+len(floats) > keptBytes
+			switch {
 			case large:
 			case d.Field == 9:
 				t.Data = d.Bytes()

@@ -151,7 +151,8 @@ func (b *builder) block(name string, g *graph, c *call) *program.Block {
 }
 
 func (b *builder) nodes(t *target, nodes []*node, c *call) {
-	if b.depth++; b.depth > program.MaxDepth {
+	b.depth++
+	if b.depth > program.MaxDepth {
 		b.err = fmt.Errorf("graphs and functions nest deeper than the limit of %d; a function may call itself", program.MaxDepth)
 	}
 	for _, n := range nodes {

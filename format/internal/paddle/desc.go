@@ -58,7 +58,8 @@ func ReadDesc(space *room.Room, in io.Reader) (*program.Program, error) {
 // nest gives the ops of one block their bodies.
 func (r descReader) nest(blocks []*descBlock, index int64, depth int) error {
 	b := blocks[index]
-	if b.used = true; depth > program.MaxDepth {
+	b.used = true
+	if depth > program.MaxDepth {
 		return fmt.Errorf("blocks nest deeper than the limit of %d", program.MaxDepth)
 	}
 	// A gradient block sees the variables of its forward block.
@@ -115,7 +116,8 @@ func (r descReader) variable() *program.Var {
 			case 2:
 				v.Shape = r.Ints(v.Shape)
 			case 1:
-				if v.DType = paddletype.DType(r.Int()); v.DType == "" {
+				v.DType = paddletype.DType(r.Int())
+				if v.DType == "" {
 					v.Opaque = true
 				}
 			}
@@ -321,7 +323,8 @@ func assignRoles(p *program.Program) {
 	}
 	for _, v := range p.Vars {
 		if name, ok := strings.CutSuffix(v.Name, "@GRAD"); ok && written[v.Name] && vars[name] != nil && vars[name].Role == program.Parameter {
-			if v.GradientOf = name; v.Role == program.Parameter {
+			v.GradientOf = name
+			if v.Role == program.Parameter {
 				v.Role = program.State
 			}
 		}

@@ -109,7 +109,8 @@ func (r *pirReader) decode(data json.RawMessage, targets ...any) {
 }
 
 func (r *pirReader) region(region pirRegion, b *program.Block) {
-	if r.depth++; r.depth > program.MaxDepth || len(region.Blocks) > 1 {
+	r.depth++
+	if r.depth > program.MaxDepth || len(region.Blocks) > 1 {
 		r.check(fmt.Errorf("a region has several blocks, or nests deeper than the limit of %d", program.MaxDepth))
 		return
 	}
@@ -118,7 +119,8 @@ func (r *pirReader) region(region pirRegion, b *program.Block) {
 			b.Inputs = append(b.Inputs, r.declare(b, pirValue{arg.ID, arg.Type}, "")...)
 		}
 		for i, op := range block.Ops {
-			if r.op(op, b); r.err != nil {
+			r.op(op, b)
+			if r.err != nil {
 				r.err = fmt.Errorf("op %d (%q): %w", i, op.Name, brief.Error(r.err))
 				return
 			}
@@ -144,7 +146,8 @@ func (r *pirReader) declare(b *program.Block, value pirValue, name string) (name
 			break
 		}
 		v := r.variable(t)
-		if v.Name = name; value.Type.Tag == "0.t_vec" {
+		v.Name = name
+		if value.Type.Tag == "0.t_vec" {
 			v.Name += "." + strconv.Itoa(k)
 		}
 		b.Vars, r.values[value.ID], names = append(b.Vars, v), append(r.values[value.ID], v), append(names, v.Name)
@@ -173,7 +176,8 @@ func (r *pirReader) variable(t tagged) *program.Var {
 func (r *pirReader) mesh(t tagged) mesh.Mesh {
 	var sizes, ids []int
 	var names []string
-	if r.decode(t.Data, &sizes, &ids, &names); len(sizes) != len(names) {
+	r.decode(t.Data, &sizes, &ids, &names)
+	if len(sizes) != len(names) {
 		r.check(fmt.Errorf("a mesh has %d sizes and %d names", len(sizes), len(names)))
 		return mesh.Mesh{}
 	}
@@ -285,7 +289,8 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 		}
 	}
 	role, _ := op.Attrs["op_role"].(int64)
-	if op.Phase = phaseOf(role); strings.HasSuffix(name, "_grad") {
+	op.Phase = phaseOf(role)
+	if strings.HasSuffix(name, "_grad") {
 		op.Phase = program.Backward
 	}
 	for i, region := range source.Regions {
@@ -358,7 +363,8 @@ func listOf[T any](items []tagged) any {
 	var list []T
 	for _, item := range items {
 		value, ok := attribute(item, 1).(T)
-		if list = append(list, value); !ok {
+		list = append(list, value)
+		if !ok {
 			return nil
 		}
 	}

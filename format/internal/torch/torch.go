@@ -113,7 +113,8 @@ func Read(space *room.Room, data []byte, storage Storage) (*program.Program, err
 		for kind, s := range spec {
 			if name := cmp.Or(s.Parameter, s.Buffer, s.Constant); name != "" {
 				_, taken := top.Tensors[name]
-				if top.names[s.value()] = name; taken && name != s.value() {
+				top.names[s.value()] = name
+				if taken && name != s.value() {
 					top.names[s.value()] = s.value() // an op's result has its name
 				}
 				roles[s.value()] = map[string]program.Role{"parameter": program.Parameter, "buffer": program.Buffer, "tensor_constant": program.Const}[kind]
@@ -252,7 +253,8 @@ func (s *scope) readBody() {
 				outputs = append(outputs, "")
 			}
 			for _, value := range output.tensors() {
-				if outputs = append(outputs, s.name(value)); value != "" {
+				outputs = append(outputs, s.name(value))
+				if value != "" {
 					s.declare(value, program.Activation)
 				}
 			}

@@ -75,7 +75,8 @@ func (r *Reader) failRead(err error) {
 
 func (r *Reader) discard(n int) {
 	done, err := r.in.Discard(n)
-	if r.pos += int64(done); err != nil {
+	r.pos += int64(done)
+	if err != nil {
 		r.failRead(err)
 	} else if r.pos > r.end {
 		r.Fail("a field runs past the end of its message")
@@ -128,7 +129,8 @@ func (r *Reader) Next() bool {
 	case kind == protowire.Fixed64Type:
 		r.value = r.fixed(8)
 	case kind == protowire.BytesType:
-		if r.value = r.varint(); r.err == nil && r.value > uint64(r.end-r.pos) {
+		r.value = r.varint()
+		if r.err == nil && r.value > uint64(r.end-r.pos) {
 			r.Fail("field %d of %d bytes runs past the end of its message", field, r.value)
 		}
 	default:
@@ -187,7 +189,8 @@ func (r *Reader) Bytes() []byte {
 	}
 	buf := make([]byte, r.value)
 	n, err := io.ReadFull(r.in, buf)
-	if r.pos, r.value = r.pos+int64(n), 0; err != nil {
+	r.pos, r.value = r.pos+int64(n), 0
+	if err != nil {
 		r.failRead(err)
 	}
 	return buf
@@ -210,7 +213,8 @@ func (r *Reader) Text() string {
 // enter makes a delimited field the current message, and returns the end of the one around it.
 func (r *Reader) enter() (outer int64) {
 	outer = r.end
-	if r.depth++; r.depth > maxDepth {
+	r.depth++
+	if r.depth > maxDepth {
 		r.Fail("messages nest deeper than the limit of %d", maxDepth)
 	}
 	if r.expect(protowire.BytesType) {
@@ -231,7 +235,8 @@ func (r *Reader) Message(field func()) {
 
 // Ints appends a repeated varint field, packed or not.
 func (r *Reader) Ints(list []int64) []int64 {
-	if r.Spend(8 * max(r.Len(), 1)); !r.Delimited() {
+	r.Spend(8 * max(r.Len(), 1))
+	if !r.Delimited() {
 		return append(list, r.Int())
 	}
 	outer := r.enter()
@@ -244,7 +249,8 @@ func (r *Reader) Ints(list []int64) []int64 {
 
 // Floats appends a repeated field of 4-byte or 8-byte floats, packed or not.
 func (r *Reader) Floats(list []float64, size int) []float64 {
-	if r.Spend(2 * max(r.Len(), 4)); !r.Delimited() {
+	r.Spend(2 * max(r.Len(), 4))
+	if !r.Delimited() {
 		return append(list, r.Float())
 	}
 	outer := r.enter()
