@@ -55,14 +55,25 @@ type RankReport struct {
 // Proto returns r as a message.
 func (r Report) Proto() *pb.AgentReport {
 	msg := &pb.AgentReport{
-		Version: r.Version, Commit: r.Commit, State: r.State, Detail: strings.ToValidUTF8(r.Detail, "?"), HeldVersions: r.Held,
-		Weights: r.Weights, Unfilled: r.Unfilled, UnfilledCount: int32(r.UnfilledCount), Member: r.Member,
+		Version:       r.Version,
+		Commit:        r.Commit,
+		State:         r.State,
+		Detail:        strings.ToValidUTF8(r.Detail, "?"),
+		HeldVersions:  r.Held,
+		Weights:       r.Weights,
+		Unfilled:      r.Unfilled,
+		UnfilledCount: int32(r.UnfilledCount),
+		Member:        r.Member,
 	}
 	for _, rank := range r.Torn {
 		msg.TornRanks = append(msg.TornRanks, int32(rank))
 	}
 	for _, rank := range r.Ranks {
-		msg.Ranks = append(msg.Ranks, &pb.AgentReport_Rank{Rank: int32(rank.Rank), Device: rank.Device, Bytes: rank.Bytes})
+		msg.Ranks = append(msg.Ranks, &pb.AgentReport_Rank{
+			Rank:   int32(rank.Rank),
+			Device: rank.Device,
+			Bytes:  rank.Bytes,
+		})
 	}
 	return msg
 }

@@ -71,14 +71,23 @@ func Attach(ctx context.Context, name string, rank int, opts *AttachOptions) (*A
 		conn, err := attach.Dial(dir, name, rank)
 		if err == nil {
 			a := &Attachment{conn: conn, updates: &updates{conn: conn}}
-			stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) }) // It fails only once conn is closed.
+			// It fails only once conn is closed.
+			stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 			err = a.receive(opts, &waiting)
 			if stop() && err == nil {
 				return a, nil
 			}
 			_ = a.Close() // The first failure is the one to report.
 		}
-		absent := []error{os.ErrNotExist, syscall.ECONNREFUSED, syscall.EAGAIN, syscall.ECONNRESET, syscall.EPIPE, io.EOF, io.ErrUnexpectedEOF}
+		absent := []error{
+			os.ErrNotExist,
+			syscall.ECONNREFUSED,
+			syscall.EAGAIN,
+			syscall.ECONNRESET,
+			syscall.EPIPE,
+			io.EOF,
+			io.ErrUnexpectedEOF,
+		}
 		if ctx.Err() == nil && !slices.ContainsFunc(absent, func(target error) bool { return errors.Is(err, target) }) {
 			return nil, fmt.Errorf("attach to rank %d of %q: %w", rank, name, err)
 		}

@@ -85,7 +85,8 @@ func New(servers string, opts Options) (*Client, error) {
 			return nil, fmt.Errorf("server address %q: give a token in place of a user and password", u.Redacted())
 		}
 		if err != nil || u.Hostname() == "" || u.Scheme != "http" && u.Scheme != "https" || u.RawQuery != "" {
-			return nil, fmt.Errorf("server address %q: want http://HOST:PORT or https://HOST:PORT, or several with commas between", servers)
+			return nil, fmt.Errorf("server address %q: want http://HOST:PORT or https://HOST:PORT, "+
+				"or several with commas between", servers)
 		}
 		c.failover.addresses = append(c.failover.addresses, address)
 		c.failover.transports = append(c.failover.transports,

@@ -95,7 +95,8 @@ func TestNoServer(t *testing.T) {
 }
 
 func TestLinksNoEtcdAndNoC(t *testing.T) {
-	out, err := exec.Command("go", "list", "-deps", "-f", "{{if not .Standard}}{{.ImportPath}} {{len .CgoFiles}}{{end}}", ".", "../plan").Output()
+	out, err := exec.Command("go", "list", "-deps",
+		"-f", "{{if not .Standard}}{{.ImportPath}} {{len .CgoFiles}}{{end}}", ".", "../plan").Output()
 	if err != nil {
 		t.Fatal(err)
 	}

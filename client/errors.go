@@ -43,7 +43,9 @@ func (e callError) Error() string {
 
 func (e callError) Is(target error) bool {
 	if target == ErrDoesNotFit {
-		return slices.ContainsFunc(e.err.Details(), func(d *connect.ErrorDetail) bool { return d.Type == "distattr.v1.Report" })
+		return slices.ContainsFunc(e.err.Details(), func(d *connect.ErrorDetail) bool {
+			return d.Type == "distattr.v1.Report"
+		})
 	}
 	return sentinels[e.err.Code()] == target
 }

@@ -37,7 +37,8 @@ func retryable(err error) bool {
 	switch e.Code() {
 	case connect.CodeUnavailable:
 		return true
-	case connect.CodeInternal, connect.CodeUnknown, connect.CodeInvalidArgument, connect.CodeCanceled, connect.CodeDeadlineExceeded:
+	case connect.CodeInternal, connect.CodeUnknown, connect.CodeInvalidArgument,
+		connect.CodeCanceled, connect.CodeDeadlineExceeded:
 		// A connection that breaks in mid-answer shows up as any of these.
 		return !e.IsRemote()
 	}
@@ -58,7 +59,9 @@ func (f *failover) retry(ctx context.Context, try func() error) error {
 		}
 		if failures >= len(f.transports) && time.Since(since) >= f.patience {
 			if e, _ := errors.AsType[*connect.Error](err); !e.IsRemote() {
-				return connect.Errorf(connect.CodeUnavailable, "no server answers at %s: %s", strings.Join(f.addresses, ", "), e.Message()).WithCause(e.Unwrap())
+				servers := strings.Join(f.addresses, ", ")
+				return connect.Errorf(connect.CodeUnavailable, "no server answers at %s: %s", servers, e.Message()).
+					WithCause(e.Unwrap())
 			}
 			return err
 		}

@@ -28,7 +28,11 @@ func (c *Client) download(ctx context.Context, name string, version int64, commi
 	var sizes []int64
 	var data []byte
 	err := c.failover.retry(ctx, func() error {
-		stream, err := c.service.DownloadPlan(ctx, &pb.DownloadPlanRequest{Name: name, Version: version, Commit: commit})
+		stream, err := c.service.DownloadPlan(ctx, &pb.DownloadPlanRequest{
+			Name:    name,
+			Version: version,
+			Commit:  commit,
+		})
 		if err != nil {
 			return err
 		}
@@ -99,7 +103,9 @@ func only[T any](list []*T, err error) (*T, error) {
 // Evaluate has the server plan a version's program under each of the plan
 // files, and stores nothing. One that fails is a rejected candidate, not an error.
 // If they are too many for one call, it makes several.
-func (c *Client) Evaluate(ctx context.Context, name string, version int64, specs ...*plan.Spec) ([]*plan.Candidate, error) {
+func (c *Client) Evaluate(
+	ctx context.Context, name string, version int64, specs ...*plan.Spec,
+) ([]*plan.Candidate, error) {
 	var all []*plan.Candidate
 	for batch := len(specs); ; {
 		rest := specs[len(all):]
@@ -138,7 +144,10 @@ type Ref struct {
 // one version's weights from another's. Ranks that must agree should name both
 // versions by number.
 func (c *Client) Transfers(ctx context.Context, from, to Ref, rank int) ([]*plan.TensorTransfers, error) {
-	req := &pb.GetTransfersRequest{From: &pb.VersionRef{Name: from.Name, Version: from.Version}, To: &pb.VersionRef{Name: to.Name, Version: to.Version}}
+	req := &pb.GetTransfersRequest{
+		From: &pb.VersionRef{Name: from.Name, Version: from.Version},
+		To:   &pb.VersionRef{Name: to.Name, Version: to.Version},
+	}
 	if rank != int(int32(rank)) {
 		return nil, fmt.Errorf("rank %d is out of range", rank)
 	} else if rank != plan.AllRanks {

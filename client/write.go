@@ -50,20 +50,41 @@ func condition(ifVersion int64) *int64 {
 // Put stores a program as stated: checked, with nothing filled in. ifVersion
 // must be the latest version, 0 for a new program, or Any. A nil program stands
 // for the stored one, and spec may be nil if the program has its own meshes.
-func (c *Client) Put(ctx context.Context, name string, ifVersion int64, p *program.Program, spec *plan.Spec, opts *WriteOptions) (Result, error) {
+func (c *Client) Put(
+	ctx context.Context, name string, ifVersion int64, p *program.Program, spec *plan.Spec, opts *WriteOptions,
+) (Result, error) {
 	return c.upload(ctx, name, ifVersion, p, spec, opts, false)
 }
 
 // Push is Put, but has the server complete the program first.
-func (c *Client) Push(ctx context.Context, name string, ifVersion int64, p *program.Program, spec *plan.Spec, opts *WriteOptions) (Result, error) {
+func (c *Client) Push(
+	ctx context.Context, name string, ifVersion int64, p *program.Program, spec *plan.Spec, opts *WriteOptions,
+) (Result, error) {
 	return c.upload(ctx, name, ifVersion, p, spec, opts, true)
 }
 
-func (c *Client) upload(ctx context.Context, name string, ifVersion int64, p *program.Program, spec *plan.Spec, opts *WriteOptions, complete bool) (Result, error) {
+func (c *Client) upload(
+	ctx context.Context,
+	name string,
+	ifVersion int64,
+	p *program.Program,
+	spec *plan.Spec,
+	opts *WriteOptions,
+	complete bool,
+) (Result, error) {
 	opts = cmp.Or(opts, &WriteOptions{})
 	messages := []*pb.UploadProgramRequest{{Request: &pb.PutProgramRequest{
-		Name: name, Spec: spec, Complete: complete, IfVersion: condition(ifVersion), RequestId: cmp.Or(opts.RequestID, rand.Text()),
-		Message: opts.Message, Author: opts.Author, Inactive: opts.Inactive, Force: opts.Force, Replace: opts.Replace, IfCommit: opts.IfCommit,
+		Name:      name,
+		Spec:      spec,
+		Complete:  complete,
+		IfVersion: condition(ifVersion),
+		RequestId: cmp.Or(opts.RequestID, rand.Text()),
+		Message:   opts.Message,
+		Author:    opts.Author,
+		Inactive:  opts.Inactive,
+		Force:     opts.Force,
+		Replace:   opts.Replace,
+		IfCommit:  opts.IfCommit,
 	}}}
 	if p != nil {
 		if err := p.Verify(); err != nil {
@@ -100,7 +121,9 @@ func (c *Client) upload(ctx context.Context, name string, ifVersion int64, p *pr
 
 // Update applies edits to the latest version, all or none, and stores the
 // result as the next. ifVersion must be the latest version, or Any.
-func (c *Client) Update(ctx context.Context, name string, ifVersion int64, edits []*plan.Edit, opts *WriteOptions) (Result, error) {
+func (c *Client) Update(
+	ctx context.Context, name string, ifVersion int64, edits []*plan.Edit, opts *WriteOptions,
+) (Result, error) {
 	opts = cmp.Or(opts, &WriteOptions{})
 	res, err := c.service.UpdateAttrs(ctx, &pb.UpdateAttrsRequest{
 		Name: name, Edits: edits, IfVersion: condition(ifVersion), RequestId: opts.RequestID,
@@ -113,7 +136,9 @@ func (c *Client) Update(ctx context.Context, name string, ifVersion int64, edits
 // very commit is still the latest. If not, it asks again, unless opts.IfCommit
 // is set. With no edits, nothing is stored and the result has just the version
 // that decide saw.
-func (c *Client) Modify(ctx context.Context, name string, opts *WriteOptions, decide func(latest int64) ([]*plan.Edit, error)) (Result, error) {
+func (c *Client) Modify(
+	ctx context.Context, name string, opts *WriteOptions, decide func(latest int64) ([]*plan.Edit, error),
+) (Result, error) {
 	opts = cmp.Or(opts, &WriteOptions{})
 	for {
 		read, err := c.service.GetHead(ctx, &pb.GetHeadRequest{Name: name})

@@ -23,7 +23,8 @@ func TestDefaults(t *testing.T) {
 		t.Error(got)
 	}
 	fromNothing, err := distattr.OpAttrFromProto(&distattrv1.OpAttr{}, nil, nil)
-	if a := distattr.NewOpAttr(); err != nil || !a.Equal(fromNothing) || a.ImplType != "default" || a.ExecutionStream != "default" || !a.Mesh().IsZero() {
+	if a := distattr.NewOpAttr(); err != nil || !a.Equal(fromNothing) ||
+		a.ImplType != "default" || a.ExecutionStream != "default" || !a.Mesh().IsZero() {
 		t.Error(a, fromNothing, err)
 	}
 }
@@ -106,7 +107,8 @@ func TestOpAttrBehaviour(t *testing.T) {
 	a.SetInputDimsMapping("Y", -1, 1)
 	a.SetMesh(mesh.MustParse("a=2"))
 	shapes := func(string) ([]int64, bool) { return []int64{4, 4}, true }
-	if err := a.Verify([]string{"X", "Y"}, nil, shapes); err == nil || !strings.Contains(err.Error(), `input "Y": dim 1: no axis 1 in mesh a=2`) {
+	if err := a.Verify([]string{"X", "Y"}, nil, shapes); err == nil ||
+		!strings.Contains(err.Error(), `input "Y": dim 1: no axis 1 in mesh a=2`) {
 		t.Errorf("mappings stay as the mesh changes; got %v", err)
 	}
 	a.MarkAnnotated(distattr.FieldMesh | distattr.FieldChunkID)
@@ -124,7 +126,8 @@ func TestOpAttrBehaviour(t *testing.T) {
 		t.Errorf("renaming replaces the entry there: %s", a)
 	}
 	a.SetInputAt(1, "Y", tensorAttr(-1, 0))
-	if a.InputAt(0, "Y").Sharding.String() != "[0, _]" || a.InputAt(1, "Y").Sharding.String() != "[_, 0]" || a.Verify([]string{"Y", "Y"}, nil, shapes) != nil {
+	if a.InputAt(0, "Y").Sharding.String() != "[0, _]" || a.InputAt(1, "Y").Sharding.String() != "[_, 0]" ||
+		a.Verify([]string{"Y", "Y"}, nil, shapes) != nil {
 		t.Errorf("one variable may be needed in two ways: %s", a)
 	}
 	for want, inputs := range map[string][]string{"not among the op's inputs": {"Z"}, `input 1 is not "Y"`: {"Y", "Z"}} {
@@ -141,7 +144,8 @@ func TestMessagesRefused(t *testing.T) {
 		"keep one":            {Mesh: new(int32(0)), ProcessMesh: &distattrv1.Mesh{Axes: "x=2"}},
 		"cannot be annotated": {Annotated: []string{"dim_mapping"}},
 	} {
-		if _, err := distattr.TensorAttrFromProto(msg, distattr.Meshes{mesh.MustParse("x=2")}, 1); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := distattr.TensorAttrFromProto(msg, distattr.Meshes{mesh.MustParse("x=2")}, 1); err == nil ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

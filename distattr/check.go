@@ -135,12 +135,14 @@ func (p Part) check(m mesh.Mesh, earlier []use) error {
 	if !m.IsZero() {
 		major, size := p.resolve(m)
 		if axis := m.Axis(p.Axis); axis.Size%(major*size) != 0 {
-			return fmt.Errorf("%s needs %d to divide the size of axis %q, which is %d", p.Text(m), major*size, axis.Name, axis.Size)
+			return fmt.Errorf("%s needs %d to divide the size of axis %q, which is %d",
+				p.Text(m), major*size, axis.Name, axis.Size)
 		}
 	}
 	for _, u := range earlier {
 		if p.overlaps(u.Part) {
-			return fmt.Errorf("axis %s is used twice: %s already has %s; an axis, or a part of one, can serve only once",
+			return fmt.Errorf("axis %s is used twice: %s already has %s; "+
+				"an axis, or a part of one, can serve only once",
 				p.Text(m), u.where, u.Text(m))
 		}
 	}
@@ -202,7 +204,8 @@ func (seg Segment) checkSizes(m mesh.Mesh) error {
 		}
 		for _, n := range lengths {
 			if stated(c) && (n%c.blocks() != 0 || n/c.blocks() != total) {
-				return fmt.Errorf("the sizes of %s add up to %d, but it cuts %d elements in %d block(s)", c.text(m), total, n, c.blocks())
+				return fmt.Errorf("the sizes of %s add up to %d, but it cuts %d elements in %d block(s)",
+					c.text(m), total, n, c.blocks())
 			}
 		}
 		lengths = c.lengthsAfter(nil, lengths, c.ways(m))

@@ -235,7 +235,8 @@ func (l *Layout) mergedPartial() []Partial {
 	}
 	slices.SortFunc(parts, comparePartials)
 	for _, p := range parts {
-		if n := len(out) - 1; n >= 0 && out[n].Axis == p.Axis && out[n].Op == p.Op && out[n].Major*out[n].Size == p.Major {
+		n := len(out) - 1
+		if n >= 0 && out[n].Axis == p.Axis && out[n].Op == p.Op && out[n].Major*out[n].Size == p.Major {
 			out[n].Size *= p.Size
 		} else {
 			out = append(out, p)

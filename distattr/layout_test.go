@@ -77,7 +77,8 @@ func TestNotation(t *testing.T) {
 }
 
 func TestAnEmptyPieceIsNoCopy(t *testing.T) {
-	if got := lastDim(layout(t, "x=30", "[x]", 512)); !strings.HasPrefix(got, "0:18 18:36") || !strings.HasSuffix(got, " 486:504 504:512 ") {
+	if got := lastDim(layout(t, "x=30", "[x]", 512)); !strings.HasPrefix(got, "0:18 18:36") ||
+		!strings.HasSuffix(got, " 486:504 504:512 ") {
 		t.Error(got)
 	}
 }

@@ -138,7 +138,8 @@ func (a *OpAttr) set(entries []Entry, e Entry) []Entry {
 	e.Attr.Mesh = a.mesh
 	start, _ := slices.BinarySearchFunc(entries, e, compareEntries)
 	stop := start
-	for stop < len(entries) && entries[stop].Name == e.Name && (e.Operand == AnyOperand || entries[stop].Operand == e.Operand) {
+	for stop < len(entries) && entries[stop].Name == e.Name &&
+		(e.Operand == AnyOperand || entries[stop].Operand == e.Operand) {
 		stop++
 	}
 	return slices.Replace(entries, start, stop, e)
@@ -193,13 +194,16 @@ func (a *OpAttr) Verify(inputs, outputs []string, shape func(name string) ([]int
 		listed := operands[:min(len(operands), maxListedOperands)]
 		for _, e := range entries {
 			if _, found := slices.BinarySearch(sorted, e.Name); e.Name == "" || !found {
-				return fmt.Errorf("it has an entry for %q, which is not among the op's %ss %.200q", e.Name, side, listed)
+				return fmt.Errorf("it has an entry for %q, which is not among the op's %ss %.200q",
+					e.Name, side, listed)
 			}
-			if e.Operand != AnyOperand && (e.Operand < 0 || e.Operand >= len(operands) || operands[e.Operand] != e.Name) {
+			if e.Operand != AnyOperand &&
+				(e.Operand < 0 || e.Operand >= len(operands) || operands[e.Operand] != e.Name) {
 				return fmt.Errorf("%s %d is not %q; the op's %ss are %.200q", side, e.Operand, e.Name, side, listed)
 			}
 			if !e.Attr.Mesh.Equal(a.mesh) {
-				return fmt.Errorf("%s %q is on mesh %s, but its op is on %s; they must agree", side, e.Name, e.Attr.Mesh, a.mesh)
+				return fmt.Errorf("%s %q is on mesh %s, but its op is on %s; they must agree",
+					side, e.Name, e.Attr.Mesh, a.mesh)
 			}
 			dims, ranked := shape(e.Name)
 			if !ranked {
@@ -221,7 +225,8 @@ func (a *OpAttr) Equal(b *OpAttr) bool {
 		return a == b
 	}
 	same := func(x, y Entry) bool { return compareEntries(x, y) == 0 && x.Attr.Equal(y.Attr) }
-	return a.ImplType == b.ImplType && a.ImplIdx == b.ImplIdx && a.ChunkID == b.ChunkID && a.IsRecompute == b.IsRecompute &&
+	return a.ImplType == b.ImplType && a.ImplIdx == b.ImplIdx && a.ChunkID == b.ChunkID &&
+		a.IsRecompute == b.IsRecompute &&
 		a.ExecutionStream == b.ExecutionStream && a.StreamPriority == b.StreamPriority &&
 		a.SchedulingPriority == b.SchedulingPriority && a.annotated == b.annotated && a.mesh.Equal(b.mesh) &&
 		slices.EqualFunc(a.inputs, b.inputs, same) && slices.EqualFunc(a.outputs, b.outputs, same)
@@ -249,9 +254,10 @@ func (a *OpAttr) String() string {
 		return "none"
 	}
 	var b strings.Builder
-	fmt.Fprintf(&b, "{process_mesh: %s, impl_type: %q, impl_idx: %d, chunk_id: %d, is_recompute: %t, execution_stream: %q, "+
-		"stream_priority: %d, scheduling_priority: %d, annotated: %s", a.mesh, a.ImplType, a.ImplIdx, a.ChunkID,
-		a.IsRecompute, a.ExecutionStream, a.StreamPriority, a.SchedulingPriority, a.annotated)
+	fmt.Fprintf(&b, "{process_mesh: %s, impl_type: %q, impl_idx: %d, chunk_id: %d, is_recompute: %t, "+
+		"execution_stream: %q, stream_priority: %d, scheduling_priority: %d, annotated: %s",
+		a.mesh, a.ImplType, a.ImplIdx, a.ChunkID, a.IsRecompute,
+		a.ExecutionStream, a.StreamPriority, a.SchedulingPriority, a.annotated)
 	write := func(side string, entries []Entry) {
 		for _, e := range entries {
 			fmt.Fprintf(&b, ",\n  %s %q", side, e.Name)

@@ -11,7 +11,8 @@ import (
 )
 
 var (
-	torchStart = regexp.MustCompile(`^(R+($|_?S\(|P\()|Spec\(|[\[(]?\s*(R\s*[,\])]|(Shard|Replicate|Partial|_?StridedShard)\(|` +
+	torchStart = regexp.MustCompile(`^(R+($|_?S\(|P\()|Spec\(|` +
+		`[\[(]?\s*(R\s*[,\])]|(Shard|Replicate|Partial|_?StridedShard)\(|` +
 		`_?S\(\s*-?\d|P\((sum|avg|max|min|product)\)))`)
 	jaxStart    = regexp.MustCompile(`^(NamedSharding\(.*spec=)?(jax\.(sharding\.)?)?(P|PartitionSpec)\(`)
 	shardyStart = regexp.MustCompile(`^(#sdy|sdy\.|<\s*@|\[\s*\{)`)
@@ -30,7 +31,8 @@ var (
 func Parse(text string, m mesh.Mesh, rank int) (Sharding, error) {
 	out, err := parse(text, m, rank)
 	if err == nil && rank >= 0 && len(out.Dims) != rank {
-		err = fmt.Errorf("it has %d dims, but the tensor has %d; give one entry per dim, _ for a whole one", len(out.Dims), rank)
+		err = fmt.Errorf("it has %d dims, but the tensor has %d; give one entry per dim, _ for a whole one",
+			len(out.Dims), rank)
 	}
 	if err == nil {
 		err = out.Check(m, slices.Repeat([]int64{-1}, len(out.Dims)))

@@ -78,11 +78,13 @@ func TestRefusals(t *testing.T) {
 		"{maximal device=3}":                 "a mesh of that process alone",
 		`sdy.mesh @m = <["x"=8]> [{}, {}]`:   "its mesh is not dp=2,tp=4",
 	} {
-		if _, err := distattr.ParseLayout(mesh.MustParse("dp=2,tp=4"), []int64{2, 14}, text); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := distattr.ParseLayout(mesh.MustParse("dp=2,tp=4"), []int64{2, 14}, text); err == nil ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}
 	}
-	if _, err := distattr.ParseLayout(mesh.MustParse("x=2"), []int64{1 << 40, 1 << 40}, "[x, _]"); err == nil || !strings.Contains(err.Error(), "overflows") {
+	if _, err := distattr.ParseLayout(mesh.MustParse("x=2"), []int64{1 << 40, 1 << 40}, "[x, _]"); err == nil ||
+		!strings.Contains(err.Error(), "overflows") {
 		t.Errorf("a huge shape: got %v", err)
 	}
 }

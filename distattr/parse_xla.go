@@ -24,7 +24,8 @@ func (s *scanner) xla() Sharding {
 	case s.keyword("devices"):
 		s.xlaTiles(&out)
 	case s.sees("maximal"), s.sees("manual"):
-		s.fail("maximal and manual shardings do not spread a tensor over the mesh; for one device, use a mesh of that process alone")
+		s.fail("maximal and manual shardings do not spread a tensor over the mesh; " +
+			"for one device, use a mesh of that process alone")
 	default:
 		s.unexpected("devices=, replicated or unreduced")
 	}
@@ -164,7 +165,8 @@ func (s *scanner) sharedStrides(strideA, sizeA, strideB, sizeB int) (low, high i
 }
 
 func (s *scanner) failOrder() {
-	s.fail("its order of devices does not follow the axes of mesh %s; list the mesh's process ids in that order instead", s.mesh.AxesText())
+	s.fail("its order of devices does not follow the axes of mesh %s; "+
+		"list the mesh's process ids in that order instead", s.mesh.AxesText())
 }
 
 func isPermutation(list []int, n int) bool {

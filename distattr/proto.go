@@ -91,12 +91,19 @@ func TensorAttrFromProto(msg *distattrv1.TensorAttr, meshes Meshes, rank int) (*
 	return tensorAttrFromProto(msg, meshes, meshes.first(), rank)
 }
 
-func tensorAttrFromProto(msg *distattrv1.TensorAttr, meshes Meshes, otherwise mesh.Mesh, rank int) (*TensorAttr, error) {
+func tensorAttrFromProto(
+	msg *distattrv1.TensorAttr, meshes Meshes, otherwise mesh.Mesh, rank int,
+) (*TensorAttr, error) {
 	m, err := meshes.resolve(msg.Mesh, msg.ProcessMesh, otherwise)
 	if err != nil {
 		return nil, err
 	}
-	a := &TensorAttr{Mesh: m, BatchDim: int(msg.BatchDim), ChunkID: int(msg.ChunkId), DynamicDims: slices.Clone(msg.DynamicDims)}
+	a := &TensorAttr{
+		Mesh:        m,
+		BatchDim:    int(msg.BatchDim),
+		ChunkID:     int(msg.ChunkId),
+		DynamicDims: slices.Clone(msg.DynamicDims),
+	}
 	a.Annotated, err = parseFields(msg.Annotated, tensorFields)
 	if err != nil {
 		return nil, err
@@ -193,7 +200,9 @@ func OpAttrFromProto(msg *distattrv1.OpAttr, meshes Meshes, rank func(name strin
 	return a, nil
 }
 
-func entriesFromProto(msgs []*distattrv1.OpAttr_Entry, meshes Meshes, m mesh.Mesh, rank func(string) int) ([]Entry, error) {
+func entriesFromProto(
+	msgs []*distattrv1.OpAttr_Entry, meshes Meshes, m mesh.Mesh, rank func(string) int,
+) ([]Entry, error) {
 	var entries []Entry
 	for _, msg := range msgs {
 		if msg.GetAttr() == nil {

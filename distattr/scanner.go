@@ -171,7 +171,8 @@ func (s *scanner) reduce() Reduce {
 // whole returns a replicated sharding, for spellings that do not list every dim.
 func (s *scanner) whole() Sharding {
 	if s.rank < 0 {
-		s.fail("this spelling needs the tensor's number of dims, which is unknown; write one entry per dim, as in [dp, _]")
+		s.fail("this spelling needs the tensor's number of dims, which is unknown; " +
+			"write one entry per dim, as in [dp, _]")
 		return Sharding{}
 	}
 	return Replicated(s.rank)

@@ -153,6 +153,7 @@ func (a *TensorAttr) String() string {
 		return "none"
 	}
 	dynamic := join(a.DynamicDims, ",", func(b bool) string { return fmt.Sprint(b) })
-	return fmt.Sprintf("{process_mesh: %s, sharding: %s, batch_dim: %d, chunk_id: %d, dynamic_dims: [%s], annotated: %s}",
+	return fmt.Sprintf(
+		"{process_mesh: %s, sharding: %s, batch_dim: %d, chunk_id: %d, dynamic_dims: [%s], annotated: %s}",
 		a.Mesh, a.Sharding.Text(a.Mesh), a.BatchDim, a.ChunkID, dynamic, a.Annotated)
 }

@@ -71,7 +71,8 @@ func TestModelCounts(t *testing.T) {
 	for name, want := range corpus.Read[map[string]expected](t, "models", "expected.json")[0] {
 		p := corpusFile(t, "models", want.File)
 		same(t, name+" ops", want.Ops, histogram(p.Ops))
-		same(t, name+" ends", []int{want.Opsets[""], len(want.Inputs), len(want.Outputs)}, []int{p.ONNXOpset, len(p.Inputs), len(p.Outputs)})
+		same(t, name+" ends", []int{want.Opsets[""], len(want.Inputs), len(want.Outputs)},
+			[]int{p.ONNXOpset, len(p.Inputs), len(p.Outputs)})
 		same(t, name+" initializers", want.Initializers, total(p, persistent))
 		same(t, name+" results", want.Results, total(p, func(v *program.Var) bool { return v.Role == program.Activation }).Tensors)
 		same(t, name+" shapeless", want.Shapeless, total(p, func(v *program.Var) bool { return v.Unranked }).Tensors)
@@ -84,15 +85,20 @@ func TestModelCounts(t *testing.T) {
 		for _, export := range want.Exports {
 			p := corpusFile(t, "models", export.File)
 			same(t, export.File+" ops", export.Ops, histogram(p.Ops))
-			same(t, export.File+" parameters", want.Torch, total(p, func(v *program.Var) bool { return v.Role == program.Parameter && strings.Contains(v.Name, ".") }))
+			same(t, export.File+" parameters", want.Torch, total(p, func(v *program.Var) bool {
+				return v.Role == program.Parameter && strings.Contains(v.Name, ".")
+			}))
 			same(t, export.File+" inputs", export.Inputs["user_input"], int64(len(p.Inputs)))
-			same(t, export.File+" gradients", export.Outputs["gradient_to_parameter"], total(p, func(v *program.Var) bool { return v.GradientOf != "" }).Tensors)
+			same(t, export.File+" gradients", export.Outputs["gradient_to_parameter"],
+				total(p, func(v *program.Var) bool { return v.GradientOf != "" }).Tensors)
 		}
 	}
 }
 
 func TestTiedWeightsKeepBothNames(t *testing.T) {
-	for file, want := range map[string][]string{"gpt2.opt.onnx": {"transformer.wte.weight"}, "llama-3.2-1b.dynamic.onnx.gz": {"model.embed_tokens.weight"}, "tiny-llama.onnx": nil} {
+	for file, want := range map[string][]string{
+		"gpt2.opt.onnx": {"transformer.wte.weight"}, "llama-3.2-1b.dynamic.onnx.gz": {"model.embed_tokens.weight"}, "tiny-llama.onnx": nil,
+	} {
 		same(t, file, want, corpusFile(t, "models", file).Var("lm_head.weight").Aliases)
 	}
 }
@@ -121,7 +127,8 @@ func TestPaddleCounts(t *testing.T) {
 		kept := total(p, persistent)
 		got.Params, got.Elements, got.Bytes = kept.Tensors, kept.Elements, kept.Bytes
 		same(t, file, want, got)
-		if len(want.Feeds) > 0 && !slices.EqualFunc(want.Feeds, p.Inputs, func(f struct{ Name string }, name string) bool { return f.Name == name }) {
+		if len(want.Feeds) > 0 &&
+			!slices.EqualFunc(want.Feeds, p.Inputs, func(f struct{ Name string }, name string) bool { return f.Name == name }) {
 			t.Errorf("%s has the inputs %q, not %v", file, p.Inputs, want.Feeds)
 		}
 	}

@@ -159,7 +159,9 @@ func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, e
 }
 
 // sniff reads a program, and returns what it took the format for, as the start of a message.
-func sniff(work *budget.Meter, in *bufio.Reader, size, limit int64, storage torch.Storage) (name string, p *program.Program, err error) {
+func sniff(
+	work *budget.Meter, in *bufio.Reader, size, limit int64, storage torch.Storage,
+) (name string, p *program.Program, err error) {
 	head, _ := in.Peek(4096)
 	// A ProgramDesc and a Program both start with a message in field 1: a block,
 	// whose first field is a number, or a mesh, whose first field is text.
@@ -196,7 +198,8 @@ func sniff(work *budget.Meter, in *bufio.Reader, size, limit int64, storage torc
 	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
 		return "", nil, errors.New("it is a Git LFS pointer, not the model; run git lfs pull")
 	}
-	return "", nil, fmt.Errorf("it starts with %q, which is no known format; use ONNX, torch.export, Paddle, safetensors or an exported program", head[:min(len(head), 12)])
+	return "", nil, fmt.Errorf("it starts with %q, which is no known format; "+
+		"use ONNX, torch.export, Paddle, safetensors or an exported program", head[:min(len(head), 12)])
 }
 
 func isJSON(head []byte) bool {
@@ -214,13 +217,16 @@ func readAll(in io.Reader, memory int64) ([]byte, error) {
 		return nil, errors.New("the file is truncated")
 	}
 	if int64(len(data)) > limit {
-		return nil, fmt.Errorf("it expands past %d MiB, the limit for a file of its size; if it is real, uncompress it first", limit>>20)
+		return nil, fmt.Errorf("it expands past %d MiB, the limit for a file of its size; "+
+			"if it is real, uncompress it first", limit>>20)
 	}
 	return data, err
 }
 
 // readJSON goes by the first key that belongs to just one format.
-func readJSON(work *budget.Meter, space *room.Room, data []byte, storage torch.Storage) (name string, p *program.Program, err error) {
+func readJSON(
+	work *budget.Meter, space *room.Room, data []byte, storage torch.Storage,
+) (name string, p *program.Program, err error) {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	for _, err = dec.Token(); err == nil && dec.More(); {
 		var key json.Token
@@ -246,10 +252,13 @@ func readJSON(work *budget.Meter, space *room.Room, data []byte, storage torch.S
 	if err != nil {
 		return "", nil, fmt.Errorf("its JSON is truncated or malformed: %w", err)
 	}
-	return "", nil, errors.New("it is JSON, but has none of the keys graph_module (torch.export), base_code (Paddle PIR), weight_map (safetensors) and vars (an exported program)")
+	return "", nil, errors.New("it is JSON, but has none of the keys graph_module (torch.export), " +
+		"base_code (Paddle PIR), weight_map (safetensors) and vars (an exported program)")
 }
 
-func readProgram(work *budget.Meter, data []byte, unmarshal func([]byte, proto.Message) error) (*program.Program, error) {
+func readProgram(
+	work *budget.Meter, data []byte, unmarshal func([]byte, proto.Message) error,
+) (*program.Program, error) {
 	msg := &distattrv1.Program{}
 	if err := unmarshal(data, msg); err != nil {
 		return nil, err

@@ -75,7 +75,9 @@ func onnxModel(callee string) []byte {
 		5, msg(1, 4096, 2, 1, 8, "w", 14, 1, 13, msg(1, "location", 2, "absent.data")),
 		11, onnxInfo("x", 1, 8), 11, onnxInfo("c", 9, 1), 12, onnxInfo("y", 1, 8))
 	return msg(1, 10, 7, graph, 8, msg(2, 21),
-		25, msg(1, "Outer", 10, "my", 4, "a", 5, "b", 7, msg(1, "a", 2, "t", 4, callee, 7, "my", 5, msg(1, "k", 21, "along")), 7, msg(1, "t", 2, "b", 4, "Exp")),
+		25, msg(1, "Outer", 10, "my", 4, "a", 5, "b",
+			7, msg(1, "a", 2, "t", 4, callee, 7, "my", 5, msg(1, "k", 21, "along")),
+			7, msg(1, "t", 2, "b", 4, "Exp")),
 		25, msg(1, "Inner", 10, "my", 4, "a", 5, "b", 7, msg(1, "a", 2, "b", 4, "Softmax", 5, msg(1, "axis", 21, "k"))))
 }
 
@@ -83,7 +85,8 @@ func paddleDesc(subBlock int) []byte {
 	tensor := func(name string, persistable int) []byte {
 		return msg(1, name, 2, msg(1, 7, 3, msg(1, msg(1, 5, 2, 4, 2, 4))), 3, persistable)
 	}
-	mul := msg(1, msg(1, "X", 2, "x"), 1, msg(1, "Y", 2, "w"), 2, msg(1, "Out", 2, "y"), 3, "mul", 4, msg(1, "op_callstack", 2, 5, 8, "line 1"))
+	mul := msg(1, msg(1, "X", 2, "x"), 1, msg(1, "Y", 2, "w"), 2, msg(1, "Out", 2, "y"),
+		3, "mul", 4, msg(1, "op_callstack", 2, 5, 8, "line 1"))
 	loop := msg(1, msg(1, "X", 2, "x"), 2, msg(1, "Out", 2, "y"), 3, "while", 4, msg(1, "sub_block", 2, 8, 12, subBlock))
 	return msg(1, msg(1, 0, 2, -1, 3, tensor("x", 0), 3, tensor("w", 1), 3, tensor("y", 0), 4, loop), 1, msg(1, 1, 2, 0, 4, mul))
 }
@@ -96,9 +99,12 @@ const (
 	pir       = `{"base_code":{"magic":"pir","version":1},"program":{"regions":[{"blocks":[{"args":[],"ops":[
 		{"#":"p","A":[0,1,1,"w"],"O":{"%":1,"TT":{"#":"4.t_dist_dtensor","D":[` + pirTensor + `,` + pirCut + `,[4]]}}},
 		{"#":"1.my_max","I":[{"%":1},{"%":0}],"O":[{"%":2,"TT":` + pirTensor + `}],
-		 "A":[{"N":"op_dist_attr","AT":{"#":"4.a_op_dist","D":[` + pirMesh + `,[` + pirCut + `],[` + pirMax + `],-1]}},{"N":"f","AT":{"#":"0.a_f32","VD":"-INF"}}]}]}]}]}}`
-	torchJSON = `{"schema_version":{"major":8},"graph_module":{"graph":{"inputs":[{"as_tensor":{"name":"x"}}],"outputs":[{"as_tensor":{"name":"y"}}],
-		"nodes":[{"target":"torch.ops.aten.softmax.int","inputs":[{"name":"self","arg":{"as_tensor":{"name":"x"}}},{"name":"dim","arg":{"as_int":0}}],
+		 "A":[{"N":"op_dist_attr","AT":{"#":"4.a_op_dist","D":[` + pirMesh + `,[` + pirCut + `],[` + pirMax + `],-1]}},
+{"N":"f","AT":{"#":"0.a_f32","VD":"-INF"}}]}]}]}]}}`
+	torchJSON = `{"schema_version":{"major":8},"graph_module":{"graph":{
+"inputs":[{"as_tensor":{"name":"x"}}],"outputs":[{"as_tensor":{"name":"y"}}],
+		"nodes":[{"target":"torch.ops.aten.softmax.int","inputs":[{"name":"self","arg":{"as_tensor":{"name":"x"}}},
+{"name":"dim","arg":{"as_int":0}}],
 		"outputs":[{"as_tensor":{"name":"y"}}]}],"tensor_values":{"x":{"dtype":13,"sizes":[{"as_int":4}]},
 		"y":{"dtype":13,"sizes":[{"as_expr":{"expr_str":"Mul(Integer(2), Symbol('s0', positive=True))"}}]}}}}}`
 )
@@ -107,7 +113,8 @@ func safetensors(header string, data int) []byte {
 	return slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), []byte(header), make([]byte, data))
 }
 
-const twoTensors = `{"b":{"dtype":"F4","shape":[2,3],"data_offsets":[8,11]},"__metadata__":{},"a":{"dtype":"BF16","shape":[4],"data_offsets":[0,8]}}`
+const twoTensors = `{"b":{"dtype":"F4","shape":[2,3],"data_offsets":[8,11]},"__metadata__":{},` +
+	`"a":{"dtype":"BF16","shape":[4],"data_offsets":[0,8]}}`
 
 func read(t *testing.T, data []byte) *program.Program {
 	t.Helper()
@@ -122,18 +129,25 @@ func TestONNXFunctionsSubgraphsAndConstants(t *testing.T) {
 	p := read(t, gzipped(onnxModel("Inner")))
 	same(t, "ops", map[string]int{"Softmax": 1, "Exp": 1, "If": 1}, histogram(p.Ops))
 	same(t, "inlined", []any{int64(-1), "x", "h"}, []any{p.Ops[0].Attrs["axis"], p.Ops[0].InputNames()[0], p.Ops[1].OutputNames()[0]})
-	same(t, "branches", []string{"then_branch", "Neg", "Relu"}, []string{p.Ops[2].Blocks[0].Name, p.Ops[2].Blocks[0].Ops[0].Type, p.Ops[2].Blocks[1].Ops[0].Type})
-	same(t, "values", [][]byte{{0x21, 3}, {2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0}, nil}, [][]byte{p.Var("nibbles").Value, p.Var("sizes").Value, p.Var("w").Value})
+	same(t, "branches", []string{"then_branch", "Neg", "Relu"}, []string{
+		p.Ops[2].Blocks[0].Name, p.Ops[2].Blocks[0].Ops[0].Type, p.Ops[2].Blocks[1].Ops[0].Type,
+	})
+	same(t, "values", [][]byte{{0x21, 3}, {2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0}, nil}, [][]byte{
+		p.Var("nibbles").Value, p.Var("sizes").Value, p.Var("w").Value,
+	})
 	same(t, "types", []any{program.Int4, program.Parameter}, []any{p.Var("nibbles").DType, p.Var("w").Role})
 }
 
 func TestSmallFilesOfEachFormat(t *testing.T) {
 	p := read(t, paddleDesc(1))
-	same(t, "ProgramDesc", []any{"mul", program.Input, program.Parameter, 0}, []any{p.Ops[0].Blocks[0].Ops[0].Type, p.Var("x").Role, p.Var("w").Role, len(p.Ops[0].Blocks[0].Ops[0].Attrs)})
+	same(t, "ProgramDesc", []any{"mul", program.Input, program.Parameter, 0}, []any{
+		p.Ops[0].Blocks[0].Ops[0].Type, p.Var("x").Role, p.Var("w").Role, len(p.Ops[0].Blocks[0].Ops[0].Attrs),
+	})
 	p = read(t, []byte("\ufeff"+pir))
 	attr := p.Ops[1].DistAttr
 	same(t, "PIR", "[mp] mp=2@4-5 [_] partial(mp=max) -1 -Inf",
-		fmt.Sprint(p.Var("w").DistAttr.Sharding.Text(attr.Mesh()), " ", attr.Mesh(), " ", attr.Output("%2").Sharding.Text(attr.Mesh()), " ", attr.ChunkID, p.Ops[1].Attrs["f"]))
+		fmt.Sprint(p.Var("w").DistAttr.Sharding.Text(attr.Mesh()), " ", attr.Mesh(), " ",
+			attr.Output("%2").Sharding.Text(attr.Mesh()), " ", attr.ChunkID, p.Ops[1].Attrs["f"]))
 	same(t, "torch.export", []string{"Mul(2, s0)"}, read(t, zipped("any/models/model.json", []byte(torchJSON))).Var("y").DimNames)
 	same(t, "safetensors", amount{2, 10, 11}, total(read(t, safetensors(twoTensors, 11)), persistent))
 	for _, marshal := range []func(proto.Message) ([]byte, error){proto.Marshal, protojson.Marshal} {
@@ -325,5 +339,6 @@ func FuzzProgramDesc(f *testing.F) { fuzz(f, paddleDesc(1)) }
 func FuzzPIR(f *testing.F)         { fuzz(f, []byte(pir)) }
 func FuzzSafetensors(f *testing.F) { fuzz(f, safetensors(twoTensors, 11)) }
 func FuzzTorchExport(f *testing.F) {
-	fuzz(f, []byte(strings.Replace(torchJSON, `{"as_expr":`, `{"as_int":4,"as_expr":`, 1)), zipped("a/models/model.json", []byte(torchJSON)))
+	fuzz(f, []byte(strings.Replace(torchJSON, `{"as_expr":`, `{"as_int":4,"as_expr":`, 1)),
+		zipped("a/models/model.json", []byte(torchJSON)))
 }

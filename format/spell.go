@@ -74,7 +74,8 @@ func (s speller) torch() (string, error) {
 			}
 			placements[p.Axis] = fmt.Sprintf("Shard(%d)", i)
 			if s.splitFactor(d, s.shape[i], p.Axis) > 1 {
-				placements[p.Axis] = fmt.Sprintf("_StridedShard(%d, split_factor=%d)", i, s.splitFactor(d, s.shape[i], p.Axis))
+				placements[p.Axis] = fmt.Sprintf("_StridedShard(%d, split_factor=%d)",
+					i, s.splitFactor(d, s.shape[i], p.Axis))
 			}
 		}
 	}
@@ -146,7 +147,14 @@ func (s speller) jax() (string, error) {
 		for _, p := range s.parts(i) {
 			names = append(names, name(p))
 		}
-		entries = append(entries, []string{"None", strings.Join(names, ""), "(" + strings.Join(names, ", ") + ")"}[min(len(names), 2)])
+		switch len(names) {
+		case 0:
+			entries = append(entries, "None")
+		case 1:
+			entries = append(entries, names[0])
+		default:
+			entries = append(entries, "("+strings.Join(names, ", ")+")")
+		}
 	}
 	unreduced, failed := s.unreduced(name)
 	if unreduced != "" {

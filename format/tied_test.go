@@ -23,10 +23,12 @@ func tiedGraph(declared, reads string) string {
 	}
 	for i, module := range []string{"embed", "layer", "head"} {
 		values = append(values, fmt.Sprintf(`"%s_out": {"dtype": 7}`, module))
-		nodes = append(nodes, fmt.Sprintf(`{"target": "sum", "inputs": [{"name": "self", "arg": %s}], "outputs": [%s], "metadata": {"nn_module_stack": "key,%s,Module"}}`,
+		nodes = append(nodes, fmt.Sprintf(`{"target": "sum", "inputs": [{"name": "self", "arg": %s}], "outputs": [%s], `+
+			`"metadata": {"nn_module_stack": "key,%s,Module"}}`,
 			tensor("p_"+strings.Fields(reads)[i]), tensor(module+"_out"), module))
 	}
-	return fmt.Sprintf(`{"graph_module": {"graph": {"inputs": [%s], "nodes": [%s], "tensor_values": {%s}}, "signature": {"input_specs": [%s]}}}`,
+	return fmt.Sprintf(`{"graph_module": {"graph": {"inputs": [%s], "nodes": [%s], "tensor_values": {%s}}, `+
+		`"signature": {"input_specs": [%s]}}}`,
 		strings.Join(inputs, ","), strings.Join(nodes, ","), strings.Join(values, ","), strings.Join(specs, ","))
 }
 
@@ -35,7 +37,8 @@ func archiveOf(graph, places string) []byte {
 	var entries []string
 	for i, module := range []string{"embed", "layer", "head"} {
 		path, offset, _ := strings.Cut(strings.Fields(places)[i], "+")
-		entries = append(entries, fmt.Sprintf(`"%s.weight": {"path_name": %q, "tensor_meta": {"storage_offset": {"as_int": %s}}}`, module, path, offset))
+		entries = append(entries, fmt.Sprintf(`"%s.weight": {"path_name": %q, "tensor_meta": {"storage_offset": {"as_int": %s}}}`,
+			module, path, offset))
 	}
 	var out bytes.Buffer
 	archive := zip.NewWriter(&out)
@@ -80,7 +83,8 @@ func TestTiedWeightsAreOneTensor(t *testing.T) {
 		}
 		same(t, name, c.want, strings.Join(words, " "))
 	}
-	if _, err := format.Read(archiveOf(tiedGraph(all, all), "a+0 b+0 a+")); err == nil || !strings.Contains(err.Error(), "model_weights_config.json is damaged") {
+	if _, err := format.Read(archiveOf(tiedGraph(all, all), "a+0 b+0 a+")); err == nil ||
+		!strings.Contains(err.Error(), "model_weights_config.json is damaged") {
 		t.Errorf("got %v for a damaged list of weights", err)
 	}
 }

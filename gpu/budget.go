@@ -49,7 +49,8 @@ func ParseBudget(memory int64, options map[string]string) (Budget, error) {
 		}
 	}
 	if b.Graph+b.Variable > limit {
-		return Budget{}, invalid("graph budget %d and variable budget %d add up to more than %d", b.Graph, b.Variable, limit)
+		return Budget{}, invalid("graph budget %d and variable budget %d add up to more than %d",
+			b.Graph, b.Variable, limit)
 	}
 	if int64(b.Base()) > limit {
 		return Budget{}, invalid("graph budget %d puts the variables' base address beyond %d", b.Graph, limit)

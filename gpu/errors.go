@@ -30,7 +30,8 @@ type LimitError struct {
 }
 
 func (e *LimitError) Error() string {
-	return fmt.Sprintf("%s: out of memory: %d bytes requested, with %d in use and a limit of %d", e.What, e.Request, e.Used, e.Limit)
+	return fmt.Sprintf("%s: out of memory: %d bytes requested, with %d in use and a limit of %d",
+		e.What, e.Request, e.Used, e.Limit)
 }
 
 func (e *LimitError) Unwrap() error { return ErrOutOfMemory }

@@ -17,7 +17,8 @@ func (p *Pool) Layout() string {
 		free, holes, next := 0, 0, a.at
 		for n := a.first; n != nil; n = n.next {
 			backed := a.pages.Covers(uint64(n.at), n.size)
-			if n.at != next || n.size <= 0 || backed == n.is(stateHole) || n.state != stateUsed && n.next.is(n.state) || n.next != nil && n.next.prev != n {
+			if n.at != next || n.size <= 0 || backed == n.is(stateHole) ||
+				n.state != stateUsed && n.next.is(n.state) || n.next != nil && n.next.prev != n {
 				panic(fmt.Sprintf("bad node %+v after %v", n, words))
 			}
 			next = n.end()

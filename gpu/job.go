@@ -69,11 +69,16 @@ type slot struct {
 // NewJob starts a job under a name that no open job has. It allocates nothing.
 // A budget beyond the device is refused with a [LimitError].
 func (m *Manager) NewJob(name string, budget Budget) (*Job, error) {
-	if err := errors.Join(checkSize("graph budget", budget.Graph, 0), checkSize("variable budget", budget.Variable, 0)); err != nil {
+	err := errors.Join(checkSize("graph budget", budget.Graph, 0), checkSize("variable budget", budget.Variable, 0))
+	if err != nil {
 		return nil, fmt.Errorf("job %q: %w", name, err)
 	}
 	if total := budget.Graph + budget.Variable; total > m.info.Memory {
-		return nil, &LimitError{What: fmt.Sprintf("budget of job %q on %v", name, m.accounts[0]), Limit: m.info.Memory, Request: total}
+		return nil, &LimitError{
+			What:    fmt.Sprintf("budget of job %q on %v", name, m.accounts[0]),
+			Limit:   m.info.Memory,
+			Request: total,
+		}
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -156,7 +161,8 @@ func (j *Job) Assign(name, format string, kind Kind, size int64) (Variable, erro
 			known = append(known[:reuse], known[reuse+1:]...)
 		}
 	case reuse >= 0 && known[reuse].Format == format:
-		return Variable{}, j.about(name, invalid("it has room for %d bytes, and cannot grow to %d or change its kind of memory in the same format", known[reuse].room, size))
+		return Variable{}, j.about(name, invalid("it has room for %d bytes, "+
+			"and cannot grow to %d or change its kind of memory in the same format", known[reuse].room, size))
 	default:
 		if err := j.find(&s.Variable); err != nil {
 			return Variable{}, j.about(name, err)

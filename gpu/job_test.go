@@ -72,7 +72,9 @@ func TestJobs(t *testing.T) {
 		},
 		"G8 exact fit": func(t *testing.T, m *gpu.Manager) {
 			j := must(m.NewJob("0", gpu.Budget{Variable: 2048}))
-			equal(t, "1025", refusal(t, second(j.Assign("w", "", gpu.HBM, 1025))), gpu.LimitError{What: "variable budget", Limit: 2048, Request: 2560})
+			equal(t, "1025", refusal(t, second(j.Assign("w", "", gpu.HBM, 1025))), gpu.LimitError{
+				What: "variable budget", Limit: 2048, Request: 2560,
+			})
 			ok(t, second(j.Assign("w", "", gpu.HBM, 1024)))
 			equal(t, "used", j.Used(), 2048)
 		},
@@ -85,7 +87,9 @@ func TestJobs(t *testing.T) {
 			for _, text := range []string{"", "1G", "-1", "257*1024*1024*1024", "4**2", "4*", "+4"} {
 				is(t, "G9 "+text, second(gpu.ParseBudget(memory, options{"variable": text})), gpu.ErrInvalid)
 			}
-			is(t, "G10 sum", second(gpu.ParseBudget(memory, options{"graph": "200*1073741824", "variable": "57*1073741824"})), gpu.ErrInvalid)
+			is(t, "G10 sum", second(gpu.ParseBudget(memory, options{
+				"graph": "200*1073741824", "variable": "57*1073741824",
+			})), gpu.ErrInvalid)
 			is(t, "G10 base", second(gpu.ParseBudget(memory, options{"graph": "253*1073741824"})), gpu.ErrInvalid)
 			is(t, "unknown key", second(gpu.ParseBudget(memory, options{"grpah": "1"})), gpu.ErrInvalid)
 		},

@@ -35,7 +35,9 @@ func TestN1ToN3(t *testing.T) {
 		charge := must(l.Reserve(size, accounts...))
 		counts("N1", size)
 		limit(99_999_900)
-		equal(t, "N2", refusal(t, second(l.Reserve(size, accounts...))), gpu.LimitError{What: "device 0", Limit: 99_999_900, Used: size, Request: size})
+		equal(t, "N2", refusal(t, second(l.Reserve(size, accounts...))), gpu.LimitError{
+			What: "device 0", Limit: 99_999_900, Used: size, Request: size,
+		})
 		equal(t, "N2 on the device", refusal(t, second(m.NewRegion(size))).Request, rounded)
 		counts("N3", size)
 		limit(157_286_400)

@@ -70,7 +70,8 @@ func TestDecisions(t *testing.T) {
 		{"P15 good order", nil, "F10 U4 F6", []int64{6, 6, 4}, false, 6, "U6 U4 U4 U6"},
 		{"fragmented", nil, "F40 U8 F20", []int64{100}, true, 5, "U8 U100"},
 		{"small requests are not weighed", nil, "F10 U4 F6", []int64{2, 2, 2, 8}, false, 4, "U8 F2 U4 F6"},
-		{"room to grow", func(o *gpu.PoolOptions) { o.PreferGrowth = true }, "F40 U8 F20", []int64{44, 8}, false, gpu.RuleRoomToGrow, "U8 F32 U8 U44"},
+		{"room to grow", func(o *gpu.PoolOptions) { o.PreferGrowth = true },
+			"F40 U8 F20", []int64{44, 8}, false, gpu.RuleRoomToGrow, "U8 F32 U8 U44"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			each(t, func(t *testing.T, m *gpu.Manager) {

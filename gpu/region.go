@@ -58,7 +58,8 @@ func (m *Manager) Import(pieces []Piece) (*Region, error) {
 	var size int64
 	for i, p := range pieces {
 		if p.Size <= 0 || p.Size%m.info.Granularity != 0 || p.Size > maxSize-size {
-			return nil, invalid("piece %d has %d bytes: want a positive multiple of %d, and at most %d in all", i, p.Size, m.info.Granularity, int64(maxSize))
+			return nil, invalid("piece %d has %d bytes: want a positive multiple of %d, and at most %d in all",
+				i, p.Size, m.info.Granularity, int64(maxSize))
 		}
 		size += p.Size
 	}

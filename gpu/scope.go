@@ -75,7 +75,14 @@ func (m *Manager) Step(id int64) *Step {
 	defer m.mu.Unlock()
 	s := m.steps[id]
 	if s == nil {
-		s = &Step{id: id, inUse: &m.fields, ended: m.closed, table: map[int]*scope{}, live: map[Ptr]*scope{}, scopes: map[*scope]struct{}{}}
+		s = &Step{
+			id:     id,
+			inUse:  &m.fields,
+			ended:  m.closed,
+			table:  map[int]*scope{},
+			live:   map[Ptr]*scope{},
+			scopes: map[*scope]struct{}{},
+		}
 		m.steps[id] = s
 	}
 	return s
@@ -126,7 +133,8 @@ func (s *Step) newScope(id int, backing Backing, fields []Field, uses int) (_ *s
 	case backing == nil:
 		return nil, invalid("the backing buffer is nil")
 	case uses < 1 || uses > len(fields):
-		return nil, invalid("%d uses of %d fields: want at least one use, and at most one for each field", uses, len(fields))
+		return nil, invalid("%d uses of %d fields: want at least one use, and at most one for each field",
+			uses, len(fields))
 	case s.table[id] != nil:
 		return nil, invalid("id %d is in use", id)
 	}
@@ -137,7 +145,8 @@ func (s *Step) newScope(id int, backing Backing, fields []Field, uses int) (_ *s
 			return nil, invalid("id %d is in use", f.ID)
 		}
 		if f.Size <= 0 || f.Offset < 0 || f.Offset > sc.size-f.Size {
-			return nil, invalid("field %d, %d bytes at offset %d, is empty or lies outside the backing buffer of %d", f.ID, f.Size, f.Offset, sc.size)
+			return nil, invalid("field %d, %d bytes at offset %d, is empty or lies outside the backing buffer of %d",
+				f.ID, f.Size, f.Offset, sc.size)
 		}
 		if f.Offset%fieldAlignment != 0 {
 			return nil, invalid("field %d: offset %d is not a multiple of %d", f.ID, f.Offset, fieldAlignment)
@@ -153,7 +162,8 @@ func (s *Step) newScope(id int, backing Backing, fields []Field, uses int) (_ *s
 		return nil, err
 	}
 	if sc.at%fieldAlignment != 0 {
-		return nil, errors.Join(invalid("the backing buffer at %#x is not aligned to %d", sc.at, fieldAlignment), sc.release())
+		misaligned := invalid("the backing buffer at %#x is not aligned to %d", sc.at, fieldAlignment)
+		return nil, errors.Join(misaligned, sc.release())
 	}
 	return sc, nil
 }
@@ -249,7 +259,8 @@ func (u *fieldsInUse) add(step int64, sc *scope) error {
 	for _, f := range fields {
 		if others := u.ranges.Overlapping(uint64(sc.at.Add(f.Offset)), f.Size); len(others) > 0 {
 			other := others[0].Value
-			return invalid("step %d: scope %d: the memory of field %d has already been handed out, to field %d of scope %d in step %d",
+			return invalid("step %d: scope %d: the memory of field %d has already been handed out, "+
+				"to field %d of scope %d in step %d",
 				step, sc.id, f.ID, other.field, other.scope, other.step)
 		}
 	}

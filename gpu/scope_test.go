@@ -35,7 +35,8 @@ func TestScopes(t *testing.T) {
 		"T2 T11 layout": func(t *testing.T, _ env) {
 			got, total, err := gpu.LayOutFields(599, []int64{2048, 36, 2048})
 			ok(t, err)
-			if want := []gpu.Field{{ID: 600, Offset: 0, Size: 2048}, {ID: 601, Offset: 2048, Size: 36}, {ID: 602, Offset: 2112, Size: 2048}}; !slices.Equal(got, want) {
+			want := []gpu.Field{{ID: 600, Offset: 0, Size: 2048}, {ID: 601, Offset: 2048, Size: 36}, {ID: 602, Offset: 2112, Size: 2048}}
+			if !slices.Equal(got, want) {
 				t.Errorf("got %v, want %v", got, want)
 			}
 			equal(t, "total", total, 4160)

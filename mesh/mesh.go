@@ -67,7 +67,8 @@ func checkAxes(axes []Axis) error {
 			return fmt.Errorf("axis %q has size %d; it must be at least 1", a.Name, a.Size)
 		}
 		if a.Size > MaxSize/size {
-			return fmt.Errorf("axis %q of size %d takes the mesh past the limit of %d processes", a.Name, a.Size, MaxSize)
+			return fmt.Errorf("axis %q of size %d takes the mesh past the limit of %d processes",
+				a.Name, a.Size, MaxSize)
 		}
 		size *= a.Size
 	}

@@ -43,7 +43,8 @@ func (m Mesh) withRuns(runs []run) (Mesh, error) {
 		return m, nil
 	}
 	if countIDs(runs) != m.Size() {
-		return Mesh{}, fmt.Errorf("mesh %s has %d processes, but %d process ids are given", m.AxesText(), m.Size(), countIDs(runs))
+		return Mesh{}, fmt.Errorf("mesh %s has %d processes, but %d process ids are given",
+			m.AxesText(), m.Size(), countIDs(runs))
 	}
 	for _, r := range runs {
 		for _, id := range []int{r.id, r.id + r.count - 1} {

@@ -41,7 +41,8 @@ func Parse(text string) (Mesh, error) {
 		name, sizeText, _ := strings.Cut(strings.Replace(part, ":", "=", 1), "=")
 		size, err := strconv.Atoi(strings.TrimSpace(sizeText))
 		if err != nil {
-			return Mesh{}, fmt.Errorf("mesh %q: %q is not NAME=SIZE with a size of 1..%d, as in dp=2,tp=8", text, part, MaxSize)
+			return Mesh{}, fmt.Errorf("mesh %q: %q is not NAME=SIZE with a size of 1..%d, as in dp=2,tp=8",
+				text, part, MaxSize)
 		}
 		axes = append(axes, Axis{strings.Trim(name, " \t\"'"), size})
 	}

@@ -94,7 +94,8 @@ func (w *packer) variable(v *Var) {
 	if v.Opaque {
 		flags |= flagOpaque
 	}
-	if len(v.DimNames)+len(v.Aliases)+len(v.OriginalName)+len(v.OriginalDims)+len(v.Value)+len(v.GradientOf) > 0 || v.DistAttr != nil {
+	if len(v.DimNames)+len(v.Aliases)+len(v.OriginalName)+len(v.OriginalDims)+len(v.Value)+len(v.GradientOf) > 0 ||
+		v.DistAttr != nil {
 		flags |= flagRare
 	}
 	if len(v.ScaleBlock) > 0 {
@@ -298,7 +299,13 @@ func (r *unpacker) block() *Block {
 	}
 	r.depth++
 	defer func() { r.depth-- }()
-	return &Block{Name: r.text(), Vars: unpack(r, r.variable), Ops: unpack(r, r.op), Inputs: unpack(r, r.text), Outputs: unpack(r, r.text)}
+	return &Block{
+		Name:    r.text(),
+		Vars:    unpack(r, r.variable),
+		Ops:     unpack(r, r.op),
+		Inputs:  unpack(r, r.text),
+		Outputs: unpack(r, r.text),
+	}
 }
 
 func (r *unpacker) variable() *Var {

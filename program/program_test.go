@@ -39,6 +39,7 @@ func mul() *program.Program {
 	return p
 }
 
+//nolint:lll // Checked output cannot be wrapped.
 func Example() {
 	p := &program.Program{}
 	place := func(v *program.Var, mapping ...int) *distattr.TensorAttr {
@@ -113,7 +114,9 @@ func TestRoundTrips(t *testing.T) {
 
 func TestVerifySaysWhy(t *testing.T) {
 	for want, change := range map[string]func(*program.Program){
-		`op 0 ("mul"): input "x" is not declared in this block or one around it (nearest: "X"`: func(p *program.Program) { p.Ops[0].In("Z", "x") },
+		`op 0 ("mul"): input "x" is not declared in this block or one around it (nearest: "X"`: func(p *program.Program) {
+			p.Ops[0].In("Z", "x")
+		},
 		`variable "X" is declared twice`:           func(p *program.Program) { p.AddVar("X", program.Input, program.Bool) },
 		`no role "weight"`:                         func(p *program.Program) { p.Vars[0].Role = "weight" },
 		`write dtype "bf16" as`:                    func(p *program.Program) { p.Vars[0].DType = "bf16" },

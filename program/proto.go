@@ -96,7 +96,9 @@ func valueProto(value any) *distattrv1.AttrValue {
 	case []byte:
 		msg.Value = &distattrv1.AttrValue_Bytes{Bytes: v}
 	case *Constant:
-		msg.Value = &distattrv1.AttrValue_Tensor{Tensor: &distattrv1.Constant{Dtype: string(v.DType), Shape: v.Shape, Data: v.Data}}
+		msg.Value = &distattrv1.AttrValue_Tensor{
+			Tensor: &distattrv1.Constant{Dtype: string(v.DType), Shape: v.Shape, Data: v.Data},
+		}
 	}
 	return msg
 }
@@ -141,7 +143,12 @@ func FromProto(msg *distattrv1.Program) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	root := &distattrv1.Block{Vars: msg.GetVars(), Ops: msg.GetOps(), Inputs: msg.GetInputs(), Outputs: msg.GetOutputs()}
+	root := &distattrv1.Block{
+		Vars:    msg.GetVars(),
+		Ops:     msg.GetOps(),
+		Inputs:  msg.GetInputs(),
+		Outputs: msg.GetOutputs(),
+	}
 	b, err := blockFromProto(root, meshes, nil)
 	if err != nil {
 		return nil, err
@@ -248,6 +255,8 @@ func opFromProto(msg *distattrv1.Op, meshes distattr.Meshes, s *scope) (*Op, err
 		op.Blocks = append(op.Blocks, b)
 	}
 	var err error
-	op.DistAttr, err = distattr.OpAttrFromProto(msg.GetDistAttr(), meshes, func(name string) int { return s.find(name).rank() })
+	op.DistAttr, err = distattr.OpAttrFromProto(msg.GetDistAttr(), meshes, func(name string) int {
+		return s.find(name).rank()
+	})
 	return op, err
 }

@@ -60,7 +60,8 @@ func (s *scope) require(what string, names []string) error {
 			for t := s; t != nil; t = t.outer {
 				known = append(known, slices.Sorted(maps.Keys(t.names.Index))...)
 			}
-			return fmt.Errorf("%s %q is not declared in this block or one around it%s", what, name, suggest.Hint(name, known))
+			return fmt.Errorf("%s %q is not declared in this block or one around it%s",
+				what, name, suggest.Hint(name, known))
 		}
 	}
 	return nil
@@ -116,7 +117,8 @@ func checkText(texts ...string) error {
 }
 
 func (v *Var) verify(s *scope) error {
-	if err := errors.Join(checkText(v.Name, v.OriginalName), checkText(v.Aliases...), checkText(v.DimNames...)); err != nil {
+	err := errors.Join(checkText(v.Name, v.OriginalName), checkText(v.Aliases...), checkText(v.DimNames...))
+	if err != nil {
 		return err
 	}
 	if !slices.Contains([]Role{Activation, Input, Parameter, Buffer, Const, State}, v.Role) {
@@ -228,5 +230,6 @@ func checkAttr(value any) error {
 			return checkData(v.DType, v.Shape, v.Data)
 		}
 	}
-	return fmt.Errorf("a %T is no attribute value; use int64, float64, string, bool, a slice of those, []byte or *Constant", value)
+	return fmt.Errorf("a %T is no attribute value; use int64, float64, string, bool, a slice of those, "+
+		"[]byte or *Constant", value)
 }

@@ -83,11 +83,13 @@ func newAccess(c *Config) (*access, error) {
 		case p.Name == "" || p.Role < Read || p.Role > Write:
 			return nil, fmt.Errorf("principal %d needs a name, and the role read, agent or write", i+1)
 		case p.Token == "" && (c.TLS == nil || c.TLS.ClientCAs == nil):
-			return nil, fmt.Errorf("principal %d has no token, and without a client CA (--client-ca) no certificate can stand for one", i+1)
+			return nil, fmt.Errorf("principal %d has no token, and without a client CA (--client-ca) "+
+				"no certificate can stand for one", i+1)
 		case p.Token == "":
 			a.certs[p.Name] = p
 		case len(p.Token) < minTokenLength:
-			return nil, fmt.Errorf("principal %d: a token needs at least %d characters; `openssl rand -hex 24` makes one", i+1, minTokenLength)
+			return nil, fmt.Errorf("principal %d: a token needs at least %d characters; "+
+				"`openssl rand -hex 24` makes one", i+1, minTokenLength)
 		case reused:
 			return nil, fmt.Errorf("principal %d has the token of an earlier one", i+1)
 		default:
@@ -97,16 +99,20 @@ func newAccess(c *Config) (*access, error) {
 	}
 
 	if !c.Insecure && !isLoopback(hostOf(c.Listen)) && (c.TLS == nil || !a.on()) {
-		return nil, fmt.Errorf("listening on %s reaches beyond this machine, so it needs TLS (--tls-cert, --tls-key) and tokens or client certificates (--access-file), or else --insecure", c.Listen)
+		return nil, fmt.Errorf("listening on %s reaches beyond this machine, "+
+			"so it needs TLS (--tls-cert, --tls-key) and tokens or client certificates (--access-file), "+
+			"or else --insecure", c.Listen)
 	}
 	switch {
 	case c.EtcdListen == "":
 	case len(c.Etcd) > 0:
 		return nil, errors.New("--etcd-listen is for the embedded etcd, which --etcd replaces; give one of them")
 	case a.on():
-		return nil, errors.New("--etcd-listen would let callers go round access control; without it etcdctl connects through a socket in the data folder")
+		return nil, errors.New("--etcd-listen would let callers go round access control; " +
+			"without it etcdctl connects through a socket in the data folder")
 	case !c.Insecure && !isLoopback(hostOf(c.EtcdListen)):
-		return nil, fmt.Errorf("the embedded etcd has no access control, so listening on %s needs --insecure", c.EtcdListen)
+		return nil, fmt.Errorf("the embedded etcd has no access control, so listening on %s needs --insecure",
+			c.EtcdListen)
 	}
 	return a, nil
 }
@@ -118,7 +124,8 @@ func checkOneRoleEach(principals []Principal) error {
 		if !known {
 			first[p.Name] = i
 		} else if role := principals[earlier].Role; role != p.Role && p.Name != "" {
-			return fmt.Errorf("principals %d and %d have the same name, with the roles %v and %v; a name can have only one", earlier+1, i+1, role, p.Role)
+			return fmt.Errorf("principals %d and %d have the same name, with the roles %v and %v; "+
+				"a name can have only one", earlier+1, i+1, role, p.Role)
 		}
 	}
 	return nil
@@ -157,13 +164,16 @@ func (a *access) admit(authorization string, state *tls.ConnectionState, need Ro
 		}
 		p.Name = name
 		if !known {
-			return "", connect.Errorf(connect.CodeUnauthenticated, "the certificate's common name %q has no role on this server", name)
+			return "", connect.Errorf(connect.CodeUnauthenticated,
+				"the certificate's common name %q has no role on this server", name)
 		}
 	} else {
-		return "", connect.NewError(connect.CodeUnauthenticated, "this server needs a bearer token (the Authorization header, or DISTATTR_TOKEN) or a client certificate")
+		return "", connect.NewError(connect.CodeUnauthenticated,
+			"this server needs a bearer token (the Authorization header, or DISTATTR_TOKEN) or a client certificate")
 	}
 	if p.Role < need {
-		return "", connect.Errorf(connect.CodePermissionDenied, "%s needs the %v role, and %q has %v", what, need, p.Name, p.Role)
+		return "", connect.Errorf(connect.CodePermissionDenied, "%s needs the %v role, and %q has %v",
+			what, need, p.Name, p.Role)
 	}
 	return p.Name, nil
 }
@@ -182,9 +192,11 @@ func (a *access) checkBrowser(r *http.Request) error {
 	// A page can have its own name resolve to 127.0.0.1, which makes us its
 	// origin. It cannot change the Host header, nor pass TLS.
 	local, _ := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr)
-	if host := hostOf(r.Host); r.TLS == nil && local != nil && local.IP.IsLoopback() && !slices.Contains(a.hosts, host) {
+	host := hostOf(r.Host)
+	if r.TLS == nil && local != nil && local.IP.IsLoopback() && !slices.Contains(a.hosts, host) {
 		if _, err := netip.ParseAddr(host); err != nil {
-			return connect.Errorf(connect.CodePermissionDenied, "Host %q is not a name of this machine; behind a proxy, serve with --allow-host", r.Host)
+			return connect.Errorf(connect.CodePermissionDenied,
+				"Host %q is not a name of this machine; behind a proxy, serve with --allow-host", r.Host)
 		}
 	}
 	if origin := r.Header.Get("Origin"); origin != "" {

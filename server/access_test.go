@@ -76,7 +76,9 @@ func TestEachRoleAgainstEachMethod(t *testing.T) {
 	t.Parallel()
 	logFile := must(os.Create(filepath.Join(t.TempDir(), "log")))
 	defer logFile.Close()
-	s := start(t, server.Config{Principals: principals, Log: slog.New(slog.NewTextHandler(logFile, &slog.HandlerOptions{Level: slog.LevelDebug}))})
+	s := start(t, server.Config{
+		Principals: principals, Log: slog.New(slog.NewTextHandler(logFile, &slog.HandlerOptions{Level: slog.LevelDebug})),
+	})
 	// A watch of every program has something to say only if there is one.
 	writer := dial(t, s.URL(), client.Options{Token: principals[2].Token})
 	must(writer.Put(t.Context(), "m", 0, mul(), nil, &client.WriteOptions{Author: "someone else"}))
@@ -111,7 +113,8 @@ func TestEachRoleAgainstEachMethod(t *testing.T) {
 		t.Errorf("/metrics with a token: %d", status)
 	}
 	stop(s)
-	if log := must(os.ReadFile(logFile.Name())); !bytes.Contains(log, []byte("unauthenticated")) || bytes.Contains(log, []byte("0123456789abcdef")) {
+	log := must(os.ReadFile(logFile.Name()))
+	if !bytes.Contains(log, []byte("unauthenticated")) || bytes.Contains(log, []byte("0123456789abcdef")) {
 		t.Errorf("the log should have the refusals and no token:\n%.2000s", log)
 	}
 }
@@ -120,15 +123,19 @@ func TestUnsafeConfigurationsAreRefused(t *testing.T) {
 	t.Parallel()
 	secure := &tls.Config{}
 	for want, c := range map[string]server.Config{
-		"needs TLS":                  {Listen: ":0"},
-		"(--tls-cert":                {Listen: "0.0.0.0:0", Principals: principals},
-		"(--access-file)":            {Listen: "0.0.0.0:0", TLS: secure},
-		"go round access control":    {Principals: principals, EtcdListen: "127.0.0.1:0", Insecure: true},
-		"etcd has no access":         {EtcdListen: "0.0.0.0:0"},
-		"at least 16 characters":     {Principals: []server.Principal{{Name: "a", Role: server.Read, Token: "short"}}},
-		"no certificate can stand":   {Principals: []server.Principal{{Name: "a", Role: server.Read}}, TLS: secure},
-		"1 and 2 have the same name": {Principals: append(principals[:1:1], server.Principal{Name: principals[0].Name, Role: server.Write, Token: principals[2].Token})},
-		"token of an earlier one":    {Principals: append(principals[:1:1], principals[0])},
+		"needs TLS":                {Listen: ":0"},
+		"(--tls-cert":              {Listen: "0.0.0.0:0", Principals: principals},
+		"(--access-file)":          {Listen: "0.0.0.0:0", TLS: secure},
+		"go round access control":  {Principals: principals, EtcdListen: "127.0.0.1:0", Insecure: true},
+		"etcd has no access":       {EtcdListen: "0.0.0.0:0"},
+		"at least 16 characters":   {Principals: []server.Principal{{Name: "a", Role: server.Read, Token: "short"}}},
+		"no certificate can stand": {Principals: []server.Principal{{Name: "a", Role: server.Read}}, TLS: secure},
+		"1 and 2 have the same name": {
+			Principals: append(principals[:1:1], server.Principal{
+				Name: principals[0].Name, Role: server.Write, Token: principals[2].Token,
+			}),
+		},
+		"token of an earlier one": {Principals: append(principals[:1:1], principals[0])},
 	} {
 		c.DataDir = t.TempDir()
 		if s, err := server.Start(t.Context(), c); err == nil {
@@ -205,8 +212,9 @@ func TestClientCertificates(t *testing.T) {
 	t.Parallel()
 	ca, pool := authority()
 	s := start(t, server.Config{
-		TLS:        &tls.Config{Certificates: []tls.Certificate{issue("server", ca)}, ClientCAs: pool},
-		Principals: append(principals[:1:1], server.Principal{Name: "planner", Role: server.Write}, server.Principal{Name: "*", Role: server.Agent}),
+		TLS: &tls.Config{Certificates: []tls.Certificate{issue("server", ca)}, ClientCAs: pool},
+		Principals: append(principals[:1:1], server.Principal{Name: "planner", Role: server.Write},
+			server.Principal{Name: "*", Role: server.Agent}),
 	})
 	put := func(token string, certs ...tls.Certificate) error {
 		c := dial(t, s.URL(), client.Options{Token: token, TLS: &tls.Config{RootCAs: pool, Certificates: certs}, Patience: 1})
@@ -235,13 +243,18 @@ func TestClusterWithTLSAndAuthentication(t *testing.T) {
 	}
 	cfg := embed.NewConfig()
 	cfg.Dir, cfg.ListenPeerUrls, cfg.ListenClientUrls = filepath.Join(dir, "data"), nil, []url.URL{{Scheme: "https", Host: "127.0.0.1:0"}}
-	cfg.ClientTLSInfo = transport.TLSInfo{CertFile: save("CERTIFICATE", cert.Certificate[0]), KeyFile: save("PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(cert.PrivateKey)))}
+	cfg.ClientTLSInfo = transport.TLSInfo{
+		CertFile: save("CERTIFICATE", cert.Certificate[0]),
+		KeyFile:  save("PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(cert.PrivateKey))),
+	}
 	cfg.ZapLoggerBuilder, cfg.BcryptCost, cfg.EnableGRPCGateway = embed.NewZapLoggerBuilder(zap.NewNop()), 4, false
 	e := must(embed.StartEtcd(cfg))
 	t.Cleanup(e.Close)
 	<-e.Server.ReadyNotify()
 
-	config := server.Config{Listen: "127.0.0.1:0", Etcd: []string{"https://" + e.Clients[0].Addr().String()}, EtcdTLS: &tls.Config{RootCAs: pool}}
+	config := server.Config{
+		Listen: "127.0.0.1:0", Etcd: []string{"https://" + e.Clients[0].Addr().String()}, EtcdTLS: &tls.Config{RootCAs: pool},
+	}
 	admin := must(store.Dial(ctx, store.Cluster{Endpoints: config.Etcd, TLS: config.EtcdTLS}))
 	defer admin.Close()
 	for _, user := range []string{"root", "distattrd"} {
@@ -249,7 +262,8 @@ func TestClusterWithTLSAndAuthentication(t *testing.T) {
 		must(admin.RoleAdd(ctx, user))
 		must(admin.UserGrantRole(ctx, user, user))
 	}
-	must(admin.RoleGrantPermission(ctx, "distattrd", "/distattr/", clientv3.GetPrefixRangeEnd("/distattr/"), clientv3.PermissionType(clientv3.PermReadWrite)))
+	must(admin.RoleGrantPermission(ctx, "distattrd", "/distattr/",
+		clientv3.GetPrefixRangeEnd("/distattr/"), clientv3.PermissionType(clientv3.PermReadWrite)))
 	must(admin.AuthEnable(ctx))
 
 	for password, want := range map[string]string{"": "user name is empty", "wrong": "authentication failed"} {

@@ -72,7 +72,13 @@ func agentsOf(ctx context.Context, st *store.Store, name string) ([]*pb.Agent, e
 	agents, err := st.Agents(ctx, name)
 	var list []*pb.Agent
 	for _, a := range agents {
-		msg := &pb.Agent{Id: a.ID, Host: a.Host, Live: a.Live, Time: timestamppb.New(a.Time), Report: stored[pb.AgentReport](a.Report)}
+		msg := &pb.Agent{
+			Id:     a.ID,
+			Host:   a.Host,
+			Live:   a.Live,
+			Time:   timestamppb.New(a.Time),
+			Report: stored[pb.AgentReport](a.Report),
+		}
 		for _, r := range a.Ranks {
 			msg.Ranks = append(msg.Ranks, int32(r))
 		}
@@ -96,7 +102,8 @@ func (s *service) GetStatus(ctx context.Context, req *pb.GetStatusRequest) (*pb.
 			a.Report.Member = nil
 		}
 	}
-	if err := budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Ranks, 48*int(v.plan.Summary().Ranks)) }); err != nil {
+	holdRanks := func(work *budget.Meter) { work.Hold(budget.Ranks, 48*int(v.plan.Summary().Ranks)) }
+	if err := budget.Run(ctx, holdRanks); err != nil {
 		return nil, err
 	}
 	ranks := v.ranks()

@@ -29,7 +29,9 @@ func speaksBinary(ctx context.Context) bool {
 
 // encodeOnce adds the fields of the message that build makes to another of its
 // type. They go in as unknown fields, which the binary codec copies out as they are.
-func (s *service) encodeOnce(ctx context.Context, into proto.Message, key answerKey, build func(context.Context) (proto.Message, error)) error {
+func (s *service) encodeOnce(
+	ctx context.Context, into proto.Message, key answerKey, build func(context.Context) (proto.Message, error),
+) error {
 	wire, err := s.answers.get(ctx, key, func(ctx context.Context) ([]byte, int64, error) {
 		// Others may be waiting for this, so the first caller's budget must not fail it.
 		msg, err := build(budget.Without(ctx))

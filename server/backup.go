@@ -27,11 +27,14 @@ func (send sender) Write(p []byte) (int, error) {
 // backupBytes is about what a backup's compressor and buffers take, and so bounds how many run at once.
 const backupBytes = 16 << 20
 
-func (s *service) Backup(ctx context.Context, req *pb.BackupRequest, stream rpc.ProgramServiceBackupServerStream) error {
+func (s *service) Backup(
+	ctx context.Context, req *pb.BackupRequest, stream rpc.ProgramServiceBackupServerStream,
+) error {
 	if err := budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Answer, backupBytes) }); err != nil {
 		return err
 	}
-	w := bufio.NewWriterSize(sender(func(p []byte) error { return stream.Send(&pb.BackupResponse{Data: p}) }), pieceBytes)
+	send := func(p []byte) error { return stream.Send(&pb.BackupResponse{Data: p}) }
+	w := bufio.NewWriterSize(sender(send), pieceBytes)
 	if !req.SkipDamaged {
 		if _, err := s.store.Backup(ctx, w); err != nil {
 			return err
@@ -73,7 +76,9 @@ func (r *restoreReader) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-func (s *service) Restore(ctx context.Context, stream rpc.ProgramServiceRestoreServerStream) (*pb.RestoreResponse, error) {
+func (s *service) Restore(
+	ctx context.Context, stream rpc.ProgramServiceRestoreServerStream,
+) (*pb.RestoreResponse, error) {
 	first, err := stream.Receive()
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err

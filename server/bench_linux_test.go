@@ -325,7 +325,8 @@ func BenchmarkTenTimesTheOps(b *testing.B) {
 			defer from.kill()
 			took := millis(func() {
 				must(dial(b, to.url()).Push(b.Context(), name, 0, graph, spec, force))
-				if got, _, err := dial(b, from.url()).Plan(b.Context(), name, 1); err != nil || len(got.Program().Ops) != copies*len(p.Ops) {
+				if got, _, err := dial(b, from.url()).Plan(b.Context(), name, 1); err != nil ||
+					len(got.Program().Ops) != copies*len(p.Ops) {
 					b.Fatal(err)
 				}
 			})

@@ -32,7 +32,14 @@ func newPacedBody(ctx context.Context, body io.ReadCloser, c *call) *pacedBody {
 	if c.streamsIn {
 		patience = streamPatience
 	}
-	return &pacedBody{ReadCloser: body, ctx: ctx, call: c, left: patience, patience: patience, ended: body == http.NoBody}
+	return &pacedBody{
+		ReadCloser: body,
+		ctx:        ctx,
+		call:       c,
+		left:       patience,
+		patience:   patience,
+		ended:      body == http.NoBody,
+	}
 }
 
 func (b *pacedBody) Read(p []byte) (int, error) {
@@ -53,7 +60,8 @@ func (b *pacedBody) Read(p []byte) (int, error) {
 	b.mu.Unlock()
 	if timedOut {
 		return 0, connect.Errorf(connect.CodeUnavailable,
-			"the request's body came too slowly: it may pause for %v, and must keep up %d KiB a second", b.patience, bodyRate>>10)
+			"the request's body came too slowly: it may pause for %v, and must keep up %d KiB a second",
+			b.patience, bodyRate>>10)
 	}
 	// The buffer that the bytes go into doubles as it grows.
 	if b.call.input.Add(int64(n)) > shareBytes && !b.call.lasts {

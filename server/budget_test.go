@@ -109,7 +109,8 @@ func TestCostlyReadsNeitherStarveWritesNorOutliveTheirCallers(t *testing.T) {
 		go c.Service().Evaluate(ctx, endless()) //nolint:errcheck // It is hung up on.
 	}
 	eventually(t, "both plan", func() bool { return metric(s.URL(), "distattr_planning") == 2 })
-	wantCode(t, errOf(c.Service().Evaluate(ctx, &pb.EvaluateRequest{})), connect.CodeResourceExhausted, "2 reads that plan at once (--max-planning)")
+	wantCode(t, errOf(c.Service().Evaluate(ctx, &pb.EvaluateRequest{})),
+		connect.CodeResourceExhausted, "2 reads that plan at once (--max-planning)")
 	wantEqual(t, int64(1), must(c.Push(t.Context(), "m", 0, mul(), nil, nil)).Version)
 	hangUp()
 	eventually(t, "both stop", func() bool { return metric(s.URL(), `distattr_calls_total{code="canceled",method="Evaluate"}`) == 2 })
@@ -122,7 +123,9 @@ func BenchmarkHangUp(b *testing.B) {
 	s := start(b, server.Config{Budget: 1e6})
 	c := dial(b, s.URL())
 	must(c.Push(b.Context(), "m", 0, model, spec, &client.WriteOptions{Force: true}))
-	for name, req := range map[string]*pb.EvaluateRequest{"crafted": endless(), "405B": {Name: "m", Specs: slices.Repeat([]*plan.Spec{spec}, 4096)}} {
+	for name, req := range map[string]*pb.EvaluateRequest{
+		"crafted": endless(), "405B": {Name: "m", Specs: slices.Repeat([]*plan.Spec{spec}, 4096)},
+	} {
 		var longest time.Duration
 		for round := range 20 {
 			ctx, hangUp := context.WithCancel(b.Context())
@@ -215,7 +218,8 @@ func TestClientSplitsASweepThatIsOverTheBudget(t *testing.T) {
 	for i := range 1000 {
 		specs = append(specs, &plan.Spec{Reserve: fmt.Sprint(i)})
 	}
-	wantCode(t, errOf(c.Service().Evaluate(t.Context(), &pb.EvaluateRequest{Name: "m", Specs: specs})), connect.CodeResourceExhausted, "of the 1000 candidates, so send fewer at once")
+	wantCode(t, errOf(c.Service().Evaluate(t.Context(), &pb.EvaluateRequest{Name: "m", Specs: specs})),
+		connect.CodeResourceExhausted, "of the 1000 candidates, so send fewer at once")
 	candidates := must(c.Evaluate(t.Context(), "m", client.Active, specs...))
 	wantEqual(t, len(specs), len(candidates))
 	for i, candidate := range candidates {

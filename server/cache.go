@@ -55,7 +55,9 @@ func (c *cache[K, V]) get(ctx context.Context, key K, load func(context.Context)
 
 // getEdition is get for a key whose value can change. It replaces a value, or a
 // load, of any other edition.
-func (c *cache[K, V]) getEdition(ctx context.Context, key K, edition string, load func(context.Context) (V, int64, error)) (V, error) {
+func (c *cache[K, V]) getEdition(
+	ctx context.Context, key K, edition string, load func(context.Context) (V, int64, error),
+) (V, error) {
 	c.mu.Lock()
 	e, found := c.entries[key]
 	if found && e.edition != edition {

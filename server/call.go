@@ -35,7 +35,9 @@ func callOf(ctx context.Context) *call { return ctx.Value(callKey{}).(*call) }
 func (s *service) begin(w http.ResponseWriter, r *http.Request, p policy) (_ *http.Request, end func()) {
 	c := &call{policy: p, lane: s.laneOf(p.role), response: http.NewResponseController(w)}
 	ctx := context.WithValue(r.Context(), callKey{}, c)
-	ctx, c.budget = budget.New(ctx, c.lane.memory, func() budget.Limits { return limitsFor(c.input.Load(), s.budgetScale) })
+	ctx, c.budget = budget.New(ctx, c.lane.memory, func() budget.Limits {
+		return limitsFor(c.input.Load(), s.budgetScale)
+	})
 	r = r.WithContext(ctx)
 	body := newPacedBody(ctx, r.Body, c)
 	r.Body = body

@@ -125,7 +125,8 @@ func measureBinary(data []byte, of protoreflect.MessageDescriptor, m *measure, d
 		if size < 0 {
 			return nil
 		}
-		if field := of.Fields().ByNumber(number); kind == protowire.BytesType && field != nil && field.Message() != nil {
+		field := of.Fields().ByNumber(number)
+		if kind == protowire.BytesType && field != nil && field.Message() != nil {
 			inner, _ := protowire.ConsumeBytes(data[n:])
 			if err := measureBinary(inner, field.Message(), m, depth+1); err != nil {
 				return err

@@ -34,7 +34,9 @@ var (
 func startCluster(t *testing.T) (members, servers []*process) {
 	var cluster []string
 	for i := range 3 {
-		members = append(members, &process{child: child{Member: fmt.Sprint("m", i), Dir: t.TempDir(), Listen: freeAddr(), PeerListen: freeAddr()}})
+		members = append(members, &process{
+			child: child{Member: fmt.Sprint("m", i), Dir: t.TempDir(), Listen: freeAddr(), PeerListen: freeAddr()},
+		})
 	}
 	for _, m := range members {
 		m.PeerURL = link(t, m.PeerListen, m, func(first []byte) *process {
@@ -80,7 +82,9 @@ type headState struct{ latest, active int64 }
 var headModel = porcupine.Model{
 	Partition: func(history []porcupine.Operation) (parts [][]porcupine.Operation) {
 		for _, name := range faultPrograms {
-			parts = append(parts, slices.DeleteFunc(slices.Clone(history), func(op porcupine.Operation) bool { return op.Input.(call).name != name }))
+			parts = append(parts, slices.DeleteFunc(slices.Clone(history), func(op porcupine.Operation) bool {
+				return op.Input.(call).name != name
+			}))
 		}
 		return parts
 	},
@@ -359,7 +363,9 @@ func TestFaults(t *testing.T) {
 				t.Error(err)
 			}
 		}
-		eventually(t, "every watcher has the last version", func() bool { return heard[i].Load() == kept[0].Version && heard[i+2].Load() == kept[0].Version })
+		eventually(t, "every watcher has the last version", func() bool {
+			return heard[i].Load() == kept[0].Version && heard[i+2].Load() == kept[0].Version
+		})
 		t.Logf("%s: %d versions", name, acked)
 	}
 	for ref, stamp := range w.seen {

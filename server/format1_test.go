@@ -58,9 +58,13 @@ func answers(t *testing.T, c *client.Client) map[string]proto.Message {
 			v.Commit = ""
 			all[key+" program"] = must(api.GetProgram(ctx, &pb.GetProgramRequest{Name: h.Name, Version: v.Version}))
 			all[key+" submitted"] = must(api.GetProgram(ctx, &pb.GetProgramRequest{Name: h.Name, Version: v.Version, Submitted: true}))
-			all[key+" plan"] = must(api.GetPlan(ctx, &pb.GetPlanRequest{Name: h.Name, Version: v.Version, Tensors: true, Collectives: true}))
+			all[key+" plan"] = must(api.GetPlan(ctx, &pb.GetPlanRequest{
+				Name: h.Name, Version: v.Version, Tensors: true, Collectives: true,
+			}))
 			for rank := range v.Summary.Ranks {
-				all[fmt.Sprint(key, " rank ", rank)] = must(api.GetRank(ctx, &pb.GetRankRequest{Name: h.Name, Version: v.Version, Rank: rank}))
+				all[fmt.Sprint(key, " rank ", rank)] = must(api.GetRank(ctx, &pb.GetRankRequest{
+					Name: h.Name, Version: v.Version, Rank: rank,
+				}))
 			}
 		}
 	}
@@ -76,7 +80,9 @@ func writeFixture(t *testing.T, dir, binary string) {
 
 	// mul has an edit, which is not active.
 	must(c.Service().PutProgram(ctx, mulRequest()))
-	must(c.Update(ctx, "mul", 1, []*plan.Edit{client.Shard("Y", "[_, y]")}, &client.WriteOptions{Author: "planner", Message: "an edit", Inactive: true}))
+	must(c.Update(ctx, "mul", 1, []*plan.Edit{client.Shard("Y", "[_, y]")}, &client.WriteOptions{
+		Author: "planner", Message: "an edit", Inactive: true,
+	}))
 	p, spec := tinyLlama()
 	must(c.Push(ctx, "llama", 0, p, spec, nil))
 	must(c.Update(ctx, "llama", 1, []*plan.Edit{client.Shard("lm_head.weight", "[_, tp]")}, nil))
@@ -153,7 +159,8 @@ func TestFormat1OpensWhole(t *testing.T) {
 				must(backUp(t, c))
 				wantEqual(t, int64(2), must(c.Put(ctx, "gone", 0, nil, oneTensor("w"), nil)).Version)
 				onCommit := &client.WriteOptions{IfCommit: must(c.History(ctx, "llama"))[0].ID}
-				wantEqual(t, int64(3), must(c.Update(ctx, "llama", 2, []*plan.Edit{client.Shard("lm_head.weight", "[_, _]")}, onCommit)).Version)
+				wantEqual(t, int64(3),
+					must(c.Update(ctx, "llama", 2, []*plan.Edit{client.Shard("lm_head.weight", "[_, _]")}, onCommit)).Version)
 			}
 		})
 	}

@@ -49,7 +49,12 @@ func FuzzRequests(f *testing.F) {
 			f.Add(uint64(0), text, []byte(nil))
 		}
 	}
-	for _, body := range []string{allToAll, `{"name": "m", "rank": 1}`, `{"from": {"mesh": {"axes": "x=4194304"}}}`, string(must(os.ReadFile("../examples/curl/mul.json")))} {
+	for _, body := range []string{
+		allToAll,
+		`{"name": "m", "rank": 1}`,
+		`{"from": {"mesh": {"axes": "x=4194304"}}}`,
+		string(must(os.ReadFile("../examples/curl/mul.json"))),
+	} {
 		f.Add(uint64(0), "", []byte(body))
 	}
 	s := newMeasuredServer(f)
@@ -326,20 +331,26 @@ func (c *fuzzCase) run(planFile string) {
 		},
 		func() bool { return c.send("/viewer/plan?name="+c.name, nil) },
 		func() bool {
-			return c.call("GetAttrs", &pb.GetAttrsRequest{Name: c.name, Tensors: slices.Repeat([]string{v.Name}, min(lookups, 1<<22/len(v.Name)))})
+			return c.call("GetAttrs", &pb.GetAttrsRequest{
+				Name: c.name, Tensors: slices.Repeat([]string{v.Name}, min(lookups, 1<<22/len(v.Name))),
+			})
 		},
 		func() bool {
 			return c.call("GetAttrs", &pb.GetAttrsRequest{Name: c.name, Ops: slices.Repeat([]string{fmt.Sprint(c.IntN(3))}, lookups)})
 		},
 		func() bool {
-			return c.call("Explain", &pb.ExplainRequest{Name: c.name, Subject: &pb.ExplainRequest_Tensor{Tensor: oneOf(c.generator, c.tensors...).Name}})
+			return c.call("Explain", &pb.ExplainRequest{
+				Name: c.name, Subject: &pb.ExplainRequest_Tensor{Tensor: oneOf(c.generator, c.tensors...).Name},
+			})
 		},
 		func() bool {
 			return c.call("Evaluate", &pb.EvaluateRequest{Name: c.name, PlanFiles: c.candidates(p, planFile)})
 		},
 		func() bool {
 			edits := []*pb.Edit{{Tensor: v.Name, TensorAttr: c.attr(v.Shape)}, {Op: "0", OpAttr: &pb.OpAttr{}}}
-			return c.call("UpdateAttrs", &pb.UpdateAttrsRequest{Name: c.name, Edits: slices.Repeat(edits[:1+c.IntN(2)], min(lookups, 100)), Force: true})
+			return c.call("UpdateAttrs", &pb.UpdateAttrsRequest{
+				Name: c.name, Edits: slices.Repeat(edits[:1+c.IntN(2)], min(lookups, 100)), Force: true,
+			})
 		},
 	}
 	for _, i := range c.Perm(len(calls))[:4] {
@@ -384,7 +395,9 @@ func (c *fuzzCase) reshard() {
 	for i := range c.upTo("operands", 2, 2000) {
 		op.Inputs = append(op.Inputs, &pb.OpAttr_Entry{Name: fmt.Sprint(i), Attr: &pb.TensorAttr{}})
 	}
-	forms := []*pb.AttrForm{{Form: &pb.AttrForm_Mesh{Mesh: a.ProcessMesh}}, {Form: &pb.AttrForm_Tensor{Tensor: a}}, {Form: &pb.AttrForm_Op{Op: op}}}
+	forms := []*pb.AttrForm{
+		{Form: &pb.AttrForm_Mesh{Mesh: a.ProcessMesh}}, {Form: &pb.AttrForm_Tensor{Tensor: a}}, {Form: &pb.AttrForm_Op{Op: op}},
+	}
 	c.call("ConvertPaddle", &pb.ConvertPaddleRequest{From: oneOf(c.generator, forms...)})
 }
 

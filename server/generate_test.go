@@ -151,11 +151,13 @@ func (g *generator) cuts(size int64, axes []int) string {
 		return joined(len(axes), "*", func(i int) string { return g.axes[axes[i]] })
 	}
 	if ways := int64(g.ways[axes[0]]); len(axes) == 1 && ways <= 4096 && g.extreme["cuts"] && g.chance(2) {
-		return fmt.Sprintf("%s(sizes=%d%s)", g.axes[axes[0]], size-size/ways*(ways-1), strings.Repeat(fmt.Sprint("+", size/ways), int(ways-1)))
+		return fmt.Sprintf("%s(sizes=%d%s)",
+			g.axes[axes[0]], size-size/ways*(ways-1), strings.Repeat(fmt.Sprint("+", size/ways), int(ways-1)))
 	}
 	text := joined(len(axes), "/", func(i int) string {
 		blocks := min(g.upTo("blocks", 3, 1<<22/len(axes)), int(size))
-		return g.axes[axes[i]] + oneOf(g, "", "", "(balanced)", "(unit=3)", fmt.Sprintf("(blocks=%d)", blocks), fmt.Sprintf("(blocks=%d)", blocks))
+		inBlocks := fmt.Sprintf("(blocks=%d)", blocks)
+		return g.axes[axes[i]] + oneOf(g, "", "", "(balanced)", "(unit=3)", inBlocks, inBlocks)
 	})
 	if g.extreme["cuts"] && g.ways[axes[0]] == 1 {
 		return strings.Repeat(g.axes[axes[0]]+":1/", 30) + g.axes[axes[0]] + ":1"
@@ -256,11 +258,15 @@ func (g *generator) op(same *[]string, shape []int64) *pb.Op {
 		return op
 	case 3:
 		letters := strings.Repeat("ij", g.upTo("attr", 1, 4000))
-		op.Type, op.Attrs = "Einsum", map[string]*pb.AttrValue{"equation": {Value: &pb.AttrValue_String_{String_: "..." + letters[1:] + ",...j->..."}}}
+		op.Type, op.Attrs = "Einsum", map[string]*pb.AttrValue{
+			"equation": {Value: &pb.AttrValue_String_{String_: "..." + letters[1:] + ",...j->..."}},
+		}
 		return op
 	case 4:
 		axes := make([]int64, g.upTo("attr", 1, 16000))
-		op.Type, op.Inputs, op.Attrs = "Unsqueeze", inputs(1), map[string]*pb.AttrValue{"axes": {Value: &pb.AttrValue_Ints{Ints: &pb.IntList{Values: axes}}}}
+		op.Type, op.Inputs, op.Attrs = "Unsqueeze", inputs(1), map[string]*pb.AttrValue{
+			"axes": {Value: &pb.AttrValue_Ints{Ints: &pb.IntList{Values: axes}}},
+		}
 		return op
 	case 5, 6:
 		op.Type, op.Inputs = oneOf(g, "Sum", "Max"), inputs(many)
@@ -315,7 +321,9 @@ func (g *generator) planFile(p *pb.Program) string {
 		line(" - {match: %q, sharding: %q}", match, g.sharding(v.Shape))
 	}
 	last := g.axes[len(g.axes)-1]
-	for _, key := range []string{"memory: 80GiB", "fsdp: " + last, "optimizer: {kind: adam, shard: " + last + "}", "bandwidth: {a: 1GB/s}", "bucket: 1"} {
+	for _, key := range []string{
+		"memory: 80GiB", "fsdp: " + last, "optimizer: {kind: adam, shard: " + last + "}", "bandwidth: {a: 1GB/s}", "bucket: 1",
+	} {
 		if g.chance(4) && (g.firstAxis == 0 || last != "a") {
 			line("%s", key)
 		}

@@ -57,7 +57,9 @@ func inPieces[T proto.Message](items []T, send func([]T) error) error {
 	return nil
 }
 
-func (s *service) DownloadProgram(ctx context.Context, req *pb.DownloadProgramRequest, stream rpc.ProgramServiceDownloadProgramServerStream) error {
+func (s *service) DownloadProgram(
+	ctx context.Context, req *pb.DownloadProgramRequest, stream rpc.ProgramServiceDownloadProgramServerStream,
+) error {
 	v, err := s.versions.get(ctx, req.Name, req.Version)
 	if err != nil {
 		return err
@@ -86,7 +88,13 @@ func (s *service) GetPlan(ctx context.Context, req *pb.GetPlanRequest) (*pb.GetP
 		return nil, err
 	}
 	p := v.plan
-	res := &pb.GetPlanResponse{Version: v.Version, Summary: p.Summary(), Warnings: p.Warnings(), Spec: p.Spec(), Completed: p.Completed()}
+	res := &pb.GetPlanResponse{
+		Version:   v.Version,
+		Summary:   p.Summary(),
+		Warnings:  p.Warnings(),
+		Spec:      p.Spec(),
+		Completed: p.Completed(),
+	}
 	if !req.Tensors && !req.Collectives {
 		return res, nil
 	}
@@ -101,7 +109,9 @@ func (s *service) GetPlan(ctx context.Context, req *pb.GetPlanRequest) (*pb.GetP
 	})
 }
 
-func (s *service) DownloadPlan(ctx context.Context, req *pb.DownloadPlanRequest, stream rpc.ProgramServiceDownloadPlanServerStream) error {
+func (s *service) DownloadPlan(
+	ctx context.Context, req *pb.DownloadPlanRequest, stream rpc.ProgramServiceDownloadPlanServerStream,
+) error {
 	v, err := s.versions.get(ctx, req.Name, req.Version)
 	if err == nil && req.Commit != "" && req.Commit != v.Commit {
 		v, err = s.versions.verified(ctx, req.Name, req.Version)
@@ -110,7 +120,8 @@ func (s *service) DownloadPlan(ctx context.Context, req *pb.DownloadPlanRequest,
 		return err
 	}
 	if req.Commit != "" && req.Commit != v.Commit {
-		return connect.Errorf(connect.CodeNotFound, "program %q: version %d is no longer commit %.140q", req.Name, v.Version, req.Commit)
+		return connect.Errorf(connect.CodeNotFound, "program %q: version %d is no longer commit %.140q",
+			req.Name, v.Version, req.Commit)
 	}
 	parts, err := v.plan.Parts()
 	if err != nil {
@@ -149,7 +160,10 @@ func (s *service) GetAttrs(ctx context.Context, req *pb.GetAttrsRequest) (*pb.Ge
 		return attrsOf(ctx, v, req)
 	}
 	res := &pb.GetAttrsResponse{}
-	return res, s.encodeOnce(ctx, res, answerKey{commit: v.Commit, tensor: req.Tensors[0]}, func(ctx context.Context) (proto.Message, error) { return attrsOf(ctx, v, req) })
+	key := answerKey{commit: v.Commit, tensor: req.Tensors[0]}
+	return res, s.encodeOnce(ctx, res, key, func(ctx context.Context) (proto.Message, error) {
+		return attrsOf(ctx, v, req)
+	})
 }
 
 // attrsOf pays for each entry as it goes, since a few bytes can ask for a long one again.
@@ -195,9 +209,13 @@ func (s *service) rankOf(ctx context.Context, v *version, rank int) (*pb.GetRank
 		return &pb.GetRankResponse{Version: v.Version, View: view}, refused(err)
 	}
 	res := &pb.GetRankResponse{Version: v.Version, View: &pb.RankView{
-		Rank: view.Rank, Stage: view.Stage, VariableRegionBytes: view.VariableRegionBytes, GraphRegionBytes: view.GraphRegionBytes,
+		Rank:                view.Rank,
+		Stage:               view.Stage,
+		VariableRegionBytes: view.VariableRegionBytes,
+		GraphRegionBytes:    view.GraphRegionBytes,
 	}}
-	return res, s.encodeOnce(ctx, res.View, answerKey{commit: v.Commit, shards: shardsDigest(view)}, func(context.Context) (proto.Message, error) {
+	key := answerKey{commit: v.Commit, shards: shardsDigest(view)}
+	return res, s.encodeOnce(ctx, res.View, key, func(context.Context) (proto.Message, error) {
 		return &pb.RankView{Tensors: view.Tensors}, nil
 	})
 }

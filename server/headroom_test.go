@@ -30,8 +30,10 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 	}
 	const staged = "pipeline: {axis: pp, microbatches: 32}\noptimizer: {kind: adamw, shard: dp}\n"
 	cases := [][3]string{
-		{"models/llama-3.1-405b.onnx.gz", onRanks("specs/llama.yaml", "pp=16,dp=128,tp=8") + staged, onRanks("specs/llama.yaml", "dp=256,pp=8,tp=8") + staged},
-		{"models/llama-3-8b.forward.json.gz", onRanks("specs/llama-fsdp.yaml", "rep=32,dp=512"), onRanks("specs/llama.yaml", "dp=2048,tp=8")},
+		{"models/llama-3.1-405b.onnx.gz", onRanks("specs/llama.yaml", "pp=16,dp=128,tp=8") + staged,
+			onRanks("specs/llama.yaml", "dp=256,pp=8,tp=8") + staged},
+		{"models/llama-3-8b.forward.json.gz", onRanks("specs/llama-fsdp.yaml", "rep=32,dp=512"),
+			onRanks("specs/llama.yaml", "dp=2048,tp=8")},
 		{"models/mixtral-8x7b.onnx.gz", read("specs/mixtral.yaml"), "mesh: dp=8"},
 		{"models/bert-base.onnx.gz", read("specs/bert.yaml"), "mesh: dp=8"},
 		{"models/resnet-50.named.onnx", read("specs/resnet.yaml"), "mesh: dp=8"},
@@ -82,7 +84,8 @@ func TestStackedExpertsFitTheBudget(t *testing.T) {
   model.layers.N.mlp.experts.w2.weight: float8_e4m3fn[384,7168,2048]
   model.layers.N.mlp.experts.w2.weight_scale_inv: float32[384,56,16]
 `
-	text := "tensors:\n" + joined(61, "", func(i int) string { return strings.ReplaceAll(layer, "N", fmt.Sprint(i)) }) + `shard: {"*": [ep, _, _]}
+	layers := joined(61, "", func(i int) string { return strings.ReplaceAll(layer, "N", fmt.Sprint(i)) })
+	text := "tensors:\n" + layers + `shard: {"*": [ep, _, _]}
 sources:
   "*.experts.w13.weight*": {stack: ["*.experts.{0..383}.gate_up.weight*"]}
   "*.gate_up.weight*": {concat: ["*.{gate,up}_proj.weight*"]}
@@ -103,7 +106,8 @@ func TestALongPlanFileMayBeCompressed(t *testing.T) {
 		return fmt.Sprintf("  model.layers.%d.mlp.experts.%d.down_proj.weight: bfloat16[2048,7168]\n", i/256, i%256)
 	})
 	body := gzipped(must(proto.Marshal(&pb.PutProgramRequest{Name: "m", PlanFile: text, Complete: true})))
-	post := must(http.NewRequestWithContext(t.Context(), http.MethodPost, start(t, server.Config{}).URL()+route+"PutProgram", bytes.NewReader(body)))
+	post := must(http.NewRequestWithContext(t.Context(), http.MethodPost,
+		start(t, server.Config{}).URL()+route+"PutProgram", bytes.NewReader(body)))
 	post.Header = http.Header{"Content-Type": {"application/proto"}, "Content-Encoding": {"gzip"}}
 	res := must(http.DefaultClient.Do(post))
 	defer res.Body.Close()

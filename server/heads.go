@@ -174,6 +174,10 @@ func (s *service) Repair(ctx context.Context, req *pb.RepairRequest) (*pb.Repair
 		return nil, err
 	}
 	defer s.versions.forget(req.Name)
-	out, err := s.store.Repair(ctx, w, store.RepairOptions{Active: req.Active, DropDamaged: req.DropDamaged, Decode: s.decoder()})
+	out, err := s.store.Repair(ctx, w, store.RepairOptions{
+		Active:      req.Active,
+		DropDamaged: req.DropDamaged,
+		Decode:      s.decoder(),
+	})
 	return &pb.RepairResponse{Active: out.Active, Latest: out.Version, Dropped: out.Dropped}, err
 }

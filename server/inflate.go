@@ -51,7 +51,8 @@ type inflation struct {
 func (r *inflation) Read(p []byte) (int, error) {
 	if r.size > maxMessageBytes+maxInflation*r.in.count {
 		return 0, connect.Errorf(connect.CodeResourceExhausted,
-			"the message inflates to over the limit of %d times its size; if it is real, send it uncompressed", maxInflation)
+			"the message inflates to over the limit of %d times its size; if it is real, send it uncompressed",
+			maxInflation)
 	}
 	n, err := r.ReadCloser.Read(p)
 	if r.size <= unpooledBytes && r.size+n > unpooledBytes {

@@ -116,7 +116,8 @@ func tinyLlama() (*program.Program, *plan.Spec) {
 }
 
 func llama405(t testing.TB) (*program.Program, *plan.Spec) {
-	return must(format.ReadFile(corpus.Path(t, "models", "llama-3.1-405b.onnx.gz"))), must(plan.ReadSpec(corpus.Path(t, "specs", "llama-tp16.yaml")))
+	model := must(format.ReadFile(corpus.Path(t, "models", "llama-3.1-405b.onnx.gz")))
+	return model, must(plan.ReadSpec(corpus.Path(t, "specs", "llama-tp16.yaml")))
 }
 
 func wantCode(t testing.TB, err error, code connect.Code, text string) {

@@ -74,10 +74,13 @@ var policies = map[string]policy{
 
 	rpc.StoreServiceVerifyProcedure: {role: Read, plans: true},
 
-	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {role: Read, small: true, streamsIn: true, lasts: true},
-	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {role: Read, small: true, streamsIn: true, lasts: true},
-	grpc_health_v1.Health_Check_FullMethodName:                       {role: anyone, small: true},
+	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      reflectionPolicy,
+	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": reflectionPolicy,
+
+	grpc_health_v1.Health_Check_FullMethodName: {role: anyone, small: true},
 }
+
+var reflectionPolicy = policy{role: Read, small: true, streamsIn: true, lasts: true}
 
 func (s *service) methods() *connect.Server {
 	methods := connect.NewServer(s.intercept)

@@ -20,7 +20,10 @@ type metrics struct {
 
 func newMetrics(s *service) *metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(
+		collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+	)
 	with := promauto.With(registry)
 	gauge := func(name, help string, value func() int64) {
 		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
@@ -44,9 +47,14 @@ func newMetrics(s *service) *metrics {
 			Name: "distattr_calls_total", Help: "Finished calls, by method and Connect code.",
 		}, []string{"method", "code"}),
 		seconds: with.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "distattr_call_seconds", Help: "How long calls took, by method.", Buckets: prometheus.ExponentialBuckets(1e-4, 4, 10),
+			Name:    "distattr_call_seconds",
+			Help:    "How long calls took, by method.",
+			Buckets: prometheus.ExponentialBuckets(1e-4, 4, 10),
 		}, []string{"method"}),
-		loads: with.NewCounter(prometheus.CounterOpts{Name: "distattr_version_loads_total", Help: "Versions read from etcd."}),
+		loads: with.NewCounter(prometheus.CounterOpts{
+			Name: "distattr_version_loads_total",
+			Help: "Versions read from etcd.",
+		}),
 	}
 }
 

@@ -13,7 +13,9 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-func (s *service) ConvertPaddle(ctx context.Context, req *pb.ConvertPaddleRequest) (_ *pb.ConvertPaddleResponse, err error) {
+func (s *service) ConvertPaddle(
+	ctx context.Context, req *pb.ConvertPaddleRequest,
+) (_ *pb.ConvertPaddleResponse, err error) {
 	work := budget.Open(ctx)
 	defer work.Close(&err)
 	to, lost, err := convertPaddle(work, req.From)

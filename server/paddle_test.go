@@ -23,7 +23,8 @@ func TestConvertPaddle(t *testing.T) {
 	}
 
 	theirs := must(convert(tensor(&pb.TensorAttr{Sharding: "[x, _]", DynamicDims: []bool{true, false}})))
-	wantEqual(t, "0a1a08020804100010011002100310041005100610071a01781a0179100010ffffffffffffffffff011800200120002800", hex.EncodeToString(theirs.To.GetPaddleTensor()))
+	wantEqual(t, "0a1a08020804100010011002100310041005100610071a01781a0179100010ffffffffffffffffff011800200120002800",
+		hex.EncodeToString(theirs.To.GetPaddleTensor()))
 	wantEqual(t, "[x, _]", must(convert(theirs.To)).To.GetTensor().Sharding)
 
 	meshForm := &pb.AttrForm{Form: &pb.AttrForm_Mesh{Mesh: grid}}

@@ -54,7 +54,8 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 	candidates, err := evaluate(ctx, g, specs)
 	if e, ok := errors.AsType[*budget.Error](err); ok && !e.Busy {
 		if done := slices.Index(candidates, nil); done > 0 {
-			return nil, connect.Errorf(connect.CodeResourceExhausted, "%v; it covered %d of the %d candidates, so send fewer at once", e, done, len(specs))
+			return nil, connect.Errorf(connect.CodeResourceExhausted,
+				"%v; it covered %d of the %d candidates, so send fewer at once", e, done, len(specs))
 		}
 	}
 	return &pb.EvaluateResponse{Candidates: candidates}, refused(err)
@@ -137,11 +138,15 @@ func (s *service) GetTransfers(ctx context.Context, req *pb.GetTransfersRequest)
 	if err != nil {
 		return nil, err
 	}
-	tensors, err := onCore(ctx, func() ([]*plan.TensorTransfers, error) { return to.plan.TransfersFrom(ctx, from.plan, rank) })
+	tensors, err := onCore(ctx, func() ([]*plan.TensorTransfers, error) {
+		return to.plan.TransfersFrom(ctx, from.plan, rank)
+	})
 	return &pb.GetTransfersResponse{FromVersion: from.Version, ToVersion: to.Version, Tensors: tensors}, refused(err)
 }
 
-func layoutOf(work *budget.Meter, field, meshText string, shape []int64, sharding string) (l *distattr.Layout, err error) {
+func layoutOf(
+	work *budget.Meter, field, meshText string, shape []int64, sharding string,
+) (l *distattr.Layout, err error) {
 	metered.ShardingText(work, sharding)
 	m, err := mesh.Parse(meshText)
 	if err == nil {

@@ -45,22 +45,31 @@ func TestPlannerCallsMatchTheLibrary(t *testing.T) {
 	a, b := must(plan.New(ctx, p, spec)), must(plan.New(ctx, p, other))
 
 	candidates := must(c.Evaluate(ctx, "a", client.Active, other, &plan.Spec{Mesh: "tp=0"}, spec))
-	wantEqual(t, []*plan.Summary{b.Summary(), nil, a.Summary()}, []*plan.Summary{candidates[0].Summary, candidates[1].Summary, candidates[2].Summary})
+	wantEqual(t, []*plan.Summary{b.Summary(), nil, a.Summary()}, []*plan.Summary{
+		candidates[0].Summary, candidates[1].Summary, candidates[2].Summary,
+	})
 	if candidates[1].Rejected == "" || must(c.Head(ctx, "a")).Latest != 1 {
 		t.Error("a bad candidate must be rejected, and none stored")
 	}
 
 	const weight = "model.layers.0.mlp.down_proj.weight"
-	wantEqual(t, must(a.Explain(weight)), must(c.Service().Explain(ctx, &pb.ExplainRequest{Name: "a", Subject: &pb.ExplainRequest_Tensor{Tensor: weight}})).Explanation)
-	wantEqual(t, must(a.ExplainCollective(0)), must(c.Service().Explain(ctx, &pb.ExplainRequest{Name: "a", Subject: &pb.ExplainRequest_Collective{}})).Explanation)
+	wantEqual(t, must(a.Explain(weight)), must(c.Service().Explain(ctx, &pb.ExplainRequest{
+		Name: "a", Subject: &pb.ExplainRequest_Tensor{Tensor: weight},
+	})).Explanation)
+	wantEqual(t, must(a.ExplainCollective(0)), must(c.Service().Explain(ctx, &pb.ExplainRequest{
+		Name: "a", Subject: &pb.ExplainRequest_Collective{},
+	})).Explanation)
 	wantEqual(t, a.Collectives(), must(c.Service().GetPlan(ctx, &pb.GetPlanRequest{Name: "a", Collectives: true})).Collectives)
-	wantEqual(t, must(plan.Diff(ctx, a, b)), must(c.Service().Diff(ctx, &pb.DiffRequest{From: &pb.VersionRef{Name: "a"}, To: &pb.VersionRef{Name: "b"}})).Diff)
+	wantEqual(t, must(plan.Diff(ctx, a, b)), must(c.Service().Diff(ctx, &pb.DiffRequest{
+		From: &pb.VersionRef{Name: "a"}, To: &pb.VersionRef{Name: "b"},
+	})).Diff)
 	for _, rank := range []int{0, 5, plan.AllRanks} {
 		wantEqual(t, must(b.TransfersFrom(ctx, a, rank)), must(c.Transfers(ctx, client.Ref{Name: "a"}, client.Ref{Name: "b"}, rank)))
 	}
 
 	req := &pb.PlanReshardRequest{Shape: []int64{8, 8}, Mesh: "x=4", From: "[x, _]", To: "[_, x]"}
-	from, to := must(distattr.ParseLayout(mesh.MustParse("x=4"), req.Shape, req.From)), must(distattr.ParseLayout(mesh.MustParse("x=4"), req.Shape, req.To))
+	from := must(distattr.ParseLayout(mesh.MustParse("x=4"), req.Shape, req.From))
+	to := must(distattr.ParseLayout(mesh.MustParse("x=4"), req.Shape, req.To))
 	wantEqual(t, must(plan.Reshard(ctx, from, to, program.Float32, 0)), must(c.Service().PlanReshard(ctx, req)).Reshard)
 	req.Transfers, req.Rank = true, new(int32(2))
 	wantEqual(t, must(plan.Transfers(ctx, from, to, program.Float32, 2)), must(c.Service().PlanReshard(ctx, req)).Reshard)

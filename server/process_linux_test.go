@@ -42,7 +42,9 @@ func runChild(text string) {
 	var c child
 	must(0, json.Unmarshal([]byte(text), &c))
 	if c.Member == "" {
-		s := must(server.Start(context.Background(), server.Config{Listen: c.Listen, DataDir: c.Dir, Etcd: c.Etcd, Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}))
+		s := must(server.Start(context.Background(), server.Config{
+			Listen: c.Listen, DataDir: c.Dir, Etcd: c.Etcd, Log: slog.New(slog.NewTextHandler(os.Stderr, nil)),
+		}))
 		panic(<-s.Failed())
 	}
 	at := func(host string) []url.URL { return []url.URL{{Scheme: "http", Host: host}} }

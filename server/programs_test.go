@@ -38,7 +38,8 @@ func TestRacingConditionalWriters(t *testing.T) {
 			wg.Go(func() {
 				p := mul()
 				p.Ops[1].Set("writer", i)
-				_, err := clients[i%2].Put(t.Context(), "m", latest, p, &plan.Spec{Tensors: oneTensor(fmt.Sprint("w", i)).Tensors}, &client.WriteOptions{Message: fmt.Sprint(i)})
+				_, err := clients[i%2].Put(t.Context(), "m", latest, p,
+					&plan.Spec{Tensors: oneTensor(fmt.Sprint("w", i)).Tensors}, &client.WriteOptions{Message: fmt.Sprint(i)})
 				if err == nil {
 					wins.Add(1)
 					winner.Store(int64(i))
@@ -85,7 +86,8 @@ func TestConcurrentEditsAreAllKept(t *testing.T) {
 
 	// Its own plan file keeps the edits; the first would drop them.
 	must(clients[0].Put(t.Context(), "m", 13, nil, p.Spec(), nil))
-	wantCode(t, errOf(clients[0].Put(t.Context(), "m", 14, nil, spec, nil)), connect.CodeFailedPrecondition, "12 edit(s) that this plan file would drop")
+	wantCode(t, errOf(clients[0].Put(t.Context(), "m", 14, nil, spec, nil)),
+		connect.CodeFailedPrecondition, "12 edit(s) that this plan file would drop")
 	must(clients[0].Put(t.Context(), "m", 14, nil, spec, &client.WriteOptions{Replace: true}))
 	wantEqual(t, "[_, _]", must(clients[1].Tensor(t.Context(), "m", client.Active, "w0")).Sharding)
 }
@@ -109,7 +111,8 @@ func TestRetryAppliesOnce(t *testing.T) {
 	}
 	other := mul()
 	other.Ops[1].Type = "my.other"
-	wantCode(t, errOf(c.Put(ctx, "m", client.Any, other, nil, &client.WriteOptions{RequestID: "put"})), connect.CodeInvalidArgument, "already used")
+	wantCode(t, errOf(c.Put(ctx, "m", client.Any, other, nil, &client.WriteOptions{RequestID: "put"})),
+		connect.CodeInvalidArgument, "already used")
 }
 
 func TestPlanThatDoesNotFitNeedsForce(t *testing.T) {
@@ -130,7 +133,9 @@ func TestProgramTravelsInParts(t *testing.T) {
 	}
 	whole := p.Proto()
 	up := must(c.Service().UploadProgram(t.Context()))
-	must(0, up.Send(&pb.UploadProgramRequest{Request: &pb.PutProgramRequest{Name: "m"}, Part: &pb.Program{Meshes: whole.Meshes, Vars: whole.Vars}}))
+	must(0, up.Send(&pb.UploadProgramRequest{
+		Request: &pb.PutProgramRequest{Name: "m"}, Part: &pb.Program{Meshes: whole.Meshes, Vars: whole.Vars},
+	}))
 	for ops := range slices.Chunk(whole.Ops, 2) {
 		must(0, up.Send(&pb.UploadProgramRequest{Part: &pb.Program{Ops: ops}}))
 	}

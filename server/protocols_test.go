@@ -55,7 +55,8 @@ func TestCurlFrontend(t *testing.T) {
 			t.Errorf("zero values are left out of %s", lines[3])
 		}
 	}
-	if status, body := fetch(s.URL()+route+"GetHead?encoding=json&message="+url.QueryEscape(`{"name":"mul"}`), ""); status != http.StatusOK {
+	status, body := fetch(s.URL()+route+"GetHead?encoding=json&message="+url.QueryEscape(`{"name":"mul"}`), "")
+	if status != http.StatusOK {
 		t.Errorf("GET: %d %s", status, body)
 	}
 }
@@ -107,7 +108,9 @@ func TestGRPCGoHealthAndReflection(t *testing.T) {
 	var put pb.PutProgramResponse
 	must(0, conn.Invoke(t.Context(), route+"PutProgram", mulRequest(), &put))
 	wantEqual(t, int64(1), put.Version)
-	health := must(grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{Service: rpc.ProgramServiceName}))
+	health := must(grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{
+		Service: rpc.ProgramServiceName,
+	}))
 	wantEqual(t, grpc_health_v1.HealthCheckResponse_SERVING, health.Status)
 	for _, path := range []string{"/healthz", "/readyz"} {
 		if status, _ := fetch(s.URL()+path, ""); status != http.StatusOK {
@@ -115,7 +118,8 @@ func TestGRPCGoHealthAndReflection(t *testing.T) {
 		}
 	}
 
-	stream := grpcreflect.NewClient(connect.NewClient(connecthttp.NewTransport(h2c(), s.URL(), connecthttp.WithGRPC()))).NewStream(t.Context())
+	transport := connecthttp.NewTransport(h2c(), s.URL(), connecthttp.WithGRPC())
+	stream := grpcreflect.NewClient(connect.NewClient(transport)).NewStream(t.Context())
 	defer stream.Close()
 	if services := must(stream.ListServices()); !slices.Contains(services, rpc.ProgramServiceName) {
 		t.Errorf("reflection lists %v", services)
@@ -127,7 +131,9 @@ func TestGRPCGoHealthAndReflection(t *testing.T) {
 
 func TestViewerIsMountedAtTheRoot(t *testing.T) {
 	t.Parallel()
-	s := start(t, server.Config{Viewer: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, "page ", r.URL.Path) })})
+	s := start(t, server.Config{Viewer: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, "page ", r.URL.Path)
+	})})
 	_, page := fetch(s.URL()+"/", "")
 	_, health := fetch(s.URL()+"/healthz", "")
 	wantEqual(t, []string{"page /", "ok\n"}, []string{page, health})

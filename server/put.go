@@ -26,7 +26,9 @@ func (s *service) PutProgram(ctx context.Context, req *pb.PutProgramRequest) (*p
 	return &pb.PutProgramResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err
 }
 
-func (s *service) UploadProgram(ctx context.Context, stream rpc.ProgramServiceUploadProgramServerStream) (*pb.UploadProgramResponse, error) {
+func (s *service) UploadProgram(
+	ctx context.Context, stream rpc.ProgramServiceUploadProgramServerStream,
+) (*pb.UploadProgramResponse, error) {
 	var req *pb.PutProgramRequest
 	var packed []byte
 	for total := 0; ; {
@@ -43,7 +45,9 @@ func (s *service) UploadProgram(ctx context.Context, stream rpc.ProgramServiceUp
 		if part := msg.Part; part != nil {
 			req.Program = cmp.Or(req.Program, &pb.Program{})
 			p := req.Program
-			p.Meshes, p.Vars, p.Ops = append(p.Meshes, part.Meshes...), append(p.Vars, part.Vars...), append(p.Ops, part.Ops...)
+			p.Meshes = append(p.Meshes, part.Meshes...)
+			p.Vars = append(p.Vars, part.Vars...)
+			p.Ops = append(p.Ops, part.Ops...)
 			p.Inputs, p.Outputs = append(p.Inputs, part.Inputs...), append(p.Outputs, part.Outputs...)
 			p.OnnxOpset = cmp.Or(part.OnnxOpset, p.OnnxOpset)
 		}
@@ -144,12 +148,15 @@ func (s *service) checkEditsKept(ctx context.Context, latest store.Manifest, spe
 	for _, e := range spec.GetOverrides() {
 		kept[[2]string{e.Tensor, e.Op}] = true
 	}
-	dropped := slices.DeleteFunc(slices.Clone(v.plan.Spec().Overrides), func(e *plan.Edit) bool { return kept[[2]string{e.Tensor, e.Op}] })
+	dropped := slices.DeleteFunc(slices.Clone(v.plan.Spec().Overrides), func(e *plan.Edit) bool {
+		return kept[[2]string{e.Tensor, e.Op}]
+	})
 	if len(dropped) == 0 {
 		return nil
 	}
 	return connect.Errorf(connect.CodeFailedPrecondition,
-		"program %q: version %d has %d edit(s) that this plan file would drop, the first to %q; start from `distattrd get %s --version %d --plan-file`, or drop them with --replace",
+		"program %q: version %d has %d edit(s) that this plan file would drop, the first to %q; "+
+			"start from `distattrd get %s --version %d --plan-file`, or drop them with --replace",
 		v.Name, v.Version, len(dropped), cmp.Or(dropped[0].Tensor, dropped[0].Op), v.Name, v.Version)
 }
 
@@ -169,7 +176,8 @@ func (s *service) UpdateAttrs(ctx context.Context, req *pb.UpdateAttrsRequest) (
 	defer release()
 	r, err := s.commit(ctx, w, req, true, func(latest *store.Manifest) (*plan.Plan, error) {
 		if latest == nil {
-			return nil, connect.Errorf(connect.CodeNotFound, "no program %q; `distattrd ls` lists those there are", req.Name)
+			return nil, connect.Errorf(connect.CodeNotFound, "no program %q; `distattrd ls` lists those there are",
+				req.Name)
 		}
 		base, err := s.versions.base(ctx, *latest)
 		if err != nil {
@@ -192,7 +200,13 @@ type commitRequest interface {
 // commit is still the latest. Otherwise it starts again, for as long as the
 // caller's conditions hold. derive gets nil if there is no version, or without
 // needsBase, which lets a write replace a version that cannot be read.
-func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, needsBase bool, derive func(latest *store.Manifest) (*plan.Plan, error)) (*pb.Report, error) {
+func (s *service) commit(
+	ctx context.Context,
+	w store.Write,
+	req commitRequest,
+	needsBase bool,
+	derive func(latest *store.Manifest) (*plan.Plan, error),
+) (*pb.Report, error) {
 	for {
 		h, done, err := s.store.Begin(ctx, w)
 		if done != nil {
@@ -224,14 +238,16 @@ func (s *service) commit(ctx context.Context, w store.Write, req commitRequest, 
 		report := &pb.Report{Name: w.Name, Summary: p.Summary(), Warnings: p.Warnings()}
 		if sum := p.Summary(); sum.Fits == "no" && !req.GetForce() {
 			return nil, withDetail(connect.Errorf(connect.CodeFailedPrecondition,
-				"the plan does not fit: a rank needs %s, which is %s more than the device's %s; nothing was stored, and --force would store it",
+				"the plan does not fit: a rank needs %s, which is %s more than the device's %s; "+
+					"nothing was stored, and --force would store it",
 				units.Bytes(sum.PeakBytes), units.Bytes(sum.OverBytes), units.Bytes(sum.MemoryBytes)), report)
 		}
 		content, err := contentOf(p)
 		if err != nil {
 			return nil, err
 		}
-		content.Author, content.Message, content.Inactive = cmp.Or(caller(ctx), req.GetAuthor()), req.GetMessage(), req.GetInactive()
+		content.Author = cmp.Or(caller(ctx), req.GetAuthor())
+		content.Message, content.Inactive = req.GetMessage(), req.GetInactive()
 		out, err := s.store.Commit(ctx, onLatest, content)
 		switch {
 		case errors.Is(err, store.ErrConflict):

@@ -47,7 +47,9 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 		connecthttp.WithCompressMinBytes(2*pieceBytes),
 		connecthttp.WithConditionalOptions(func(spec connect.Spec) []connecthttp.Option {
 			p := policies[spec.Procedure]
-			return []connecthttp.Option{connecthttp.WithCompressors(s.laneOf(p.role).inflater), connecthttp.WithReadMaxBytes(p.maxBytes())}
+			return []connecthttp.Option{
+				connecthttp.WithCompressors(s.laneOf(p.role).inflater), connecthttp.WithReadMaxBytes(p.maxBytes()),
+			}
 		}))
 	errs := connecthttp.NewErrorWriter()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
@@ -71,7 +73,8 @@ func (s *service) routes(viewer http.Handler) http.Handler {
 			encoded, cause := s.viewerPlan(r)
 			if cause != nil {
 				err := toConnect(cause)
-				s.log.Log(r.Context(), logLevel(err.Code()), "call failed", "method", web.PlanPath, "code", err.Code().String(), "error", cause)
+				s.log.Log(r.Context(), logLevel(err.Code()), "call failed",
+					"method", web.PlanPath, "code", err.Code().String(), "error", cause)
 				_ = errs.Write(w, r, err)
 				return
 			}
@@ -142,7 +145,8 @@ func (s *service) intercept(next connect.ServerFunc) connect.ServerFunc {
 		}
 		err := toConnect(cause)
 		s.metrics.observe(method, err.Code().String(), took)
-		s.log.Log(ctx, logLevel(err.Code()), "call failed", "method", method, "caller", who, "code", err.Code().String(), "error", cause)
+		s.log.Log(ctx, logLevel(err.Code()), "call failed",
+			"method", method, "caller", who, "code", err.Code().String(), "error", cause)
 		return err
 	}
 }
@@ -169,7 +173,8 @@ func (s *service) checkHealth(_ context.Context, _ connect.Spec, stream connect.
 	if err := stream.Receive(&req); err != nil {
 		return err
 	}
-	if !slices.Contains([]string{"", rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName}, req.Service) {
+	known := []string{"", rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName}
+	if !slices.Contains(known, req.Service) {
 		return connect.Errorf(connect.CodeNotFound, "no service %q; there is %s", req.Service, rpc.ProgramServiceName)
 	}
 	status := grpc_health_v1.HealthCheckResponse_SERVING

@@ -94,7 +94,8 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 	c.Root = strings.TrimSuffix(cmp.Or(c.Root, store.DefaultRoot), "/") + "/"
 	c.Log = cmp.Or(c.Log, slog.New(slog.DiscardHandler))
 	if (c.DataDir == "") == (len(c.Etcd) == 0) {
-		return nil, errors.New("give either a data folder for the embedded etcd (--data-dir) or a cluster's endpoints (--etcd)")
+		return nil, errors.New("give either a data folder for the embedded etcd (--data-dir) " +
+			"or a cluster's endpoints (--etcd)")
 	}
 	if c.EtcdQuota < 0 || c.CacheBytes < 0 || c.MaxWatchers < 0 || c.MaxPlanning < 0 {
 		return nil, errors.New("a quota or limit cannot be negative")
@@ -138,9 +139,13 @@ func Start(ctx context.Context, c Config) (_ *Server, err error) {
 
 	// No write timeout: it would cut watches short. Pings find dead peers.
 	s.http = &http.Server{
-		Handler:           svc.routes(c.Viewer),
-		Protocols:         new(http.Protocols),
-		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: 1000, SendPingTimeout: time.Minute, WriteByteTimeout: time.Minute},
+		Handler:   svc.routes(c.Viewer),
+		Protocols: new(http.Protocols),
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: 1000,
+			SendPingTimeout:      time.Minute,
+			WriteByteTimeout:     time.Minute,
+		},
 		ReadHeaderTimeout: 10 * time.Second,
 		IdleTimeout:       5 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
@@ -172,7 +177,12 @@ func (s *Server) openStore(ctx context.Context, c *Config) (*store.Store, error)
 	endpoints := strings.Join(c.Etcd, ",")
 	var etcd *clientv3.Client
 	if c.DataDir != "" {
-		e, err := store.Embed(ctx, store.EmbedOptions{Dir: c.DataDir, Listen: cmp.Or(c.EtcdListen, "unix"), Quota: c.EtcdQuota, Log: c.Log})
+		e, err := store.Embed(ctx, store.EmbedOptions{
+			Dir:    c.DataDir,
+			Listen: cmp.Or(c.EtcdListen, "unix"),
+			Quota:  c.EtcdQuota,
+			Log:    c.Log,
+		})
 		if err != nil {
 			return nil, err
 		}
@@ -180,7 +190,12 @@ func (s *Server) openStore(ctx context.Context, c *Config) (*store.Store, error)
 		etcd, endpoints, opts.Reclaim = e.Client, e.Endpoint, e.Reclaim
 	} else {
 		var err error
-		etcd, err = store.Dial(ctx, store.Cluster{Endpoints: c.Etcd, TLS: c.EtcdTLS, User: c.EtcdUser, Password: c.EtcdPassword})
+		etcd, err = store.Dial(ctx, store.Cluster{
+			Endpoints: c.Etcd,
+			TLS:       c.EtcdTLS,
+			User:      c.EtcdUser,
+			Password:  c.EtcdPassword,
+		})
 		if err != nil {
 			return nil, err
 		}

@@ -31,7 +31,10 @@ func (s *service) decoder() store.Decoder {
 			p, err := plan.FromParts(blobs, last)
 			if err != nil {
 				reason := strings.TrimPrefix(err.Error(), plan.ErrCorrupt.Error()+": ")
-				return [2][]byte{}, &store.Error{Kind: store.ErrDamaged, Message: "this release cannot decode its plan: " + strings.ToValidUTF8(reason, "?")}
+				return [2][]byte{}, &store.Error{
+					Kind:    store.ErrDamaged,
+					Message: "this release cannot decode its plan: " + strings.ToValidUTF8(reason, "?"),
+				}
 			}
 			last = p.Graph()
 			planFile, table, err := tablesOf(p)

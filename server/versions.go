@@ -90,7 +90,8 @@ func (vs *versions) find(ctx context.Context, name string, number int64) (*versi
 		return vs.numbered(ctx, name, number)
 	}
 	if number < -1 {
-		return nil, invalidf("version is %d; want a number from 1, 0 for the active version or -1 for the latest", number)
+		return nil, invalidf("version is %d; want a number from 1, 0 for the active version or -1 for the latest",
+			number)
 	}
 	for {
 		h, err := vs.store.Head(ctx, name)
@@ -102,7 +103,8 @@ func (vs *versions) find(ctx context.Context, name string, number int64) (*versi
 			chosen = h.Active
 		}
 		if chosen == 0 {
-			return nil, connect.Errorf(connect.CodeNotFound, "program %q has no active version; name one, or activate one (the latest is %d)", name, h.Latest)
+			return nil, connect.Errorf(connect.CodeNotFound,
+				"program %q has no active version; name one, or activate one (the latest is %d)", name, h.Latest)
 		}
 		// Not found means replaced and pruned, or deleted, since the head was read.
 		v, err := vs.under(ctx, h, chosen)
@@ -166,7 +168,9 @@ func (vs *versions) verified(ctx context.Context, name string, number int64) (*v
 }
 
 // lookUp calls read once for all who ask the same question at the same time.
-func (vs *versions) lookUp(ctx context.Context, question string, read func(context.Context) (store.Manifest, error)) (store.Manifest, error) {
+func (vs *versions) lookUp(
+	ctx context.Context, question string, read func(context.Context) (store.Manifest, error),
+) (store.Manifest, error) {
 	answer := vs.lookups.DoChan(question, func() (any, error) {
 		var m store.Manifest
 		err := guarded(func() (err error) {
@@ -185,7 +189,8 @@ func (vs *versions) lookUp(ctx context.Context, question string, read func(conte
 
 // of returns the very version that a manifest describes.
 func (vs *versions) of(ctx context.Context, m store.Manifest) (*version, error) {
-	v, err := vs.cache.getEdition(ctx, versionKey{m.Name, m.Version}, editionOf(m), func(ctx context.Context) (*version, int64, error) {
+	key := versionKey{m.Name, m.Version}
+	v, err := vs.cache.getEdition(ctx, key, editionOf(m), func(ctx context.Context) (*version, int64, error) {
 		return vs.load(ctx, m)
 	})
 	if err != nil {
@@ -280,7 +285,8 @@ func (vs *versions) wrap(m store.Manifest, p *plan.Plan, graphPart []byte) (*ver
 
 // adopt caches a plan that has just been committed.
 func (vs *versions) adopt(ctx context.Context, m store.Manifest, p *plan.Plan, graphPart []byte) {
-	_, _ = vs.cache.getEdition(ctx, versionKey{m.Name, m.Version}, editionOf(m), func(context.Context) (*version, int64, error) {
+	key := versionKey{m.Name, m.Version}
+	_, _ = vs.cache.getEdition(ctx, key, editionOf(m), func(context.Context) (*version, int64, error) {
 		v, weight := vs.wrap(m, p, graphPart)
 		return v, weight, nil
 	})

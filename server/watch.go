@@ -61,7 +61,8 @@ func (s *service) watching(ctx context.Context, watch func(context.Context) erro
 	}
 	err := watch(inner)
 	if errors.Is(err, context.Canceled) && ctx.Err() == nil {
-		return connect.NewError(connect.CodeUnavailable, "the server is shutting down or has lost etcd; resume the watch, at another server if there is one")
+		return connect.NewError(connect.CodeUnavailable,
+			"the server is shutting down or has lost etcd; resume the watch, at another server if there is one")
 	}
 	return err
 }
@@ -124,7 +125,9 @@ type bookmark struct{ version, revision int64 }
 
 // announce tells a watcher about a state, and about a delete and the versions
 // that it slept through. It can name those because they are consecutive.
-func announce(stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, heard *bookmark, first, binary bool) error {
+func announce(
+	stream rpc.ProgramServiceWatchServerStream, seen *store.Sighting, heard *bookmark, first, binary bool,
+) error {
 	if !first && seen.DeletedAt > heard.revision {
 		tombstone := &pb.Head{Name: seen.Name, Deleted: true, Revision: seen.DeletedAt}
 		if err := stream.Send(&pb.WatchResponse{Kind: "deleted", Head: tombstone}); err != nil {
@@ -215,10 +218,13 @@ func (s *service) watchAll(ctx context.Context, stream rpc.ProgramServiceWatchSe
 	}
 }
 
-func (s *service) WaitVersion(ctx context.Context, req *pb.WaitVersionRequest) (res *pb.WaitVersionResponse, err error) {
+func (s *service) WaitVersion(
+	ctx context.Context, req *pb.WaitVersionRequest,
+) (res *pb.WaitVersionResponse, err error) {
 	wait := cmp.Or(time.Duration(req.TimeoutSeconds)*time.Second, defaultWait)
 	if wait < 0 || wait > maxWait {
-		return nil, invalidf("timeout_seconds is %d; want 1 to %d, or 0 for %d", req.TimeoutSeconds, maxWait/time.Second, defaultWait/time.Second)
+		return nil, invalidf("timeout_seconds is %d; want 1 to %d, or 0 for %d",
+			req.TimeoutSeconds, maxWait/time.Second, defaultWait/time.Second)
 	}
 	err = s.watching(ctx, func(ctx context.Context) error {
 		seen, err := s.sight(ctx, req.Name)

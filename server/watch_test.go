@@ -74,7 +74,9 @@ func TestLongPoll(t *testing.T) {
 		return <-answer
 	}
 	second := during(&pb.WaitVersionRequest{Name: "m", AfterVersion: 1}, func() { must(c.Put(ctx, "m", 1, nil, oneTensor("w"), nil)) })
-	back := during(&pb.WaitVersionRequest{Name: "m", AfterVersion: 2, Revision: &second.Head.Revision}, func() { must(0, c.Activate(ctx, "m", 1)) })
+	back := during(&pb.WaitVersionRequest{Name: "m", AfterVersion: 2, Revision: &second.Head.Revision}, func() {
+		must(0, c.Activate(ctx, "m", 1))
+	})
 	wantEqual(t, []any{false, int64(2), false, int64(1)}, []any{second.TimedOut, second.Version, back.TimedOut, back.Head.Active})
 }
 
@@ -160,7 +162,9 @@ func TestAgentsCannotFillTheStore(t *testing.T) {
 	must(c.Put(ctx, "m", 0, nil, oneTensor("w"), nil))
 	var err error
 	for rank := 0; err == nil && rank < 100; rank++ {
-		err = must(c.Claim(ctx, "m", []int{rank}, time.Hour)).Report(ctx, client.Report{State: "failed", Detail: strings.Repeat("x", 400<<10)})
+		err = must(c.Claim(ctx, "m", []int{rank}, time.Hour)).Report(ctx, client.Report{
+			State: "failed", Detail: strings.Repeat("x", 400<<10),
+		})
 	}
 	wantCode(t, err, connect.CodeResourceExhausted, "over the limit of 2097152 bytes")
 	must(c.Put(ctx, "m", 1, nil, oneTensor("w"), nil))
@@ -168,5 +172,6 @@ func TestAgentsCannotFillTheStore(t *testing.T) {
 	// Asking about a job stores nothing.
 	job := must(c.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{Name: "other", Follows: 7})).Job
 	wantEqual(t, &pb.Job{}, job)
-	wantCode(t, errOf(c.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{Name: "m", Follows: -2})), connect.CodeInvalidArgument, "follows is -2")
+	wantCode(t, errOf(c.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{Name: "m", Follows: -2})),
+		connect.CodeInvalidArgument, "follows is -2")
 }

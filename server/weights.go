@@ -35,7 +35,7 @@ func (s *service) WaitJob(ctx context.Context, req *pb.WaitJobRequest) (*pb.Wait
 
 func (s *service) Reload(ctx context.Context, req *pb.ReloadRequest) (*pb.ReloadResponse, error) {
 	id := roundID(round.Reload, req.RequestId)
-	weights, err := s.runRound(ctx, req.Name, req.RequestId, id, func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
+	begin := func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
 		if len(members) == 0 || members[0].Report.Version == 0 {
 			return nil, errors.New("no agent is on a version of it")
 		}
@@ -48,7 +48,8 @@ func (s *service) Reload(ctx context.Context, req *pb.ReloadRequest) (*pb.Reload
 			return nil, fmt.Errorf("its agents are on a version %d that has since been replaced", v.Version)
 		}
 		return round.BeginReload(job, members, id, v.ranks(), rand.Text)
-	})
+	}
+	weights, err := s.runRound(ctx, req.Name, req.RequestId, id, begin)
 	return &pb.ReloadResponse{Weights: weights}, err
 }
 
@@ -57,9 +58,10 @@ func (s *service) Save(ctx context.Context, req *pb.SaveRequest) (*pb.SaveRespon
 		return nil, err
 	}
 	id := roundID(round.Save+" "+req.Label, req.RequestId)
-	weights, err := s.runRound(ctx, req.Name, req.RequestId, id, func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
+	begin := func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
 		return round.BeginSave(job, members, id, req.Label, rand.Text)
-	})
+	}
+	weights, err := s.runRound(ctx, req.Name, req.RequestId, id, begin)
 	return &pb.SaveResponse{Weights: weights}, err
 }
 
@@ -67,7 +69,9 @@ func (s *service) Save(ctx context.Context, req *pb.SaveRequest) (*pb.SaveRespon
 func roundID(what, requestID string) string { return what + " " + cmp.Or(requestID, store.NewID()) }
 
 // runRound begins a round as soon as the job is free, and waits for its end.
-func (s *service) runRound(ctx context.Context, name, requestID, id string, begin func(*pb.Job, []*pb.Agent) (*pb.Job, error)) (*pb.WeightsState, error) {
+func (s *service) runRound(
+	ctx context.Context, name, requestID, id string, begin func(*pb.Job, []*pb.Agent) (*pb.Job, error),
+) (*pb.WeightsState, error) {
 	if requestID != "" {
 		if err := store.CheckWord("request id", requestID); err != nil {
 			return nil, err
@@ -105,7 +109,9 @@ func (s *service) runRound(ctx context.Context, name, requestID, id string, begi
 	return outcome.Weights, nil
 }
 
-func (s *service) beginRound(ctx context.Context, key jobKey, id string, begin func(*pb.Job, []*pb.Agent) (*pb.Job, error)) error {
+func (s *service) beginRound(
+	ctx context.Context, key jobKey, id string, begin func(*pb.Job, []*pb.Agent) (*pb.Job, error),
+) error {
 	for {
 		var refusal error
 		_, err := s.jobs.change(ctx, key, func(job *pb.Job, members []*pb.Agent) (*pb.Job, error) {
@@ -158,11 +164,13 @@ func (s *service) onlyJob(ctx context.Context, name string) (jobKey, error) {
 		switch {
 		case !a.Live || a.Report == nil:
 		case a.Report.Member == nil:
-			return jobKey{}, unmet(name, round.Describe(a)+" cannot take part: it runs with --once, or is of an earlier release")
+			return jobKey{}, unmet(name, round.Describe(a)+" cannot take part: it runs with --once, "+
+				"or is of an earlier release")
 		case first == nil:
 			first = a
 		case a.Report.Member.Follows != first.Report.Member.Follows:
-			return jobKey{}, unmet(name, fmt.Sprintf("%s and %s differ in --version, so they are not one job", round.Describe(first), round.Describe(a)))
+			return jobKey{}, unmet(name, fmt.Sprintf("%s and %s differ in --version, so they are not one job",
+				round.Describe(first), round.Describe(a)))
 		}
 	}
 	if first == nil {

@@ -25,7 +25,8 @@ func main() {
 	if len(os.Args) != 2 {
 		log.Fatal("usage: planner NAME")
 	}
-	c, err := client.New(cmp.Or(os.Getenv("DISTATTR_SERVER"), "127.0.0.1:7420"), client.Options{Token: os.Getenv("DISTATTR_TOKEN")})
+	address := cmp.Or(os.Getenv("DISTATTR_SERVER"), "127.0.0.1:7420")
+	c, err := client.New(address, client.Options{Token: os.Getenv("DISTATTR_TOKEN")})
 	if err == nil {
 		err = improve(context.Background(), c, os.Args[1], os.Stdout)
 	}
@@ -59,7 +60,8 @@ func improve(ctx context.Context, c *client.Client, name string, out io.Writer) 
 			fmt.Fprintf(out, "%-12s rejected: %q\n", candidate.Spec.Mesh, candidate.Rejected)
 			continue
 		}
-		fmt.Fprintf(out, "%-12s peak %d bytes, receives %d bytes\n", candidate.Spec.Mesh, candidate.Summary.PeakBytes, candidate.Summary.RecvBytes)
+		fmt.Fprintf(out, "%-12s peak %d bytes, receives %d bytes\n",
+			candidate.Spec.Mesh, candidate.Summary.PeakBytes, candidate.Summary.RecvBytes)
 		if best == nil || candidate.Summary.RecvBytes < best.Summary.RecvBytes {
 			best = candidate
 		}
@@ -70,7 +72,10 @@ func improve(ctx context.Context, c *client.Client, name string, out io.Writer) 
 
 	// The write names the version that was read, so it fails with
 	// client.ErrConflict rather than overwrite someone else's.
-	res, err := c.Push(ctx, name, version, nil, best.Spec, &client.WriteOptions{Author: "planner", Message: "least communication"})
+	res, err := c.Push(ctx, name, version, nil, best.Spec, &client.WriteOptions{
+		Author:  "planner",
+		Message: "least communication",
+	})
 	if err == nil {
 		fmt.Fprintf(out, "stored %s as version %d\n", best.Spec.Mesh, res.Version)
 	}

@@ -51,10 +51,12 @@ func MarshalMesh(m mesh.Mesh) []byte {
 func MarshalTensor(a *distattr.TensorAttr) (data []byte, lost []string, err error) {
 	mapping, ok := a.Sharding.DimsMapping()
 	if !ok {
-		return nil, nil, fmt.Errorf("a dims_mapping has one plain cut by a whole axis per dim, so it cannot express %s", a.Sharding.Text(a.Mesh))
+		return nil, nil, fmt.Errorf("a dims_mapping has one plain cut by a whole axis per dim, so it cannot express %s",
+			a.Sharding.Text(a.Mesh))
 	}
 	if len(a.Sharding.Partial) > 0 {
-		return nil, nil, fmt.Errorf("the message has no partial status, so %s would come back replicated", a.Sharding.Text(a.Mesh))
+		return nil, nil, fmt.Errorf("the message has no partial status, so %s would come back replicated",
+			a.Sharding.Text(a.Mesh))
 	}
 	data = appendInts(appendInts(appendBytes(nil, 1, MarshalMesh(a.Mesh)), 2, mapping...), 3, a.BatchDim)
 	for _, dynamic := range a.DynamicDims {
@@ -72,7 +74,8 @@ func MarshalOp(a *distattr.OpAttr) (data []byte, lost []string, err error) {
 		for i, e := range entries {
 			if i > 0 && entries[i-1].Name == e.Name {
 				if !entries[i-1].Attr.Equal(e.Attr) {
-					return nil, nil, fmt.Errorf("the op needs %q in two ways, but the message has one entry per variable", e.Name)
+					return nil, nil, fmt.Errorf("the op needs %q in two ways, "+
+						"but the message has one entry per variable", e.Name)
 				}
 				continue
 			}
@@ -80,12 +83,17 @@ func MarshalOp(a *distattr.OpAttr) (data []byte, lost []string, err error) {
 			if err != nil {
 				return nil, nil, fmt.Errorf("entry %q: %w", e.Name, err)
 			}
-			data, lost = appendBytes(data, protowire.Number(side+1), appendBytes(appendBytes(nil, 1, []byte(e.Name)), 2, attr)), append(lost, dropped...)
+			entry := appendBytes(appendBytes(nil, 1, []byte(e.Name)), 2, attr)
+			data = appendBytes(data, protowire.Number(side+1), entry)
+			lost = append(lost, dropped...)
 		}
 	}
 	for name, set := range map[string]bool{
-		"annotated": a.Annotated() != 0, "is_recompute": a.IsRecompute, "execution_stream": a.ExecutionStream != distattr.Default,
-		"stream_priority": a.StreamPriority != 0, "scheduling_priority": a.SchedulingPriority != 0,
+		"annotated":           a.Annotated() != 0,
+		"is_recompute":        a.IsRecompute,
+		"execution_stream":    a.ExecutionStream != distattr.Default,
+		"stream_priority":     a.StreamPriority != 0,
+		"scheduling_priority": a.SchedulingPriority != 0,
 	} {
 		if set {
 			lost = append(lost, name)
@@ -130,7 +138,8 @@ func UnmarshalMesh(data []byte) (mesh.Mesh, error) {
 		return mesh.Mesh{}, err
 	}
 	if len(sizes) != len(axes) || len(ids) == 0 {
-		return mesh.Mesh{}, fmt.Errorf("the mesh has %d sizes, %d names and %d process ids", len(sizes), len(axes), len(ids))
+		return mesh.Mesh{}, fmt.Errorf("the mesh has %d sizes, %d names and %d process ids",
+			len(sizes), len(axes), len(ids))
 	}
 	for i := range axes {
 		axes[i].Size = int(sizes[i])
@@ -139,7 +148,8 @@ func UnmarshalMesh(data []byte) (mesh.Mesh, error) {
 }
 
 // ErrCoShard is wrapped for a message whose dims_mapping is length-delimited.
-var ErrCoShard = errors.New("dims_mapping is in the form of Paddle's co-shard releases, or packed, and would be misread as plain numbers")
+var ErrCoShard = errors.New("dims_mapping is in the form of Paddle's co-shard releases, or packed, " +
+	"and would be misread as plain numbers")
 
 // UnmarshalTensor reads a TensorDistAttrProto, and checks it against its own number of dims.
 func UnmarshalTensor(data []byte) (*distattr.TensorAttr, error) {

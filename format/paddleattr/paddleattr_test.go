@@ -17,7 +17,9 @@ import (
 const sample = "0a1a08020804100010011002100310041005100610071a01781a0179100010ffffffffffffffffff011800200120002800"
 
 func sampleAttr() *distattr.TensorAttr {
-	return &distattr.TensorAttr{Mesh: mesh.MustParse("x=2,y=4"), Sharding: distattr.FromDimsMapping(0, -1), DynamicDims: []bool{true, false}}
+	return &distattr.TensorAttr{
+		Mesh: mesh.MustParse("x=2,y=4"), Sharding: distattr.FromDimsMapping(0, -1), DynamicDims: []bool{true, false},
+	}
 }
 
 func Example() {

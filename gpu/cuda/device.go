@@ -30,7 +30,8 @@ func (d *device) Available() (int64, error) {
 
 func (d *device) Reserve(size int64) (gpu.Ptr, error) {
 	var at gpu.Ptr
-	err := d.driver.call(d.context, "cuMemAddressReserve", uintptr(unsafe.Pointer(&at)), uintptr(size), uintptr(d.info.Granularity), 0, 0)
+	err := d.driver.call(d.context, "cuMemAddressReserve",
+		uintptr(unsafe.Pointer(&at)), uintptr(size), uintptr(d.info.Granularity), 0, 0)
 	return at, err
 }
 
@@ -40,7 +41,8 @@ func (d *device) Unreserve(at gpu.Ptr, size int64) error {
 
 func (d *device) Create(size int64) (gpu.Handle, error) {
 	var h gpu.Handle
-	err := d.driver.call(d.context, "cuMemCreate", uintptr(unsafe.Pointer(&h)), uintptr(size), uintptr(unsafe.Pointer(&d.properties)), 0)
+	err := d.driver.call(d.context, "cuMemCreate",
+		uintptr(unsafe.Pointer(&h)), uintptr(size), uintptr(unsafe.Pointer(&d.properties)), 0)
 	return h, err
 }
 
@@ -96,7 +98,9 @@ func (d *device) Unmap(at gpu.Ptr, size int64) error {
 
 func (d *device) Export(h gpu.Handle) (*os.File, error) {
 	var fd int32
-	if err := d.driver.call(d.context, "cuMemExportToShareableHandle", uintptr(unsafe.Pointer(&fd)), uintptr(h), handleFD, 0); err != nil {
+	err := d.driver.call(d.context, "cuMemExportToShareableHandle",
+		uintptr(unsafe.Pointer(&fd)), uintptr(h), handleFD, 0)
+	if err != nil {
 		return nil, err
 	}
 	// A child that inherited the descriptor would keep the memory allocated.
@@ -114,7 +118,8 @@ func (d *device) Import(f *os.File, _ int64) (gpu.Handle, error) {
 
 func (d *device) AllocPinned(size int64) ([]byte, error) {
 	var p *byte
-	if err := d.driver.call(d.context, "cuMemHostAlloc", uintptr(unsafe.Pointer(&p)), uintptr(size), hostPortable); err != nil {
+	err := d.driver.call(d.context, "cuMemHostAlloc", uintptr(unsafe.Pointer(&p)), uintptr(size), hostPortable)
+	if err != nil {
 		return nil, err
 	}
 	return unsafe.Slice(p, size), nil
@@ -153,11 +158,13 @@ func (d *device) NewStream() (gpu.Stream, error) {
 }
 
 func (s *stream) CopyToDevice(dst gpu.Ptr, src []byte) error {
-	return s.driver.call(s.context, "cuMemcpyHtoDAsync_v2", uintptr(dst), uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)), s.handle)
+	return s.driver.call(s.context, "cuMemcpyHtoDAsync_v2",
+		uintptr(dst), uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)), s.handle)
 }
 
 func (s *stream) CopyToHost(dst []byte, src gpu.Ptr) error {
-	return s.driver.call(s.context, "cuMemcpyDtoHAsync_v2", uintptr(unsafe.Pointer(&dst[0])), uintptr(src), uintptr(len(dst)), s.handle)
+	return s.driver.call(s.context, "cuMemcpyDtoHAsync_v2",
+		uintptr(unsafe.Pointer(&dst[0])), uintptr(src), uintptr(len(dst)), s.handle)
 }
 
 func (s *stream) Copy(dst, src gpu.Ptr, size int64) error {
@@ -170,7 +177,8 @@ func (s *stream) Zero(dst gpu.Ptr, size int64) error {
 
 func (s *stream) Record() (gpu.Event, error) {
 	e := &event{driver: s.driver, context: s.context}
-	if err := s.driver.call(s.context, "cuEventCreate", uintptr(unsafe.Pointer(&e.handle)), eventBlocking|eventNoTiming); err != nil {
+	err := s.driver.call(s.context, "cuEventCreate", uintptr(unsafe.Pointer(&e.handle)), eventBlocking|eventNoTiming)
+	if err != nil {
 		return nil, err
 	}
 	if err := s.driver.call(s.context, "cuEventRecord", e.handle, s.handle); err != nil {

@@ -181,11 +181,16 @@ func (d *Driver) describe(ordinal int) (*device, error) {
 	if !info.VirtualMemory || !info.FileDescriptors {
 		return dev, nil
 	}
-	dev.properties = properties{kind: allocationPinned, handleTypes: handleFD, location: location{locationDevice, dev.id}}
+	dev.properties = properties{
+		kind:        allocationPinned,
+		handleTypes: handleFD,
+		location:    location{locationDevice, dev.id},
+	}
 	if info.RDMA {
 		dev.properties.rdma = 1
 	}
-	return dev, d.call(0, "cuMemGetAllocationGranularity", uintptr(unsafe.Pointer(&info.Granularity)), uintptr(unsafe.Pointer(&dev.properties)), 0)
+	return dev, d.call(0, "cuMemGetAllocationGranularity",
+		uintptr(unsafe.Pointer(&info.Granularity)), uintptr(unsafe.Pointer(&dev.properties)), 0)
 }
 
 // Open opens the visible GPU with the given ordinal.

@@ -21,11 +21,14 @@ var codes = map[int]struct {
 	name  string
 	class error
 }{
-	1:   {"INVALID_VALUE", gpu.ErrInvalid},
-	2:   {"OUT_OF_MEMORY", gpu.ErrOutOfMemory},
-	3:   {"NOT_INITIALIZED", nil},
-	4:   {"DEINITIALIZED", gpu.ErrUnavailable},
-	34:  {"STUB_LIBRARY: the library found is the toolkit's link stub, not the driver; check LD_LIBRARY_PATH", gpu.ErrUnavailable},
+	1: {"INVALID_VALUE", gpu.ErrInvalid},
+	2: {"OUT_OF_MEMORY", gpu.ErrOutOfMemory},
+	3: {"NOT_INITIALIZED", nil},
+	4: {"DEINITIALIZED", gpu.ErrUnavailable},
+	34: {
+		"STUB_LIBRARY: the library found is the toolkit's link stub, not the driver; check LD_LIBRARY_PATH",
+		gpu.ErrUnavailable,
+	},
 	36:  {"CALL_REQUIRES_NEWER_DRIVER", gpu.ErrUnavailable},
 	46:  {"DEVICE_UNAVAILABLE: the GPU is busy, or its compute mode excludes this process", gpu.ErrUnavailable},
 	100: {"NO_DEVICE: the driver sees no GPU", gpu.ErrUnavailable},
@@ -51,7 +54,10 @@ var codes = map[int]struct {
 	721: {"TENSOR_MEMORY_LEAK", gpu.ErrBroken},
 	800: {"NOT_PERMITTED", nil},
 	801: {"NOT_SUPPORTED", nil},
-	802: {"SYSTEM_NOT_READY: a service that the GPUs need, such as the fabric manager, is not running", gpu.ErrUnavailable},
+	802: {
+		"SYSTEM_NOT_READY: a service that the GPUs need, such as the fabric manager, is not running",
+		gpu.ErrUnavailable,
+	},
 	803: {"SYSTEM_DRIVER_MISMATCH: the driver library and the kernel module differ in version", gpu.ErrUnavailable},
 	804: {"COMPAT_NOT_SUPPORTED_ON_DEVICE: this GPU cannot use the forward-compatibility driver", gpu.ErrUnavailable},
 	810: {"MPS_CLIENT_TERMINATED", gpu.ErrBroken},

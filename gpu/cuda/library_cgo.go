@@ -56,7 +56,8 @@ func resolve(path string) (map[string]uintptr, error) {
 		entries[symbol] = uintptr(C.dlsym(lib, name))
 		C.free(unsafe.Pointer(name))
 		if entries[symbol] == 0 {
-			return nil, fmt.Errorf("%w: %s has no %s; a driver for CUDA 11.4 or later is needed", gpu.ErrUnavailable, path, symbol)
+			return nil, fmt.Errorf("%w: %s has no %s; a driver for CUDA 11.4 or later is needed",
+				gpu.ErrUnavailable, path, symbol)
 		}
 	}
 	return entries, nil

@@ -122,7 +122,11 @@ func (f *fixture) events() {
 		f.Fatal("the consumer did not wait for the producer")
 	}
 	f.ok(written.Wait(), written.Close(), read.Close(), read.Close())
-	f.refused(map[string]error{"closed event": read.Wait(), "after a closed event": consumer.After(read), "closed stream": producer.Synchronize()})
+	f.refused(map[string]error{
+		"closed event":         read.Wait(),
+		"after a closed event": consumer.After(read),
+		"closed stream":        producer.Synchronize(),
+	})
 }
 
 // aliases maps one handle twice, side by side, and then moves it with no copy.
@@ -239,7 +243,8 @@ func (f *fixture) goroutines() {
 				up[0]++
 				err := s.CopyToDevice(at, up)
 				runtime.Gosched()
-				if err := errors.Join(err, s.CopyToHost(down, at), s.Synchronize()); err != nil || !bytes.Equal(up, down) {
+				err = errors.Join(err, s.CopyToHost(down, at), s.Synchronize())
+				if err != nil || !bytes.Equal(up, down) {
 					f.Errorf("worker %d: wrong bytes, or %v", w, err)
 					return
 				}

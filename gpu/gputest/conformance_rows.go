@@ -66,10 +66,15 @@ func (f *fixture) rowMistakes() {
 	f.ok(err, f.dev.Map(at, g, h))
 	two := gpu.Rows{Width: 8, Height: 2, DstPitch: 16, SrcPitch: 32}
 	f.refused(map[string]error{
-		"negative width":         s.CopyRows(at, at+64, gpu.Rows{Width: -1, Height: 1}),
-		"negative height":        s.CopyRows(at, at+64, gpu.Rows{Width: 1, Height: -1}),
-		"pitch below the width":  s.CopyRows(at, at+64, gpu.Rows{Width: 8, Height: 2, DstPitch: 8, SrcPitch: 7}),
-		"overflowing span":       s.CopyRows(at, at+64, gpu.Rows{Width: 1, Height: 3, DstPitch: math.MaxInt64, SrcPitch: 1}),
+		"negative width":        s.CopyRows(at, at+64, gpu.Rows{Width: -1, Height: 1}),
+		"negative height":       s.CopyRows(at, at+64, gpu.Rows{Width: 1, Height: -1}),
+		"pitch below the width": s.CopyRows(at, at+64, gpu.Rows{Width: 8, Height: 2, DstPitch: 8, SrcPitch: 7}),
+		"overflowing span": s.CopyRows(at, at+64, gpu.Rows{
+			Width:    1,
+			Height:   3,
+			DstPitch: math.MaxInt64,
+			SrcPitch: 1,
+		}),
 		"overlapping rows":       s.CopyRows(at+39, at, two),
 		"write past the mapping": s.CopyRows(at.Add(g-23), at, two),
 		"read past the mapping":  s.CopyRows(at, at.Add(g-39), two),

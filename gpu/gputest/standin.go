@@ -38,7 +38,8 @@ var library = sync.OnceValues(func() ([]byte, error) {
 	}
 	out := filepath.Join(dir, "standin.so")
 	// Symbolic binding keeps several copies in one process apart.
-	args := append(cc[1:], "-std=gnu11", "-Wall", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-o", out, filepath.Join(dir, "testdata", "standin.c"), "-ldl")
+	args := append(cc[1:], "-std=gnu11", "-Wall", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic",
+		"-o", out, filepath.Join(dir, "testdata", "standin.c"), "-ldl")
 	if text, err := exec.Command(cc[0], args...).CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("%s: %w\n%s", cc[0], err, text)
 	}

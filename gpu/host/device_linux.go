@@ -73,7 +73,12 @@ func (d *device) Unreserve(at gpu.Ptr, size int64) error {
 
 func (d *device) Create(size int64) (gpu.Handle, error) {
 	if size > d.info.Memory-d.used {
-		return 0, &gpu.LimitError{What: fmt.Sprintf("host device %d", d.info.Ordinal), Limit: d.info.Memory, Used: d.used, Request: size}
+		return 0, &gpu.LimitError{
+			What:    fmt.Sprintf("host device %d", d.info.Ordinal),
+			Limit:   d.info.Memory,
+			Used:    d.used,
+			Request: size,
+		}
 	}
 	fd, err := unix.MemfdCreate("distattr", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
@@ -83,7 +88,8 @@ func (d *device) Create(size int64) (gpu.Handle, error) {
 		return 0, errors.Join(failed("ftruncate", err), unix.Close(fd))
 	}
 	// Unsealed, an importer could truncate the file and crash everyone who maps it.
-	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL); err != nil {
+	const seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals); err != nil {
 		return 0, errors.Join(failed("fcntl", err), unix.Close(fd))
 	}
 	d.used += size
@@ -100,7 +106,8 @@ func (d *device) Release(h gpu.Handle) error {
 }
 
 func (d *device) Map(at gpu.Ptr, size int64, h gpu.Handle) error {
-	_, err := unix.MmapPtr(int(h), 0, pointer(at), uintptr(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+	_, err := unix.MmapPtr(int(h), 0, pointer(at), uintptr(size),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
 	return failed("mmap", err)
 }
 

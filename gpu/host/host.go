@@ -23,7 +23,8 @@ func Open(ordinal int, capacity int64) (gpu.Device, error) {
 	// Address space bounds the capacity: a pool reserves a multiple of it.
 	const most = 1 << 44
 	if ordinal < 0 || capacity <= 0 || capacity > most {
-		return nil, fmt.Errorf("%w: host device %d of %d bytes: want an ordinal from 0 and 1 to %d bytes", gpu.ErrInvalid, ordinal, capacity, int64(most))
+		return nil, fmt.Errorf("%w: host device %d of %d bytes: want an ordinal from 0 and 1 to %d bytes",
+			gpu.ErrInvalid, ordinal, capacity, int64(most))
 	}
 	return open(gpu.Info{
 		Ordinal: ordinal, Name: "host memory", UUID: fmt.Sprintf("host-%d", ordinal),

@@ -124,7 +124,12 @@ type agent struct {
 // Run holds the ranks until ctx ends. It fails if the first version cannot be
 // placed, or the claim is lost; any later failure leaves the old version in place.
 func Run(ctx context.Context, c Config) (err error) {
-	a := &agent{Config: c, changed: make(chan struct{}), waiting: map[*pb.AttachRequest]bool{}, joined: map[string]bool{}}
+	a := &agent{
+		Config:  c,
+		changed: make(chan struct{}),
+		waiting: map[*pb.AttachRequest]bool{},
+		joined:  map[string]bool{},
+	}
 	a.TTL, a.SocketDir = cmp.Or(a.TTL, 10*time.Second), attach.Dir(a.SocketDir)
 	b, err := openBackend(&a.Config)
 	if err != nil {
@@ -215,7 +220,8 @@ func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 		}
 		all := p.Ranks()
 		if nodes := (len(all)-1)/n + 1; a.NodeRank >= nodes {
-			return fmt.Errorf("there is no node %d: at %d ranks each, the plan's %d ranks fill nodes 0 to %d", a.NodeRank, n, len(all), nodes-1)
+			return fmt.Errorf("there is no node %d: at %d ranks each, the plan's %d ranks fill nodes 0 to %d",
+				a.NodeRank, n, len(all), nodes-1)
 		}
 		a.Ranks = all[a.NodeRank*n : min(len(all), (a.NodeRank+1)*n)]
 	}

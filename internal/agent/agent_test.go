@@ -70,7 +70,8 @@ func TestWaitsForWorkersWhereBothDoNotFit(t *testing.T) {
 			n.push([]string{"[_, tp]", "[tp, _]"}[i], 3<<20)
 			n.expect(version, "waiting", "waiting for the workers to detach")
 			brief, cancel := context.WithTimeout(n.ctx, 100*time.Millisecond)
-			if _, err := client.Attach(brief, "m", 0, &client.AttachOptions{SocketDir: n.SocketDir}); !errors.Is(err, context.DeadlineExceeded) {
+			_, err := client.Attach(brief, "m", 0, &client.AttachOptions{SocketDir: n.SocketDir})
+			if !errors.Is(err, context.DeadlineExceeded) {
 				n.Errorf("a new worker got %v", err)
 			}
 			cancel()
@@ -99,7 +100,8 @@ func TestFailedVersionLeavesTheOldWhole(t *testing.T) {
 		must(0, os.Rename(n.Weights, n.Weights+".away"))
 		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", c: "parameter int32[2,2]"}, sources: {c: a}, shard: {b: [_, tp]}}`)
 		n.expect(3, "ready", "")
-		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", c: "parameter int32[2,2]", e: "parameter int32[3]"}, sources: {c: a}}`)
+		n.pushSpec(`{mesh: tp=2, tensors: {b: "parameter int32[2,2]", c: "parameter int32[2,2]", e: "parameter int32[3]"}, ` +
+			`sources: {c: a}}`)
 		n.expect(4, "failed", `the running version cannot supply tensor "e"`)
 		w := n.attach(client.AttachOptions{})
 		w.has("b", 11, 13)

@@ -48,7 +48,8 @@ func openBackend(c *Config) (backend, error) {
 func (b backend) ordinals(chosen []int, n int) ([]int, error) {
 	if chosen == nil {
 		if b.driver != nil && n > b.gpus {
-			return nil, fmt.Errorf("%d ranks need as many GPUs, but %d are visible; to share them, repeat ordinals in --devices", n, b.gpus)
+			return nil, fmt.Errorf("%d ranks need as many GPUs, but %d are visible; "+
+				"to share them, repeat ordinals in --devices", n, b.gpus)
 		}
 		for i := range n {
 			chosen = append(chosen, i)
@@ -122,8 +123,14 @@ func Diagnose(driver, socketDir string) *pb.Diagnosis {
 	}
 	d.CudaProblem = text(err)
 	for _, info := range infos {
-		d.Devices = append(d.Devices, &pb.Diagnosis_Device{Ordinal: int32(info.Ordinal), Name: info.Name, Uuid: info.UUID,
-			MemoryBytes: info.Memory, Rdma: info.RDMA, Problem: text(backend{driver: loaded}.exercise(info.Ordinal))})
+		d.Devices = append(d.Devices, &pb.Diagnosis_Device{
+			Ordinal:     int32(info.Ordinal),
+			Name:        info.Name,
+			Uuid:        info.UUID,
+			MemoryBytes: info.Memory,
+			Rdma:        info.RDMA,
+			Problem:     text(backend{driver: loaded}.exercise(info.Ordinal)),
+		})
 	}
 	return d
 }

@@ -78,7 +78,8 @@ func (a *agent) step(ctx context.Context, now situation) error {
 	case r != nil && slices.Contains(r.Agents, a.id):
 		return a.takePart(ctx, r)
 	}
-	if s := a.next; s != nil && (s.ID != now.wanted.ID || s.base != now.running || s.memory.incarnation != now.incarnation) {
+	s := a.next
+	if s != nil && (s.ID != now.wanted.ID || s.base != now.running || s.memory.incarnation != now.incarnation) {
 		a.update(func() { a.discard(s) })
 	}
 	if a.failure.commit != now.wanted.ID {

@@ -132,7 +132,8 @@ func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 	var unsettled error
 	err := a.await(patience, func() bool {
 		if i := slices.IndexFunc(m.gate.workers, isOpen); i >= 0 {
-			unsettled = fmt.Errorf("a worker of rank %d has been inside one update for over %v", m.gate.workers[i].rank, limit)
+			unsettled = fmt.Errorf("a worker of rank %d has been inside one update for over %v",
+				m.gate.workers[i].rank, limit)
 			return false
 		}
 		if w := m.gate.lagging(updates); w != nil && !m.torn[w.rank] {

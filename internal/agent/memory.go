@@ -57,7 +57,8 @@ func (a *agent) allocate(m *memory) error {
 			manager = a.spare
 		}
 		a.allocations++
-		job, err := manager.NewJob(fmt.Sprintf("rank %d #%d", rank, a.allocations), gpu.Budget{Variable: view.VariableRegionBytes})
+		name := fmt.Sprintf("rank %d #%d", rank, a.allocations)
+		job, err := manager.NewJob(name, gpu.Budget{Variable: view.VariableRegionBytes})
 		if err == nil {
 			m.jobs = append(m.jobs, job)
 			m.ranks[rank], err = layOut(manager, job, view)
@@ -174,7 +175,9 @@ func startsAsZeros(t *pb.TensorView) bool {
 // named returns the unfilled shards that workers are told of. Once a rank has had
 // a worker, those that start as zeros are that worker's affair. The caller has the lock.
 func (m *memory) named(rank int) []*pb.TensorView {
-	return slices.DeleteFunc(slices.Clone(m.unfilled[rank]), func(t *pb.TensorView) bool { return m.exposed[rank] && startsAsZeros(t) })
+	return slices.DeleteFunc(slices.Clone(m.unfilled[rank]), func(t *pb.TensorView) bool {
+		return m.exposed[rank] && startsAsZeros(t)
+	})
 }
 
 // unfilledNames lists the named tensors of all ranks, with those that start as zeros last. The caller has the lock.

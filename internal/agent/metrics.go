@@ -22,11 +22,12 @@ var (
 	wantedMetric  = metric("wanted_version", "The version to hold, or 0 for none.")
 	heldMetric    = metric("version", "The version that is whole in memory, or 0 for none.")
 	workersMetric = metric("workers", "Open attachments, to any version.")
-	copiedMetric  = metric("copied_bytes_total", "Bytes that new versions have taken from running ones, this agent's or another's.")
-	sentMetric    = metric("sent_bytes_total", "Bytes of weights sent to other agents.")
-	usedMetric    = metric("memory_bytes", "Memory held, over all versions.", "device")
-	peakMetric    = metric("memory_peak_bytes", "The most memory held so far.", "device")
-	limitMetric   = metric("memory_limit_bytes", "The limit on memory held, or 0 for none.", "device")
+	copiedMetric  = metric("copied_bytes_total",
+		"Bytes that new versions have taken from running ones, this agent's or another's.")
+	sentMetric  = metric("sent_bytes_total", "Bytes of weights sent to other agents.")
+	usedMetric  = metric("memory_bytes", "Memory held, over all versions.", "device")
+	peakMetric  = metric("memory_peak_bytes", "The most memory held so far.", "device")
+	limitMetric = metric("memory_limit_bytes", "The limit on memory held, or 0 for none.", "device")
 )
 
 // serveMetrics answers on Metrics until stop is called. The devices must be open.

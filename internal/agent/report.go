@@ -47,7 +47,13 @@ func (a *agent) announce(commit client.Commit, state, detail string) {
 
 // report adds what is held to the status. The caller has the lock.
 func (a *agent) report() client.Report {
-	r := client.Report{Version: a.status.version, Commit: a.status.commit, State: a.status.state, Detail: a.status.detail, Member: a.member()}
+	r := client.Report{
+		Version: a.status.version,
+		Commit:  a.status.commit,
+		State:   a.status.state,
+		Detail:  a.status.detail,
+		Member:  a.member(),
+	}
 	for _, h := range a.holdings() {
 		if h.Version != r.Version && !slices.Contains(r.Held, h.Version) {
 			r.Held = append(r.Held, h.Version)
@@ -58,7 +64,11 @@ func (a *agent) report() client.Report {
 	}
 	for _, view := range a.current.views {
 		rank := int(view.Rank)
-		r.Ranks = append(r.Ranks, client.RankReport{Rank: rank, Device: deviceName(a.devices[rank]), Bytes: view.VariableRegionBytes + a.graphBytes(view)})
+		r.Ranks = append(r.Ranks, client.RankReport{
+			Rank:   rank,
+			Device: deviceName(a.devices[rank]),
+			Bytes:  view.VariableRegionBytes + a.graphBytes(view),
+		})
 	}
 	m := a.current.memory
 	unfilled := m.unfilledNames()
@@ -116,7 +126,8 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 		case claimed && !a.displaced:
 			// A snapshot of etcd brings back the claims of dead agents, and exiting would lose the weights.
 			displacedSince = time.Now()
-			a.Log.Warn("the ranks are claimed by another agent; offering nothing while that claim may expire", "cause", err)
+			a.Log.Warn("the ranks are claimed by another agent; offering nothing while that claim may expire",
+				"cause", err)
 		case claimed && time.Since(displacedSince) > 3*a.TTL:
 			return err
 		case err != nil && reached:

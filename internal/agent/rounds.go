@@ -58,7 +58,8 @@ func (a *agent) followJob(ctx context.Context) error {
 		res, err := a.Client.WeightsService().WaitJob(call, req)
 		cancel()
 		if connect.CodeOf(err) == connect.CodeUnimplemented && req.Revision == nil {
-			return errors.New("the server is of an earlier release, through which agents cannot agree; upgrade the servers first")
+			return errors.New("the server is of an earlier release, through which agents cannot agree; " +
+				"upgrade the servers first")
 		}
 		if err == nil {
 			req.Revision = &res.Job.Revision
@@ -75,7 +76,11 @@ func (a *agent) followJob(ctx context.Context) error {
 
 // agents returns the program's agents, with their votes.
 func (a *agent) agents(ctx context.Context) ([]*pb.Agent, error) {
-	res, err := a.Client.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{Name: a.Name, Follows: a.Version, Agents: true})
+	res, err := a.Client.WeightsService().WaitJob(ctx, &pb.WaitJobRequest{
+		Name:    a.Name,
+		Follows: a.Version,
+		Agents:  true,
+	})
 	return res.GetAgents(), err
 }
 
@@ -201,7 +206,8 @@ func (a *agent) prepareSwitch(ctx context.Context, r *pb.Round, t task, vote *pb
 	return copied, nil
 }
 
-// whileRound returns a context that ends with the round, or when the server has been away too long to hold workers for it.
+// whileRound returns a context that ends with the round. It also ends if the server
+// has been unreachable for so long that workers should no longer be kept waiting.
 func (a *agent) whileRound(ctx context.Context, id string) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {

@@ -22,7 +22,9 @@ import (
 const sourcesAtOnce = 4
 
 // followRoutes fills the staged memory.
-func (f *filling) followRoutes(ctx context.Context, r *pb.Round, routes *carry.Routes, lenders map[*carry.Holder]*pb.Agent) error {
+func (f *filling) followRoutes(
+	ctx context.Context, r *pb.Round, routes *carry.Routes, lenders map[*carry.Holder]*pb.Agent,
+) error {
 	s := f.staged
 	empty, err := f.loadRoutes(ctx, routes)
 	if err != nil {
@@ -44,7 +46,8 @@ func (f *filling) followRoutes(ctx context.Context, r *pb.Round, routes *carry.R
 	s.memory.unfilled = byRank(slices.DeleteFunc(empty, func(w source.Want) bool { return overlaid[w.Tensor] }))
 	s.detail = describeFill(s.loaded, copied, kept, s.memory.unfilled)
 	if len(routes.Forfeited) > 0 {
-		s.detail += fmt.Sprintf("; ranks %.100s have no agent, so their part of what workers wrote was dropped", mesh.FormatIDs(routes.Forfeited))
+		s.detail += fmt.Sprintf("; ranks %.100s have no agent, so their part of what workers wrote was dropped",
+			mesh.FormatIDs(routes.Forfeited))
 	}
 	return nil
 }
@@ -74,7 +77,9 @@ func (f *filling) loadRoutes(ctx context.Context, routes *carry.Routes) (empty [
 }
 
 // copyBoxes fills what comes from the running weights, and says how that went.
-func (f *filling) copyBoxes(ctx context.Context, r *pb.Round, boxes map[*carry.Holder][]source.Want, lenders map[*carry.Holder]*pb.Agent) (string, error) {
+func (f *filling) copyBoxes(
+	ctx context.Context, r *pb.Round, boxes map[*carry.Holder][]source.Want, lenders map[*carry.Holder]*pb.Agent,
+) (string, error) {
 	var total, fetched int64
 	sources := map[*carry.Holder]source.Source{}
 	for holder, wants := range boxes {

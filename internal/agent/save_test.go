@@ -54,7 +54,8 @@ func TestASaveLoadsIntoAnotherLayout(t *testing.T) {
 	eachDevice(t, func(n *node) {
 		const spec = `{mesh: tp=2, shard: {ab: %s}, sources: {ab: {concat: [%s]}},
 tensors: {ab: "parameter int32[4,2]", e: "parameter int32[3]", cache: "state int32[1]", blank: "buffer int32[1]"}}`
-		weightstest.Write(n.T, n.Weights, weightstest.Counting("gate", 0, 2, 2), weightstest.Counting("up", 10, 2, 2), weightstest.Counting("e", 20, 3))
+		weightstest.Write(n.T, n.Weights, weightstest.Counting("gate", 0, 2, 2),
+			weightstest.Counting("up", 10, 2, 2), weightstest.Counting("e", 20, 3))
 		n.pushSpec(fmt.Sprintf(spec, "[tp, _]", "gate, up"))
 		stops := []func(){n.startWith(n.member(0)), n.startWith(n.member(1))}
 		for rank := range 2 {
@@ -106,9 +107,11 @@ func TestADamagedSaveIsRefused(t *testing.T) {
 	for reason, damage := range map[string]func(dir string) error{
 		"lacks the files of ranks 1": func(dir string) error { return os.Remove(filepath.Join(dir, file)) },
 		"has 40 bytes":               func(dir string) error { return os.Truncate(filepath.Join(dir, file), 40) },
-		"belongs to another save":    func(dir string) error { return exec.Command("cp", filepath.Join(n.SaveDir, "two", file), dir).Run() },
-		"save.json is damaged":       func(dir string) error { return os.Truncate(filepath.Join(dir, "save.json"), 9) },
-		"stored plan is damaged":     func(dir string) error { return os.Truncate(filepath.Join(dir, "plan-1.part"), 9) },
+		"belongs to another save": func(dir string) error {
+			return exec.Command("cp", filepath.Join(n.SaveDir, "two", file), dir).Run()
+		},
+		"save.json is damaged":   func(dir string) error { return os.Truncate(filepath.Join(dir, "save.json"), 9) },
+		"stored plan is damaged": func(dir string) error { return os.Truncate(filepath.Join(dir, "plan-1.part"), 9) },
 	} {
 		n.Weights = t.TempDir()
 		must(0, os.CopyFS(n.Weights, os.DirFS(filepath.Join(n.SaveDir, "one"))))

@@ -37,7 +37,8 @@ func (a *agent) accept(ctx context.Context, l *attach.Listener, rank int, servin
 			defer conn.Close()
 			defer context.AfterFunc(ctx, func() { conn.Close() })()
 			if err := a.serve(ctx, conn, rank); err != nil && ctx.Err() == nil {
-				_ = attach.Write(conn, &pb.AttachResponse{Error: strings.ToValidUTF8(err.Error(), "?")}) // The worker may be gone.
+				// The worker may be gone.
+				_ = attach.Write(conn, &pb.AttachResponse{Error: strings.ToValidUTF8(err.Error(), "?")})
 			}
 		})
 	}
@@ -53,7 +54,8 @@ func (a *agent) serve(ctx context.Context, conn *net.UnixConn, rank int) error {
 		return fmt.Errorf("the request is malformed: %w", err)
 	}
 	if req.Version < 0 || req.AfterVersion < 0 || req.Version > 0 && req.AfterVersion > 0 {
-		return fmt.Errorf("ask for one version from 1, or for any after one; not for %d after %d", req.Version, req.AfterVersion)
+		return fmt.Errorf("ask for one version from 1, or for any after one; not for %d after %d",
+			req.Version, req.AfterVersion)
 	}
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
@@ -114,7 +116,9 @@ func (a *agent) serveUpdate(ctx context.Context, conn *net.UnixConn, w *worker, 
 
 // admit waits for memory that answers a request, and tells the worker why it
 // waits. For a rank's first worker it also returns all the unfilled tensors.
-func (a *agent) admit(ctx context.Context, conn *net.UnixConn, req *pb.AttachRequest, rank int) (w *worker, unfilled []*pb.TensorView, err error) {
+func (a *agent) admit(
+	ctx context.Context, conn *net.UnixConn, req *pb.AttachRequest, rank int,
+) (w *worker, unfilled []*pb.TensorView, err error) {
 	defer a.update(func() { delete(a.waiting, req) })
 	for said := ""; ; {
 		var reason string
@@ -198,9 +202,11 @@ func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, string) {
 		return h, ""
 	}
 	if a.sealed && a.outOfTouch {
-		return nil, "the agent lost touch with the server at the end of a change of weights, and must first hear whether that took effect"
+		return nil, "the agent lost touch with the server at the end of a change of weights, " +
+			"and must first hear whether that took effect"
 	}
-	return nil, strings.TrimSuffix(fmt.Sprintf("the agent is at version %d, %s: %s", a.status.version, a.status.state, a.status.detail), ": ")
+	text := fmt.Sprintf("the agent is at version %d, %s: %s", a.status.version, a.status.state, a.status.detail)
+	return nil, strings.TrimSuffix(text, ": ")
 }
 
 func (a *agent) mayOffer(h *holding, req *pb.AttachRequest) bool {
@@ -210,7 +216,8 @@ func (a *agent) mayOffer(h *holding, req *pb.AttachRequest) bool {
 		return false
 	case h != a.current:
 		// A worker of the job that ran before can come back, but not to weights that a rollback is about to replace.
-		return req.Version != 0 && (h.memory == a.current.sharedMemory() || h.previous && h.Version != a.catalog.wanted.Version)
+		return req.Version != 0 &&
+			(h.memory == a.current.sharedMemory() || h.previous && h.Version != a.catalog.wanted.Version)
 	case req.Version != 0:
 		return true
 	}

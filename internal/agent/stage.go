@@ -124,15 +124,20 @@ func (a *agent) preload(ctx context.Context, s *staging) (err error) {
 func (a *agent) load(ctx context.Context, s *staging, wants []source.Want) (string, error) {
 	total := s.loader.Bytes(wants)
 	var progress weights.Progress
-	took, err := a.showProgress(s.Commit, total, &progress, func() error { return s.loader.Fill(ctx, s.memory.ranks, wants, &progress) })
+	took, err := a.showProgress(s.Commit, total, &progress, func() error {
+		return s.loader.Fill(ctx, s.memory.ranks, wants, &progress)
+	})
 	if total == 0 {
 		return "", err
 	}
 	return fmt.Sprintf("loaded %s, reading %s", speed(total, took), units.Bytes(progress.Read.Load())), err
 }
 
-// showProgress runs work and times it. If that takes long, and the version is not on offer, the report says how far it is.
-func (a *agent) showProgress(commit client.Commit, total int64, progress *weights.Progress, work func() error) (time.Duration, error) {
+// showProgress runs work and times it. If that takes long, and the version is not
+// yet offered to workers, the agent's report says how far the work has got.
+func (a *agent) showProgress(
+	commit client.Commit, total int64, progress *weights.Progress, work func() error,
+) (time.Duration, error) {
 	start := time.Now()
 	var ticking sync.WaitGroup
 	defer ticking.Wait()
@@ -144,7 +149,8 @@ func (a *agent) showProgress(commit client.Commit, total int64, progress *weight
 			select {
 			case <-tick:
 				written := progress.Written.Load()
-				a.announce(commit, stateLoading, fmt.Sprintf("%s of %s at %s", units.Bytes(written), units.Bytes(total), rate(written, time.Since(start))))
+				a.announce(commit, stateLoading, fmt.Sprintf("%s of %s at %s",
+					units.Bytes(written), units.Bytes(total), rate(written, time.Since(start))))
 			case <-done:
 				return
 			}

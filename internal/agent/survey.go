@@ -73,7 +73,9 @@ func unfilledByRank(vote *pb.Vote) map[int]carry.Set {
 // findWritten returns the tensors that may differ from the checkpoint on some
 // rank. Workers write without telling, so it compares: those that matter
 // accepts, and only while the checkpoint is the same. All others count as written.
-func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index, unfilled carry.Set, matters func(tensor string) bool) (carry.Set, error) {
+func (a *agent) findWritten(
+	ctx context.Context, h *holding, index *shard.Index, unfilled carry.Set, matters func(tensor string) bool,
+) (carry.Set, error) {
 	var state *pb.WeightsState
 	a.inspect(func() { state = h.memory.weights })
 	checkpoint, unusable := source.Open(a.Weights)
@@ -85,7 +87,9 @@ func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index,
 	if !state.Touched && !errors.Is(unusable, errRewritten) {
 		return nil, nil
 	}
-	suspects := slices.DeleteFunc(source.Everything(h.views), func(w source.Want) bool { return unfilled.Has(index.Position(w.Tensor.Name)) })
+	suspects := slices.DeleteFunc(source.Everything(h.views), func(w source.Want) bool {
+		return unfilled.Has(index.Position(w.Tensor.Name))
+	})
 	var written carry.Set
 	var compared []source.Want
 	for _, w := range suspects {
@@ -113,7 +117,9 @@ func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index,
 const batchBytes = 1 << 30
 
 // compare returns the shards whose bytes are not those that the checkpoint would give them.
-func (a *agent) compare(ctx context.Context, h *holding, checkpoint *source.Checkpoint, wants []source.Want) (differing []source.Want, err error) {
+func (a *agent) compare(
+	ctx context.Context, h *holding, checkpoint *source.Checkpoint, wants []source.Want,
+) (differing []source.Want, err error) {
 	loader, err := checkpoint.For(ctx, h.plan, h.views)
 	if err != nil {
 		return nil, err
@@ -134,7 +140,9 @@ func (a *agent) compare(ctx context.Context, h *holding, checkpoint *source.Chec
 }
 
 // compareBatch loads shards of one rank into spare memory, whose other pages cost nothing.
-func (a *agent) compareBatch(ctx context.Context, h *holding, loader *source.Loader, wants []source.Want) (differing []source.Want, err error) {
+func (a *agent) compareBatch(
+	ctx context.Context, h *holding, loader *source.Loader, wants []source.Want,
+) (differing []source.Want, err error) {
 	rank := wants[0].Rank
 	fresh := &memory{views: []*plan.RankView{h.view(rank)}, parked: true}
 	if err := a.allocate(fresh); err != nil {
@@ -209,8 +217,13 @@ func (c census) running(r *pb.Round, index *shard.Index, self string) (*carry.Ru
 	for _, other := range c.holders {
 		member := other.Report.Member
 		h := &carry.Holder{
-			Name: round.Describe(other), Ranks: round.Ranks(other), Own: other.Id == self, Lends: member.PeerAddress != "",
-			Written: member.Vote.Written, Unfilled: member.Vote.Unfilled, UnfilledOn: unfilledByRank(member.Vote),
+			Name:       round.Describe(other),
+			Ranks:      round.Ranks(other),
+			Own:        other.Id == self,
+			Lends:      member.PeerAddress != "",
+			Written:    member.Vote.Written,
+			Unfilled:   member.Vote.Unfilled,
+			UnfilledOn: unfilledByRank(member.Vote),
 		}
 		holders, agents[h] = append(holders, h), other
 	}

@@ -65,9 +65,10 @@ func TestTheCheckpointStandsInOnlyForUnwrittenRanks(t *testing.T) {
 		"attached but unwritten": {change: func(*node, *worker) {}},
 		"another tensor written": {change: func(_ *node, w *worker) { w.set("a", 9) }},
 		"saved again, the same":  {change: func(n *node, _ *worker) { n.save(0) }},
-		"written":                {func(_ *node, w *worker) { w.set("b", 9) }, "has no --peer-listen, and the checkpoint cannot stand in: workers may have written to it on rank 1"},
-		"replaced":               {func(n *node, _ *worker) { n.save(100) }, "but the job's weights started from"},
-		"deleted":                {func(n *node, _ *worker) { must(0, os.Remove(n.Weights)) }, "no such file"},
+		"written": {func(_ *node, w *worker) { w.set("b", 9) },
+			"has no --peer-listen, and the checkpoint cannot stand in: workers may have written to it on rank 1"},
+		"replaced": {func(n *node, _ *worker) { n.save(100) }, "but the job's weights started from"},
+		"deleted":  {func(n *node, _ *worker) { must(0, os.Remove(n.Weights)) }, "no such file"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t, "host")
@@ -255,7 +256,9 @@ func TestAResizedCacheStartsAgain(t *testing.T) {
 func TestANewMasterStartsAsTheTrainedWeight(t *testing.T) {
 	n := newNode(t, "host")
 	const one, two = 0x3f80, 0x4000 // In bfloat16.
-	weightstest.Write(t, n.Weights, weightstest.Tensor{Name: "w", DType: "BF16", Shape: []int64{2}, Data: weightstest.Int32s([]int64{one<<16 | one})})
+	weightstest.Write(t, n.Weights, weightstest.Tensor{
+		Name: "w", DType: "BF16", Shape: []int64{2}, Data: weightstest.Int32s([]int64{one<<16 | one}),
+	})
 	n.pushSpec(`{mesh: dp=2, tensors: {w: "parameter bfloat16[2]"}}`)
 	n.start()
 	w := n.attach(current)
@@ -361,7 +364,8 @@ func TestABufferThatOnlySomeRanksHaveFilled(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t, "host")
-			const spec = `{mesh: tp=2, shard: {a: %s, cut: [tp]}, tensors: {a: "parameter int32[2,2]", whole: "buffer int32[1]", cut: "buffer int32[2]"}}`
+			const spec = `{mesh: tp=2, shard: {a: %s, cut: [tp]}, ` +
+				`tensors: {a: "parameter int32[2,2]", whole: "buffer int32[1]", cut: "buffer int32[2]"}}`
 			n.pushSpec(fmt.Sprintf(spec, "[tp, _]"))
 			c.start(n)
 			n.ready()

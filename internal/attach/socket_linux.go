@@ -37,7 +37,8 @@ func MakeDir(dir string) error {
 	}
 	owner := int(info.Sys().(*syscall.Stat_t).Uid)
 	if !info.IsDir() || owner != os.Geteuid() || info.Mode().Perm()&0o022 != 0 {
-		return fmt.Errorf("%s is not a folder that only this user can write to (mode %v, owner %d); use chmod go-w, or name another with --socket-dir",
+		return fmt.Errorf("%s is not a folder that only this user can write to (mode %v, owner %d); "+
+			"use chmod go-w, or name another with --socket-dir",
 			dir, info.Mode(), owner)
 	}
 	return nil
@@ -76,7 +77,8 @@ func Listen(dir, program string, rank int) (_ *Listener, err error) {
 		}
 	}()
 	if err := unix.Flock(int(l.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		return nil, fmt.Errorf("rank %d of %q is already claimed: another agent on this machine serves %s", rank, program, l.path)
+		return nil, fmt.Errorf("rank %d of %q is already claimed: another agent on this machine serves %s",
+			rank, program, l.path)
 	} else if err != nil {
 		return nil, fmt.Errorf("lock %s: %w", l.lock.Name(), err)
 	}
@@ -124,11 +126,15 @@ func CheckPeer(conn *net.UnixConn) error {
 		return err
 	}
 	var peer *unix.Ucred
-	if failed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }); failed != nil || err != nil {
+	failed := raw.Control(func(fd uintptr) {
+		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	})
+	if failed != nil || err != nil {
 		return errors.Join(failed, err)
 	}
 	if int(peer.Uid) != os.Geteuid() {
-		return fmt.Errorf("%w: an agent and its workers must be one user, not %d and %d", os.ErrPermission, os.Geteuid(), peer.Uid)
+		return fmt.Errorf("%w: an agent and its workers must be one user, not %d and %d",
+			os.ErrPermission, os.Geteuid(), peer.Uid)
 	}
 	return nil
 }
@@ -167,7 +173,8 @@ func ReceiveFiles(conn *net.UnixConn, count int) (files []*os.File, err error) {
 			}
 		}
 		if flags&unix.MSG_CTRUNC != 0 {
-			return files, fmt.Errorf("only %d of %d descriptors arrived; raise the limit on open files", len(files), count)
+			return files, fmt.Errorf("only %d of %d descriptors arrived; raise the limit on open files",
+				len(files), count)
 		} else if len(messages) == 0 {
 			return files, io.ErrUnexpectedEOF
 		}

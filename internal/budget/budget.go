@@ -154,7 +154,10 @@ func (b *Budget) hold(cause Cause, bytes int64) {
 	if limit := min(b.limits().Bytes, b.pool.limit); total > limit {
 		b.refuse(&Error{limit: units.Bytes(limit) + " of memory", cause: b.bytes.largest()})
 	} else if !fits {
-		b.refuse(&Error{Busy: true, limit: fmt.Sprintf("%s in progress hold all of their %s of memory", b.pool.name, units.Bytes(b.pool.limit))})
+		b.refuse(&Error{
+			Busy:  true,
+			limit: fmt.Sprintf("%s in progress hold all of their %s of memory", b.pool.name, units.Bytes(b.pool.limit)),
+		})
 	}
 }
 

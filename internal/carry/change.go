@@ -111,12 +111,15 @@ func (c *Change) sameRegions() bool {
 			ranks = append(ranks, layout.Mesh().ID(0))
 		}
 	}
-	sameShard := func(a, b *pb.TensorView) bool { return a.Name == b.Name && a.Offset == b.Offset && a.Bytes == b.Bytes }
+	sameShard := func(a, b *pb.TensorView) bool {
+		return a.Name == b.Name && a.Offset == b.Offset && a.Bytes == b.Bytes
+	}
 	for _, rank := range ranks {
 		// A rank that the plans lack has no view in either.
 		old, _ := c.From.Plan.Rank(rank)
 		view, _ := c.To.Plan.Rank(rank)
-		if old.GetVariableRegionBytes() != view.GetVariableRegionBytes() || !slices.EqualFunc(old.GetTensors(), view.GetTensors(), sameShard) {
+		if old.GetVariableRegionBytes() != view.GetVariableRegionBytes() ||
+			!slices.EqualFunc(old.GetTensors(), view.GetTensors(), sameShard) {
 			return false
 		}
 	}

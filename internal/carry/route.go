@@ -45,8 +45,15 @@ type Routes struct {
 
 // Route returns the routes for this agent's views of the new plan, or why it
 // must not be filled. present lists the ranks of all who take part.
-func (c *Change) Route(views []*plan.RankView, running *Running, checkpoint Checkpoint, present []int) (*Routes, error) {
-	r := &router{Change: c, running: running, checkpoint: checkpoint, routes: &Routes{Boxes: map[*Holder][]source.Want{}}}
+func (c *Change) Route(
+	views []*plan.RankView, running *Running, checkpoint Checkpoint, present []int,
+) (*Routes, error) {
+	r := &router{
+		Change:     c,
+		running:    running,
+		checkpoint: checkpoint,
+		routes:     &Routes{Boxes: map[*Holder][]source.Want{}},
+	}
 	if c.Moves {
 		if err := cmp.Or(r.checkDropped(), r.checkVacant(present)); err != nil {
 			return nil, err
@@ -99,7 +106,8 @@ func (r *router) checkDropped() error {
 		case old != nil && r.running.written(name) && (isTrained(t.Role) || slices.Equal(old.Shape, t.Shape)):
 			return fmt.Errorf("workers may have written to a tensor that cannot be carried over: %w", why)
 		case isTrained(t.Role) && dropped != "":
-			return fmt.Errorf("%q, which workers may have written to, would be dropped while another is loaded afresh; "+
+			return fmt.Errorf("%q, which workers may have written to, "+
+				"would be dropped while another is loaded afresh; "+
 				"if the two are one, say so under sources: %w", dropped, why)
 		}
 	}
@@ -139,11 +147,13 @@ func (r *router) route(want source.Want) error {
 	why, isRest := r.rest[name]
 	switch {
 	case isRest && r.running.Dropped[name] && r.checkpoint.Unusable == nil && r.checkpoint.Has(want):
-		return fmt.Errorf("an earlier version dropped %q, which workers may have written to, and the checkpoint has it only as it was before; "+
+		return fmt.Errorf("an earlier version dropped %q, which workers may have written to, "+
+			"and the checkpoint has it only as it was before; "+
 			"reload, or ignore it under sources", name)
 	case isRest && why != nil && isTrained(want.Tensor.Role):
 		if r.checkpoint.Unusable != nil {
-			return fmt.Errorf("the running version cannot supply %w; nor can the checkpoint: %w", why, r.checkpoint.Unusable)
+			return fmt.Errorf("the running version cannot supply %w; nor can the checkpoint: %w",
+				why, r.checkpoint.Unusable)
 		}
 		r.routes.Load = append(r.routes.Load, want)
 	case isRest || everyList(lists, r.running.Blank):
@@ -172,7 +182,9 @@ func (r *router) loadIfAllCan(want source.Want) {
 // canReload reports whether every rank can take a tensor from the checkpoint, and lose nothing.
 func (r *router) canReload(lists []*plan.TensorTransfers) bool {
 	worst, _ := r.running.worstAbsence()
-	return r.checkpoint.Everywhere && worst == NeverHeld && everyList(lists, func(name string) bool { return !r.running.written(name) })
+	return r.checkpoint.Everywhere && worst == NeverHeld && everyList(lists, func(name string) bool {
+		return !r.running.written(name)
+	})
 }
 
 // A choice is where one box can come from.
@@ -184,7 +196,8 @@ type choice struct {
 	inCheckpoint bool
 }
 
-var errRestated = errors.New("its dtype, its value or the plan's sources have changed, and the other ranks do not load it afresh")
+var errRestated = errors.New("its dtype, its value or the plan's sources have changed, " +
+	"and the other ranks do not load it afresh")
 
 func (r *router) routeBoxes(want source.Want, lists []*plan.TensorTransfers) error {
 	var choices []choice

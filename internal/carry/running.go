@@ -106,7 +106,9 @@ func (r *Running) Filled(tensor string, rank int) bool {
 
 // wasWhole reports whether each of the running plan's ranks has had an agent.
 func (r *Running) wasWhole() bool {
-	return !slices.ContainsFunc(r.index.Plan.Ranks(), func(rank int) bool { return r.holders[rank] == nil && r.absent[rank] == NeverHeld })
+	return !slices.ContainsFunc(r.index.Plan.Ranks(), func(rank int) bool {
+		return r.holders[rank] == nil && r.absent[rank] == NeverHeld
+	})
 }
 
 // worstAbsence returns the gravest absence, and the lowest rank that has it.

@@ -43,7 +43,8 @@ func New(to, from program.DType) (Func, error) {
 	case isInteger(to) && isInteger(from):
 		return integers(width, from), nil
 	}
-	return nil, fmt.Errorf("%s cannot be cast to %s; casts are between floating-point types, or between integer types, of 8 bits or more", from, to)
+	return nil, fmt.Errorf("%s cannot be cast to %s; casts are between floating-point types, "+
+		"or between integer types, of 8 bits or more", from, to)
 }
 
 func mover(width int) Func {

@@ -32,7 +32,11 @@ func newActivateCommand() *cobra.Command {
 			}
 			version = versionFlag(head.Latest)
 		}
-		res, err := c.Service().Activate(cmd.Context(), &distattrv1.ActivateRequest{Name: args[0], Version: int64(version), IfVersion: ifVersion()})
+		res, err := c.Service().Activate(cmd.Context(), &distattrv1.ActivateRequest{
+			Name:      args[0],
+			Version:   int64(version),
+			IfVersion: ifVersion(),
+		})
 		if err != nil {
 			return err
 		}

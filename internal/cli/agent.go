@@ -49,19 +49,25 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 	flags := cmd.Flags()
 	flags.StringVar(&f.ranks, "ranks", "", "the process `ids` to hold, such as 0-7")
 	flags.IntVar(&f.NodeRank, "node-rank", 0, "hold this `node`'s ranks, counting nodes from 0")
-	flags.IntVar(&f.RanksPerNode, "ranks-per-node", 0, "with --node-rank, the `number` of ranks on each node (default: one for each device)")
+	flags.IntVar(&f.RanksPerNode, "ranks-per-node", 0,
+		"with --node-rank, the `number` of ranks on each node (default: one for each device)")
 	flags.StringVar(&f.Device, "device", "cuda", "the `kind` of memory: cuda, host, or auto for host where CUDA fails")
-	flags.StringVar(&f.devices, "devices", "", "each rank's device, as `ordinals` that may repeat (default 0, 1, 2 and so on)")
+	flags.StringVar(&f.devices, "devices", "",
+		"each rank's device, as `ordinals` that may repeat (default 0, 1, 2 and so on)")
 	flags.StringVar(&f.Weights, "weights", "", "the `path` of a safetensors file, index or folder, or of a save")
 	flags.StringVar(&f.SaveDir, "save-dir", "", "the `folder` that the save command writes under")
-	flags.StringVar(&f.peers, "peer-listen", "", "the `address` at which other agents can read this one's weights for a new version")
-	flags.BoolVar(&f.insecure, "insecure", false, "allow --peer-listen beyond loopback though the server has no TLS or access control")
+	flags.StringVar(&f.peers, "peer-listen", "",
+		"the `address` at which other agents can read this one's weights for a new version")
+	flags.BoolVar(&f.insecure, "insecure", false,
+		"allow --peer-listen beyond loopback though the server has no TLS or access control")
 	flags.StringVar(&f.memoryLimit, "memory-limit", "", "the `size` that each device may hold, such as 40GiB")
-	flags.StringVar(&f.regions, "regions", "variable", "`which` regions to allocate: variable, or all to add the graph's")
+	flags.StringVar(&f.regions, "regions", "variable",
+		"`which` regions to allocate: variable, or all to add the graph's")
 	flags.Var(&f.version, "version", "a number to stay on, or active or latest to follow")
 	flags.BoolVar(&f.Once, "once", false, "place the version, report, free it and exit")
 	flags.DurationVar(&f.TTL, "ttl", 10*time.Second, "how long the claim on the ranks outlives a dead agent")
-	flags.StringVar(&f.metrics, "metrics-listen", "", "the `address` to serve Prometheus metrics on, to anyone who can reach it (default: none)")
+	flags.StringVar(&f.metrics, "metrics-listen", "",
+		"the `address` to serve Prometheus metrics on, to anyone who can reach it (default: none)")
 	nodeFlags(cmd, &f.Driver, &f.SocketDir)
 	cmd.MarkFlagsOneRequired("ranks", "node-rank")
 	cmd.MarkFlagsMutuallyExclusive("ranks", "node-rank")
@@ -91,7 +97,8 @@ those that CUDA_VISIBLE_DEVICES leaves visible.`,
 			last = r
 			switch {
 			case !f.Once:
-				_ = show(cmd, r.Proto(), func(w io.Writer) { printAgentReport(w, r) }) // Workers are served even if nobody reads this.
+				// Workers are served even if nobody reads this.
+				_ = show(cmd, r.Proto(), func(w io.Writer) { printAgentReport(w, r) })
 			case r.State == "loading" && r.Detail != "":
 				printAgentReport(cmd.ErrOrStderr(), r)
 			}
@@ -116,7 +123,8 @@ func (f *agentFlags) listenForPeers(server *serverFlags) error {
 	ip, _ := netip.ParseAddr(host) // A name gives the zero address.
 	loopback := host == "localhost" || ip.IsLoopback()
 	if !loopback && !f.insecure && (!f.PeerTLS || !server.hasCredentials()) {
-		return usageError("--peer-listen %s reaches beyond this machine, so it needs an https --server and a token or --cert, or else --insecure", f.peers)
+		return usageError("--peer-listen %s reaches beyond this machine, "+
+			"so it needs an https --server and a token or --cert, or else --insecure", f.peers)
 	}
 	if host == "" || ip.IsUnspecified() {
 		host, err = os.Hostname()
@@ -134,7 +142,8 @@ func (f *agentFlags) listenForPeers(server *serverFlags) error {
 // nodeFlags adds the flags that agent and doctor share.
 func nodeFlags(cmd *cobra.Command, driver, socketDir *string) {
 	cmd.Flags().StringVar(driver, "cuda-driver", "", "the `path` of a library to load in place of libcuda.so.1")
-	cmd.Flags().StringVar(socketDir, "socket-dir", "", "the `folder` of the workers' sockets (default /tmp/distattr-UID)")
+	cmd.Flags().StringVar(socketDir, "socket-dir", "",
+		"the `folder` of the workers' sockets (default /tmp/distattr-UID)")
 }
 
 func (f *agentFlags) parse(cmd *cobra.Command) (err error) {

@@ -82,7 +82,12 @@ func backUp(ctx context.Context, c *client.Client, path string) (*distattrv1.Bac
 	if exists && len(leftOut) > 0 {
 		path += ".partial"
 	}
-	res := &distattrv1.BackedUp{Programs: int32(totals.Programs), Versions: int32(totals.Versions), File: path, LeftOut: leftOut}
+	res := &distattrv1.BackedUp{
+		Programs: int32(totals.Programs),
+		Versions: int32(totals.Versions),
+		File:     path,
+		LeftOut:  leftOut,
+	}
 	return res, os.Rename(f.Name(), path)
 }
 

@@ -65,7 +65,9 @@ and the arguments are one model file for both plans, or one for each.`,
 	return cmd
 }
 
-func diffOffline(cmd *cobra.Command, models []string, fromSpec, toSpec *specFlags, transfers bool, rank int) (*distattrv1.DiffResponse, *distattrv1.GetTransfersResponse, error) {
+func diffOffline(
+	cmd *cobra.Command, models []string, fromSpec, toSpec *specFlags, transfers bool, rank int,
+) (*distattrv1.DiffResponse, *distattrv1.GetTransfersResponse, error) {
 	if len(models) > 2 {
 		return nil, nil, usageError("give at most two model files, not %d", len(models))
 	}
@@ -85,7 +87,9 @@ func diffOffline(cmd *cobra.Command, models []string, fromSpec, toSpec *specFlag
 	return &distattrv1.DiffResponse{Diff: diff}, nil, err
 }
 
-func diffStored(cmd *cobra.Command, c *client.Client, args []string, transfers bool, rank int) (*distattrv1.DiffResponse, *distattrv1.GetTransfersResponse, error) {
+func diffStored(
+	cmd *cobra.Command, c *client.Client, args []string, transfers bool, rank int,
+) (*distattrv1.DiffResponse, *distattrv1.GetTransfersResponse, error) {
 	from, to, err := diffRefs(cmd, c, args)
 	if err != nil {
 		return nil, nil, err
@@ -144,7 +148,9 @@ func printDiff(w io.Writer, res *distattrv1.DiffResponse, all bool) {
 	var rows [][]any
 	for _, t := range diff.Tensors {
 		if all || len(rows) < diffRows {
-			rows = append(rows, []any{t.Name, t.Kind, cmp.Or(t.From, "-"), cmp.Or(t.To, "-"), units.Bytes(t.MovedBytes)})
+			rows = append(rows, []any{
+				t.Name, t.Kind, cmp.Or(t.From, "-"), cmp.Or(t.To, "-"), units.Bytes(t.MovedBytes),
+			})
 		}
 	}
 	if len(rows) > 0 {
@@ -154,7 +160,8 @@ func printDiff(w io.Writer, res *distattrv1.DiffResponse, all bool) {
 		printf(w, "and %d more; --all lists them", more)
 	}
 	printf(w, "Tensors: %d changed, %d unchanged.", len(diff.Tensors), diff.Unchanged)
-	printf(w, "Between ranks %s must move; the busiest receives %s.", units.Bytes(diff.MovedBytes), units.Bytes(diff.RecvBytes))
+	printf(w, "Between ranks %s must move; the busiest receives %s.",
+		units.Bytes(diff.MovedBytes), units.Bytes(diff.RecvBytes))
 	printf(w, "While it holds both versions, a rank needs up to %s.", units.Bytes(diff.ChangeoverBytes))
 }
 

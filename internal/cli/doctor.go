@@ -31,7 +31,9 @@ Each device is tried: a page is allocated, shared, written and read back.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			d := agent.Diagnose(driver, socketDir)
 			err := show(cmd, d, func(w io.Writer) { printDiagnosis(w, d) })
-			broken := slices.ContainsFunc(d.Devices, func(d *distattrv1.Diagnosis_Device) bool { return d.Problem != "" })
+			broken := slices.ContainsFunc(d.Devices, func(d *distattrv1.Diagnosis_Device) bool {
+				return d.Problem != ""
+			})
 			if requireGPU && (broken || len(d.Devices) == 0) {
 				return errors.New(cmp.Or(d.CudaProblem, "not every GPU is usable"))
 			}
@@ -50,7 +52,9 @@ func printDiagnosis(w io.Writer, d *distattrv1.Diagnosis) {
 		printf(w, "CUDA: the driver supports %s", d.CudaVersion)
 		var rows [][]any
 		for _, dev := range d.Devices {
-			rows = append(rows, []any{dev.Ordinal, dev.Name, units.Bytes(dev.MemoryBytes), dev.Rdma, dev.Uuid, cmp.Or(dev.Problem, "works")})
+			rows = append(rows, []any{
+				dev.Ordinal, dev.Name, units.Bytes(dev.MemoryBytes), dev.Rdma, dev.Uuid, cmp.Or(dev.Problem, "works"),
+			})
 		}
 		printTable(w, []string{">gpu", "name", ">memory", "rdma", "uuid", "state"}, rows)
 	}

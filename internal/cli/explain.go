@@ -22,7 +22,8 @@ func newExplainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain (MODEL --spec FILE | NAME[@VERSION]) [TENSOR]",
 		Short: "Trace a tensor's sharding, or a collective, back to the annotation that caused it",
-		Long:  "Trace a tensor's sharding, or a collective, back to the annotation that caused it.\nWith no subject, list the collectives.\n\n" + sourceHelp,
+		Long: "Trace a tensor's sharding, or a collective, back to the annotation that caused it.\n" +
+			"With no subject, list the collectives.\n\n" + sourceHelp,
 		Example: `  distattrd explain model.onnx --spec plan.yaml logits
   distattrd explain llama
   distattrd explain llama --collective 0
@@ -67,7 +68,9 @@ func printCollectives(w io.Writer, all []*plan.Collective) {
 	}
 	var rows [][]any
 	for _, c := range all {
-		rows = append(rows, []any{c.Index, c.Step.Kind, strings.Join(c.Step.Axes, " "), c.Tensor, units.Bytes(c.Step.RecvBytes), c.Op})
+		rows = append(rows, []any{
+			c.Index, c.Step.Kind, strings.Join(c.Step.Axes, " "), c.Tensor, units.Bytes(c.Step.RecvBytes), c.Op,
+		})
 	}
 	printTable(w, []string{">index", "kind", "over", "tensor", ">received", "for"}, rows)
 }

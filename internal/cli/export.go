@@ -38,7 +38,8 @@ func newExportCommand() *cobra.Command {
 	}
 	cmd.Flags().StringVar(&kind, "format", "", "torch, jax, shardy, paddle, json or protobuf")
 	cmd.Flags().StringVarP(&output, "output", "o", "", "the `file` to write, in place of standard output")
-	_ = cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(exportFormats, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
+	completions := cobra.FixedCompletions(exportFormats, cobra.ShellCompDirectiveNoFileComp)
+	_ = cmd.RegisterFlagCompletionFunc("format", completions) // The flag exists.
 	require(cmd, "format")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		if !slices.Contains(exportFormats, kind) {
@@ -87,7 +88,8 @@ func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
 		if err != nil {
 			return fmt.Errorf("tensor %q: %w", t.Name, err)
 		}
-		table.Tensors, rows = append(table.Tensors, row), append(rows, []any{t.Name, t.Dtype + shapeText(t.Shape), shorten(t.Mesh, 60), row.Sharding})
+		table.Tensors = append(table.Tensors, row)
+		rows = append(rows, []any{t.Name, t.Dtype + shapeText(t.Shape), shorten(t.Mesh, 60), row.Sharding})
 	}
 	if asJSON {
 		return printJSON(w, table)

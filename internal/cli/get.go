@@ -23,10 +23,14 @@ func newGetCommand() *cobra.Command {
 	}
 	cmd.Flags().Var(&version, "version", "a number, active or latest")
 	cmd.Flags().Int32Var(&rank, "rank", 0, "also list what this `process` holds")
-	cmd.Flags().BoolVar(&planFile, "plan-file", false, "print the plan file that reproduces the version, edits included")
+	cmd.Flags().BoolVar(&planFile, "plan-file", false,
+		"print the plan file that reproduces the version, edits included")
 	cmd.MarkFlagsMutuallyExclusive("rank", "plan-file")
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
-		res, err := c.Service().GetPlan(cmd.Context(), &distattrv1.GetPlanRequest{Name: args[0], Version: int64(version)})
+		res, err := c.Service().GetPlan(cmd.Context(), &distattrv1.GetPlanRequest{
+			Name:    args[0],
+			Version: int64(version),
+		})
 		if err != nil {
 			return err
 		}

@@ -21,7 +21,8 @@ func newHistoryCommand() *cobra.Command {
 	}
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
 		all := &distattrv1.ListVersionsResponse{}
-		for req := (&distattrv1.ListVersionsRequest{Name: args[0]}); ; req.Before = all.Versions[len(all.Versions)-1].Version {
+		req := &distattrv1.ListVersionsRequest{Name: args[0]}
+		for {
 			page, err := c.Service().ListVersions(cmd.Context(), req)
 			if err != nil {
 				return err
@@ -30,6 +31,7 @@ func newHistoryCommand() *cobra.Command {
 			if !page.More {
 				break
 			}
+			req.Before = all.Versions[len(all.Versions)-1].Version
 		}
 		return show(cmd, all, func(w io.Writer) {
 			var rows [][]any

@@ -25,7 +25,8 @@ the plan's name for it. This needs no server.`,
 		Args:    cobra.ExactArgs(2),
 		GroupID: groupDevice,
 	}
-	weightsOnly := cmd.Flags().Bool("weights-only", false, "keep only parameters and buffers, without optimiser state, caches and constants")
+	weightsOnly := cmd.Flags().Bool("weights-only", false,
+		"keep only parameters and buffers, without optimiser state, caches and constants")
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		save, err := saved.Open(args[0])
 		if err != nil {

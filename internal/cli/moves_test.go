@@ -33,7 +33,8 @@ func TestReshardDiffAndAgentCommands(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	expand := strings.NewReplacer("DIR", dir, "MODEL", "../../testdata/tiny-llama.safetensors", "CUBE", "--shape 16,16,16 --mesh x=4,y=2 --from [y,_,x] --to [_,x*y,_]")
+	expand := strings.NewReplacer("DIR", dir, "MODEL", "../../testdata/tiny-llama.safetensors",
+		"CUBE", "--shape 16,16,16 --mesh x=4,y=2 --from [y,_,x] --to [_,x*y,_]")
 	for _, c := range []struct {
 		line   string
 		status int
@@ -65,7 +66,8 @@ func TestReshardDiffAndAgentCommands(t *testing.T) {
 		{"doctor --require-gpu", 1, "cannot load"},
 	} {
 		var out strings.Builder
-		if status := cli.Run(t.Context(), strings.Fields(expand.Replace(c.line)), &out, &out); status != c.status || !strings.Contains(out.String(), c.want) {
+		if status := cli.Run(t.Context(), strings.Fields(expand.Replace(c.line)), &out, &out); status != c.status ||
+			!strings.Contains(out.String(), c.want) {
 			t.Errorf("%s: status %d, want %d and %q in:\n%s", c.line, status, c.status, c.want, &out)
 		}
 	}

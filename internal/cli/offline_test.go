@@ -15,13 +15,18 @@ func TestOfflineCommands(t *testing.T) {
 		want   []string
 	}{
 		{"shards --shape 4,2 --mesh x=2,y=2 --process-ids 3,1,0,2 --sharding [x,_]", 0, []string{"│ 0:2 │ r1,3 │", "│ 2:4 │ r0,2 │"}},
-		{"shards --shape 1 --mesh x=2 --sharding S(0) --json", 0, []string{`{"rank":0,"localShape":["1"],"dims":[{"ranges":[{"start":"0","stop":"1"}]}]},{"rank":1,"localShape":["0"],"dims":[{"ranges":[]}]}`}},
+		{"shards --shape 1 --mesh x=2 --sharding S(0) --json", 0, []string{
+			`{"rank":0,"localShape":["1"],"dims":[{"ranges":[{"start":"0","stop":"1"}]}]},` +
+				`{"rank":1,"localShape":["0"],"dims":[{"ranges":[]}]}`,
+		}},
 		{"shards --shape 4 --mesh x=2 --sharding [y]", 1, []string{`no axis "y" in mesh x=2`}},
 		{"shards --shape 4 --mesh x=2 --process-ids 1,1 --sharding [x]", 1, []string{"distinct"}},
 		{"shards --shape 4 --mesh x=2", 2, []string{`"sharding" not set`}},
 		{"plna", 2, []string{"plan"}},
 		{"plan", 2, []string{"give a MODEL"}},
-		{"plan " + tiny + " --rank 3", 0, []string{"all_reduce 4", "fits: yes", "model.layers.*.mlp.up_proj.weight (2) float32[176,64] [tp, _] [88:176, 0:64]"}},
+		{"plan " + tiny + " --rank 3", 0, []string{
+			"all_reduce 4", "fits: yes", "model.layers.*.mlp.up_proj.weight (2) float32[176,64] [tp, _] [88:176, 0:64]",
+		}},
 		{"plan " + tiny + " --json", 0, []string{`"opsWithoutRule":0`, `"parameterBytes":"283904"`, `"notCounted":[]`, `"warnings":[]`}},
 		{"plan " + tiny + " --rank 4", 1, []string{"rank 4 not found", "0-3"}},
 		{"plan " + tiny + " --mesh dp=1,tp=8", 0, []string{"warning:", "half a head"}},
@@ -47,7 +52,8 @@ func TestOfflineCommands(t *testing.T) {
 		var out strings.Builder
 		status := Run(t.Context(), strings.Fields(c.line), &out, &out)
 		for _, want := range append(c.want, "") {
-			if text := strings.Join(strings.Fields(out.String()), " "); status != c.status || !strings.Contains(text, want) || strings.Contains(text, "\x1b") {
+			if text := strings.Join(strings.Fields(out.String()), " "); status != c.status ||
+				!strings.Contains(text, want) || strings.Contains(text, "\x1b") {
 				t.Errorf("distattrd %s: status %d, want %d and %q in:\n%.2000s", c.line, status, c.status, want, out.String())
 				break
 			}

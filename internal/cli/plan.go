@@ -58,6 +58,7 @@ The exit status is 3 if the plan does not fit the plan file's memory.`,
 	}
 	spec.add(cmd)
 	cmd.Flags().Int32Var(&rank, "rank", 0, "also list what this `process` holds")
-	cmd.Flags().StringVar(&htmlFile, "html", "", "also write the viewer with this plan in it, as one self-contained `file`")
+	cmd.Flags().StringVar(&htmlFile, "html", "",
+		"also write the viewer with this plan in it, as one self-contained `file`")
 	return cmd
 }

@@ -69,7 +69,12 @@ A plan that does not fit is not stored, unless forced, and the exit status is 3.
 		} else if err != nil {
 			return err
 		}
-		return showReport(cmd, &distattrv1.Report{Name: args[0], Version: res.Version, Summary: cmp.Or(res.Summary, &plan.Summary{}), Warnings: res.Warnings})
+		return showReport(cmd, &distattrv1.Report{
+			Name:     args[0],
+			Version:  res.Version,
+			Summary:  cmp.Or(res.Summary, &plan.Summary{}),
+			Warnings: res.Warnings,
+		})
 	})
 	return cmd
 }

@@ -39,7 +39,8 @@ func (f *serverFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.ca, "ca", "", "a PEM `file` of the authorities that vouch for the server")
 	flags.StringVar(&f.cert, "cert", "", "a PEM `file` with a client certificate")
 	flags.StringVar(&f.key, "key", "", "a PEM `file` with that certificate's key")
-	flags.DurationVar(&f.patience, "patience", cmp.Or(f.patience, 2*time.Second), "how long to keep trying while no server answers")
+	flags.DurationVar(&f.patience, "patience", cmp.Or(f.patience, 2*time.Second),
+		"how long to keep trying while no server answers")
 }
 
 // dial returns a client, which the caller closes.
@@ -61,7 +62,8 @@ func (f *serverFlags) dial() (*client.Client, error) {
 
 // encrypted reports whether the servers are reached over TLS.
 func (f *serverFlags) encrypted() bool {
-	return strings.Contains(strings.ToLower(f.servers), "https://") || !strings.Contains(f.servers, "://") && f.ca+f.cert != ""
+	return strings.Contains(strings.ToLower(f.servers), "https://") ||
+		!strings.Contains(f.servers, "://") && f.ca+f.cert != ""
 }
 
 func (f *serverFlags) hasCredentials() bool {
@@ -96,7 +98,8 @@ func (f *serverFlags) describe(err error) error {
 	case e.IsRemote() && e.Message() != "":
 		return errors.New(e.Message())
 	case e.Code() == connect.CodeUnavailable && f.servers == defaultServer:
-		return fmt.Errorf("%s\nStart one with `distattrd serve`, or name another with --server.", e.Message()) //nolint:staticcheck // It is printed, not wrapped.
+		//nolint:staticcheck // It is printed, not wrapped.
+		return fmt.Errorf("%s\nStart one with `distattrd serve`, or name another with --server.", e.Message())
 	case e.Code() == connect.CodeUnavailable:
 		return errors.New(e.Message())
 	}

@@ -34,7 +34,11 @@ and etcdctl shows it before.`,
 			}
 		}
 		done := progress(cmd, "repairing")
-		res, err := c.Service().Repair(cmd.Context(), &distattrv1.RepairRequest{Name: args[0], Active: int64(*active), DropDamaged: *drop})
+		res, err := c.Service().Repair(cmd.Context(), &distattrv1.RepairRequest{
+			Name:        args[0],
+			Active:      int64(*active),
+			DropDamaged: *drop,
+		})
 		done()
 		if err != nil {
 			return err

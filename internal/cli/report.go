@@ -36,7 +36,8 @@ func checkFits(s *plan.Summary) error {
 	if s.GetFits() != "no" {
 		return nil
 	}
-	return statusError{exitDoesNotFit, fmt.Errorf("the plan does not fit: a rank needs %s, which is %s more than the device's %s",
+	return statusError{exitDoesNotFit, fmt.Errorf("the plan does not fit: "+
+		"a rank needs %s, which is %s more than the device's %s",
 		units.Bytes(s.PeakBytes), units.Bytes(s.OverBytes), units.Bytes(s.MemoryBytes))}
 }
 
@@ -139,7 +140,13 @@ func printRank(w io.Writer, rank int32, tensors []*distattrv1.TensorView) {
 			constants++
 			continue
 		}
-		row := []any{layerNumber.ReplaceAllString(t.Name, "*"), t.Dtype + shapeText(t.Shape), t.Sharding, rangesText(t.Dims), units.Bytes(t.Bytes)}
+		row := []any{
+			layerNumber.ReplaceAllString(t.Name, "*"),
+			t.Dtype + shapeText(t.Shape),
+			t.Sharding,
+			rangesText(t.Dims),
+			units.Bytes(t.Bytes),
+		}
 		key := fmt.Sprintln(row...)
 		if i, seen := index[key]; seen {
 			repeats[i]++

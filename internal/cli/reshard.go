@@ -30,8 +30,9 @@ func newReshardCommand() *cobra.Command {
 		Use:     "reshard",
 		Short:   "Find the cheapest way from one layout of a tensor to another",
 		GroupID: groupOffline,
-		Example: `  distattrd reshard --shape 16,16,16 --mesh x=4,y=2 --from '[y, _, x]' --to '[_, x*y, _]'
-  distattrd reshard --shape 4096,4096 --mesh dp=8 --from '[dp, _]' --to-mesh tp=2@8-9 --to '[_, tp]' --transfers --rank 8`,
+		Example: "  distattrd reshard --shape 16,16,16 --mesh x=4,y=2 --from '[y, _, x]' --to '[_, x*y, _]'\n" +
+			"  distattrd reshard --shape 4096,4096 --mesh dp=8 --from '[dp, _]' " +
+			"--to-mesh tp=2@8-9 --to '[_, tp]' --transfers --rank 8",
 		Args: cobra.NoArgs,
 	}
 	flags := cmd.Flags()
@@ -43,7 +44,8 @@ func newReshardCommand() *cobra.Command {
 	flags.StringVar(&f.to, "to", "", "the `sharding` that is wanted")
 	flags.StringVar(&f.toMesh, "to-mesh", "", "the target's `mesh`, if it is another")
 	flags.StringVar(&f.toProcessIDs, "to-process-ids", "", "the target mesh's process `ids`")
-	flags.StringVar(&f.maxPeak, "max-peak", "", "the largest `size` that a rank's local tensor may reach, such as 512MiB")
+	flags.StringVar(&f.maxPeak, "max-peak", "",
+		"the largest `size` that a rank's local tensor may reach, such as 512MiB")
 	flags.BoolVar(&f.transfers, "transfers", false, "list point-to-point transfers in place of collectives")
 	rank := transferRankFlag(cmd)
 	require(cmd, "shape", "mesh", "from", "to")
@@ -126,7 +128,8 @@ func printReshard(w io.Writer, msg *distattrv1.Reshard, transfers bool) {
 	default:
 		printTable(w, []string{"step", "over", "gives", ">received", ">local"}, rows)
 	}
-	printf(w, "The busiest rank receives %s; the largest local tensor is %s.", units.Bytes(msg.RecvBytes), units.Bytes(msg.PeakBytes))
+	printf(w, "The busiest rank receives %s; the largest local tensor is %s.",
+		units.Bytes(msg.RecvBytes), units.Bytes(msg.PeakBytes))
 }
 
 var transferHeadings = []string{">from", ">to", "box", "from offset", "to offset", "reduce"}
@@ -136,5 +139,12 @@ func transferRow(t *plan.Transfer) []any {
 	for i, start := range t.Start {
 		box[i] = fmt.Sprintf("[%d,%d)", start, start+t.Shape[i])
 	}
-	return []any{t.FromRank, t.ToRank, strings.Join(box, " "), shapeText(t.FromOffset), shapeText(t.ToOffset), cmp.Or(t.Reduce, "-")}
+	return []any{
+		t.FromRank,
+		t.ToRank,
+		strings.Join(box, " "),
+		shapeText(t.FromOffset),
+		shapeText(t.ToOffset),
+		cmp.Or(t.Reduce, "-"),
+	}
 }

@@ -36,17 +36,22 @@ If the backup left out damaged programs they are named, and the exit status is 1
 		if err != nil {
 			return err
 		}
-		err = show(cmd, res, func(w io.Writer) { printf(w, "restored %d version(s) of %d program(s)", res.Versions, res.Programs) })
+		err = show(cmd, res, func(w io.Writer) {
+			printf(w, "restored %d version(s) of %d program(s)", res.Versions, res.Programs)
+		})
 		if err != nil || len(leftOut) == 0 || len(*only) > 0 {
 			return err
 		}
-		return fmt.Errorf("the backup lacks what was damaged when it was made: %s", shorten(strings.Join(leftOut, ", "), 400))
+		return fmt.Errorf("the backup lacks what was damaged when it was made: %s",
+			shorten(strings.Join(leftOut, ", "), 400))
 	})
 	return cmd
 }
 
 // restore also returns the programs that the backup left out.
-func restore(ctx context.Context, c *client.Client, path string, only []string) (*distattrv1.RestoreResponse, []string, error) {
+func restore(
+	ctx context.Context, c *client.Client, path string, only []string,
+) (*distattrv1.RestoreResponse, []string, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, nil, err
@@ -60,7 +65,9 @@ func restore(ctx context.Context, c *client.Client, path string, only []string) 
 	return res, leftOut, err
 }
 
-func uploadBackup(ctx context.Context, c *client.Client, f io.Reader, only []string) (*distattrv1.RestoreResponse, error) {
+func uploadBackup(
+	ctx context.Context, c *client.Client, f io.Reader, only []string,
+) (*distattrv1.RestoreResponse, error) {
 	if err := findServer(ctx, c); err != nil {
 		return nil, err
 	}

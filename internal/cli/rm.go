@@ -22,7 +22,11 @@ func newRmCommand() *cobra.Command {
 	force := cmd.Flags().Bool("force", false, "delete it even though agents hold it")
 	ifVersion := ifVersionFlag(cmd)
 	new(serverFlags).attach(cmd, func(c *client.Client, args []string) error {
-		res, err := c.Service().DeleteProgram(cmd.Context(), &distattrv1.DeleteProgramRequest{Name: args[0], Force: *force, IfVersion: ifVersion()})
+		res, err := c.Service().DeleteProgram(cmd.Context(), &distattrv1.DeleteProgramRequest{
+			Name:      args[0],
+			Force:     *force,
+			IfVersion: ifVersion(),
+		})
 		if err != nil {
 			return err
 		}

@@ -109,8 +109,11 @@ func newRoot() *cobra.Command {
 		PersistentPreRunE: flagsFromEnvironment,
 	}
 	root.PersistentFlags().Bool("json", false, "print protobuf JSON")
-	root.AddGroup(&cobra.Group{ID: groupOffline, Title: "Planning:"}, &cobra.Group{ID: groupServer, Title: "With a server:"},
-		&cobra.Group{ID: groupDevice, Title: "On a node:"})
+	root.AddGroup(
+		&cobra.Group{ID: groupOffline, Title: "Planning:"},
+		&cobra.Group{ID: groupServer, Title: "With a server:"},
+		&cobra.Group{ID: groupDevice, Title: "On a node:"},
+	)
 	for _, constructor := range commands {
 		root.AddCommand(constructor())
 	}

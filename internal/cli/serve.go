@@ -57,7 +57,8 @@ Any flag can be set in the environment: DISTATTR_DATA_DIR for --data-dir, and so
 			if err != nil {
 				return err
 			}
-			err = show(cmd, &distattrv1.Serving{Url: s.URL(), DataDir: f.config.DataDir, Etcdctl: s.Etcdctl()}, func(w io.Writer) {
+			serving := &distattrv1.Serving{Url: s.URL(), DataDir: f.config.DataDir, Etcdctl: s.Etcdctl()}
+			err = show(cmd, serving, func(w io.Writer) {
 				printf(w, "serving on %s", s.URL())
 				if f.config.DataDir != "" {
 					printf(w, "data in %s", f.config.DataDir)
@@ -85,14 +86,16 @@ Any flag can be set in the environment: DISTATTR_DATA_DIR for --data-dir, and so
 	flags.SortFlags = false
 	flags.StringVar(&c.Listen, "listen", "127.0.0.1:7420", "the `address` to serve on")
 	flags.StringVar(&c.DataDir, "data-dir", "", "the embedded etcd's `folder` (default ~/.local/share/distattrd)")
-	flags.StringVar(&c.EtcdListen, "etcd-listen", "127.0.0.1:7379", "the embedded etcd's `address` for etcdctl; empty, or with an access file, a socket in the data folder")
+	flags.StringVar(&c.EtcdListen, "etcd-listen", "127.0.0.1:7379",
+		"the embedded etcd's `address` for etcdctl; empty, or with an access file, a socket in the data folder")
 	flags.StringVar(&f.quota, "etcd-quota", "2GiB", "the most that the embedded etcd stores, as a `size`")
 	flags.StringSliceVar(&c.Etcd, "etcd", nil, "a cluster's `endpoints`, in place of the embedded etcd")
 	flags.StringVar(&f.etcdCA, "etcd-ca", "", "a PEM `file` of the authorities that vouch for the cluster")
 	flags.StringVar(&f.etcdCert, "etcd-cert", "", "a PEM `file` with a client certificate for the cluster")
 	flags.StringVar(&f.etcdKey, "etcd-key", "", "a PEM `file` with that certificate's key")
 	flags.StringVar(&c.EtcdUser, "etcd-user", "", "the `user` for etcd's own authentication")
-	flags.StringVar(&f.passwordFile, "etcd-password-file", "", "a `file` with that user's password, in place of DISTATTR_ETCD_PASSWORD")
+	flags.StringVar(&f.passwordFile, "etcd-password-file", "",
+		"a `file` with that user's password, in place of DISTATTR_ETCD_PASSWORD")
 	flags.StringVar(&c.Root, "root", "/distattr/", "the `prefix` of every key")
 	flags.StringVar(&f.cert, "tls-cert", "", "a PEM `file` with the server's certificate")
 	flags.StringVar(&f.key, "tls-key", "", "a PEM `file` with that certificate's key")
@@ -102,10 +105,12 @@ Any flag can be set in the environment: DISTATTR_DATA_DIR for --data-dir, and so
 	flags.StringSliceVar(&c.AllowHosts, "allow-host", nil, "further `names` by which a loopback listener may be called")
 	flags.StringVar(&f.cache, "cache", "1GiB", "the memory for cached versions, as a `size`")
 	flags.IntVar(&c.MaxWatchers, "max-watchers", 100_000, "the most watches and long polls")
-	flags.IntVar(&c.MaxPlanning, "max-planning", 64, "the most reads that plan, running or waiting, and the most such writes")
+	flags.IntVar(&c.MaxPlanning, "max-planning", 64,
+		"the most reads that plan, running or waiting, and the most such writes")
 	flags.Float64Var(&c.Budget, "budget", 1, "how many `times` the usual work and memory a call may take")
 	flags.DurationVar(&f.drain, "drain", 30*time.Second, "how long a shutdown waits for calls to finish")
-	flags.StringVar(&f.logLevel, "log-level", "info", "the `level` of the log: debug, info, warn or error; --json makes it JSON")
+	flags.StringVar(&f.logLevel, "log-level", "info",
+		"the `level` of the log: debug, info, warn or error; --json makes it JSON")
 	cmd.MarkFlagsMutuallyExclusive("etcd", "data-dir")
 	cmd.MarkFlagsMutuallyExclusive("etcd", "etcd-quota")
 	return cmd
@@ -128,7 +133,8 @@ func (f *serveFlags) resolve(cmd *cobra.Command) (err error) {
 		return usageError("--cache: %v", err)
 	}
 	if f.clientCA != "" && (f.cert == "" || f.accessFile == "") {
-		return usageError("--client-ca needs --tls-cert and --tls-key, and an --access-file that gives the certificates their roles")
+		return usageError("--client-ca needs --tls-cert and --tls-key, " +
+			"and an --access-file that gives the certificates their roles")
 	}
 	c.TLS, err = loadTLS(f.clientCA, f.cert, f.key)
 	if err != nil {
@@ -189,16 +195,22 @@ func readAccessFile(path string) (principals []server.Principal, err error) {
 		}
 		role := slices.IndexFunc(roles, func(r server.Role) bool { return r.String() == words[0] })
 		if role < 0 || len(words) < 2 || len(words) > 3 {
-			return nil, fmt.Errorf(`%s, line %d: want "ROLE NAME TOKEN" or "ROLE NAME", where ROLE is read, agent or write`, path, i+1)
+			return nil, fmt.Errorf(`%s, line %d: want "ROLE NAME TOKEN" or "ROLE NAME", `+
+				`where ROLE is read, agent or write`, path, i+1)
 		}
 		earlier, known := granted[words[1]]
 		if known && earlier.role != roles[role] {
-			return nil, fmt.Errorf("%s: line %d gives a name the role %v, and line %d gives the same name the role %v; a name can have only one",
+			return nil, fmt.Errorf("%s: line %d gives a name the role %v, "+
+				"and line %d gives the same name the role %v; a name can have only one",
 				path, earlier.line, earlier.role, i+1, roles[role])
 		} else if !known {
 			granted[words[1]] = grant{roles[role], i + 1}
 		}
-		principals = append(principals, server.Principal{Role: roles[role], Name: words[1], Token: optionalArg(words, 2)})
+		principals = append(principals, server.Principal{
+			Role:  roles[role],
+			Name:  words[1],
+			Token: optionalArg(words, 2),
+		})
 	}
 	if len(principals) == 0 {
 		return nil, errors.New(path + " names nobody, so nobody could call the server")

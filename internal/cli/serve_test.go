@@ -31,7 +31,8 @@ func startServe(t *testing.T, flags ...string) served {
 	status := make(chan int, 1)
 	go func() {
 		defer w.Close()
-		status <- Run(ctx, append([]string{"serve", "--json", "--log-level=error", "--listen=127.0.0.1:0", "--data-dir", t.TempDir()}, flags...), w, t.Output())
+		args := []string{"serve", "--json", "--log-level=error", "--listen=127.0.0.1:0", "--data-dir", t.TempDir()}
+		status <- Run(ctx, append(args, flags...), w, t.Output())
 	}()
 	s := served{t: t}
 	if line, err := bufio.NewReader(out).ReadBytes('\n'); err != nil || json.Unmarshal(line, &s) != nil {
@@ -78,7 +79,8 @@ func TestServerCommands(t *testing.T) {
 	s.expect(pushTiny+" -m first\x1b[31m", 0, "tiny version 1", "mesh dp=2,tp=2")
 	s.expect(pushTiny+" --if-version 0", 1, "exists already, at version 1")
 	s.expect("push tiny --spec ../../testdata/tiny-llama.yaml --mesh dp=1,tp=2 --inactive --json", 0, `"version":"2"`)
-	s.expect("push big --spec "+saveServeFile(t, "mesh: tp=2\nmemory: 1KiB\ntensors: {w: 'float32[1024]'}"), 3, "fits: no", "nothing was stored")
+	s.expect("push big --spec "+saveServeFile(t, "mesh: tp=2\nmemory: 1KiB\ntensors: {w: 'float32[1024]'}"),
+		3, "fits: no", "nothing was stored")
 	s.expect("push tiny", 2, "give a MODEL")
 	s.expect("get big", 1, `no program "big"`)
 	s.expect("ls", 0, "tiny 1 2 dp=2,tp=2")
@@ -93,7 +95,8 @@ func TestServerCommands(t *testing.T) {
 	defer c.Close()
 	report := func(rank int) {
 		claim, err := c.Claim(t.Context(), "tiny", []int{rank}, time.Hour)
-		if err != nil || claim.Report(t.Context(), client.Report{Version: 2, State: "ready", Ranks: []client.RankReport{{Rank: rank, Device: "host", Bytes: 2048}}}) != nil {
+		ready := client.Report{Version: 2, State: "ready", Ranks: []client.RankReport{{Rank: rank, Device: "host", Bytes: 2048}}}
+		if err != nil || claim.Report(t.Context(), ready) != nil {
 			t.Fatal(err)
 		}
 	}
@@ -125,7 +128,8 @@ func TestServeWithAnAccessFile(t *testing.T) {
 
 	var out strings.Builder
 	t.Setenv("DISTATTR_ACCESS_FILE", saveServeFile(t, token+" read viewer\n"))
-	if Run(t.Context(), []string{"serve"}, &out, &out) != 1 || !strings.Contains(out.String(), "line 1") || strings.Contains(out.String(), token) {
+	if Run(t.Context(), []string{"serve"}, &out, &out) != 1 ||
+		!strings.Contains(out.String(), "line 1") || strings.Contains(out.String(), token) {
 		t.Errorf("a line in the wrong order: %s", out.String())
 	}
 }
@@ -140,7 +144,8 @@ func TestOneNameTwiceInTheAccessFile(t *testing.T) {
 		var out strings.Builder
 		file := saveServeFile(t, "# callers\nread ci "+before+"\n\n"+second)
 		status := Run(t.Context(), []string{"serve", "--listen=127.0.0.1:0", "--data-dir", t.TempDir(), "--access-file", file}, &out, &out)
-		if status != 1 || !strings.Contains(out.String(), "line 2 gives a name the role read, and line 4 gives the same name the role write") {
+		if status != 1 ||
+			!strings.Contains(out.String(), "line 2 gives a name the role read, and line 4 gives the same name the role write") {
 			t.Errorf("status %d: %s", status, out.String())
 		}
 	}
@@ -177,7 +182,8 @@ func TestRunbook(t *testing.T) {
 	}
 	s.expect(strings.Replace(pushTiny, "tiny", "llama", 1), 0)
 	s.expect(pushTiny, 0)
-	if out := shell(block("Look inside etcd")); !strings.Contains(out, `"latest":1`) || !strings.Contains(out, `q_proj.weight","dtype":"float32","shape":[64,64],"sharding":"[tp, _]"`) {
+	if out := shell(block("Look inside etcd")); !strings.Contains(out, `"latest":1`) ||
+		!strings.Contains(out, `q_proj.weight","dtype":"float32","shape":[64,64],"sharding":"[tp, _]"`) {
 		t.Errorf("the recipes print:\n%s", out)
 	}
 

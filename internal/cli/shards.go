@@ -31,7 +31,8 @@ type tensorFlags struct{ shape, mesh, processIDs string }
 func (f *tensorFlags) add(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.shape, "shape", "", "the tensor's `sizes`, such as 10,8")
 	cmd.Flags().StringVar(&f.mesh, "mesh", "", "`axes` from major to minor, such as dp=2,tp=4")
-	cmd.Flags().StringVar(&f.processIDs, "process-ids", "", "the mesh's `ids` in row-major order, such as 3,1,8-13 (default 0..n-1)")
+	cmd.Flags().StringVar(&f.processIDs, "process-ids", "",
+		"the mesh's `ids` in row-major order, such as 3,1,8-13 (default 0..n-1)")
 	require(cmd, "shape", "mesh")
 }
 
@@ -71,7 +72,8 @@ func newShardsCommand() *cobra.Command {
 		},
 	}
 	tensor.add(cmd)
-	cmd.Flags().StringVar(&sharding, "sharding", "", "`text` such as '[dp, _]', or as PyTorch, JAX, Shardy, XLA or Paddle write it")
+	cmd.Flags().StringVar(&sharding, "sharding", "",
+		"`text` such as '[dp, _]', or as PyTorch, JAX, Shardy, XLA or Paddle write it")
 	require(cmd, "sharding")
 	return cmd
 }
@@ -106,7 +108,9 @@ func drawTiles(s *distattrv1.Shards) string {
 		return fmt.Sprintf("(%d by %d tiles are too many to draw)", len(rows)-1, len(columns)-1)
 	}
 	holds := func(d *distattrv1.DimRanges, index int64) bool {
-		return slices.ContainsFunc(d.Ranges, func(r *distattrv1.Range) bool { return r.Start <= index && index < r.Stop })
+		return slices.ContainsFunc(d.Ranges, func(r *distattrv1.Range) bool {
+			return r.Start <= index && index < r.Stop
+		})
 	}
 	span := func(edges []int64, i int) string { return fmt.Sprintf("%d:%d", edges[i], edges[i+1]) }
 	t := table.NewWriter()

@@ -97,12 +97,20 @@ func printStatus(w io.Writer, s *distattrv1.GetStatusResponse) {
 			state = "gone, was " + state
 		}
 		rows = append(rows, []any{
-			ranksText(a.Ranks), shorten(a.Host, 40), state, numberText(a.Report.GetVersion()), shorten(strings.Join(devices, ","), 40),
-			units.Bytes(bytes), cmp.Or(a.Report.GetWeights().GetId(), "-"), timeText(a.Time), shorten(a.Report.GetDetail(), detailWidth),
+			ranksText(a.Ranks),
+			shorten(a.Host, 40),
+			state,
+			numberText(a.Report.GetVersion()),
+			shorten(strings.Join(devices, ","), 40),
+			units.Bytes(bytes),
+			cmp.Or(a.Report.GetWeights().GetId(), "-"),
+			timeText(a.Time),
+			shorten(a.Report.GetDetail(), detailWidth),
 		})
 	}
 	fmt.Fprintln(w)
-	printTable(w, []string{"ranks", "host", "state", ">version", "devices", ">memory", "weights", "since", "detail"}, rows)
+	columns := []string{"ranks", "host", "state", ">version", "devices", ">memory", "weights", "since", "detail"}
+	printTable(w, columns, rows)
 	notes := statusNotes(s.Agents)
 	if len(notes) > 0 {
 		fmt.Fprintln(w)

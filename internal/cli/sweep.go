@@ -35,7 +35,8 @@ The exit status is 3 if none fits.`,
 			if err != nil {
 				return err
 			}
-			if err := show(cmd, &distattrv1.Sweep{Candidates: candidates}, func(w io.Writer) { printCandidates(w, candidates) }); err != nil {
+			sweep := &distattrv1.Sweep{Candidates: candidates}
+			if err := show(cmd, sweep, func(w io.Writer) { printCandidates(w, candidates) }); err != nil {
 				return err
 			}
 			switch best := candidates[0]; {

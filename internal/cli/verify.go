@@ -36,7 +36,8 @@ nothing. If anything is damaged the exit status is 1, and each damaged program i
 		}
 		err = show(cmd, res, func(w io.Writer) {
 			printDamage(w, res.Damaged)
-			printf(w, "checked %d version(s) of %d program(s); %d damaged", res.Versions, res.Programs, len(res.Damaged))
+			printf(w, "checked %d version(s) of %d program(s); %d damaged",
+				res.Versions, res.Programs, len(res.Damaged))
 		})
 		if err != nil || len(res.Damaged) == 0 {
 			return err

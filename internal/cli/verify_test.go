@@ -94,8 +94,12 @@ func TestEveryRemedyWorks(t *testing.T) {
 			v.push("m", "m4")
 			v.put("v1/heads/m", old)
 		}, problem: "knows of none after 3", kept: 4},
-		"old manifest deleted":    {damage: func(v vandal) { v.del(manifestKey(2)) }, problem: "version 2: its manifest is missing", kept: 3},
-		"latest manifest deleted": {damage: func(v vandal) { v.del(manifestKey(3)) }, problem: "version 3: its manifest is missing", kept: 3},
+		"old manifest deleted": {
+			damage: func(v vandal) { v.del(manifestKey(2)) }, problem: "version 2: its manifest is missing", kept: 3,
+		},
+		"latest manifest deleted": {
+			damage: func(v vandal) { v.del(manifestKey(3)) }, problem: "version 3: its manifest is missing", kept: 3,
+		},
 		"head and manifests deleted": {damage: func(v vandal) {
 			v.del("v1/heads/m")
 			v.del("v1/versions/m/")
@@ -104,7 +108,11 @@ func TestEveryRemedyWorks(t *testing.T) {
 		"manifest edited": {damage: func(v vandal) {
 			v.put(manifestKey(2), strings.Replace(v.get(manifestKey(2)), v.manifest(2).Blobs[1].Digest, v.manifest(1).Blobs[1].Digest, 1))
 		}, problem: "version 2: its manifest was changed", kept: 3},
-		"manifest under another number": {damage: func(v vandal) { v.put(manifestKey(2), v.get(manifestKey(1))) }, problem: "version 2: its manifest was changed", kept: 3},
+		"manifest under another number": {
+			damage:  func(v vandal) { v.put(manifestKey(2), v.get(manifestKey(1))) },
+			problem: "version 2: its manifest was changed",
+			kept:    3,
+		},
 		"manifest under another name": {damage: func(v vandal) {
 			v.put(manifestKey(1), v.get("v1/versions/a/0000000001"))
 		}, problem: "version 1: its manifest was changed", kept: 3},
@@ -118,10 +126,21 @@ func TestEveryRemedyWorks(t *testing.T) {
 		}, problem: "version 3: its manifest is missing", kept: 2},
 		"stray key":     {damage: func(v vandal) { v.put("v1/versions/m/note", "") }, problem: "is no version's", kept: 3},
 		"piece deleted": {damage: func(v vandal) { v.del(v.planPiece(3)) }, problem: "version 3: the pieces under", kept: 2, hidden: true},
-		"piece spoilt":  {damage: func(v vandal) { v.put(v.planPiece(1), "junk") }, problem: "version 1: the pieces under", kept: 2, hidden: true},
-		"table deleted": {damage: func(v vandal) { v.del(v.tables(2) + "tensors/") }, problem: "version 2: the tables under", kept: 3, hidden: true},
-		"table edited":  {damage: func(v vandal) { v.put(v.tables(2)+"plan/0000", "{}") }, problem: "version 2: the tables under", kept: 3, hidden: true},
-		"page added":    {damage: func(v vandal) { v.put(v.tables(3)+"tensors/0001", "{}") }, problem: "version 3: the tables under", kept: 3, hidden: true},
+		"piece spoilt": {
+			damage: func(v vandal) { v.put(v.planPiece(1), "junk") }, problem: "version 1: the pieces under", kept: 2, hidden: true,
+		},
+		"table deleted": {
+			damage: func(v vandal) { v.del(v.tables(2) + "tensors/") }, problem: "version 2: the tables under", kept: 3, hidden: true,
+		},
+		"table edited": {
+			damage: func(v vandal) { v.put(v.tables(2)+"plan/0000", "{}") }, problem: "version 2: the tables under", kept: 3, hidden: true,
+		},
+		"page added": {
+			damage:  func(v vandal) { v.put(v.tables(3)+"tensors/0001", "{}") },
+			problem: "version 3: the tables under",
+			kept:    3,
+			hidden:  true,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -220,7 +239,9 @@ func TestUnreadableRecordsStopNoOtherProgram(t *testing.T) {
 	for _, tensor := range []string{"a1", "a2", "m1", "m2"} {
 		v.push(tensor[:1], tensor)
 	}
-	for _, key := range []string{"pins/x", "requests/x", "agents/live/m/x", "agents/reports/m/0000000000", "agents/jobs/m/0", "heads/no name", "versions/no name/1"} {
+	for _, key := range []string{
+		"pins/x", "requests/x", "agents/live/m/x", "agents/reports/m/0000000000", "agents/jobs/m/0", "heads/no name", "versions/no name/1",
+	} {
 		v.put("v1/"+key, "{")
 	}
 	blobs := v.count("blobs/")

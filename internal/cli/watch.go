@@ -54,7 +54,13 @@ func newWatchCommand() *cobra.Command {
 func showEvent(cmd *cobra.Command, e client.Event) error {
 	h := e.Head
 	msg := &distattrv1.WatchResponse{Kind: e.Kind, Version: e.Version, Head: &distattrv1.Head{
-		Name: h.Name, Latest: h.Latest, Active: h.Active, Deleted: h.Deleted, Revision: h.Revision, Mesh: h.Mesh, Damage: h.Damage,
+		Name:     h.Name,
+		Latest:   h.Latest,
+		Active:   h.Active,
+		Deleted:  h.Deleted,
+		Revision: h.Revision,
+		Mesh:     h.Mesh,
+		Damage:   h.Damage,
 	}}
 	if !h.Time.IsZero() {
 		msg.Head.Time = timestamppb.New(h.Time)

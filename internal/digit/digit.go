@@ -198,7 +198,8 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 			ways *= g.Span(p).Size()
 		}
 		piece := local / blocks / ways
-		if piece*ways*blocks != local || piece%max(c.Unit, 1) != 0 || slices.ContainsFunc(c.Sizes, func(size int64) bool { return size != piece }) {
+		if piece*ways*blocks != local || piece%max(c.Unit, 1) != 0 ||
+			slices.ContainsFunc(c.Sizes, func(size int64) bool { return size != piece }) {
 			return nil, false
 		}
 		// The cut's digits are those of the local index, which is made of the
@@ -210,7 +211,8 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 			covered, below := int64(1), int64(1)
 			for _, gap := range gaps {
 				size := gap[1] / gap[0]
-				if part, ok := (Digit{span, stride}).Within(below, below*size); ok && part.Stride%below == 0 && below*size%part.Top() == 0 {
+				part, ok := (Digit{span, stride}).Within(below, below*size)
+				if ok && part.Stride%below == 0 && below*size%part.Top() == 0 {
 					part.Stride = part.Stride / below * gap[0]
 					digits, covered = append(digits, part), covered*part.Size()
 				}
@@ -297,7 +299,8 @@ func (g Grid) Meet(a, b Dim, n int64) Dim {
 		}
 		x, y := g.Dim(a, n).Cuts, g.Dim(b, n).Cuts
 		common := 0
-		for common < min(len(x), len(y)) && g.Equal(g.Of(distattr.Dim{Cuts: x[:common+1]}, n), g.Of(distattr.Dim{Cuts: y[:common+1]}, n), n) {
+		for common < min(len(x), len(y)) &&
+			g.Equal(g.Of(distattr.Dim{Cuts: x[:common+1]}, n), g.Of(distattr.Dim{Cuts: y[:common+1]}, n), n) {
 			common++
 		}
 		return g.Of(distattr.Dim{Cuts: x[:common]}, n)
@@ -342,7 +345,9 @@ func (g Grid) Union(a, b Dim, n int64, taken []Span) Dim {
 		slices.Sort(edges)
 		for i := 1; i < len(edges); i++ {
 			d, ok := whole.Within(edges[i-1]*whole.Stride/whole.Lo, edges[i]*whole.Stride/whole.Lo)
-			clashes := func(e Digit) bool { return d.Overlaps(e.Span) || e.Stride%d.Top() != 0 && d.Stride%e.Top() != 0 }
+			clashes := func(e Digit) bool {
+				return d.Overlaps(e.Span) || e.Stride%d.Top() != 0 && d.Stride%e.Top() != 0
+			}
 			if ok && !slices.ContainsFunc(taken, d.Overlaps) && !slices.ContainsFunc(digits, clashes) {
 				digits = append(digits, d)
 			}

@@ -138,10 +138,13 @@ func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 			blocks *= local
 			continue
 		}
-		if slices.ContainsFunc(parts[f+1:], func(d Dim) bool { return !d.Whole() }) || !g.scales(*part.Odd, sizes[f], blocks) {
+		if slices.ContainsFunc(parts[f+1:], func(d Dim) bool { return !d.Whole() }) ||
+			!g.scales(*part.Odd, sizes[f], blocks) {
 			return Dim{}, false
 		}
-		rest, _ := rescale(*part.Odd, func(v int64) (int64, bool) { return v * inner, true }, func(b int64) (int64, bool) { return b * blocks, true })
+		rest, _ := rescale(*part.Odd,
+			func(v int64) (int64, bool) { return v * inner, true },
+			func(b int64) (int64, bool) { return b * blocks, true })
 		rest.Cuts = append(g.Dim(Even(digits...), n).Cuts, rest.Cuts...)
 		if g.layout(Dim{Odd: &rest}, n) == nil {
 			return Dim{}, false
@@ -155,11 +158,14 @@ func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 // and it is repeated in so many blocks. Blocks of unequal length would not.
 func (g Grid) scales(d distattr.Dim, n, blocks int64) bool {
 	if len(d.Segments) > 0 {
-		return blocks == 1 && !slices.ContainsFunc(d.Segments, func(s distattr.Segment) bool { return !g.scales(distattr.Dim{Cuts: s.Cuts}, s.Size, 1) })
+		return blocks == 1 && !slices.ContainsFunc(d.Segments, func(s distattr.Segment) bool {
+			return !g.scales(distattr.Dim{Cuts: s.Cuts}, s.Size, 1)
+		})
 	}
 	for i, c := range d.Cuts {
 		if c.Blocks > 1 {
-			if least, most := g.Bounds(g.Of(distattr.Dim{Cuts: d.Cuts[:i]}, n), n); least != most || most%c.Blocks != 0 {
+			least, most := g.Bounds(g.Of(distattr.Dim{Cuts: d.Cuts[:i]}, n), n)
+			if least != most || most%c.Blocks != 0 {
 				return false
 			}
 		}
@@ -196,7 +202,8 @@ func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 	if cuts := d.Odd.Cuts; len(cuts) == 1 && cuts[0].Blocks > 1 && cuts[0].Blocks <= 256 && n%cuts[0].Blocks == 0 {
 		one := cuts[0]
 		one.Blocks = 0
-		segments = slices.Repeat([]distattr.Segment{{Size: n / cuts[0].Blocks, Cuts: []distattr.Cut{one}}}, int(cuts[0].Blocks))
+		block := distattr.Segment{Size: n / cuts[0].Blocks, Cuts: []distattr.Cut{one}}
+		segments = slices.Repeat([]distattr.Segment{block}, int(cuts[0].Blocks))
 	}
 	pieces := make([][]distattr.Segment, len(sizes))
 	var start int64

@@ -85,7 +85,8 @@ func eval(node ast.Expr, values map[string]int64) *big.Rat {
 		}
 		// The power binds to the last factor on its left.
 		if left, ok := n.X.(*ast.BinaryExpr); ok {
-			return apply(left.Op.String(), eval(left.X, values), apply("pow", eval(left.Y, values), eval(exponent.X, values)))
+			return apply(left.Op.String(), eval(left.X, values),
+				apply("pow", eval(left.Y, values), eval(exponent.X, values)))
 		}
 		return apply("pow", eval(n.X, values), eval(exponent.X, values))
 	case *ast.CallExpr:

@@ -142,7 +142,9 @@ func Sort(layers []Layer) (guessed []string) {
 // no output layer, as in the checkpoint of a model whose head is tied.
 func LacksHead(layers []Layer) bool {
 	has := func(place int) bool {
-		return slices.ContainsFunc(layers, func(l Layer) bool { return l.place() == place && (place != output || l.tower() == main) })
+		return slices.ContainsFunc(layers, func(l Layer) bool {
+			return l.place() == place && (place != output || l.tower() == main)
+		})
 	}
 	return has(input) && has(body) && !has(output)
 }

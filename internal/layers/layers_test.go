@@ -14,8 +14,10 @@ func TestSortFindsTheModelsOrder(t *testing.T) {
 		"gpt_neox": {layers: "gpt_neox.embed_in gpt_neox.layers.0 gpt_neox.final_layer_norm embed_out"},
 		"bloom":    {layers: "word_embeddings word_embeddings_layernorm h.0 ln_f"},
 		"titan":    {layers: "tok_embeddings layers.0 norm output"},
-		"bert":     {layers: "bert.embeddings.LayerNorm bert.embeddings.word_embeddings bert.encoder.layer.0 bert.pooler.dense cls.predictions"},
-		"t5":       {layers: "shared encoder.block.0 encoder.final_layer_norm decoder.block.0 decoder.final_layer_norm lm_head"},
+		"bert": {
+			layers: "bert.embeddings.LayerNorm bert.embeddings.word_embeddings bert.encoder.layer.0 bert.pooler.dense cls.predictions",
+		},
+		"t5": {layers: "shared encoder.block.0 encoder.final_layer_norm decoder.block.0 decoder.final_layer_norm lm_head"},
 		"gemma3": {layers: "vision_tower.vision_model.embeddings.patch_embedding vision_tower.vision_model.encoder.layers.0 " +
 			"vision_tower.vision_model.post_layernorm multi_modal_projector.mm_soft_emb_norm " +
 			"language_model.model.embed_tokens language_model.model.layers.0 language_model.model.norm"},

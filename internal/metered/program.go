@@ -30,7 +30,9 @@ func Program(work *budget.Meter, p *program.Program) {
 	for b := range p.Blocks() {
 		work.Hold(budget.Program, 200+textBytes(b.Name)+textBytes(b.Inputs...)+textBytes(b.Outputs...))
 		for _, v := range b.Vars {
-			work.Hold(budget.Program, 400+len(v.Value)+textBytes(v.Name, v.OriginalName, v.GradientOf)+textBytes(v.DimNames...)+textBytes(v.Aliases...))
+			names := textBytes(v.Name, v.OriginalName, v.GradientOf) +
+				textBytes(v.DimNames...) + textBytes(v.Aliases...)
+			work.Hold(budget.Program, 400+len(v.Value)+names)
 			work.Spend(budget.Program, 2000)
 			if v.DistAttr != nil {
 				addTensor(v.DistAttr)

@@ -123,7 +123,8 @@ func (p *problem) fast(work *budget.Meter, goal int64) layout {
 		if best.height <= goal {
 			break
 		}
-		if l, ok := packer(&allowance{left: 1_000_000 + 500*int64(len(p.items)), work: work}); ok && l.height < best.height {
+		l, ok := packer(&allowance{left: 1_000_000 + 500*int64(len(p.items)), work: work})
+		if ok && l.height < best.height {
 			best = l
 		}
 	}

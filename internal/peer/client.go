@@ -25,7 +25,11 @@ type Client struct {
 // digest of that agent's, or empty if it has no TLS. A read fails once nothing
 // has arrived for stall.
 func NewClient(address string, certificate []byte, secret string, stall time.Duration) *Client {
-	c := &Client{secret: secret, stall: stall, transport: &http.Transport{DisableCompression: true, MaxIdleConnsPerHost: 8}}
+	c := &Client{
+		secret:    secret,
+		stall:     stall,
+		transport: &http.Transport{DisableCompression: true, MaxIdleConnsPerHost: 8},
+	}
 	target := url.URL{Scheme: "http", Host: address, Path: path}
 	if len(certificate) > 0 {
 		target.Scheme = "https"
@@ -50,10 +54,14 @@ func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
 // Read asks for up to MaxBlocks blocks, and calls take for each in turn. take
 // must call fill once, which reads the block and checks it.
-func (c *Client) Read(ctx context.Context, blocks []Block, take func(i int, fill func(packed []byte) error) error) (err error) {
+func (c *Client) Read(
+	ctx context.Context, blocks []Block, take func(i int, fill func(packed []byte) error) error,
+) (err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	watchdog := time.AfterFunc(c.stall, func() { cancel(fmt.Errorf("it has stalled: nothing arrived for %v", c.stall)) })
+	watchdog := time.AfterFunc(c.stall, func() {
+		cancel(fmt.Errorf("it has stalled: nothing arrived for %v", c.stall))
+	})
 	defer watchdog.Stop()
 	defer func() {
 		if err != nil && ctx.Err() != nil {

@@ -115,7 +115,10 @@ func (c *config) read(dir string) error {
 		*c = *found
 		return nil
 	}
-	return cmp.Or(readJSON(filepath.Join(dir, "quantize_config.json"), c), readJSON(filepath.Join(dir, "quant_config.json"), c))
+	return cmp.Or(
+		readJSON(filepath.Join(dir, "quantize_config.json"), c),
+		readJSON(filepath.Join(dir, "quant_config.json"), c),
+	)
 }
 
 // nonFinite matches the numbers that Python writes and JSON lacks, as in Mamba's time_step_limit.

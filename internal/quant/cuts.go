@@ -34,7 +34,8 @@ func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 		return nil
 	}
 	if w.Guessed {
-		fault.Text += " (the size of a block is assumed: the shapes allow others, and no config.json that can be read gives it)"
+		fault.Text += " (the size of a block is assumed: " +
+			"the shapes allow others, and no config.json that can be read gives it)"
 	}
 	fault.Text += "; " + w.advise(work, placed)
 	return fault
@@ -47,7 +48,8 @@ func (w *Weight) worstFault(work *budget.Meter, placed []Placed) (worst *Fault) 
 	for k := range w.Members {
 		i := (k + 1) % len(w.Members)
 		own := placed[i].Layout
-		steps := 500 + 50*int(placed[0].Layout.RangeBound()+own.RangeBound()) + 100*metered.Terms(own.Sharding().Dims...)
+		steps := 500 + 50*int(placed[0].Layout.RangeBound()+own.RangeBound()) +
+			100*metered.Terms(own.Sharding().Dims...)
 		for _, codes := range shards {
 			work.Spend(budget.Ranks, steps)
 			fault := w.faultOn(codes, placed[0], &w.Members[i], placed[i])
@@ -81,7 +83,8 @@ func (w *Weight) faultOn(shard distattr.Shard, codes Placed, m *Member, own Plac
 		case whole && (l.Dim < 0 || w.indexed(m, l)):
 			continue
 		case l.Dim == Unknown:
-			fault = &Fault{Text: fmt.Sprintf("its %s %q is cut along dim %d, and the shapes do not show how that dim lies along the weight",
+			fault = &Fault{Text: fmt.Sprintf("its %s %q is cut along dim %d, "+
+				"and the shapes do not show how that dim lies along the weight",
 				m.Role, own.Name, dim)}
 			continue
 		case w.ActOrder && w.indexed(m, l):
@@ -127,7 +130,9 @@ func (l Link) needs(ranges []distattr.Range, size int64) (out []distattr.Range) 
 
 // aligned reports whether ranges of a dim of the codes are whole blocks.
 func (l Link) aligned(ranges []distattr.Range, size int64) bool {
-	return !slices.ContainsFunc(ranges, func(r distattr.Range) bool { return r.Start%l.Codes != 0 || r.Stop%l.Codes != 0 && r.Stop != size })
+	return !slices.ContainsFunc(ranges, func(r distattr.Range) bool {
+		return r.Start%l.Codes != 0 || r.Stop%l.Codes != 0 && r.Stop != size
+	})
 }
 
 // covers reports whether one list of ranges includes another. Neither has ranges that touch.

@@ -53,7 +53,13 @@ func (f finder) weight(i int) *Weight {
 
 func (f finder) addTables(w *Weight) {
 	w.Layout = Flat
-	tables := []string{"quant_map", "nested_absmax", "nested_quant_map", "quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"}
+	tables := []string{
+		"quant_map",
+		"nested_absmax",
+		"nested_quant_map",
+		"quant_state.bitsandbytes__nf4",
+		"quant_state.bitsandbytes__fp4",
+	}
 	for _, suffix := range tables {
 		f.add(w, Role(suffix), w.Name+"."+suffix)
 	}

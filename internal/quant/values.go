@@ -32,7 +32,9 @@ type Values struct {
 // Values returns how to work out a weight's values, or says why they cannot be known.
 func (c *Checkpoint) Values(w *Weight, read ReadFunc) (*Values, error) {
 	codes := c.stored[w.Codes()]
-	v := &Values{Tensor: safetensors.Tensor{Name: w.Name, DType: program.Float32, File: codes.File, Offset: codes.Offset}}
+	v := &Values{
+		Tensor: safetensors.Tensor{Name: w.Name, DType: program.Float32, File: codes.File, Offset: codes.Offset},
+	}
 	err := errors.New("it is empty, or has no dims")
 	if len(codes.Shape) > 0 && codes.Size > 0 {
 		err = cmp.Or(c.configErr, c.unpack(v, w, read))
@@ -123,10 +125,12 @@ func (c *Checkpoint) unpackWords(v *Values, w *Weight, zero *safetensors.Tensor,
 	}
 	slices.Sort(widths)
 	widths = slices.DeleteFunc(slices.Compact(widths), func(bits int64) bool {
-		return len(shape) != 2 || bits < 1 || bits > 8 || shape[0] != codes.Shape[0] || shape[1] < 1 || ceilDiv(shape[1], 32/bits) != codes.Shape[1]
+		return len(shape) != 2 || bits < 1 || bits > 8 || shape[0] != codes.Shape[0] ||
+			shape[1] < 1 || ceilDiv(shape[1], 32/bits) != codes.Shape[1]
 	})
 	if len(widths) != 1 || 32%widths[0] != 0 {
-		return fmt.Errorf("its words of shape %v and its weight_shape %v do not show codes of 2, 4 or 8 bits", codes.Shape, shape)
+		return fmt.Errorf("its words of shape %v and its weight_shape %v do not show codes of 2, 4 or 8 bits",
+			codes.Shape, shape)
 	}
 	bits := widths[0]
 	v.Shape, v.codes = shape, packed(codes, bits, -1<<(bits-1))
@@ -189,7 +193,8 @@ func checkFloat4(w *Weight, scale program.DType, group int64) error {
 	nvfp4 := scale == program.Float8E4M3FN && group == 16 && hasGlobal
 	mxfp4 := (scale == program.Uint8 || scale == program.Float8E8M0) && group == 32
 	if !nvfp4 && !mxfp4 {
-		return errors.New("it is neither NVFP4, with a global scale and an e4m3 one for each 16 values, nor MXFP4, with an exponent for each 32")
+		return errors.New("it is neither NVFP4, with a global scale and an e4m3 one for each 16 values, " +
+			"nor MXFP4, with an exponent for each 32")
 	}
 	return nil
 }
@@ -245,7 +250,8 @@ func (c *Checkpoint) readGroups(v *Values, w *Weight, read ReadFunc) (err error)
 	}
 	v.groupDim = w.inputDim()
 	inputs, count := v.Shape[v.groupDim], v.grid[v.groupDim]
-	if int64(len(v.groups)) != inputs || slices.ContainsFunc(v.groups, func(g int64) bool { return g < 0 || g >= count }) {
+	if int64(len(v.groups)) != inputs ||
+		slices.ContainsFunc(v.groups, func(g int64) bool { return g < 0 || g >= count }) {
 		return fmt.Errorf("%q must give each of %d inputs a group below %d", t.Name, inputs, count)
 	}
 	return nil

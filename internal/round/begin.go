@@ -113,9 +113,16 @@ func BeginReload(job *pb.Job, members []*pb.Agent, id string, ranks []int, rando
 	lost, _ := mesh.ParseIDs(Lost(job.Weights, members)) // Lost has formatted them.
 	lost = slices.DeleteFunc(lost, func(rank int) bool { return !slices.Contains(ranks, rank) })
 	if len(lost) > 0 {
-		return nil, fmt.Errorf("ranks %s have lost their agent, and a reload is for all ranks or none; start it again first", mesh.FormatIDs(lost))
+		return nil, fmt.Errorf("ranks %s have lost their agent, and a reload is for all ranks or none; "+
+			"start it again first", mesh.FormatIDs(lost))
 	}
-	r := &pb.Round{Kind: Reload, Version: target.Version, Commit: target.Commit, From: job.Weights, To: successor(job.Weights, random)}
+	r := &pb.Round{
+		Kind:    Reload,
+		Version: target.Version,
+		Commit:  target.Commit,
+		From:    job.Weights,
+		To:      successor(job.Weights, random),
+	}
 	begin(job, r, id, members, false, random)
 	return job, nil
 }
@@ -131,7 +138,14 @@ func BeginSave(job *pb.Job, members []*pb.Agent, id, label string, random func()
 		return nil, errors.New("no agent holds its weights yet")
 	}
 	held := member(holders[0])
-	r := &pb.Round{Kind: Save, Label: label, Version: held.HeldVersion, Commit: held.HeldCommit, From: job.Weights, To: proto.CloneOf(job.Weights)}
+	r := &pb.Round{
+		Kind:    Save,
+		Label:   label,
+		Version: held.HeldVersion,
+		Commit:  held.HeldCommit,
+		From:    job.Weights,
+		To:      proto.CloneOf(job.Weights),
+	}
 	begin(job, r, id, holders, true, random)
 	return job, nil
 }

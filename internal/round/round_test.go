@@ -79,7 +79,8 @@ func TestAllSwitchOrNone(t *testing.T) {
 		}
 		s.expect("")
 		switched, o := dies == Switch || dies == "", s.outcome()
-		if o.Switched != switched || (s.job.Weights.Id != "old") != switched || strings.Contains(o.Problem, "ranks 1 died") != (dies != "") {
+		if o.Switched != switched || (s.job.Weights.Id != "old") != switched ||
+			strings.Contains(o.Problem, "ranks 1 died") != (dies != "") {
 			t.Errorf("with a death at %q: %v", dies, s.job)
 		}
 	}

@@ -104,7 +104,8 @@ func openFolder(dir string) ([]Tensor, error) {
 		}
 		for _, t := range tensors {
 			if other, ok := seen[t.Name]; ok {
-				return nil, fmt.Errorf("%s: tensor %q is in both %q and %q; name one file, or an index", dir, t.Name, other, name)
+				return nil, fmt.Errorf("%s: tensor %q is in both %q and %q; name one file, or an index",
+					dir, t.Name, other, name)
 			}
 			seen[t.Name] = name
 		}
@@ -121,7 +122,8 @@ func openIndex(path string, in io.Reader) ([]Tensor, error) {
 	var index struct {
 		WeightMap map[string]string `json:"weight_map"`
 	}
-	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &index); err != nil || len(index.WeightMap) == 0 {
+	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &index); err != nil ||
+		len(index.WeightMap) == 0 {
 		return nil, fmt.Errorf("%s is no safetensors index: %w", path, cmp.Or(err, errors.New("it has no weight_map")))
 	}
 	var all []Tensor
@@ -175,7 +177,8 @@ func readEntries(in io.Reader) (map[string]json.RawMessage, int64, error) {
 		return nil, 0, errors.New("it is too short to be safetensors")
 	}
 	if length > maxHeader {
-		return nil, 0, fmt.Errorf("it is not safetensors: its header would have %d bytes, and the limit is %d", length, maxHeader)
+		return nil, 0, fmt.Errorf("it is not safetensors: its header would have %d bytes, and the limit is %d",
+			length, maxHeader)
 	}
 	header, err := io.ReadAll(io.LimitReader(in, int64(length)))
 	if err != nil || uint64(len(header)) != length {
@@ -223,14 +226,18 @@ func ReadHeader(in io.Reader, size int64) ([]Tensor, error) {
 		t.Name, t.Offset = name, t.Offset+end
 		tensors = append(tensors, t)
 	}
-	slices.SortStableFunc(tensors, func(a, b Tensor) int { return cmp.Or(cmp.Compare(a.Offset, b.Offset), cmp.Compare(a.Size, b.Size)) })
+	slices.SortStableFunc(tensors, func(a, b Tensor) int {
+		return cmp.Or(cmp.Compare(a.Offset, b.Offset), cmp.Compare(a.Size, b.Size))
+	})
 	for _, t := range tensors {
 		if t.Offset != end {
-			return nil, fmt.Errorf("tensor %q starts at byte %d, but what precedes it ends at %d; there may be no gap or overlap", t.Name, t.Offset, end)
+			return nil, fmt.Errorf("tensor %q starts at byte %d, but what precedes it ends at %d; "+
+				"there may be no gap or overlap", t.Name, t.Offset, end)
 		}
 		end += t.Size
 		if size >= 0 && end > size {
-			return nil, fmt.Errorf("the file is truncated: tensor %q ends at byte %d, but the file has %d", t.Name, end, size)
+			return nil, fmt.Errorf("the file is truncated: tensor %q ends at byte %d, but the file has %d",
+				t.Name, end, size)
 		}
 	}
 	if size > end {

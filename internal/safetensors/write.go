@@ -43,7 +43,11 @@ func Header(tensors []Tensor, metadata map[string]string) ([]byte, error) {
 			return nil, fmt.Errorf("tensor %q: the name is taken", t.Name)
 		}
 		size := t.DType.Bytes(elements)
-		entries[t.Name] = map[string]any{"dtype": spelling, "shape": append([]int64{}, t.Shape...), "data_offsets": []int64{end, end + size}}
+		entries[t.Name] = map[string]any{
+			"dtype":        spelling,
+			"shape":        append([]int64{}, t.Shape...),
+			"data_offsets": []int64{end, end + size},
+		}
 		end += size
 	}
 	if len(metadata) > 0 {

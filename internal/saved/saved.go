@@ -157,7 +157,8 @@ func (s *Save) open(dir string) (err error) {
 	}
 	if len(missing) > 0 {
 		slices.Sort(missing)
-		return fmt.Errorf("it lacks the files of ranks %.200s; if each node saved to a disk of its own, copy them all into one folder",
+		return fmt.Errorf("it lacks the files of ranks %.200s; "+
+			"if each node saved to a disk of its own, copy them all into one folder",
 			mesh.FormatIDs(missing))
 	}
 	return nil

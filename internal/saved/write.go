@@ -18,7 +18,9 @@ import (
 // Choose returns a manifest's Tensors: for each shard, the lowest of the held
 // ranks on which it is filled, or else of all that are held. It leaves out
 // gradients, and the tensors that are blank.
-func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) bool, filled func(tensor string, rank int) bool) (map[string]string, error) {
+func Choose(
+	index *shard.Index, held map[int]bool, blank func(tensor string) bool, filled func(tensor string, rank int) bool,
+) (map[string]string, error) {
 	tensors := map[string]string{}
 	for _, t := range index.Tensors {
 		if t.Role == shard.Gradient || blank(t.Name) {
@@ -40,7 +42,9 @@ func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) boo
 			if group[0] != rank {
 				continue
 			}
-			writer := slices.IndexFunc(group, func(replica int) bool { return held[replica] && filled(t.Name, replica) })
+			writer := slices.IndexFunc(group, func(replica int) bool {
+				return held[replica] && filled(t.Name, replica)
+			})
 			if writer < 0 {
 				writer = slices.IndexFunc(group, func(replica int) bool { return held[replica] })
 			}
@@ -53,7 +57,8 @@ func Choose(index *shard.Index, held map[int]bool, blank func(tensor string) boo
 		slices.Sort(missing)
 		slices.Sort(writers)
 		if len(missing) > 0 {
-			return nil, fmt.Errorf("no agent has the weights of ranks %.200s, so the save would lack some of tensor %q", mesh.FormatIDs(missing), t.Name)
+			return nil, fmt.Errorf("no agent has the weights of ranks %.200s, so the save would lack some of tensor %q",
+				mesh.FormatIDs(missing), t.Name)
 		}
 		tensors[t.Name] = mesh.FormatIDs(writers)
 	}

@@ -31,7 +31,12 @@ type Index struct {
 
 // NewIndex returns an index of p.
 func NewIndex(p *plan.Plan) *Index {
-	x := &Index{Plan: p, positions: map[string]int{}, shards: map[int]map[string]*pb.TensorView{}, replicas: map[string]map[int][]int{}}
+	x := &Index{
+		Plan:      p,
+		positions: map[string]int{},
+		shards:    map[int]map[string]*pb.TensorView{},
+		replicas:  map[string]map[int][]int{},
+	}
 	for _, t := range p.Tensors() {
 		if program.Role(t.Role).Persistent() {
 			x.positions[t.Name] = len(x.Tensors)

@@ -65,7 +65,8 @@ func (r *Region) read(l *Lane, packed []byte, offset, rows, pitch int64) error {
 	if rows == 1 {
 		return stream.CopyToHost(packed, r.Addr().Add(offset))
 	}
-	return stream.RowsToHost(packed, r.Addr().Add(offset), gpu.Rows{Width: width, Height: rows, DstPitch: width, SrcPitch: pitch})
+	strided := gpu.Rows{Width: width, Height: rows, DstPitch: width, SrcPitch: pitch}
+	return stream.RowsToHost(packed, r.Addr().Add(offset), strided)
 }
 
 func (r *Region) write(l *Lane, packed []byte, offset, rows, pitch int64) error {
@@ -84,7 +85,8 @@ func (r *Region) write(l *Lane, packed []byte, offset, rows, pitch int64) error 
 	if rows == 1 {
 		return stream.CopyToDevice(r.Addr().Add(offset), packed)
 	}
-	return stream.RowsToDevice(r.Addr().Add(offset), packed, gpu.Rows{Width: width, Height: rows, DstPitch: pitch, SrcPitch: width})
+	strided := gpu.Rows{Width: width, Height: rows, DstPitch: pitch, SrcPitch: width}
+	return stream.RowsToDevice(r.Addr().Add(offset), packed, strided)
 }
 
 // copyDirectly moves a piece with no buffer between, if the two devices allow that.
@@ -130,7 +132,12 @@ func (p Piece) planes(visit func(to, from int64, rows gpu.Rows) error) error {
 		case 0:
 			return visit(to, from, gpu.Rows{Width: width, Height: 1})
 		case 1:
-			return visit(to, from, gpu.Rows{Width: width, Height: axes[0].count, DstPitch: axes[0].to, SrcPitch: axes[0].from})
+			return visit(to, from, gpu.Rows{
+				Width:    width,
+				Height:   axes[0].count,
+				DstPitch: axes[0].to,
+				SrcPitch: axes[0].from,
+			})
 		}
 		for i := range axes[0].count {
 			if err := walk(axes[1:], to+i*axes[0].to, from+i*axes[0].from); err != nil {

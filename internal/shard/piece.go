@@ -40,7 +40,8 @@ func (b Block) Size() int64 {
 // It is safe for any values.
 func (b Block) Check(within int64) error {
 	outside := errors.New("a block is too large, or lies outside its rank's memory")
-	if b.Offset < 0 || b.Offset > within || b.Run < 1 || b.Run > min(MaxPiece, within-b.Offset) || len(b.Counts) != len(b.Strides) {
+	if b.Offset < 0 || b.Offset > within || b.Run < 1 ||
+		b.Run > min(MaxPiece, within-b.Offset) || len(b.Counts) != len(b.Strides) {
 		return outside
 	}
 	// Counting down what is left, and dividing before multiplying, cannot overflow.
@@ -155,7 +156,8 @@ func Cut(list *plan.TensorTransfers, t *plan.Transfer, from, to *pb.TensorView, 
 			return Whole(from.Offset, to.Offset, to.Bytes, limit), nil
 		}
 		if !p.countInBytes(int64(toType.Bits())) {
-			return nil, fmt.Errorf("tensor %q: shards of %s must be cut between whole bytes, and keep their last dim last", list.Tensor, toType)
+			return nil, fmt.Errorf("tensor %q: shards of %s must be cut between whole bytes, "+
+				"and keep their last dim last", list.Tensor, toType)
 		}
 		fromType, toType = program.Uint8, program.Uint8
 	}
@@ -244,7 +246,9 @@ func (p Piece) split(pieces []Piece, limit int64) []Piece {
 		return append(pieces, p)
 	}
 	if p.reorders() {
-		along = slices.Index(p.axes, slices.MaxFunc(p.axes, func(a, b axis) int { return cmp.Compare(a.count, b.count) }))
+		along = slices.Index(p.axes, slices.MaxFunc(p.axes, func(a, b axis) int {
+			return cmp.Compare(a.count, b.count)
+		}))
 	}
 	a := p.axes[along]
 	first, second := p, p

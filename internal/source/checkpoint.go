@@ -200,7 +200,11 @@ func (l *Loader) Fill(ctx context.Context, into Targets, wants []Want, progress 
 	}
 	var targets []weights.Target
 	for _, rank := range slices.Sorted(maps.Keys(fills)) {
-		targets = append(targets, weights.Target{Manager: into[rank].Manager, Region: into[rank].Region, Fills: fills[rank]})
+		targets = append(targets, weights.Target{
+			Manager: into[rank].Manager,
+			Region:  into[rank].Region,
+			Fills:   fills[rank],
+		})
 	}
 	var err error
 	switch {

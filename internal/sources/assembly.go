@@ -91,14 +91,16 @@ func join(rule *Rule, operands []*Assembly, names []*recipe) (*Assembly, error) 
 	out := &Assembly{Shape: slices.Clone(first)}
 	out.Shape[dim] = 0
 	for i, a := range operands {
-		if len(a.Shape) != len(first) || !slices.Equal(a.Shape[:dim], first[:dim]) || !slices.Equal(a.Shape[dim+1:], first[dim+1:]) {
+		if len(a.Shape) != len(first) || !slices.Equal(a.Shape[:dim], first[:dim]) ||
+			!slices.Equal(a.Shape[dim+1:], first[dim+1:]) {
 			return nil, fmt.Errorf("source %q: its shape %v cannot be joined along dim %d to the %v before it",
 				names[i].names[0], a.Shape, dim, out.Shape)
 		}
 		start, step := out.Shape[dim], int64(1)
 		if rule.join() == interleave {
 			if a.Shape[dim] != first[dim] {
-				return nil, fmt.Errorf("source %q: it has shape %v, but is interleaved with one of shape %v", names[i].names[0], a.Shape, first)
+				return nil, fmt.Errorf("source %q: it has shape %v, but is interleaved with one of shape %v",
+					names[i].names[0], a.Shape, first)
 			}
 			start, step = int64(i), int64(len(operands))
 		}

@@ -20,7 +20,8 @@ func (e missingError) Error() string {
 	}
 	for _, w := range e.from.Weights {
 		if w.Name == e.name {
-			return fmt.Sprintf("the source has no tensor %q, only its quantised codes %q; loading from a checkpoint scales those, given cast: true",
+			return fmt.Sprintf("the source has no tensor %q, only its quantised codes %q; "+
+				"loading from a checkpoint scales those, given cast: true",
 				e.name, names[w.Codes()])
 		}
 	}

@@ -138,8 +138,10 @@ func (m *Matcher) matchWeights() {
 		if ownOnly != "" && checkpointOnly == "" {
 			m.results[i].Assembly = direct
 		} else if ownOnly != "" {
-			m.results[i].err = unsafef("its elements depend on whether sources describes the source plan, as it does for %q, "+
-				"or that plan's checkpoint, as it does for %q; give both plans the same entry for it", ownOnly, checkpointOnly)
+			m.results[i].err = unsafef("its elements depend on whether sources describes the source plan, "+
+				"as it does for %q, or that plan's checkpoint, as it does for %q; "+
+				"give both plans the same entry for it",
+				ownOnly, checkpointOnly)
 		}
 	}
 	for i := range m.results {
@@ -172,7 +174,8 @@ func (m *Matcher) madeAlike(i int) (result, bool) {
 		return result{}, false
 	}
 	a, rule := m.from.Whole(old), m.from.recipes[old].rule
-	if dim, ok := rule.dim(len(a.Shape)); ok && rule.Pad && len(t.Shape) == len(a.Shape) && t.Shape[dim] < a.Shape[dim] {
+	dim, ok := rule.dim(len(a.Shape))
+	if ok && rule.Pad && len(t.Shape) == len(a.Shape) && t.Shape[dim] < a.Shape[dim] {
 		a.narrow(dim, 0, t.Shape[dim], 1)
 		a.Mapped = true
 	}
@@ -207,7 +210,8 @@ func (m *Matcher) checked(i int, r result) result {
 	dtype := m.to.Tensors[i].DType
 	for _, part := range r.Parts {
 		if source := &m.from.Tensors[part.Tensor]; source.DType != dtype && !part.cast {
-			return result{err: fmt.Errorf("it is %s, but its source %q is %s; to convert it, give it cast: true under sources",
+			return result{err: fmt.Errorf("it is %s, but its source %q is %s; "+
+				"to convert it, give it cast: true under sources",
 				dtype, source.Name(), source.DType)}
 		}
 	}

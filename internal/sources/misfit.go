@@ -17,17 +17,21 @@ func (m *Model) Misfit(i int) error {
 	switch rule.join() {
 	case stack:
 		if count > t.Shape[dim] || count < t.Shape[dim] && !rule.Pad {
-			return fmt.Errorf("its entry %q stacks %d tensors along dim %d, but it has shape %v", rule.Match, count, dim, t.Shape)
+			return fmt.Errorf("its entry %q stacks %d tensors along dim %d, but it has shape %v",
+				rule.Match, count, dim, t.Shape)
 		}
 	case interleave:
 		if t.Shape[dim]%count != 0 && !rule.Pad {
-			return fmt.Errorf("its entry %q interleaves %d tensors along dim %d, but it has shape %v", rule.Match, count, dim, t.Shape)
+			return fmt.Errorf("its entry %q interleaves %d tensors along dim %d, but it has shape %v",
+				rule.Match, count, dim, t.Shape)
 		}
 	}
 	if last := len(dims) - 1; t.DType.Bits() < 8 && last >= 0 {
-		moved := dims[last] < 0 || transposes(rule) && dims[last] != len(rule.Transpose)-1 || rule.join() == interleave && dim == last
+		moved := dims[last] < 0 || transposes(rule) && dims[last] != len(rule.Transpose)-1 ||
+			rule.join() == interleave && dim == last
 		if moved {
-			return fmt.Errorf("its entry %q rearranges the last dim, along which %s is packed into bytes", rule.Match, t.DType)
+			return fmt.Errorf("its entry %q rearranges the last dim, along which %s is packed into bytes",
+				rule.Match, t.DType)
 		}
 	}
 	return nil

@@ -116,7 +116,13 @@ func NewModel(work *budget.Meter, tensors []Tensor, rules Rules) (*Model, error)
 func (m *Model) findQuantised() {
 	tensors := make([]quant.Tensor, len(m.Tensors))
 	for i, t := range m.Tensors {
-		tensors[i] = quant.Tensor{Name: t.Name(), DType: t.DType, Shape: t.Shape, ScaleBlock: t.ScaleBlock, ActOrder: t.ActOrder}
+		tensors[i] = quant.Tensor{
+			Name:       t.Name(),
+			DType:      t.DType,
+			Shape:      t.Shape,
+			ScaleBlock: t.ScaleBlock,
+			ActOrder:   t.ActOrder,
+		}
 	}
 	m.codes = map[int]*quant.Weight{}
 	for _, w := range quant.Find(tensors) {

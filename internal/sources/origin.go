@@ -126,9 +126,11 @@ func (o *origin) extract(n *recipe) (*Assembly, error) {
 	o.work.Spend(budget.Names, 300+100*len(a.Shape)+50*int(count))
 	dims, ok := rule.operandDims(len(a.Shape))
 	dim, _ := rule.dim(len(a.Shape))
-	misfit := !ok || rule.join() == stack && a.Shape[dim] != count || rule.join() == interleave && a.Shape[dim]%count != 0
+	misfit := !ok || rule.join() == stack && a.Shape[dim] != count ||
+		rule.join() == interleave && a.Shape[dim]%count != 0
 	if misfit {
-		return nil, fmt.Errorf("the source's entry %q cannot have made its %q of shape %v", rule.Match, n.parent.names[0], a.Shape)
+		return nil, fmt.Errorf("the source's entry %q cannot have made its %q of shape %v",
+			rule.Match, n.parent.names[0], a.Shape)
 	}
 	switch rule.join() {
 	case stack:

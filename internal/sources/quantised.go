@@ -69,7 +69,9 @@ func (m *Matcher) refuse(i int, err error) {
 	m.results[i] = result{err: unsafef("%v", err)}
 	if w := m.to.codes[i]; w != nil {
 		for _, member := range w.Members[1:] {
-			m.results[member.Tensor] = result{err: unsafef("it is the %s of %q: %v", member.Role, m.to.Tensors[i].Name(), err)}
+			m.results[member.Tensor] = result{
+				err: unsafef("it is the %s of %q: %v", member.Role, m.to.Tensors[i].Name(), err),
+			}
 		}
 	}
 }
@@ -96,8 +98,10 @@ func (m *Matcher) checkCodes(i int, part Part, taken map[int]bool) error {
 		return nil
 	}
 	if dtype := m.to.Tensors[i].DType; dtype != source.DType {
-		return fmt.Errorf("its source %q is quantised, with scales in %q, so a cast from %s to %s would give raw codes; "+
-			"keep its dtype and its scales, or load it from a checkpoint with cast: true into a float of 16 bits or more that has no scales",
+		return fmt.Errorf("its source %q is quantised, with scales in %q, "+
+			"so a cast from %s to %s would give raw codes; "+
+			"keep its dtype and its scales, "+
+			"or load it from a checkpoint with cast: true into a float of 16 bits or more that has no scales",
 			source.Name(), m.from.Tensors[w.Member(quant.Scale).Tensor].Name(), source.DType, dtype)
 	}
 	for _, member := range w.Members {
@@ -115,8 +119,10 @@ func (m *Matcher) followCodes(w *quant.Weight) error {
 	codes, dtype := m.results[w.Codes()].Assembly, m.to.Tensors[w.Codes()].DType
 	for _, part := range codes.Parts {
 		source := &m.from.Tensors[part.Tensor]
-		if m.from.codes[part.Tensor] == nil && source.DType != dtype && !m.to.recipes[w.Member(quant.Scale).Tensor].rule.Ignore {
-			return fmt.Errorf("it is quantised, but its source %q is not, and a cast works out no scales", source.Name())
+		if m.from.codes[part.Tensor] == nil && source.DType != dtype &&
+			!m.to.recipes[w.Member(quant.Scale).Tensor].rule.Ignore {
+			return fmt.Errorf("it is quantised, but its source %q is not, and a cast works out no scales",
+				source.Name())
 		}
 	}
 	if m.actOrder(w) && w.Member(quant.Groups) == nil {
@@ -159,7 +165,8 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 	}
 	derived, err := m.derive(w, member, codes, theirs)
 	// What cannot be checked is left to an entry, if that rearranges it or chooses a group index.
-	if errors.Is(err, errUnrelated) && own.Assembly != nil && (!m.isWhole(own.Assembly) || member.Role == quant.Groups) {
+	if errors.Is(err, errUnrelated) && own.Assembly != nil &&
+		(!m.isWhole(own.Assembly) || member.Role == quant.Groups) {
 		return nil
 	}
 	if err != nil {
@@ -169,9 +176,11 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 		return m.checkMemberCast(member, own.Assembly)
 	}
 	// An entry that matches the codes too, or that both plans have, says nothing of how this moves.
-	ownEntry := own.Assembly != nil && own.Mapped && (rule.names != nil || transposes(rule)) && rule != m.to.recipes[w.Codes()].rule
+	ownEntry := own.Assembly != nil && own.Mapped &&
+		(rule.names != nil || transposes(rule)) && rule != m.to.recipes[w.Codes()].rule
 	if ownEntry && member.Role != quant.Groups {
-		return fmt.Errorf("its entry %q takes %s, but the codes go with %s, or with other elements of it; leave the entry out to have it follow them",
+		return fmt.Errorf("its entry %q takes %s, but the codes go with %s, or with other elements of it; "+
+			"leave the entry out to have it follow them",
 			rule.Match, m.from.Describe(own.Assembly), m.from.Describe(derived))
 	}
 	derived.allowCast(rule.Cast || m.to.recipes[w.Codes()].rule.Cast)
@@ -194,17 +203,20 @@ func (m *Matcher) checkMemberCast(member *quant.Member, a *Assembly) error {
 	return nil
 }
 
-// sameElements reports whether two assemblies take the same elements to the same places, however their thin dims are written.
+// sameElements reports whether two assemblies take the same elements to the same
+// places, however their thin dims are written.
 func (a *Assembly) sameElements(b *Assembly) bool {
 	return slices.EqualFunc(a.Parts, b.Parts, samePart)
 }
 
 // sameScalars reports whether two assemblies of one shape are each a single element, of equal value.
 func (m *Matcher) sameScalars(a, b *Assembly) bool {
-	return digit.Product(a.Shape) == 1 && len(a.Parts) == 1 && len(b.Parts) == 1 && m.from.sameScalar(a.Parts[0].Tensor, b.Parts[0].Tensor)
+	return digit.Product(a.Shape) == 1 && len(a.Parts) == 1 && len(b.Parts) == 1 &&
+		m.from.sameScalar(a.Parts[0].Tensor, b.Parts[0].Tensor)
 }
 
 func samePart(a, b Part) bool {
 	sameDim := func(x, y reshard.WindowDim) bool { return x == y || x.Size == 1 && y.Size == 1 && x.Start == y.Start }
-	return a.Tensor == b.Tensor && slices.Equal(a.SourceStart, b.SourceStart) && slices.EqualFunc(a.Dims, b.Dims, sameDim)
+	return a.Tensor == b.Tensor && slices.Equal(a.SourceStart, b.SourceStart) &&
+		slices.EqualFunc(a.Dims, b.Dims, sameDim)
 }

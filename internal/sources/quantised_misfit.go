@@ -44,7 +44,8 @@ func (m *Model) castsOwnCodes(i int) error {
 	t := &m.Tensors[i]
 	scale, ok := m.Find(t.Name() + "_scale_inv")
 	if ok && t.DType.IsFloat() && t.DType.Bits() >= 16 && !m.recipes[scale].rule.Ignore {
-		return fmt.Errorf("it is cast to %s beside its scale %q, so it would be raw codes; leave the scale out to have it scaled",
+		return fmt.Errorf("it is cast to %s beside its scale %q, so it would be raw codes; "+
+			"leave the scale out to have it scaled",
 			t.DType, m.Tensors[scale].Name())
 	}
 	for _, name := range names {
@@ -71,7 +72,8 @@ func (m *Model) weightMisfit(w *quant.Weight, known *sizes) error {
 			return fmt.Errorf("its %s %q is ignored, so it would be raw codes", member.Role, own.names[0])
 		}
 		if reorders(codes.parts(), own.parts()) {
-			return fmt.Errorf("the entry %q joins its %s in another order than its codes; leave that entry out to have it follow them",
+			return fmt.Errorf("the entry %q joins its %s in another order than its codes; "+
+				"leave that entry out to have it follow them",
 				own.rule.Match, member.Role)
 		}
 		for _, l := range member.Links {
@@ -100,11 +102,13 @@ func (s *sizes) checkBlocks(n *recipe, l quant.Link) error {
 	rank := len(s.result(n))
 	if dim, _ := n.rule.dim(rank); len(parts) > 1 && dim == l.Dim {
 		if n.rule.join() == interleave {
-			return fmt.Errorf("the entry %q interleaves rows of dim %d that are packed or share a block", n.rule.Match, dim)
+			return fmt.Errorf("the entry %q interleaves rows of dim %d that are packed or share a block",
+				n.rule.Match, dim)
 		}
 		for i, size := range parts[:len(parts)-1] {
 			if *size != unknown && *size%l.Codes != 0 {
-				return fmt.Errorf("its part %q has %d along dim %d, which ends inside a block of %d", n.operands[i].names[0], *size, dim, l.Codes)
+				return fmt.Errorf("its part %q has %d along dim %d, which ends inside a block of %d",
+					n.operands[i].names[0], *size, dim, l.Codes)
 			}
 		}
 	}

@@ -84,7 +84,8 @@ func (r reading) resolve(n *recipe) (*Assembly, error) {
 	}
 	// Leaving out an entry that exists only to transpose this name would be silently wrong.
 	if rule := n.passedOver; err == nil && rule != nil && transposes(rule) && !r.to.applied[rule] {
-		return nil, unsafef("the entry %q is never applied, since %q is read from the source as it is; put transpose on the entry that reads it",
+		return nil, unsafef("the entry %q is never applied, since %q is read from the source as it is; "+
+			"put transpose on the entry that reads it",
 			rule.Match, n.names[0])
 	}
 	return a, err
@@ -110,11 +111,13 @@ func (m *Matcher) lookupOwn(n *recipe) (*Assembly, error) {
 		return nil, errJoinedOtherwise(n.names[0])
 	}
 	if m.Carry && n.isOwnName() && transposes(n.parent.rule) && theirs.has(transposes) {
-		return nil, unsafef("both plans transpose it, but from different names, so it may or may not be transposed already")
+		return nil, unsafef("both plans transpose it, but from different names, " +
+			"so it may or may not be transposed already")
 	}
 	return m.from.Whole(i), nil
 }
 
 func errJoinedOtherwise(name string) error {
-	return unsafef("the two plans make %q from different parts, so its elements cannot be matched; give them the same names under sources", name)
+	return unsafef("the two plans make %q from different parts, so its elements cannot be matched; "+
+		"give them the same names under sources", name)
 }

@@ -77,7 +77,8 @@ func (r *Rule) checkKeys() error {
 	}
 	for i, dim := range slices.Sorted(slices.Values(r.Transpose)) {
 		if int(dim) != i {
-			return fmt.Errorf("%q: transpose %v must list each of the dims 0 to %d once", r.Match, r.Transpose, len(r.Transpose)-1)
+			return fmt.Errorf("%q: transpose %v must list each of the dims 0 to %d once",
+				r.Match, r.Transpose, len(r.Transpose)-1)
 		}
 	}
 	return nil

@@ -14,7 +14,9 @@ var errUnrelated = errors.New("the shapes do not show how it follows the codes; 
 
 // derive works out where a member of a weight comes from, given where its codes
 // do. theirs holds the same member of the source for each part of the codes.
-func (m *Matcher) derive(w *quant.Weight, member *quant.Member, codes *Assembly, theirs []*quant.Member) (*Assembly, error) {
+func (m *Matcher) derive(
+	w *quant.Weight, member *quant.Member, codes *Assembly, theirs []*quant.Member,
+) (*Assembly, error) {
 	shape := m.to.Tensors[member.Tensor].Shape
 	if first := theirs[0].Tensor; m.isWhole(codes) && slices.Equal(shape, m.from.Tensors[first].Shape) {
 		a := m.from.Whole(first)

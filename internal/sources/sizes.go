@@ -241,7 +241,9 @@ func confirmed(claims, others []claim) []claim {
 		}
 	}
 	return slices.DeleteFunc(slices.Clone(claims), func(c claim) bool {
-		return !slices.EqualFunc(c.sizes, c.values, func(size *int64, value int64) bool { return claimed[size] == value })
+		return !slices.EqualFunc(c.sizes, c.values, func(size *int64, value int64) bool {
+			return claimed[size] == value
+		})
 	})
 }
 
@@ -358,7 +360,8 @@ func (s *sizes) stretch(n *recipe, dim int, total int64) (start, size int64, err
 		shape := s.named[operand.names[0]]
 		if dim >= len(shape) || shape[dim] == unknown {
 			return 0, 0, unsafef("the source joins it into %q, and neither plan shows the size of the part %q; "+
-				"give that tensor's sharding one segment for each part, as in [4096@tp + 1024@tp, _]", n.parent.names[0], operand.names[0])
+				"give that tensor's sharding one segment for each part, as in [4096@tp + 1024@tp, _]",
+				n.parent.names[0], operand.names[0])
 		}
 		if operand == n {
 			start, size = sum, shape[dim]
@@ -367,7 +370,8 @@ func (s *sizes) stretch(n *recipe, dim int, total int64) (start, size int64, err
 		all = append(all, shape[dim])
 	}
 	if sum != total {
-		return 0, 0, unsafef("the source joins it into %q, which has %d along that dim, but the plans give its parts %v",
+		return 0, 0, unsafef("the source joins it into %q, which has %d along that dim, "+
+			"but the plans give its parts %v",
 			n.parent.names[0], total, all)
 	}
 	return start, size, nil

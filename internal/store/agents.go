@@ -50,7 +50,8 @@ func (s *Store) Claim(ctx context.Context, name string, a Agent, ttl time.Durati
 		return errorf(ErrInvalid, "agent %q: a claim needs at least one rank, and none below 0", a.ID)
 	}
 	if len(a.Ranks) > maxAgentRanks || len(a.Host) > maxNoteBytes {
-		return errorf(ErrTooLarge, "agent %q: the limits are %d ranks and %d bytes of host name", a.ID, maxAgentRanks, maxNoteBytes)
+		return errorf(ErrTooLarge, "agent %q: the limits are %d ranks and %d bytes of host name",
+			a.ID, maxAgentRanks, maxNoteBytes)
 	}
 	key := s.keys.live(name) + a.ID
 	perRank := weigh(s.keys.rank(name, 0), len(a.owner()))
@@ -131,7 +132,8 @@ func (s *Store) claimBatch(ctx context.Context, name string, a Agent, ranks []in
 			}
 			var other rankOwner
 			_ = json.Unmarshal(kv.Value, &other) // The rank is taken, whoever has it.
-			e := errorf(ErrExists, "program %q: rank %d is claimed by agent %q on host %q; if that agent has died, its claim expires within seconds",
+			e := errorf(ErrExists, "program %q: rank %d is claimed by agent %q on host %q; "+
+				"if that agent has died, its claim expires within seconds",
 				name, ranks[i], other.Agent, other.Host)
 			e.Rank, e.Agent = ranks[i], other.Agent
 			return e
@@ -148,12 +150,14 @@ func (s *Store) Report(ctx context.Context, name, id string, holds []int64, repo
 		return false, err
 	}
 	if len(report) > maxReportBytes || len(holds) > 1024 {
-		return false, errorf(ErrTooLarge, "agent %q: the limits are %d bytes of report and 1024 versions held", id, maxReportBytes)
+		return false, errorf(ErrTooLarge, "agent %q: the limits are %d bytes of report and 1024 versions held",
+			id, maxReportBytes)
 	}
 	if len(report) > 0 && !json.Valid(report) {
 		return false, errorf(ErrInvalid, "agent %q: the report is not JSON", id)
 	}
-	lost := errorf(ErrNotFound, "agent %q has no claim on program %q, or it has expired; claim the ranks again", id, name)
+	lost := errorf(ErrNotFound, "agent %q has no claim on program %q, or it has expired; claim the ranks again",
+		id, name)
 	kv, _, err := s.getKey(ctx, s.keys.live(name)+id)
 	if err != nil {
 		return false, err

@@ -44,7 +44,8 @@ func openBackup(work *budget.Meter, r io.Reader) (*backupReader, error) {
 	// Only the number is sure to keep its place in later formats.
 	var format struct{ Format int }
 	if json.Unmarshal(data, &format) == nil && format.Format > Format {
-		return nil, errorf(ErrFormat, "the backup has format %d and this release reads format %d; run a newer distattrd", format.Format, Format)
+		return nil, errorf(ErrFormat,
+			"the backup has format %d and this release reads format %d; run a newer distattrd", format.Format, Format)
 	}
 	if err := json.Unmarshal(data, &b.index); err != nil || b.Format != Format {
 		return nil, badBackup("%s is unreadable", indexName)
@@ -52,7 +53,8 @@ func openBackup(work *budget.Meter, r io.Reader) (*backupReader, error) {
 	listed := map[string]bool{}
 	for _, p := range b.Programs {
 		h := p.Head
-		if CheckName(h.Name) != nil || listed[h.Name] || h.Check != h.checksum() || len(h.Summary) > maxSummaryBytes || p.Versions < 0 {
+		if CheckName(h.Name) != nil || listed[h.Name] || h.Check != h.checksum() ||
+			len(h.Summary) > maxSummaryBytes || p.Versions < 0 {
 			return nil, badBackup("the head of %.140q is damaged", h.Name)
 		}
 		listed[h.Name] = true

@@ -55,7 +55,9 @@ func (s *Store) Backup(ctx context.Context, w io.Writer) (Totals, error) {
 		return Totals{}, err
 	}
 	if len(snap.damaged) > 0 {
-		return Totals{}, errorf(ErrDamaged, "%d damaged program(s) would be missing from the backup, the first being %v", len(snap.damaged), snap.damaged[0])
+		return Totals{}, errorf(ErrDamaged,
+			"%d damaged program(s) would be missing from the backup, the first being %v",
+			len(snap.damaged), snap.damaged[0])
 	}
 	return snap.totals(), s.writeBackup(ctx, w, snap)
 }
@@ -99,7 +101,11 @@ func (s *Store) takeSnapshot(ctx context.Context) (snapshot, error) {
 		} else if inv.head.Revision != 0 {
 			latest, _ := inv.find(inv.head.Latest)
 			inv.head.DeletedAt = 0
-			snap.Programs = append(snap.Programs, indexed{Head: inv.head, Versions: len(inv.versions), Commit: latest.Commit})
+			snap.Programs = append(snap.Programs, indexed{
+				Head:     inv.head,
+				Versions: len(inv.versions),
+				Commit:   latest.Commit,
+			})
 			snap.versions = append(snap.versions, inv.versions...)
 		}
 	}
@@ -113,7 +119,8 @@ func (s *Store) writeBackup(ctx context.Context, w io.Writer, snap snapshot) err
 	}
 	tw := tar.NewWriter(zw)
 	add := func(name string, data []byte) error {
-		if err := tw.WriteHeader(&tar.Header{Name: name, Size: int64(len(data)), Mode: 0o644, ModTime: snap.Time}); err != nil {
+		header := &tar.Header{Name: name, Size: int64(len(data)), Mode: 0o644, ModTime: snap.Time}
+		if err := tw.WriteHeader(header); err != nil {
 			return err
 		}
 		_, err := tw.Write(data)
@@ -136,7 +143,9 @@ func (s *Store) writeBackup(ctx context.Context, w io.Writer, snap snapshot) err
 
 func folderOf(m Manifest) string { return fmt.Sprintf("%s/%d/", m.Name, m.Version) }
 
-func (s *Store) backupVersion(ctx context.Context, m Manifest, rev int64, written map[string]bool, add func(string, []byte) error) error {
+func (s *Store) backupVersion(
+	ctx context.Context, m Manifest, rev int64, written map[string]bool, add func(string, []byte) error,
+) error {
 	if err := add(folderOf(m)+"manifest", []byte(encode(m))); err != nil {
 		return err
 	}

@@ -41,7 +41,8 @@ func (r BlobRef) pieces() int { return int((r.Size + pieceBytes - 1) / pieceByte
 
 var (
 	compressor = sync.OnceValue(func() *zstd.Encoder {
-		enc, _ := zstd.NewWriter(nil, zstd.WithWindowSize(pieceBytes), zstd.WithEncoderCRC(false)) // The options are valid.
+		// The options are valid.
+		enc, _ := zstd.NewWriter(nil, zstd.WithWindowSize(pieceBytes), zstd.WithEncoderCRC(false))
 		return enc
 	})
 	decompressor = sync.OnceValue(func() *zstd.Decoder {
@@ -52,7 +53,9 @@ var (
 
 // scanPieces visits those of the blob's pieces that are stored, and returns
 // the revision of the newest.
-func (s *Store) scanPieces(ctx context.Context, ref BlobRef, rev int64, visit func(*mvccpb.KeyValue) error, opts ...clientv3.OpOption) (newest int64, err error) {
+func (s *Store) scanPieces(
+	ctx context.Context, ref BlobRef, rev int64, visit func(*mvccpb.KeyValue) error, opts ...clientv3.OpOption,
+) (newest int64, err error) {
 	opts = append(opts, clientv3.WithRange(s.keys.used(ref.Digest)), clientv3.WithLimit(8))
 	next := 0
 	_, err = s.scan(ctx, s.keys.blob(ref.Digest), rev, func(kv *mvccpb.KeyValue) error {
@@ -68,7 +71,8 @@ func (s *Store) scanPieces(ctx context.Context, ref BlobRef, rev int64, visit fu
 }
 
 func (s *Store) readBlob(ctx context.Context, ref BlobRef, rev int64) ([]byte, error) {
-	damaged := errorf(ErrDamaged, "the pieces under %s are incomplete or do not match their digest", s.keys.blob(ref.Digest))
+	damaged := errorf(ErrDamaged, "the pieces under %s are incomplete or do not match their digest",
+		s.keys.blob(ref.Digest))
 	data := make([]byte, 0, ref.Size)
 	newest, err := s.scanPieces(ctx, ref, rev, func(kv *mvccpb.KeyValue) (err error) {
 		data, err = decompressor().DecodeAll(kv.Value, data)

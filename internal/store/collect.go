@@ -22,7 +22,8 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 		return Outcome{}, err
 	}
 	if keep < 1 {
-		return Outcome{}, errorf(ErrInvalid, "program %q: cannot keep %d versions; keep at least 1, or delete the program", w.Name, keep)
+		return Outcome{}, errorf(ErrInvalid,
+			"program %q: cannot keep %d versions; keep at least 1, or delete the program", w.Name, keep)
 	}
 	out := Outcome{Name: w.Name, Fingerprint: w.Fingerprint, Time: now()}
 	for {
@@ -52,7 +53,8 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 		return out, err
 	}
 	// The record cannot go with the deletes, which must work on a full etcd.
-	if _, err := s.do(ctx, clientv3.OpPut(s.keys.requests()+w.RequestID, encode(out))); err != nil && !errors.Is(err, ErrFull) {
+	record := clientv3.OpPut(s.keys.requests()+w.RequestID, encode(out))
+	if _, err := s.do(ctx, record); err != nil && !errors.Is(err, ErrFull) {
 		return out, err
 	}
 	return out, nil
@@ -65,7 +67,9 @@ func (s *Store) prunable(ctx context.Context, h Head, keep int) ([]entry, error)
 		return nil, err
 	}
 	if len(live.unreadable) > 0 {
-		return nil, errorf(ErrDamaged, "program %q: the agent record %.300q is unreadable, so any version may be held; run `distattrd repair %s`", h.Name, live.unreadable[0], h.Name)
+		return nil, errorf(ErrDamaged,
+			"program %q: the agent record %.300q is unreadable, so any version may be held; run `distattrd repair %s`",
+			h.Name, live.unreadable[0], h.Name)
 	}
 	spare := map[int64]bool{h.Active: true, h.Latest: true}
 	for _, a := range live.agents {
@@ -77,7 +81,8 @@ func (s *Store) prunable(ctx context.Context, h Head, keep int) ([]entry, error)
 	if err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(inv.versions[:max(0, len(inv.versions)-keep)], func(e entry) bool { return spare[e.Version] }), nil
+	older := inv.versions[:max(0, len(inv.versions)-keep)]
+	return slices.DeleteFunc(older, func(e entry) bool { return spare[e.Version] }), nil
 }
 
 // freeSpace collects, and returns the space to the quota if the etcd is our own.
@@ -86,7 +91,8 @@ func (s *Store) freeSpace(ctx context.Context) error {
 		return err
 	}
 	if err := s.opts.Reclaim(ctx); err != nil {
-		return errorf(ErrUnavailable, "the versions were dropped, but reclaiming their space failed: %v", err).because(err)
+		return errorf(ErrUnavailable, "the versions were dropped, but reclaiming their space failed: %v", err).
+			because(err)
 	}
 	return nil
 }

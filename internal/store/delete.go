@@ -63,9 +63,12 @@ func (s *Store) checkUnheld(ctx context.Context, name string) error {
 	case err != nil:
 		return err
 	case len(live.agents) > 0:
-		return errorf(ErrHeld, "program %q is held by %d agent(s), among them %q; stop them, or force the delete", name, len(live.agents), live.agents[0].ID)
+		return errorf(ErrHeld, "program %q is held by %d agent(s), among them %q; stop them, or force the delete",
+			name, len(live.agents), live.agents[0].ID)
 	case len(live.unreadable) > 0:
-		return errorf(ErrHeld, "program %q may be held by the agent whose record %.300q is unreadable; force the delete", name, live.unreadable[0])
+		return errorf(ErrHeld,
+			"program %q may be held by the agent whose record %.300q is unreadable; force the delete",
+			name, live.unreadable[0])
 	}
 	return nil
 }

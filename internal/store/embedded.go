@@ -76,7 +76,8 @@ func Embed(ctx context.Context, opts EmbedOptions) (_ *Embedded, err error) {
 	// Without this a second server would wait for the database in silence.
 	e.lock, err = fileutil.TryLockFile(filepath.Join(opts.Dir, "lock"), os.O_WRONLY|os.O_CREATE, 0o600)
 	if errors.Is(err, fileutil.ErrLocked) {
-		return nil, fmt.Errorf("data folder %s is in use by another server; stop that one or choose another folder", opts.Dir)
+		return nil, fmt.Errorf("data folder %s is in use by another server; stop that one or choose another folder",
+			opts.Dir)
 	} else if err != nil {
 		return nil, fmt.Errorf("data folder: %w", err)
 	}

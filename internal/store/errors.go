@@ -62,17 +62,21 @@ func (e *Error) because(cause error) *Error {
 }
 
 func damagedHead(name, why string) error {
-	return errorf(ErrDamaged, "program %q: %s; rebuild it from the stored versions with `distattrd repair %s`", name, why, name)
+	return errorf(ErrDamaged, "program %q: %s; rebuild it from the stored versions with `distattrd repair %s`",
+		name, why, name)
 }
 
 func damagedVersion(name string, version int64, why string) error {
-	return errorf(ErrDamaged, "program %q, version %d: %s; `distattrd verify %s` gives the remedy", name, version, why, name)
+	return errorf(ErrDamaged, "program %q, version %d: %s; `distattrd verify %s` gives the remedy",
+		name, version, why, name)
 }
 
 func (s *Store) full(cause error) error {
-	way := "drop old versions with `distattrd prune NAME --keep 1`, then run `etcdctl compaction REVISION`, `etcdctl defrag --cluster` and `etcdctl alarm disarm`"
+	way := "drop old versions with `distattrd prune NAME --keep 1`, then run `etcdctl compaction REVISION`, " +
+		"`etcdctl defrag --cluster` and `etcdctl alarm disarm`"
 	if s.opts.Reclaim != nil {
-		way = "drop old versions with `distattrd prune NAME --keep 1`, which also reclaims their space, or restart `distattrd serve` with a larger --etcd-quota"
+		way = "drop old versions with `distattrd prune NAME --keep 1`, which also reclaims their space, " +
+			"or restart `distattrd serve` with a larger --etcd-quota"
 	}
 	return errorf(ErrFull, "etcd is full, so nothing was stored; reads still work. To recover, %s", way).because(cause)
 }

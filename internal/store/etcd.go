@@ -57,7 +57,8 @@ func (s *Store) retry(ctx context.Context, try func(context.Context) error) erro
 		case errors.Is(err, rpctypes.ErrNoSpace):
 			return s.full(err)
 		case errors.Is(err, rpctypes.ErrRequestTooLarge):
-			return errorf(ErrTooLarge, "etcd refused a request as too large; it must accept its default of 1.5 MiB (--max-request-bytes)").because(err)
+			return errorf(ErrTooLarge, "etcd refused a request as too large; "+
+				"it must accept its default of 1.5 MiB (--max-request-bytes)").because(err)
 		case !transient(err):
 			return errorf(ErrUnavailable, "etcd refused a request: %v", err).because(err)
 		case time.Now().After(giveUp):
@@ -132,9 +133,13 @@ func (s *Store) txn(ctx context.Context, cmps []clientv3.Cmp, ops ...clientv3.Op
 
 // scan visits the keys under prefix in order, as of revision rev, or of now if
 // rev is 0. It returns the revision that it read.
-func (s *Store) scan(ctx context.Context, prefix string, rev int64, visit func(*mvccpb.KeyValue) error, opts ...clientv3.OpOption) (int64, error) {
+func (s *Store) scan(
+	ctx context.Context, prefix string, rev int64, visit func(*mvccpb.KeyValue) error, opts ...clientv3.OpOption,
+) (int64, error) {
 	for from := prefix; ; {
-		page := []clientv3.OpOption{clientv3.WithRange(clientv3.GetPrefixRangeEnd(prefix)), clientv3.WithLimit(512), clientv3.WithRev(rev)}
+		page := []clientv3.OpOption{
+			clientv3.WithRange(clientv3.GetPrefixRangeEnd(prefix)), clientv3.WithLimit(512), clientv3.WithRev(rev),
+		}
 		res, err := s.get(ctx, from, append(page, opts...)...)
 		if err != nil {
 			return 0, err

@@ -48,7 +48,8 @@ type Head struct {
 }
 
 func (h Head) checksum() string {
-	return fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Appendf(nil, "%s %d %d %d %d %t", h.Name, h.Latest, h.Active, h.First, h.Issued, h.Deleted)))
+	fields := fmt.Appendf(nil, "%s %d %d %d %d %t", h.Name, h.Latest, h.Active, h.First, h.Issued, h.Deleted)
+	return fmt.Sprintf("%08x", crc32.ChecksumIEEE(fields))
 }
 
 func (h Head) encode() string {
@@ -72,7 +73,10 @@ func (s *Store) decodeHead(kv *mvccpb.KeyValue) Head {
 	name := strings.TrimPrefix(string(kv.Key), s.keys.heads())
 	var h Head
 	if err := json.Unmarshal(kv.Value, &h); err != nil || h.Name != name || h.Check != h.checksum() {
-		h = Head{Name: name, Damage: damagedHead(name, "its head in etcd was changed by something other than distattrd")}
+		h = Head{
+			Name:   name,
+			Damage: damagedHead(name, "its head in etcd was changed by something other than distattrd"),
+		}
 	}
 	h.Revision = kv.ModRevision
 	if h.DeletedAt >= h.Revision {
@@ -140,7 +144,9 @@ func (h Head) exists() bool { return h.Latest != 0 || h.Damage != nil }
 
 // named returns the versions that the head itself names.
 func (h Head) named() []int64 {
-	return slices.DeleteFunc(slices.Compact([]int64{h.Active, h.Latest}), func(number int64) bool { return number == 0 })
+	return slices.DeleteFunc(slices.Compact([]int64{h.Active, h.Latest}), func(number int64) bool {
+		return number == 0
+	})
 }
 
 // List returns up to limit live or damaged heads whose names sort after the

@@ -78,7 +78,9 @@ func (inv inventory) highest() int64 {
 }
 
 func (inv inventory) find(number int64) (entry, bool) {
-	i, found := slices.BinarySearchFunc(inv.versions, number, func(e entry, n int64) int { return cmp.Compare(e.Version, n) })
+	i, found := slices.BinarySearchFunc(inv.versions, number, func(e entry, n int64) int {
+		return cmp.Compare(e.Version, n)
+	})
 	if !found || number == 0 {
 		return entry{}, false
 	}
@@ -121,7 +123,9 @@ func (s *Store) inventoryUnder(ctx context.Context, h Head) (inventory, error) {
 	if err := s.matchCopies(ctx, inv, entries); err != nil {
 		return inventory{}, err
 	}
-	inv.versions = slices.SortedFunc(maps.Values(entries), func(a, b entry) int { return cmp.Compare(a.Version, b.Version) })
+	inv.versions = slices.SortedFunc(maps.Values(entries), func(a, b entry) int {
+		return cmp.Compare(a.Version, b.Version)
+	})
 	return inv, nil
 }
 
@@ -171,7 +175,13 @@ func (s *Store) matchCopies(ctx context.Context, inv inventory, entries map[stri
 			e.copied = kv.ModRevision
 			entries[key] = e
 		case e.fault != "" || owned:
-			entries[key] = entry{Manifest: *original, key: key, modified: e.modified, fault: faultChanged, copied: kv.ModRevision}
+			entries[key] = entry{
+				Manifest: *original,
+				key:      key,
+				modified: e.modified,
+				fault:    faultChanged,
+				copied:   kv.ModRevision,
+			}
 		}
 		return nil
 	})
@@ -209,7 +219,8 @@ func (s *Store) scanCopies(ctx context.Context, name string, rev int64, visit fu
 func (s *Store) readCopy(ctx context.Context, key string, rev int64) (*Manifest, error) {
 	kv, _, err := s.getKeyAt(ctx, key, rev)
 	var m Manifest
-	if kv == nil || json.Unmarshal(kv.Value, &m) != nil || m.check() != nil || s.keys.manifestCopy(m.Name, m.Commit) != key {
+	if kv == nil || json.Unmarshal(kv.Value, &m) != nil ||
+		m.check() != nil || s.keys.manifestCopy(m.Name, m.Commit) != key {
 		return nil, err
 	}
 	return &m, nil
@@ -224,7 +235,10 @@ func sameVersion(a, b Manifest) bool {
 // manifestPuts writes a manifest and its copy.
 func (s *Store) manifestPuts(m Manifest) []clientv3.Op {
 	text := encode(m)
-	return []clientv3.Op{clientv3.OpPut(s.keys.version(m.Name, m.Version), text), clientv3.OpPut(s.keys.manifestCopy(m.Name, m.Commit), text)}
+	return []clientv3.Op{
+		clientv3.OpPut(s.keys.version(m.Name, m.Version), text),
+		clientv3.OpPut(s.keys.manifestCopy(m.Name, m.Commit), text),
+	}
 }
 
 // CopyManifests gives a copy to each manifest that the first release wrote, so
@@ -282,7 +296,8 @@ func (s *Store) names(ctx context.Context) (names []string, rev int64, err error
 func (s *Store) folders(ctx context.Context, prefix string, rev int64) ([]string, int64, error) {
 	var names []string
 	for from := prefix; ; {
-		res, err := s.get(ctx, from, clientv3.WithRange(clientv3.GetPrefixRangeEnd(prefix)), clientv3.WithRev(rev), clientv3.WithLimit(512), clientv3.WithKeysOnly())
+		res, err := s.get(ctx, from, clientv3.WithRange(clientv3.GetPrefixRangeEnd(prefix)),
+			clientv3.WithRev(rev), clientv3.WithLimit(512), clientv3.WithKeysOnly())
 		if err != nil {
 			return nil, 0, err
 		}
@@ -297,7 +312,8 @@ func (s *Store) folders(ctx context.Context, prefix string, rev int64) ([]string
 		}
 		if !res.More || len(res.Kvs) == 0 {
 			slices.Sort(names)
-			return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return errors.Is(CheckName(name), ErrInvalid) }), rev, nil
+			invalid := func(name string) bool { return errors.Is(CheckName(name), ErrInvalid) }
+			return slices.DeleteFunc(slices.Compact(names), invalid), rev, nil
 		}
 	}
 }

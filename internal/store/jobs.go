@@ -63,7 +63,8 @@ func (s *Store) SwapJob(ctx context.Context, name string, follows, revision int6
 		return s.txn(ctx, []clientv3.Cmp{modifiedAt(key, revision)}, clientv3.OpDelete(key))
 	}
 	if len(data) > maxJobBytes {
-		return false, errorf(ErrTooLarge, "program %q: the record of a job has %d bytes; the limit is %d", name, len(data), maxJobBytes)
+		return false, errorf(ErrTooLarge, "program %q: the record of a job has %d bytes; the limit is %d",
+			name, len(data), maxJobBytes)
 	}
 	h, err := s.existing(ctx, name)
 	if err != nil {
@@ -82,7 +83,8 @@ func (s *Store) SwapJob(ctx context.Context, name string, follows, revision int6
 	if err := s.reserve(ctx, name, growth); err != nil {
 		return false, err
 	}
-	return s.txn(ctx, []clientv3.Cmp{modifiedAt(key, revision), modifiedAt(s.keys.head(name), h.Revision)}, clientv3.OpPut(key, string(data)))
+	unchanged := []clientv3.Cmp{modifiedAt(key, revision), modifiedAt(s.keys.head(name), h.Revision)}
+	return s.txn(ctx, unchanged, clientv3.OpPut(key, string(data)))
 }
 
 func (s *Store) checkRoomForJob(ctx context.Context, name string) error {

@@ -47,7 +47,9 @@ func startEtcd(dir string, quota int64) (endpoint string, stop func()) {
 		endpoint, stop, err := launchEtcd(dir, quota)
 		if err == nil {
 			return endpoint, stop
-		} else if fmt.Fprintln(os.Stderr, err); attempt == 3 {
+		}
+		fmt.Fprintln(os.Stderr, err)
+		if attempt == 3 {
 			panic("etcd does not start")
 		}
 	}
@@ -57,7 +59,8 @@ func startEtcd(dir string, quota int64) (endpoint string, stop func()) {
 func launchEtcd(dir string, quota int64) (endpoint string, stop func(), err error) {
 	endpoint, peer := freeAddrs()
 	peer = "http://" + peer
-	cmd := exec.Command(etcdBinary, "--data-dir", dir, "--listen-client-urls", "http://"+endpoint, "--advertise-client-urls", "http://"+endpoint,
+	cmd := exec.Command(etcdBinary, "--data-dir", dir,
+		"--listen-client-urls", "http://"+endpoint, "--advertise-client-urls", "http://"+endpoint,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer,
 		"--heartbeat-interval", "10", "--election-timeout", "100", "--quota-backend-bytes", fmt.Sprint(quota))
 	var log strings.Builder
@@ -72,7 +75,8 @@ func launchEtcd(dir string, quota int64) (endpoint string, stop func(), err erro
 	patience, cancel := context.WithTimeout(running, 30*time.Second)
 	defer cancel()
 	for ; patience.Err() == nil; time.Sleep(20 * time.Millisecond) {
-		if answer, err := http.DefaultClient.Do(must(http.NewRequestWithContext(patience, "GET", "http://"+endpoint+"/version", nil))); err == nil {
+		req := must(http.NewRequestWithContext(patience, "GET", "http://"+endpoint+"/version", nil))
+		if answer, err := http.DefaultClient.Do(req); err == nil {
 			return endpoint, stop, answer.Body.Close()
 		}
 	}
@@ -158,7 +162,9 @@ func noise(seed byte, n int) []byte {
 }
 
 func content(blobs ...[]byte) Content {
-	return Content{Blobs: blobs, PlanFile: []byte(`{"mesh":"tp=2"}`), Table: []byte(`{"name":"w"}` + "\n"), Mesh: "tp=2", Summary: []byte(`{"ops":1}`)}
+	return Content{
+		Blobs: blobs, PlanFile: []byte(`{"mesh":"tp=2"}`), Table: []byte(`{"name":"w"}` + "\n"), Mesh: "tp=2", Summary: []byte(`{"ops":1}`),
+	}
 }
 
 func commit(t testing.TB, s *Store, name string, blobs ...[]byte) int64 {

@@ -98,7 +98,8 @@ func (s *Store) ManifestUnder(ctx context.Context, h Head, version int64) (Manif
 		return Manifest{}, err
 	}
 	if version > h.Latest {
-		return Manifest{}, errorf(ErrNotFound, "program %q has no version %d; the latest is %d", h.Name, version, h.Latest)
+		return Manifest{}, errorf(ErrNotFound, "program %q has no version %d; the latest is %d",
+			h.Name, version, h.Latest)
 	}
 	kv, _, err := s.getKeyAt(ctx, s.keys.version(h.Name, version), h.read)
 	switch {
@@ -109,7 +110,9 @@ func (s *Store) ManifestUnder(ctx context.Context, h Head, version int64) (Manif
 	case version == h.Active || version == h.Latest:
 		return Manifest{}, damagedVersion(h.Name, version, faultMissing)
 	}
-	return Manifest{}, errorf(ErrNotFound, "program %q: version %d is no longer kept; `distattrd history %s` lists those that are", h.Name, version, h.Name)
+	return Manifest{}, errorf(ErrNotFound,
+		"program %q: version %d is no longer kept; `distattrd history %s` lists those that are",
+		h.Name, version, h.Name)
 }
 
 // A Listed is one entry of a program's history.
@@ -129,7 +132,8 @@ func (s *Store) History(ctx context.Context, h Head, before int64, limit int) ([
 	if before <= 0 || before > h.Latest {
 		before = h.Latest + 1
 	}
-	res, err := s.get(ctx, s.keys.version(h.Name, 1), clientv3.WithRange(s.keys.version(h.Name, before)), clientv3.WithRev(h.read),
+	res, err := s.get(ctx, s.keys.version(h.Name, 1),
+		clientv3.WithRange(s.keys.version(h.Name, before)), clientv3.WithRev(h.read),
 		clientv3.WithLimit(int64(limit)), clientv3.WithSort(clientv3.SortByKey, clientv3.SortDescend))
 	if err != nil {
 		return nil, false, err

@@ -94,7 +94,8 @@ func (r *renewer) open(ctx context.Context) (*renewalStream, error) {
 	}
 	life, cancel := context.WithCancel(clientv3.WithRequireLeader(r.client.Ctx()))
 	defer context.AfterFunc(ctx, cancel)()
-	stream, err := etcdserverpb.NewLeaseClient(r.client.ActiveConnection()).LeaseKeepAlive(life, grpc.WaitForReady(true))
+	leases := etcdserverpb.NewLeaseClient(r.client.ActiveConnection())
+	stream, err := leases.LeaseKeepAlive(life, grpc.WaitForReady(true))
 	if err != nil {
 		cancel()
 		return nil, err
@@ -104,7 +105,9 @@ func (r *renewer) open(ctx context.Context) (*renewalStream, error) {
 
 // ask makes the stream idle once it has been answered. Otherwise it ends the
 // stream, so that a late answer is never taken for that of another lease.
-func (r *renewer) ask(ctx context.Context, stream *renewalStream, id clientv3.LeaseID) (*etcdserverpb.LeaseKeepAliveResponse, error) {
+func (r *renewer) ask(
+	ctx context.Context, stream *renewalStream, id clientv3.LeaseID,
+) (*etcdserverpb.LeaseKeepAliveResponse, error) {
 	stop := context.AfterFunc(ctx, stream.cancel)
 	res, err := stream.exchange(id)
 	if stop() && err == nil {

@@ -72,7 +72,8 @@ func (s *Store) Repair(ctx context.Context, w Write, opts RepairOptions) (Outcom
 		return c, err
 	})
 	if errors.Is(err, ErrFull) && h.Latest == 0 {
-		return Outcome{}, errorf(ErrFull, "%v. Program %[2]q has no sound head, so it cannot be pruned: prune others, or drop it with `distattrd rm %[2]s`", err, w.Name).because(err)
+		return Outcome{}, errorf(ErrFull, "%v. Program %[2]q has no sound head, so it cannot be pruned: "+
+			"prune others, or drop it with `distattrd rm %[2]s`", err, w.Name).because(err)
 	} else if err != nil {
 		return Outcome{}, err
 	}
@@ -93,8 +94,10 @@ func (s *Store) checkMayEnd(ctx context.Context, name string) error {
 	if err != nil || len(live.agents) == 0 {
 		return err
 	}
-	return errorf(ErrHeld, "program %[1]q would have no version left, and its %[2]d agent(s) would drop their weights; "+
-		"if only pieces are damaged, push its model and plan file again; otherwise stop the agents, or run `distattrd rm %[1]s --force`", name, len(live.agents))
+	return errorf(ErrHeld, "program %[1]q would have no version left, "+
+		"and its %[2]d agent(s) would drop their weights; "+
+		"if only pieces are damaged, push its model and plan file again; "+
+		"otherwise stop the agents, or run `distattrd rm %[1]s --force`", name, len(live.agents))
 }
 
 // dropDamaged returns the numbers of the versions that it dropped.
@@ -117,7 +120,9 @@ func (s *Store) dropDamaged(ctx context.Context, inv inventory, active int64) (n
 			return nil, err
 		}
 	}
-	n, err := s.dropVersions(ctx, ruined, guard{span{key: s.keys.head(h.Name)}, h.read}, guard{span{s.keys.versions(h.Name), true}, h.read})
+	n, err := s.dropVersions(ctx, ruined,
+		guard{span{key: s.keys.head(h.Name)}, h.read},
+		guard{span{s.keys.versions(h.Name), true}, h.read})
 	switch {
 	case err != nil || len(ruined) == 0:
 		return nil, err

@@ -32,7 +32,8 @@ func (s *Store) Restore(ctx context.Context, r io.Reader, only ...string) (Total
 	}
 	switch {
 	case err != nil && run.done.Programs > 0:
-		return run.done, fmt.Errorf("the restore stopped after %d program(s), which are whole: %w", run.done.Programs, err)
+		return run.done, fmt.Errorf("the restore stopped after %d program(s), which are whole: %w",
+			run.done.Programs, err)
 	case err != nil:
 		return run.done, err
 	case len(run.passedOver) > 0:
@@ -40,7 +41,8 @@ func (s *Store) Restore(ctx context.Context, r io.Reader, only ...string) (Total
 		for _, reason := range run.passedOver[:min(len(run.passedOver), maxProblems)] {
 			reasons = append(reasons, reason.Message)
 		}
-		return run.done, errorf(run.passedOver[0].Kind, "restored %d program(s), but not %d:\n%s", run.done.Programs, len(run.passedOver), strings.Join(reasons, "\n"))
+		return run.done, errorf(run.passedOver[0].Kind, "restored %d program(s), but not %d:\n%s",
+			run.done.Programs, len(run.passedOver), strings.Join(reasons, "\n"))
 	}
 	return run.done, nil
 }
@@ -97,9 +99,11 @@ func (r *restorer) storeAll(ctx context.Context, backup io.Reader, only []string
 func (r *restorer) choose(ctx context.Context, backup index, only []string) error {
 	for _, name := range only {
 		if slices.Contains(backup.LeftOut, name) {
-			return errorf(ErrNotFound, "program %.140q was damaged when this backup was made, and is not in it; use an earlier one", name)
+			return errorf(ErrNotFound,
+				"program %.140q was damaged when this backup was made, and is not in it; use an earlier one", name)
 		}
-		if !slices.ContainsFunc(backup.Programs, func(p indexed) bool { return p.Head.Name == name && p.Versions > 0 }) {
+		named := func(p indexed) bool { return p.Head.Name == name && p.Versions > 0 }
+		if !slices.ContainsFunc(backup.Programs, named) {
 			return errorf(ErrNotFound, "the backup has no program %.140q", name)
 		}
 	}
@@ -124,9 +128,15 @@ func (r *restorer) choose(ctx context.Context, backup index, only []string) erro
 			r.passedOver = append(r.passedOver, errorf(ErrDamaged, "%v", inv.brokenLinks().damage(name)))
 			continue
 		case h.Latest != 0 && latest.Commit != p.Commit:
-			return errorf(ErrExists, "program %q exists and differs from the backup's; delete it first, restore others with --only, or restore into an empty store", name)
+			return errorf(ErrExists, "program %q exists and differs from the backup's; "+
+				"delete it first, restore others with --only, or restore into an empty store", name)
 		}
-		r.targets[name] = &target{indexed: p, found: h, id: NewID(), cmps: []clientv3.Cmp{modifiedAt(r.keys.head(name), h.Revision)}}
+		r.targets[name] = &target{
+			indexed: p,
+			found:   h,
+			id:      NewID(),
+			cmps:    []clientv3.Cmp{modifiedAt(r.keys.head(name), h.Revision)},
+		}
 	}
 	return nil
 }
@@ -203,7 +213,9 @@ func (r *restorer) begin(ctx context.Context, t *target) error {
 	r.open, t.release = t, release
 	name := t.Head.Name
 	running := r.keys.restoreRunning(name)
-	_, err = r.txn(ctx, t.cmps, clientv3.OpPut(r.keys.restoreBegan(name), t.id), clientv3.OpPut(running, "", clientv3.WithLease(lease)))
+	_, err = r.txn(ctx, t.cmps,
+		clientv3.OpPut(r.keys.restoreBegan(name), t.id),
+		clientv3.OpPut(running, "", clientv3.WithLease(lease)))
 	if err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		return err
 	}
@@ -227,7 +239,9 @@ func (t *target) checkMayWrite(h Head, restore *unfinished) error {
 	case t.mends():
 		return nil
 	case restore == nil || restore.id != t.id || !restore.running:
-		return errorf(ErrUnavailable, "program %q: the restore was called off by a repair, by another restore or by an outage; run it again", h.Name)
+		return errorf(ErrUnavailable,
+			"program %q: the restore was called off by a repair, by another restore or by an outage; run it again",
+			h.Name)
 	}
 	return nil
 }
@@ -242,7 +256,9 @@ func (r *restorer) whyRefused(ctx context.Context, t *target) error {
 }
 
 func holdsOtherVersions(name string) error {
-	return errorf(ErrExists, "program %q has versions that are not the backup's; drop them with `distattrd rm %s`, and restore again", name, name)
+	return errorf(ErrExists,
+		"program %q has versions that are not the backup's; drop them with `distattrd rm %s`, and restore again",
+		name, name)
 }
 
 func (r *restorer) storeVersion(ctx context.Context, t *target, d *draft) error {

@@ -82,7 +82,8 @@ func (s *Store) stage(ctx context.Context, d *draft) (*staging, error) {
 	}
 	st.release = release
 	key := s.keys.pins() + d.Commit
-	ok, err := s.txn(ctx, st.cmps, append(marks, clientv3.OpPut(key, encode(pin{d.Name, d.Blobs}), clientv3.WithLease(lease)))...)
+	putPin := clientv3.OpPut(key, encode(pin{d.Name, d.Blobs}), clientv3.WithLease(lease))
+	ok, err := s.txn(ctx, st.cmps, append(marks, putPin)...)
 	// The lease tells this pin from a later one of the same commit, between
 	// which the collector could have run.
 	st.cmps = []clientv3.Cmp{clientv3.Compare(clientv3.LeaseValue(key), "=", lease)}

@@ -139,9 +139,12 @@ func (s *Store) checkFormat(ctx context.Context) error {
 			return nil
 		}
 		if n, err := strconv.Atoi(string(kv.Value)); err == nil && n > Format {
-			return errorf(ErrFormat, "the store under %s has format %d and this release reads format %d; run a newer distattrd", s.opts.Root, n, Format)
+			return errorf(ErrFormat,
+				"the store under %s has format %d and this release reads format %d; run a newer distattrd",
+				s.opts.Root, n, Format)
 		}
-		return errorf(ErrFormat, "%s holds %.40q, which is no storage format; this release writes %d", key, kv.Value, Format)
+		return errorf(ErrFormat, "%s holds %.40q, which is no storage format; this release writes %d",
+			key, kv.Value, Format)
 	}
 }
 
@@ -207,7 +210,8 @@ var word = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$`)
 
 func checkWord(what, s string) error {
 	if !word.MatchString(s) {
-		return errorf(ErrInvalid, "%s %.140q: want 1 to 128 letters, digits, '.', '_' or '-', starting with a letter or digit", what, s)
+		return errorf(ErrInvalid,
+			"%s %.140q: want 1 to 128 letters, digits, '.', '_' or '-', starting with a letter or digit", what, s)
 	}
 	return nil
 }

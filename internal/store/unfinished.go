@@ -102,6 +102,7 @@ func (s *Store) hasOwnVersions(ctx context.Context, h Head) (bool, error) {
 	if err != nil || restore == nil {
 		return true, err
 	}
-	older, err := s.get(ctx, prefix, clientv3.WithPrefix(), at, clientv3.WithKeysOnly(), clientv3.WithMaxCreateRev(restore.began))
+	older, err := s.get(ctx, prefix,
+		clientv3.WithPrefix(), at, clientv3.WithKeysOnly(), clientv3.WithMaxCreateRev(restore.began))
 	return err == nil && len(older.Kvs) > 0, err
 }

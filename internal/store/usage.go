@@ -55,9 +55,11 @@ func (s *Store) reserve(ctx context.Context, name string, bytes int64) error {
 	refusal := func() error {
 		switch {
 		case u.byName[name]+bytes > limit/2:
-			return errorf(ErrTooLarge, "over the limit of %d bytes in the claims, reports and rounds of program %q", limit/2, name)
+			return errorf(ErrTooLarge, "over the limit of %d bytes in the claims, reports and rounds of program %q",
+				limit/2, name)
 		case u.total+bytes > limit:
-			return errorf(ErrTooLarge, "over the limit of %d bytes in the claims, reports and rounds of all programs", limit)
+			return errorf(ErrTooLarge, "over the limit of %d bytes in the claims, reports and rounds of all programs",
+				limit)
 		}
 		return nil
 	}

@@ -79,7 +79,8 @@ func TestAgentsAreBounded(t *testing.T) {
 
 func TestTheDefaultLimitFitsALargeJob(t *testing.T) {
 	// Each of 16,384 agents has one rank, and a report several times the usual size.
-	k, a := keys(DefaultRoot), Agent{ID: "1234567-abcdefghij", Host: strings.Repeat("h", 64), Ranks: []int64{16383}, Report: reportOf(6 << 10)}
+	k := keys(DefaultRoot)
+	a := Agent{ID: "1234567-abcdefghij", Host: strings.Repeat("h", 64), Ranks: []int64{16383}, Report: reportOf(6 << 10)}
 	each := 2*weigh(k.live("llama")+a.ID, len(encode(a))) + weigh(k.rank("llama", 0), len(a.owner()))
 	if 16384*each > DefaultAgentBytes/2 {
 		t.Errorf("the job needs %d bytes", 16384*each)

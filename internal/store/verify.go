@@ -56,15 +56,18 @@ func (f findings) damage(name string) *Damage {
 	switch {
 	case f.lossy:
 		d.Remedy = fmt.Sprintf("keep the sound versions with `distattrd repair %[1]s --drop-damaged`, "+
-			"or go back to a backup that has the program, with `distattrd rm %[1]s` and `distattrd restore FILE --only %[1]s`", name)
+			"or go back to a backup that has the program, "+
+			"with `distattrd rm %[1]s` and `distattrd restore FILE --only %[1]s`", name)
 		if f.badPieces > 0 {
-			d.Remedy = "pushing a version's model and plan file again mends its pieces and loses nothing; failing that, " + d.Remedy
+			d.Remedy = "pushing a version's model and plan file again mends its pieces and loses nothing; " +
+				"failing that, " + d.Remedy
 		}
 	case f.undecodable == len(f.problems):
 		d.Remedy = "the pieces are as they were stored, so upgrade this server if a newer release wrote them; " +
 			"otherwise push a replacement with --replace, and prune"
 	case f.headless:
-		d.Remedy = fmt.Sprintf("rebuild the head with `distattrd repair %[1]s`, which makes the latest version active unless --active names another, "+
+		d.Remedy = fmt.Sprintf("rebuild the head with `distattrd repair %[1]s`, "+
+			"which makes the latest version active unless --active names another, "+
 			"or drop the versions with `distattrd rm %[1]s`", name)
 	default:
 		d.Remedy = fmt.Sprintf("run `distattrd repair %s`", name)

@@ -101,7 +101,11 @@ func (s *Store) SightAll(cursor int64) (changed []*Sighting, next int64, more <-
 }
 
 func vanished(name string, rev int64) Head {
-	return Head{Name: name, Revision: rev, Damage: damagedHead(name, "its head was deleted from etcd by something other than distattrd")}
+	return Head{
+		Name:     name,
+		Revision: rev,
+		Damage:   damagedHead(name, "its head was deleted from etcd by something other than distattrd"),
+	}
 }
 
 // relist reads all heads into the hub and returns the revision that it read.
@@ -196,7 +200,8 @@ func (s *Store) probeLoop(ctx context.Context) {
 		stale := followed < owed
 
 		probe, cancel := context.WithTimeout(ctx, 2*firstAttempt)
-		res, err := s.get(probe, s.keys.heads(), clientv3.WithPrefix(), clientv3.WithKeysOnly(), clientv3.WithMinModRev(followed+1))
+		res, err := s.get(probe, s.keys.heads(),
+			clientv3.WithPrefix(), clientv3.WithKeysOnly(), clientv3.WithMinModRev(followed+1))
 		if err == nil {
 			err = s.checkFormat(probe)
 			owed, stale = 0, stale || res.Header.Revision < followed

@@ -100,7 +100,8 @@ func (s *Store) Admit(ctx context.Context, w Write, h Head) error {
 			return err
 		}
 	}
-	e := errorf(ErrConflict, "program %q: commit %.140q is not the latest version's; read it again and retry", w.Name, w.IfCommit)
+	e := errorf(ErrConflict, "program %q: commit %.140q is not the latest version's; read it again and retry",
+		w.Name, w.IfCommit)
 	e.Latest = h.Latest
 	return e
 }
@@ -109,9 +110,11 @@ func (w Write) checkVersion(h Head) error {
 	if w.IfVersion == nil || *w.IfVersion == h.Latest {
 		return nil
 	}
-	e := errorf(ErrConflict, "program %q: version %d is not the latest (%d); read it again and retry", w.Name, *w.IfVersion, h.Latest)
+	e := errorf(ErrConflict, "program %q: version %d is not the latest (%d); read it again and retry",
+		w.Name, *w.IfVersion, h.Latest)
 	if h.Latest == 0 {
-		e = errorf(ErrConflict, "program %q has no versions, so version %d is not the latest; 0 creates it", w.Name, *w.IfVersion)
+		e = errorf(ErrConflict, "program %q has no versions, so version %d is not the latest; 0 creates it",
+			w.Name, *w.IfVersion)
 	} else if *w.IfVersion == 0 {
 		e = errorf(ErrConflict, "program %q exists already, at version %d", w.Name, h.Latest)
 	}
@@ -140,7 +143,8 @@ func (s *Store) recorded(ctx context.Context, w Write) (*Outcome, error) {
 	}
 	out := Outcome{revision: kv.ModRevision}
 	if json.Unmarshal(kv.Value, &out) != nil || out.Name != w.Name || out.Fingerprint != w.Fingerprint {
-		return nil, errorf(ErrInvalid, "request id %q was already used for a different request; give each write its own", w.RequestID)
+		return nil, errorf(ErrInvalid,
+			"request id %q was already used for a different request; give each write its own", w.RequestID)
 	}
 	return &out, nil
 }
@@ -171,7 +175,8 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 	record, sent := s.keys.requests()+w.RequestID, false
 	fail := func(err error) (Outcome, error) {
 		if sent && errors.Is(err, ErrUnavailable) {
-			err = errorf(ErrUnavailable, "%v; the write may or may not have happened: repeat it with request id %q to settle that", err, w.RequestID).because(err)
+			err = errorf(ErrUnavailable, "%v; the write may or may not have happened: "+
+				"repeat it with request id %q to settle that", err, w.RequestID).because(err)
 		}
 		return Outcome{}, err
 	}
@@ -188,7 +193,13 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 			return fail(err)
 		}
 		c.next.Name, c.next.Time = w.Name, now()
-		out := Outcome{Name: w.Name, Fingerprint: w.Fingerprint, Time: c.next.Time, Version: c.version, Active: c.next.Active}
+		out := Outcome{
+			Name:        w.Name,
+			Fingerprint: w.Fingerprint,
+			Time:        c.next.Time,
+			Version:     c.version,
+			Active:      c.next.Active,
+		}
 		out.Dropped = c.dropped[:min(len(c.dropped), 1000)]
 		if c.manifest != nil {
 			out.Commit = c.manifest.Commit
@@ -239,8 +250,18 @@ func now() time.Time { return time.Now().UTC().Truncate(time.Millisecond) }
 
 func (c Content) draft(name string) (*draft, error) {
 	d := &draft{
-		Manifest: Manifest{Name: name, Author: c.Author, Message: c.Message, Commit: NewID(), Mesh: c.Mesh, Summary: c.Summary, Edits: c.Edits},
-		data:     map[string][]byte{}, planFile: c.PlanFile, table: c.Table,
+		Manifest: Manifest{
+			Name:    name,
+			Author:  c.Author,
+			Message: c.Message,
+			Commit:  NewID(),
+			Mesh:    c.Mesh,
+			Summary: c.Summary,
+			Edits:   c.Edits,
+		},
+		data:     map[string][]byte{},
+		planFile: c.PlanFile,
+		table:    c.Table,
 	}
 	total := 0
 	for _, b := range c.Blobs {
@@ -343,7 +364,8 @@ func (s *Store) whyRefused(ctx context.Context, h Head, unused span) error {
 	if err != nil {
 		return err
 	} else if restore != nil {
-		return errorf(ErrHeld, "program %q is being restored; if that restore was interrupted, run it again, or clear it with `distattrd repair %s`", h.Name, h.Name)
+		return errorf(ErrHeld, "program %q is being restored; "+
+			"if that restore was interrupted, run it again, or clear it with `distattrd repair %s`", h.Name, h.Name)
 	}
 	return damagedHead(h.Name, "etcd holds versions that its head does not know")
 }

@@ -80,7 +80,8 @@ func TestRacingWriters(t *testing.T) {
 		size := 100 + int(round)*pieceBytes
 		for i := range 6 {
 			wg.Go(func() {
-				_, err := stores[i%3].Commit(t.Context(), Write{Name: "m", IfVersion: &round}, content(noise(byte(i), size), []byte{byte(i)}))
+				_, err := stores[i%3].Commit(t.Context(), Write{Name: "m", IfVersion: &round},
+					content(noise(byte(i), size), []byte{byte(i)}))
 				if err == nil {
 					winners.Add(1)
 					winner.Store(int64(i))

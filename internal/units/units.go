@@ -22,7 +22,8 @@ func ParseBytes(text string) (int64, error) {
 		power := strings.IndexByte("kmgtp", unit[0]) + 1
 		base := map[string]int64{"b": 1000, "ib": 1024, "i": 1024}[unit[1:]]
 		if power == 0 || base == 0 {
-			return 0, fmt.Errorf("%q has no clear unit; use B, KiB, MiB, GiB or TiB (powers of 1024) or kB, MB, GB or TB (powers of 1000)", text)
+			return 0, fmt.Errorf("%q has no clear unit; use B, KiB, MiB, GiB or TiB (powers of 1024) "+
+				"or kB, MB, GB or TB (powers of 1000)", text)
 		}
 		for range power {
 			scale *= base

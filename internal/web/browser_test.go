@@ -39,8 +39,12 @@ func newTab(t testing.TB) tab {
 	} else if err != nil {
 		t.Skip("put chromium on the PATH to run this")
 	}
-	options := []chromedp.ExecAllocatorOption{chromedp.ExecPath(path), chromedp.StartTimeout(time.Minute), chromedp.Headless, chromedp.DisableGPU, chromedp.NoFirstRun}
-	for _, name := range []string{"disable-quic", "disable-background-networking", "disable-component-update", "disable-sync", "disable-dev-shm-usage"} {
+	options := []chromedp.ExecAllocatorOption{
+		chromedp.ExecPath(path), chromedp.StartTimeout(time.Minute), chromedp.Headless, chromedp.DisableGPU, chromedp.NoFirstRun,
+	}
+	for _, name := range []string{
+		"disable-quic", "disable-background-networking", "disable-component-update", "disable-sync", "disable-dev-shm-usage",
+	} {
 		options = append(options, chromedp.Flag(name, true))
 	}
 	if os.Geteuid() == 0 {
@@ -99,7 +103,8 @@ func (b tab) search(query string) {
 
 func (b tab) text(expression string) string {
 	b.Helper()
-	value, err := chromedp.Run(b.ctx, chromedp.Evaluate[string]("(async () => String(await ("+expression+")))()", chromedp.EvalAwaitPromise))
+	value, err := chromedp.Run(b.ctx,
+		chromedp.Evaluate[string]("(async () => String(await ("+expression+")))()", chromedp.EvalAwaitPromise))
 	if err != nil {
 		b.Fatal(err)
 	}
@@ -127,7 +132,8 @@ func (b tab) sees(selector string, texts ...string) {
 // painted waits until the first canvas has been drawn on.
 func (b tab) painted() {
 	b.Helper()
-	b.until(`((c) => c?.width === c?.clientWidth && c?.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(Boolean))(document.querySelector("canvas"))`)
+	b.until(`((c) => c?.width === c?.clientWidth && ` +
+		`c?.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(Boolean))(document.querySelector("canvas"))`)
 }
 
 func (b tab) shoot(name string) {

@@ -21,7 +21,9 @@ const readToken, writeToken = "read-0123456789abcdef", "write-0123456789abcdef"
 // serve starts a server with access control, and returns a client that may write.
 func serve(t *testing.T) (string, *client.Client) {
 	s, err := server.Start(t.Context(), server.Config{Listen: "127.0.0.1:0", DataDir: t.TempDir(), Viewer: web.Handler(),
-		Principals: []server.Principal{{Name: "reader", Role: server.Read, Token: readToken}, {Name: "writer", Role: server.Write, Token: writeToken}}})
+		Principals: []server.Principal{
+			{Name: "reader", Role: server.Read, Token: readToken}, {Name: "writer", Role: server.Write, Token: writeToken},
+		}})
 	check(t, err)
 	t.Cleanup(func() { _ = s.Shutdown(context.Background()) })
 	c, err := client.New(s.URL(), client.Options{Token: writeToken})
@@ -59,7 +61,8 @@ func TestRoutes(t *testing.T) {
 		if res.StatusCode != test.status {
 			t.Errorf("%+v: got status %d", test, res.StatusCode)
 		}
-		if policy := res.Header.Get("Content-Security-Policy"); test.path == "/" && test.status == 200 && !strings.HasPrefix(policy, "default-src 'none'") {
+		policy := res.Header.Get("Content-Security-Policy")
+		if test.path == "/" && test.status == 200 && !strings.HasPrefix(policy, "default-src 'none'") {
 			t.Errorf("the page's policy is %q", policy)
 		}
 	}
@@ -96,7 +99,9 @@ func TestLive(t *testing.T) {
 	b.sees(".ready", "0 of 4 ranks")
 	claim, err := c.Claim(ctx, "tiny", []int{0, 1}, time.Minute)
 	check(t, err)
-	check(t, claim.Report(ctx, client.Report{Version: 2, State: "ready", Ranks: []client.RankReport{{Rank: 0, Bytes: 1024}, {Rank: 1, Bytes: 1024}}}))
+	check(t, claim.Report(ctx, client.Report{
+		Version: 2, State: "ready", Ranks: []client.RankReport{{Rank: 0, Bytes: 1024}, {Rank: 1, Bytes: 1024}},
+	}))
 	b.sees(".ready", "2 of 4 ranks", "Missing: 2-3")
 	b.shoot("agents")
 

@@ -45,8 +45,10 @@ func digest(text string) string {
 // as base64, so no name in it can end the element that holds it.
 func page(title string, encoded []byte) (document []byte, policy string) {
 	style := join("style.css")
-	script := join("dom.js", "mesh.js", "tiles.js", "tensors.js", "memory.js", "collectives.js", "plan.js", "live.js", "main.js")
-	policy = fmt.Sprintf("default-src 'none'; script-src %s; style-src %s; img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+	script := join("dom.js", "mesh.js", "tiles.js", "tensors.js", "memory.js",
+		"collectives.js", "plan.js", "live.js", "main.js")
+	policy = fmt.Sprintf("default-src 'none'; script-src %s; style-src %s; img-src data:; base-uri 'none'; "+
+		"form-action 'none'; require-trusted-types-for 'script'",
 		digest(script), digest(style))
 	if encoded == nil {
 		policy += "; connect-src 'self'"

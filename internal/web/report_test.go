@@ -107,7 +107,8 @@ func TestTiles(t *testing.T) {
 	// The last column of a is the short piece [4,5), which dp=1 tp=2 holds of rows [5,10).
 	b.do(chromedp.Click(chromedp.CSS(".row[title=a]")))
 	b.painted()
-	b.text(`((c, r = c.getBoundingClientRect()) => c.dispatchEvent(new MouseEvent("click", {clientX: r.right - 20, clientY: r.bottom - 30})))(document.querySelector("canvas"))`)
+	b.text(`((c, r = c.getBoundingClientRect()) => c.dispatchEvent(new MouseEvent("click", ` +
+		`{clientX: r.right - 20, clientY: r.bottom - 30})))(document.querySelector("canvas"))`)
 	b.sees(".held", "Rank 1 (dp=1 tp=2) holds [5:10, 4:5]")
 }
 

@@ -185,10 +185,27 @@ func (v *view) addCollectives(p *plan.Plan) error {
 	for _, c := range p.Collectives() {
 		s := c.Step
 		v.chargeRow(c.Tensor, c.Op, c.From, s.Sharding, v.writers[c.Tensor])
-		k := key{pattern(c.Tensor), pattern(v.writers[c.Tensor]), pattern(c.Op), s.Kind, strings.Join(s.Axes, ", "), c.From, s.Sharding, s.GroupSize, s.RecvBytes}
+		k := key{
+			tensor: pattern(c.Tensor),
+			writer: pattern(v.writers[c.Tensor]),
+			op:     pattern(c.Op),
+			kind:   s.Kind,
+			axes:   strings.Join(s.Axes, ", "),
+			from:   c.From,
+			to:     s.Sharding,
+			size:   s.GroupSize,
+			bytes:  s.RecvBytes,
+		}
 		g := groups[k]
 		if g == nil {
-			g = &collectiveGroup{Kind: k.kind, Axes: k.axes, From: k.from, To: k.to, GroupSize: k.size, EachBytes: k.bytes}
+			g = &collectiveGroup{
+				Kind:      k.kind,
+				Axes:      k.axes,
+				From:      k.from,
+				To:        k.to,
+				GroupSize: k.size,
+				EachBytes: k.bytes,
+			}
 			groups[k], v.Collectives = g, append(v.Collectives, g)
 		}
 		g.Indexes, g.Tensors, g.ops = append(g.Indexes, c.Index), append(g.Tensors, c.Tensor), append(g.ops, c.Op)
@@ -240,7 +257,8 @@ func (v *view) addOps(p *plan.Plan) error {
 			return err
 		}
 		v.chargeRow(op.Type, op.Scope)
-		v.work.Spend(budget.Answer, 30*len(op.Attr.GetProcessMesh().GetProcessIds())+2000*(len(op.Inputs)+len(op.Outputs)))
+		ranks, operands := len(op.Attr.GetProcessMesh().GetProcessIds()), len(op.Inputs)+len(op.Outputs)
+		v.work.Spend(budget.Answer, 30*ranks+2000*operands)
 		title := op.Type
 		if op.Scope != "" {
 			title += " in " + op.Scope

@@ -153,7 +153,9 @@ func (c *Checkpoint) Fills(ctx context.Context, p *plan.Plan, views []*plan.Rank
 	return fills, nil
 }
 
-func (c *Checkpoint) fillsOf(view *plan.RankView, lists []*plan.TensorTransfers, scaled map[string]*quant.Values) (map[string]Fill, error) {
+func (c *Checkpoint) fillsOf(
+	view *plan.RankView, lists []*plan.TensorTransfers, scaled map[string]*quant.Values,
+) (map[string]Fill, error) {
 	held := make(map[string]*distattrv1.TensorView, len(view.Tensors))
 	for _, t := range view.Tensors {
 		held[t.Name] = t
@@ -174,7 +176,9 @@ func (c *Checkpoint) fillsOf(view *plan.RankView, lists []*plan.TensorTransfers,
 }
 
 // parts returns what a shard takes from one tensor, or if values is not nil, from that weight once it is scaled.
-func (c *Checkpoint) parts(t *distattrv1.TensorView, list *plan.TensorTransfers, values *quant.Values) ([]*part, error) {
+func (c *Checkpoint) parts(
+	t *distattrv1.TensorView, list *plan.TensorTransfers, values *quant.Values,
+) ([]*part, error) {
 	if len(list.Transfers) == 0 {
 		return nil, nil
 	}

@@ -33,7 +33,8 @@ func gpuManager(t testing.TB) *gpu.Manager {
 
 func TestGPULoad(t *testing.T) {
 	m, path := gpuManager(t), checkpointOf(t, weightstest.Counting("a", 0, 2001, 1500))
-	p := stated(t, nil, `{mesh: tp=2, tensors: {r: "i32[2001,1500]", c: "i32[2001,1500]"}, shard: {r: [tp, _], c: [_, tp(blocks=3)]}, sources: {"*": a}}`)
+	p := stated(t, nil,
+		`{mesh: tp=2, tensors: {r: "i32[2001,1500]", c: "i32[2001,1500]"}, shard: {r: [tp, _], c: [_, tp(blocks=3)]}, sources: {"*": a}}`)
 	regions, _, err := loaded(t, m, path, p, p.Ranks(), gpuChunk)
 	if err != nil {
 		t.Fatal(err)

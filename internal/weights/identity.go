@@ -44,7 +44,8 @@ func (c *Checkpoint) Fingerprint() (digest []byte, exact bool, err error) {
 		}
 		for i := range windows {
 			start := (t.Size - size) * i / max(windows-1, 1)
-			if _, err := io.CopyBuffer(sum, io.NewSectionReader(c.files[t.File], t.Offset+start, size), buffer); err != nil {
+			section := io.NewSectionReader(c.files[t.File], t.Offset+start, size)
+			if _, err := io.CopyBuffer(sum, section, buffer); err != nil {
 				return nil, false, err
 			}
 		}

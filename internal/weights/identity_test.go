@@ -42,7 +42,8 @@ func TestFingerprintIsOfWhatLoads(t *testing.T) {
 	path := checkpointOf(t, weightstest.Tensor{Name: "w.weight", DType: "F8_E4M3", Shape: []int64{4, 4}, Data: make([]byte, 16)},
 		weightstest.Tensor{Name: "w.weight_scale_inv", DType: "F32", Shape: []int64{2, 2}, Data: make([]byte, 16)})
 	before := fingerprint(t, path, true)
-	must(0, os.WriteFile(filepath.Join(filepath.Dir(path), "config.json"), []byte(`{"quantization_config": {"weight_block_size": [3, 3]}}`), 0o600))
+	must(0, os.WriteFile(filepath.Join(filepath.Dir(path), "config.json"),
+		[]byte(`{"quantization_config": {"weight_block_size": [3, 3]}}`), 0o600))
 	if fingerprint(t, path, true) == before {
 		t.Error("it does not depend on the scales' blocks")
 	}

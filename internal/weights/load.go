@@ -68,7 +68,8 @@ func (c *Checkpoint) load(ctx context.Context, targets []Target, progress *Progr
 		return nil
 	}
 	sources := slices.SortedFunc(maps.Values(bySource), func(a, b []use) int {
-		return cmp.Or(cmp.Compare(a[0].source.File, b[0].source.File), cmp.Compare(a[0].source.Offset, b[0].source.Offset))
+		x, y := &a[0].source, &b[0].source
+		return cmp.Or(cmp.Compare(x.File, y.File), cmp.Compare(x.Offset, y.Offset))
 	})
 	sinks, err := openSinks(targets)
 	defer func() { err = errors.Join(err, closeSinks(sinks)) }()

@@ -50,7 +50,9 @@ func targetsOf(t testing.TB, m *gpu.Manager, c *Checkpoint, p *plan.Plan, ranks 
 }
 
 // loaded returns each rank's whole region, and the bytes read.
-func loaded(t testing.TB, m *gpu.Manager, path string, p *plan.Plan, ranks []int, chunkBytes int64) (regions [][]byte, read int64, err error) {
+func loaded(
+	t testing.TB, m *gpu.Manager, path string, p *plan.Plan, ranks []int, chunkBytes int64,
+) (regions [][]byte, read int64, err error) {
 	c, err := Open(path)
 	if err != nil {
 		return nil, 0, err
@@ -112,7 +114,9 @@ func randomSources(r *rand.Rand, shape []int64) (tensors []weightstest.Tensor, e
 		}
 		values, fileShape := reorder(layouttest.Box(shape, start, size), partShape, order)
 		names = append(names, fmt.Sprint("s", len(names)))
-		tensors = append(tensors, weightstest.Tensor{Name: names[len(names)-1], DType: "I32", Shape: fileShape, Data: weightstest.Int32s(values)})
+		tensors = append(tensors, weightstest.Tensor{
+			Name: names[len(names)-1], DType: "I32", Shape: fileShape, Data: weightstest.Int32s(values),
+		})
 	}
 	for i := range order {
 		transpose = append(transpose, fmt.Sprint(slices.Index(order, i)))
@@ -195,19 +199,22 @@ func TestLoadsLargeAndTiedTensors(t *testing.T) {
 }
 
 func TestSubByteAndBadCheckpoints(t *testing.T) {
-	path := checkpointOf(t, weightstest.Tensor{Name: "q", DType: "F4", Shape: []int64{2, 4}, Data: []byte{1, 2, 3, 4}}, weightstest.Counting("w", 0, 4, 2))
+	path := checkpointOf(t, weightstest.Tensor{Name: "q", DType: "F4", Shape: []int64{2, 4}, Data: []byte{1, 2, 3, 4}},
+		weightstest.Counting("w", 0, 4, 2))
 	short := filepath.Join(t.TempDir(), "short.safetensors")
 	must(0, os.WriteFile(short, must(os.ReadFile(path))[:must(os.Stat(path)).Size()-1], 0o600))
 	index := filepath.Join(t.TempDir(), "m.safetensors.index.json")
 	must(0, os.WriteFile(index, []byte(`{"weight_map": {"w": "../w.safetensors"}}`), 0o600))
 	m := must(gpu.NewManager(gputest.NewStandIn(t, gputest.Options{}).Open(t, 0), nil))
 	defer m.Close()
-	regions, _, err := loaded(t, m, path, stated(t, nil, `{mesh: x=2, tensors: {q: "parameter f4[2,4]"}, shard: {q: [_, x]}}`), []int{1}, 64)
+	regions, _, err := loaded(t, m, path,
+		stated(t, nil, `{mesh: x=2, tensors: {q: "parameter f4[2,4]"}, shard: {q: [_, x]}}`), []int{1}, 64)
 	if err != nil || !bytes.HasPrefix(regions[0], []byte{2, 4, 0}) {
 		t.Errorf("4-bit columns: %v", err)
 	}
 	for _, c := range [][3]string{
-		{path, `tensors: {q: "parameter f4[2,4]"}, shard: {q: [_, x(sizes=1+3)]}`, `"q": a shard of float4_e2m1[2 4] must be cut between whole bytes`},
+		{path, `tensors: {q: "parameter f4[2,4]"}, shard: {q: [_, x(sizes=1+3)]}`,
+			`"q": a shard of float4_e2m1[2 4] must be cut between whole bytes`},
 		{path, `tensors: {ww: "parameter i32[4,2]"}`, `no tensor "ww" (nearest: "w"`},
 		{path, `tensors: {w: "parameter i32[2,4]"}`, `tensor "w": it has shape [2 4], but its source "w" has shape [4 2]`},
 		{path, `tensors: {w: "parameter f32[4,2]"}`, `tensor "w": it is float32, but its source "w" is int32`},
@@ -215,7 +222,8 @@ func TestSubByteAndBadCheckpoints(t *testing.T) {
 		{short, ``, `truncated: tensor "w" ends at byte`},
 		{index, ``, `outside its folder`},
 	} {
-		if _, read, err := loaded(t, m, c[0], stated(t, nil, "{mesh: x=2, "+c[1]+"}"), []int{0}, 64); err == nil || read > 0 || !strings.Contains(err.Error(), c[2]) {
+		if _, read, err := loaded(t, m, c[0], stated(t, nil, "{mesh: x=2, "+c[1]+"}"), []int{0}, 64); err == nil ||
+			read > 0 || !strings.Contains(err.Error(), c[2]) {
 			t.Errorf("%s: read %d bytes and got %v, want %s", c[1], read, err, c[2])
 		}
 	}

@@ -64,7 +64,9 @@ func (f Fill) Bytes() (n int64) {
 
 // newParts turns a rank's transfers from one tensor into parts. There is one,
 // unless rows are interleaved. skipping is as for bandsOf.
-func newParts(source safetensors.Tensor, t *distattrv1.TensorView, list *plan.TensorTransfers, skipping bool) ([]*part, error) {
+func newParts(
+	source safetensors.Tensor, t *distattrv1.TensorView, list *plan.TensorTransfers, skipping bool,
+) ([]*part, error) {
 	runs, err := runsOf(list)
 	if err != nil {
 		return nil, err
@@ -80,7 +82,13 @@ func newParts(source safetensors.Tensor, t *distattrv1.TensorView, list *plan.Te
 	base, strides := locate(t, list, len(shape))
 	var parts []*part
 	eachChoice(bands, func(chosen []band) {
-		p := &part{source: source, shape: slices.Clone(shape), slot: t.Offset, base: base, strides: slices.Clone(strides)}
+		p := &part{
+			source:  source,
+			shape:   slices.Clone(shape),
+			slot:    t.Offset,
+			base:    base,
+			strides: slices.Clone(strides),
+		}
 		p.take(chosen)
 		parts = append(parts, p)
 	})
@@ -134,7 +142,8 @@ func (p *part) countInBytes(t *distattrv1.TensorView) (err error) {
 	dtype, sourceType := program.DType(t.Dtype), p.source.DType
 	if dtype == sourceType && dtype.Bits()%8 != 0 {
 		if !p.packLastDim(int64(dtype.Bits())) {
-			return fmt.Errorf("a shard of %s%v must be cut between whole bytes, and keep its last dim last", dtype, t.Shape)
+			return fmt.Errorf("a shard of %s%v must be cut between whole bytes, and keep its last dim last",
+				dtype, t.Shape)
 		}
 		dtype, sourceType = program.Uint8, program.Uint8
 	}
@@ -156,7 +165,8 @@ func (p *part) countInBytes(t *distattrv1.TensorView) (err error) {
 func (p *part) packLastDim(bits int64) bool {
 	last := len(p.shape) - 1
 	insideByte := func(n int64) bool { return n%8 != 0 }
-	if p.strides[last] != bits || p.steps[last] != 1 || insideByte(p.base) || slices.ContainsFunc(p.strides[:last], insideByte) {
+	if p.strides[last] != bits || p.steps[last] != 1 || insideByte(p.base) ||
+		slices.ContainsFunc(p.strides[:last], insideByte) {
 		return false
 	}
 	counts := []*int64{&p.shape[last]}

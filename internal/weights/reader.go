@@ -130,7 +130,8 @@ func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) e
 		}
 		start, strides = 0, dense
 		for _, b := range boxes {
-			u.gather(out.Bytes()[dot(b.to, dense)-dot(to, dense):], in.Bytes()[dot(b.from, chunkStrides):], b.size, dense, inStrides)
+			dst, src := out.Bytes()[dot(b.to, dense)-dot(to, dense):], in.Bytes()[dot(b.from, chunkStrides):]
+			u.gather(dst, src, b.size, dense, inStrides)
 		}
 	}
 	// Runs that are evenly spaced at both ends go in one copy.
@@ -139,7 +140,8 @@ func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) e
 		rows.SrcPitch, rows.DstPitch = strides[outer[n-1]], u.strides[outer[n-1]]
 		outer, rows.Height = contiguous(outer, size, strides, u.strides, rows.SrcPitch, rows.DstPitch)
 	}
-	err := eachRow(outer, size, strides, u.strides, start, u.slot+u.base+dot(to, u.strides), func(from, at int64) error {
+	first := u.slot + u.base + dot(to, u.strides)
+	err := eachRow(outer, size, strides, u.strides, start, first, func(from, at int64) error {
 		return r.stage.write(u.target, at, out, from, rows)
 	})
 	r.progress.Written.Add(elements * u.width)

@@ -45,7 +45,8 @@ func (c *Checkpoint) scaledFor(model *sources.Model, trained bool) (map[string]*
 			continue
 		}
 		if len(c.saved.GetSources()) > 0 && w.Layout != quant.Bytes {
-			return nil, fmt.Errorf("%q is packed, and was saved from a plan with sources, so it can be loaded only as it is", codes)
+			return nil, fmt.Errorf("%q is packed, and was saved from a plan with sources, "+
+				"so it can be loaded only as it is", codes)
 		}
 		values, err := c.quantised.Values(w, c.read)
 		if err != nil {

@@ -74,14 +74,16 @@ func TestScaledWeightsAreJoinedAndStartTheirMasters(t *testing.T) {
 	p := stated(t, nil, `{mesh: x=1, optimizer: {kind: sgd}, tensors: {w: "bf16[4,1]"}, sources: {w: {concat: [up, gate], cast: true}}}`)
 	got := must(loadedTensors(t, path, p, 0))
 	one, two := float32(1.0/448)*448, float32(2.0/448)*448
-	if !bytes.Equal(got["w"], []byte{0x60, 0x43, 0x80, 0x3f, 0x80, 0x3f, 0x00, 0x40}) || !bytes.Equal(got["w.master"], float32s(224, one, one, two)) {
+	if !bytes.Equal(got["w"], []byte{0x60, 0x43, 0x80, 0x3f, 0x80, 0x3f, 0x00, 0x40}) ||
+		!bytes.Equal(got["w.master"], float32s(224, one, one, two)) {
 		t.Errorf("got %x", got)
 	}
 }
 
 func TestTheMasterOfCodesStartsAsTheirValues(t *testing.T) {
 	path := checkpointOf(t, append(fp8("gate", 1, 2), fp8("up", 1, 0.5)...)...)
-	p := stated(t, nil, `{mesh: x=1, optimizer: {kind: sgd}, tensors: {w: "f8_e4m3[2,1]", w_scale_inv: "f32[2,1]"}, sources: {w: {concat: [up, gate]}}}`)
+	p := stated(t, nil,
+		`{mesh: x=1, optimizer: {kind: sgd}, tensors: {w: "f8_e4m3[2,1]", w_scale_inv: "f32[2,1]"}, sources: {w: {concat: [up, gate]}}}`)
 	got := must(loadedTensors(t, path, p, 0))
 	if !bytes.Equal(got["w"], []byte{0x7e, 0x7e}) || !bytes.Equal(got["w.master"], float32s(224, 896)) {
 		t.Errorf("got %x", got)
@@ -90,7 +92,8 @@ func TestTheMasterOfCodesStartsAsTheirValues(t *testing.T) {
 
 func TestPartsShareAScaleOnlyIfTheirsAreEqual(t *testing.T) {
 	for _, entry := range []string{"", ", w_scale_inv: up_scale_inv"} {
-		p := stated(t, nil, `{mesh: x=1, tensors: {w: "f8_e4m3[2,1]", w_scale_inv: "f32[1,1]"}, sources: {w: {concat: [gate, up]}`+entry+"}}")
+		p := stated(t, nil,
+			`{mesh: x=1, tensors: {w: "f8_e4m3[2,1]", w_scale_inv: "f32[1,1]"}, sources: {w: {concat: [gate, up]}`+entry+"}}")
 		got, err := loadedTensors(t, checkpointOf(t, append(fp8("gate", 1, 2), fp8("up", 1, 2)...)...), p, 0)
 		if err != nil || !bytes.Equal(got["w_scale_inv"], float32s(2)) {
 			t.Errorf("equal scales give %x, %v", got, err)
@@ -129,19 +132,24 @@ func TestTheConfigSettlesTheBlock(t *testing.T) {
 func TestRawCodesAreRefused(t *testing.T) {
 	bare := filepath.Join(t.TempDir(), "model.safetensors")
 	must(0, os.WriteFile(bare, must(os.ReadFile(filepath.Join(quantised, "model.safetensors"))), 0o600))
-	const reordered = `tensors: {gptq3_reordered.qweight: "i32[6,32]", gptq3_reordered.scales: "f16[2,32]", gptq3_reordered.qzeros: "i32[2,3]"`
+	const reordered = `tensors: {gptq3_reordered.qweight: "i32[6,32]", gptq3_reordered.scales: "f16[2,32]", ` +
+		`gptq3_reordered.qzeros: "i32[2,3]"`
+	const cast = `, sources: {"*": {cast: true}}`
 	for text, want := range map[string]string{
-		`tensors: {fp8_block.weight: "f32[32,64]"}`:                                                                   "cast: true",
-		`tensors: {awq.weight: "f16[32,64]"}`:                                                                         `only its quantised codes "awq.qweight"`,
-		`tensors: {fp8_block.weight: "f8_e4m3[32,64]"}`:                                                               "no tensor takes its scale",
-		`tensors: {fp8_block.weight: "f8_e5m2[32,64]"}, sources: {"*": {cast: true}}`:                                 "would give raw codes",
-		`tensors: {ct_int8.weight: "i32[32,64]"}, sources: {"*": {cast: true}}`:                                       "would give raw codes",
-		`tensors: {gptq4.weight: "f16[32,64]"}, sources: {"*": {cast: true}}`:                                         "zero points in two ways",
-		`tensors: {fp8_scalar.weight: "bf16[32,64]", fp8_scalar.weight_scale: "f32[]"}, sources: {"*": {cast: true}}`: "would give raw codes",
+		`tensors: {fp8_block.weight: "f32[32,64]"}`:     "cast: true",
+		`tensors: {awq.weight: "f16[32,64]"}`:           `only its quantised codes "awq.qweight"`,
+		`tensors: {fp8_block.weight: "f8_e4m3[32,64]"}`: "no tensor takes its scale",
+
+		`tensors: {fp8_block.weight: "f8_e5m2[32,64]"}` + cast:                                 "would give raw codes",
+		`tensors: {ct_int8.weight: "i32[32,64]"}` + cast:                                       "would give raw codes",
+		`tensors: {gptq4.weight: "f16[32,64]"}` + cast:                                         "zero points in two ways",
+		`tensors: {fp8_scalar.weight: "bf16[32,64]", fp8_scalar.weight_scale: "f32[]"}` + cast: "would give raw codes",
+
 		reordered + `}`: "needs a g_idx too",
 		reordered + `, gptq3_reordered.g_idx: "i32[64]"}, shard: {"*.g_idx": [x], "*": [x, _]}`: "not in the order of their groups",
 	} {
-		if _, err := loadedTensors(t, bare, stated(t, nil, "{mesh: x=2, "+text+"}"), 0); err == nil || !strings.Contains(err.Error(), want) {
+		_, err := loadedTensors(t, bare, stated(t, nil, "{mesh: x=2, "+text+"}"), 0)
+		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s:\n got %v\nwant %s", text, err, want)
 		}
 	}
@@ -202,7 +210,8 @@ func TestMisshapenWeightsAreLoadedOrRefused(t *testing.T) {
 	defer dev.Close()
 	m, all, path := must(gpu.NewManager(dev, nil)), must(safetensors.Open(quantised)), checkpointOf(t)
 	defer m.Close()
-	must(0, os.WriteFile(filepath.Join(filepath.Dir(path), "config.json"), must(os.ReadFile(filepath.Join(quantised, "config.json"))), 0o600))
+	config := must(os.ReadFile(filepath.Join(quantised, "config.json")))
+	must(0, os.WriteFile(filepath.Join(filepath.Dir(path), "config.json"), config, 0o600))
 	try := func(p *plan.Plan) {
 		if _, _, err := loaded(t, m, path, p, p.Ranks()[:1], 1024); err != nil && strings.Contains(err.Error(), "internal error") {
 			t.Fatalf("%v: %v", must(safetensors.Open(path)), err)

@@ -40,7 +40,8 @@ func (c *Checkpoint) readSavedSources() error {
 			}
 		}
 		if i > 0 && !proto.Equal(saved, c.saved) {
-			return fmt.Errorf("%s and %s were not written from one plan: their metadata %q differs", paths[0], path, SourcesKey)
+			return fmt.Errorf("%s and %s were not written from one plan: their metadata %q differs",
+				paths[0], path, SourcesKey)
 		}
 		c.saved = saved
 	}
@@ -100,7 +101,10 @@ func namesOf(p *plan.Plan) (*sources.Model, error) {
 	var tensors []sources.Tensor
 	for _, t := range p.Tensors() {
 		if slices.Contains([]program.Role{program.Parameter, program.Buffer, program.State}, program.Role(t.Role)) {
-			tensors = append(tensors, sources.Tensor{Names: append([]string{t.Name}, t.Aliases...), DType: program.DType(t.Dtype)})
+			tensors = append(tensors, sources.Tensor{
+				Names: append([]string{t.Name}, t.Aliases...),
+				DType: program.DType(t.Dtype),
+			})
 		}
 	}
 	return sources.NewModel(nil, tensors, rules)

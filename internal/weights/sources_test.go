@@ -151,7 +151,8 @@ func TestMasterStartsAsItsWeight(t *testing.T) {
 	path := checkpointOf(t,
 		weightstest.Tensor{Name: "gate", DType: "BF16", Shape: []int64{2}, Data: []byte{0x80, 0x3f, 0x00, 0x40}},
 		weightstest.Tensor{Name: "up", DType: "F32", Shape: []int64{2}, Data: float32s(1+0x1p-10, 4)})
-	p := stated(t, nil, `{mesh: dp=2, optimizer: {kind: adam, shard: dp}, tensors: {w: "bf16[4]"}, sources: {w: {concat: [up, gate], cast: true}}}`)
+	p := stated(t, nil,
+		`{mesh: dp=2, optimizer: {kind: adam, shard: dp}, tensors: {w: "bf16[4]"}, sources: {w: {concat: [up, gate], cast: true}}}`)
 	for rank, want := range [][]byte{float32s(1+0x1p-10, 4), float32s(1, 2)} {
 		got := must(loadedTensors(t, path, must(plan.FromParts(must(p.Parts()))), rank))
 		if !bytes.Equal(got["w.master"], want) || !bytes.Equal(got["w.exp_avg"], float32s(0, 0)) {
@@ -165,7 +166,8 @@ func TestCopiesOfATiedWeightMustAgree(t *testing.T) {
 	prog.AddVar("embed", program.Parameter, program.Int32, 4).Aliases = []string{"head"}
 	tied, chosen := stated(t, prog, "mesh: x=1"), stated(t, prog, "{mesh: x=1, sources: {embed: head}}")
 	embed, head := weightstest.Counting("embed", 0, 4), weightstest.Counting("head", 9, 4)
-	if got := must(loadedTensors(t, checkpointOf(t, embed, weightstest.Counting("head", 0, 4)), tied, 0)); !bytes.Equal(got["embed"], embed.Data) {
+	equalCopies := checkpointOf(t, embed, weightstest.Counting("head", 0, 4))
+	if got := must(loadedTensors(t, equalCopies, tied, 0)); !bytes.Equal(got["embed"], embed.Data) {
 		t.Errorf("equal copies give %v", got)
 	}
 	if _, err := loadedTensors(t, checkpointOf(t, embed, head), tied, 0); err == nil || !strings.Contains(err.Error(), "which differ") {
@@ -208,7 +210,8 @@ func TestManyInterleavedLayersCanBeLoaded(t *testing.T) {
 	prog := &program.Program{}
 	for i := range layers {
 		prog.AddVar(fmt.Sprint(i, ".w"), program.Parameter, program.Int32, 2*rows)
-		tensors = append(tensors, weightstest.Counting(fmt.Sprint(i, ".gate"), 0, rows), weightstest.Counting(fmt.Sprint(i, ".up"), rows, rows))
+		tensors = append(tensors, weightstest.Counting(fmt.Sprint(i, ".gate"), 0, rows),
+			weightstest.Counting(fmt.Sprint(i, ".up"), rows, rows))
 	}
 	p := stated(t, prog, `{mesh: x=1, sources: {"*.w": {interleave: ["*.gate", "*.up"]}}}`)
 	c := must(Open(checkpointOf(t, tensors...)))

@@ -134,7 +134,9 @@ func (s *stage) write(target int, at int64, b *buffer, from int64, rows gpu.Rows
 	if strided, ok := stream.(gpu.RowStream); ok && rows.Height > 1 {
 		return strided.RowsToDevice(to.Region.Addr().Add(at), data, rows)
 	}
-	return oneByOne(at, data, rows, func(at int64, row []byte) error { return stream.CopyToDevice(to.Region.Addr().Add(at), row) })
+	return oneByOne(at, data, rows, func(at int64, row []byte) error {
+		return stream.CopyToDevice(to.Region.Addr().Add(at), row)
+	})
 }
 
 func oneByOne(at int64, data []byte, rows gpu.Rows, write func(at int64, row []byte) error) error {

@@ -9,7 +9,8 @@ import (
 )
 
 func isStatistic(name string) bool {
-	return strings.HasSuffix(name, "running_mean") || strings.HasSuffix(name, "running_var") || strings.HasSuffix(name, "num_batches_tracked")
+	return strings.HasSuffix(name, "running_mean") || strings.HasSuffix(name, "running_var") ||
+		strings.HasSuffix(name, "num_batches_tracked")
 }
 
 // roleOf tells weights from constants. ONNX does not, so where PyTorch left no
@@ -85,7 +86,8 @@ func restoreNames(b *program.Block, g *graph) {
 			continue
 		}
 		v, alias := vars[in[0]], op.Scope+".weight"
-		if v != nil && v.Role == program.Parameter && vars[alias] == nil && !strings.HasPrefix(v.Name, op.Scope+".") && !aliased[[2]string{v.Name, alias}] {
+		if v != nil && v.Role == program.Parameter && vars[alias] == nil &&
+			!strings.HasPrefix(v.Name, op.Scope+".") && !aliased[[2]string{v.Name, alias}] {
 			aliased[[2]string{v.Name, alias}] = true
 			v.Aliases = append(v.Aliases, alias)
 		}

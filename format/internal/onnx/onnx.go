@@ -20,12 +20,13 @@ import (
 func Read(space *room.Room, in io.Reader) (*program.Program, error) {
 	d := &decoder{Reader: wire.NewReader(in, space), interned: map[string]string{}}
 	m := d.model()
+	isStandard := func(n *node) bool { return standard(n.domain) }
 	switch {
 	case d.Err() != nil:
 		return nil, d.Err()
 	case m.graph == nil:
 		return nil, errors.New("it has no graph: the file is truncated, or not a model")
-	case m.opset == 0 && m.irVersion >= 3 && slices.ContainsFunc(m.graph.nodes, func(n *node) bool { return standard(n.domain) }):
+	case m.opset == 0 && m.irVersion >= 3 && slices.ContainsFunc(m.graph.nodes, isStandard):
 		return nil, errors.New("it imports no operator set: the file is truncated, or was written without one")
 	}
 	b := &builder{decoder: d, functions: m.functions}
@@ -107,10 +108,15 @@ func (t *target) declare(name string, role program.Role) *program.Var {
 }
 
 func (b *builder) block(name string, g *graph, c *call) *program.Block {
-	if c != nil && !b.Spend(int64(400*(1+len(g.infos)+len(g.inputs)+len(g.outputs)+len(g.initializers))+64*len(g.nodes))) {
+	values := len(g.infos) + len(g.inputs) + len(g.outputs) + len(g.initializers)
+	if c != nil && !b.Spend(int64(400*(1+values)+64*len(g.nodes))) {
 		return &program.Block{}
 	}
-	t := &target{&program.Block{Name: name}, make(map[string]*valueInfo, len(g.infos)), make(map[string]*program.Var, len(g.nodes))}
+	t := &target{
+		&program.Block{Name: name},
+		make(map[string]*valueInfo, len(g.infos)),
+		make(map[string]*program.Var, len(g.nodes)),
+	}
 	for _, info := range slices.Concat(g.infos, g.outputs, g.inputs) {
 		name := b.name(c, info.Name)
 		if c != nil {
@@ -153,7 +159,8 @@ func (b *builder) block(name string, g *graph, c *call) *program.Block {
 func (b *builder) nodes(t *target, nodes []*node, c *call) {
 	b.depth++
 	if b.depth > program.MaxDepth {
-		b.err = fmt.Errorf("graphs and functions nest deeper than the limit of %d; a function may call itself", program.MaxDepth)
+		b.err = fmt.Errorf("graphs and functions nest deeper than the limit of %d; a function may call itself",
+			program.MaxDepth)
 	}
 	for _, n := range nodes {
 		// These texts are kept once, however many nodes have them.
@@ -170,7 +177,8 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 		}
 		op := t.AddOp(n.opType)
 		op.Name, op.Scope = b.name(c, n.name), n.scope
-		op.Inputs, op.Outputs = []program.Slot{{Vars: b.names(c, n.inputs)}}, []program.Slot{{Vars: b.names(c, n.outputs)}}
+		op.Inputs = []program.Slot{{Vars: b.names(c, n.inputs)}}
+		op.Outputs = []program.Slot{{Vars: b.names(c, n.outputs)}}
 		if !standard(n.domain) {
 			op.Type = n.domain + "." + n.opType
 		}
@@ -227,7 +235,12 @@ func (b *builder) inline(t *target, n *node, outer *call) {
 		b.Spend(int64(64 + len(formal)))
 	}
 	b.calls++
-	c := &call{prefix: n.opType + "#" + strconv.Itoa(b.calls) + "/", bound: map[string]string{}, attrs: slices.Concat(n.attrs, f.defaults), from: outer}
+	c := &call{
+		prefix: n.opType + "#" + strconv.Itoa(b.calls) + "/",
+		bound:  map[string]string{},
+		attrs:  slices.Concat(n.attrs, f.defaults),
+		from:   outer,
+	}
 	for i, formal := range f.inputs {
 		c.bound[formal] = ""
 		if i < len(n.inputs) {

@@ -80,7 +80,8 @@ func (r descReader) nest(blocks []*descBlock, index int64, depth int) error {
 	for i, op := range b.Ops {
 		for _, inner := range b.owned[op] {
 			if inner < 0 || inner >= int64(len(blocks)) || blocks[inner].used {
-				return fmt.Errorf("block %d: %s names block %d, which is in use already or not among the %d", index, op.Label(i), inner, len(blocks))
+				return fmt.Errorf("block %d: %s names block %d, which is in use already or not among the %d",
+					index, op.Label(i), inner, len(blocks))
 			}
 			if err := r.nest(blocks, inner, depth+1); err != nil {
 				return err
@@ -299,7 +300,8 @@ func assignRoles(p *program.Program) {
 						v.Role, p.Inputs = program.Input, append(p.Inputs, name)
 					case v.Role == program.Parameter && (slot.Name == "Mean" || slot.Name == "Variance"):
 						v.Role = program.Buffer
-					case v.Role == program.Parameter && op.Phase == program.Optimizer && slot.Name != "Param" && vars[name+"@GRAD"] == nil:
+					case v.Role == program.Parameter && op.Phase == program.Optimizer &&
+						slot.Name != "Param" && vars[name+"@GRAD"] == nil:
 						v.Role = program.State
 					}
 				}
@@ -322,7 +324,8 @@ func assignRoles(p *program.Program) {
 		p.Outputs = append(p.Outputs, op.InputNames()...)
 	}
 	for _, v := range p.Vars {
-		if name, ok := strings.CutSuffix(v.Name, "@GRAD"); ok && written[v.Name] && vars[name] != nil && vars[name].Role == program.Parameter {
+		name, ok := strings.CutSuffix(v.Name, "@GRAD")
+		if ok && written[v.Name] && vars[name] != nil && vars[name].Role == program.Parameter {
 			v.GradientOf = name
 			if v.Role == program.Parameter {
 				v.Role = program.State

@@ -168,7 +168,8 @@ func (r *pirReader) variable(t tagged) *program.Var {
 	var element tagged
 	r.decode(t.Data, &element, &v.Shape)
 	var err error
-	v.DType, err = program.ParseDType(strings.NewReplacer("0.t_", "", "ui", "u", "c128", "complex128", "f8e", "float8_e").Replace(element.Tag))
+	respell := strings.NewReplacer("0.t_", "", "ui", "u", "c128", "complex128", "f8e", "float8_e")
+	v.DType, err = program.ParseDType(respell.Replace(element.Tag))
 	r.check(err)
 	return v
 }
@@ -205,7 +206,10 @@ func (r *pirReader) tensorAttr(t tagged) *distattr.TensorAttr {
 	attr := &distattr.TensorAttr{Mesh: r.mesh(m)}
 	attr.SetDimsMapping(mapping...)
 	for _, p := range partial {
-		attr.Sharding.Partial = append(attr.Sharding.Partial, distattr.Partial{Part: distattr.Part{Axis: p[0]}, Op: distattr.Reduce(p[1])})
+		attr.Sharding.Partial = append(attr.Sharding.Partial, distattr.Partial{
+			Part: distattr.Part{Axis: p[0]},
+			Op:   distattr.Reduce(p[1]),
+		})
 	}
 	return attr
 }

@@ -11,7 +11,8 @@ import (
 const chargeEvery = 64 << 10
 
 // ErrFull is a reader's error once its room has run out.
-var ErrFull = errors.New("it expands to far more than a graph in a file of this size can; if it is real, uncompress it first")
+var ErrFull = errors.New("it expands to far more than a graph in a file of this size can; " +
+	"if it is real, uncompress it first")
 
 // A Room is what a reader has left. It holds with no budget too.
 type Room struct {

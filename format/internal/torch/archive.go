@@ -29,7 +29,8 @@ func OpenArchive(work *budget.Meter, file io.ReaderAt, size, limit int64) (io.Re
 		return nil, nil, fmt.Errorf("the archive's model_weights_config.json is damaged: %w", err)
 	}
 	for _, f := range archive.File {
-		if ok, _ := path.Match("*/models/model.json", f.Name); ok || path.Base(f.Name) == "serialized_exported_program.json" {
+		ok, _ := path.Match("*/models/model.json", f.Name)
+		if ok || path.Base(f.Name) == "serialized_exported_program.json" {
 			graph, err := f.Open()
 			return graph, storage, err
 		}

@@ -68,7 +68,8 @@ func findStandIns(top *program.Block, weights map[string]*program.Var, names []s
 				}
 				standIns[name] = name
 				own := op.Scope + "." + name[strings.LastIndexByte(name, '.')+1:]
-				if op.Scope != "" && !strings.HasPrefix(name, op.Scope+".") && len(inPlaceOf[own]) < 2 && !slices.Contains(inPlaceOf[own], name) {
+				if op.Scope != "" && !strings.HasPrefix(name, op.Scope+".") &&
+					len(inPlaceOf[own]) < 2 && !slices.Contains(inPlaceOf[own], name) {
 					inPlaceOf[own] = append(inPlaceOf[own], name)
 				}
 			}
@@ -76,7 +77,8 @@ func findStandIns(top *program.Block, weights map[string]*program.Var, names []s
 	})
 	for _, name := range names {
 		read := inPlaceOf[name]
-		if standIns[name] == "" && len(read) == 1 && (weights[name] == nil || sameType(weights[name], weights[read[0]])) {
+		if standIns[name] == "" && len(read) == 1 &&
+			(weights[name] == nil || sameType(weights[name], weights[read[0]])) {
 			standIns[name] = read[0]
 		}
 	}

@@ -19,9 +19,11 @@ import (
 const schemaMajor = 8
 
 var dtypes = map[int]program.DType{
-	1: program.Uint8, 2: program.Int8, 3: program.Int16, 4: program.Int32, 5: program.Int64, 6: program.Float16, 7: program.Float32,
-	8: program.Float64, 9: program.Complex32, 10: program.Complex64, 11: program.Complex128, 12: program.Bool, 13: program.BFloat16,
-	28: program.Uint16, 29: program.Float8E4M3FN, 30: program.Float8E5M2, 31: program.Float8E4M3FNUZ, 32: program.Float8E5M2FNUZ,
+	1: program.Uint8, 2: program.Int8, 3: program.Int16, 4: program.Int32, 5: program.Int64,
+	6: program.Float16, 7: program.Float32, 8: program.Float64,
+	9: program.Complex32, 10: program.Complex64, 11: program.Complex128,
+	12: program.Bool, 13: program.BFloat16, 28: program.Uint16,
+	29: program.Float8E4M3FN, 30: program.Float8E5M2, 31: program.Float8E4M3FNUZ, 32: program.Float8E5M2FNUZ,
 }
 
 type exported struct {
@@ -101,13 +103,20 @@ func Read(space *room.Room, data []byte, storage Storage) (*program.Program, err
 	err := json.Unmarshal(data, &e)
 	switch {
 	case e.Schema.Major > schemaMajor:
-		return nil, fmt.Errorf("its schema %d.%d is newer than this release knows (%d)", e.Schema.Major, e.Schema.Minor, schemaMajor)
+		return nil, fmt.Errorf("its schema %d.%d is newer than this release knows (%d)",
+			e.Schema.Major, e.Schema.Minor, schemaMajor)
 	case err != nil:
 		return nil, err
 	case e.Module.Graph == nil:
 		return nil, errors.New("it has no graph_module.graph")
 	}
-	top := &scope{graph: e.Module.Graph, Block: &program.Block{}, names: map[string]string{}, room: space, expressions: map[string]string{}}
+	top := &scope{
+		graph:       e.Module.Graph,
+		Block:       &program.Block{},
+		names:       map[string]string{},
+		room:        space,
+		expressions: map[string]string{},
+	}
 	roles := map[string]program.Role{}
 	for _, spec := range e.Module.Signature.Inputs {
 		for kind, s := range spec {
@@ -117,7 +126,11 @@ func Read(space *room.Room, data []byte, storage Storage) (*program.Program, err
 				if taken && name != s.value() {
 					top.names[s.value()] = s.value() // an op's result has its name
 				}
-				roles[s.value()] = map[string]program.Role{"parameter": program.Parameter, "buffer": program.Buffer, "tensor_constant": program.Const}[kind]
+				roles[s.value()] = map[string]program.Role{
+					"parameter":       program.Parameter,
+					"buffer":          program.Buffer,
+					"tensor_constant": program.Const,
+				}[kind]
 			}
 		}
 	}
@@ -159,7 +172,8 @@ func markTraining(top *scope, outputs []map[string]signature) {
 			vars[top.name(s.value())].GradientOf = s.Parameter
 		}
 	}
-	if i := slices.IndexFunc(top.Ops, func(op *program.Op) bool { return slices.Contains(op.OutputNames(), loss) }); loss != "" && i >= 0 {
+	i := slices.IndexFunc(top.Ops, func(op *program.Op) bool { return slices.Contains(op.OutputNames(), loss) })
+	if loss != "" && i >= 0 {
 		for _, op := range top.Ops[i+1:] {
 			op.Phase = program.Backward
 		}
@@ -194,7 +208,8 @@ func (s *scope) name(value string) string {
 func (s *scope) declare(value string, role program.Role) *program.Var {
 	t, ok := s.Tensors[value]
 	if !ok || dtypes[t.DType] == "" {
-		s.err = cmp.Or(s.err, fmt.Errorf("tensor %q has no entry in tensor_values, or a dtype (%d) newer than this release knows", value, t.DType))
+		s.err = cmp.Or(s.err, fmt.Errorf("tensor %q has no entry in tensor_values, "+
+			"or a dtype (%d) newer than this release knows", value, t.DType))
 		return nil
 	}
 	if !s.room.Take(32 * len(t.Sizes)) {
@@ -226,7 +241,8 @@ func (s *scope) readBody() {
 	for _, node := range s.Nodes {
 		op := s.AddOp(strings.TrimPrefix(node.Target, "torch.ops."))
 		// Each module of the stack is written as key,path,class.
-		if last := strings.Split(node.Metadata.Modules[strings.LastIndexByte(node.Metadata.Modules, ';')+1:], ","); len(last) == 3 {
+		last := strings.Split(node.Metadata.Modules[strings.LastIndexByte(node.Metadata.Modules, ';')+1:], ",")
+		if len(last) == 3 {
 			op.Scope = last[1]
 		}
 		var bodies []argument
@@ -264,12 +280,14 @@ func (s *scope) readBody() {
 		}
 	}
 	for _, output := range s.graph.Outputs {
-		s.Block.Outputs = append(s.Block.Outputs, slices.DeleteFunc(s.operands(output), func(name string) bool { return name == "" })...)
+		named := slices.DeleteFunc(s.operands(output), func(name string) bool { return name == "" })
+		s.Block.Outputs = append(s.Block.Outputs, named...)
 	}
 }
 
 // runsOnce lists the higher-order ops that run a body on their last operands as they are.
-var runsOnce = strings.Fields("cond wrap wrap_with_set_grad_enabled wrap_with_autocast tag_activation_checkpoint invoke_subgraph hints_wrapper")
+var runsOnce = strings.Fields("cond wrap wrap_with_set_grad_enabled wrap_with_autocast " +
+	"tag_activation_checkpoint invoke_subgraph hints_wrapper")
 
 func (s *scope) readNested(op *program.Op, arg argument) {
 	if s.depth >= program.MaxDepth || arg.Graph.Graph == nil {

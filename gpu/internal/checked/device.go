@@ -87,7 +87,8 @@ const maxSize = 1 << 56
 
 func (d *Device) granular(size int64) error {
 	if size <= 0 || size > maxSize || size%d.info.Granularity != 0 {
-		return d.invalid("size %d: want a positive multiple of %d, at most %d", size, d.info.Granularity, int64(maxSize))
+		return d.invalid("size %d: want a positive multiple of %d, at most %d",
+			size, d.info.Granularity, int64(maxSize))
 	}
 	return d.open()
 }

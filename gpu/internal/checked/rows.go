@@ -13,7 +13,8 @@ func (d *Device) spans(r gpu.Rows) (dst, src int64, err error) {
 	case r.Height == 1:
 		return r.Width, r.Width, nil
 	case min(r.DstPitch, r.SrcPitch) < r.Width:
-		return 0, 0, d.invalid("rows of %d bytes with pitches of %d (destination) and %d (source): a pitch is at least the width",
+		return 0, 0, d.invalid("rows of %d bytes with pitches of %d (destination) and %d (source): "+
+			"a pitch is at least the width",
 			r.Width, r.DstPitch, r.SrcPitch)
 	case max(r.DstPitch, r.SrcPitch) > maxSize/r.Height:
 		return 0, 0, d.invalid("%d rows with a pitch of %d span more than %d bytes",

@@ -43,7 +43,11 @@ func Write(t testing.TB, path string, tensors ...Tensor) {
 	t.Helper()
 	entries, parts, end := map[string]any{}, make([][]byte, 2), 0
 	for _, tensor := range tensors {
-		entries[tensor.Name] = map[string]any{"dtype": tensor.DType, "shape": append([]int64{}, tensor.Shape...), "data_offsets": []int{end, end + len(tensor.Data)}}
+		entries[tensor.Name] = map[string]any{
+			"dtype":        tensor.DType,
+			"shape":        append([]int64{}, tensor.Shape...),
+			"data_offsets": []int{end, end + len(tensor.Data)},
+		}
 		parts, end = append(parts, tensor.Data), end+len(tensor.Data)
 	}
 	header, err := json.Marshal(entries)
