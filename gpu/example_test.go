@@ -12,7 +12,7 @@ import (
 
 // A job's variables get logical addresses first, and memory afterwards.
 //
-//nolint:lll // Checked output cannot be wrapped.
+//nolint:revive // Checked output cannot be wrapped.
 func Example() {
 	dev, err := host.Open(0, 80<<30) // or, for a GPU, cuda.Load and Open
 	if err != nil {

@@ -39,7 +39,7 @@ func mul() *program.Program {
 	return p
 }
 
-//nolint:lll // Checked output cannot be wrapped.
+//nolint:revive // Checked output cannot be wrapped.
 func Example() {
 	p := &program.Program{}
 	place := func(v *program.Var, mapping ...int) *distattr.TensorAttr {
