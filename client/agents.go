@@ -41,11 +41,11 @@ type Report struct {
 	UnfilledCount int
 	// Torn lists the ranks on which an update was begun and never finished.
 	Torn []int
-	// Member is for distattrd's own agents, which agree through it. Others leave it nil.
+	// Member is what distattrd's own agents exchange in order to change versions together. Others leave it nil.
 	Member *pb.Member
 }
 
-// A RankReport says where a rank's memory lies.
+// A RankReport says which device a rank's memory is on, and how large it is.
 type RankReport struct {
 	Rank   int
 	Device string

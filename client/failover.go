@@ -27,8 +27,7 @@ type failover struct {
 	turn atomic.Uint64
 }
 
-// retryable reports whether err is the fault of the server or of the way to
-// it, and not of the request.
+// retryable reports whether err is the fault of the server or of the network, and not of the request.
 func retryable(err error) bool {
 	e, ok := errors.AsType[*connect.Error](err)
 	if _, distrusted := errors.AsType[*tls.CertificateVerificationError](err); !ok || distrusted {

@@ -10,16 +10,16 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// updates brackets an attachment's writes. Calls that overlap count as one update.
+// updates tracks the calls of Updating on one attachment. Calls that overlap count as one update.
 type updates struct {
 	conn       *net.UnixConn
 	superseded atomic.Bool
 
 	mu sync.Mutex
-	// alone says that no agent listens, so none can be making a copy.
+	// alone says that the agent is gone, so nothing can be copying the weights.
 	alone bool
 	open  int
-	// failed says that one of the overlapping calls did.
+	// failed says that one of the overlapping calls has failed.
 	failed bool
 }
 
@@ -70,8 +70,8 @@ func (u *updates) leave(finished bool) {
 	}
 }
 
-// tell waits for the agent's answer. Workers outlive their agent, so a broken
-// connection is no error.
+// tell sends a request to the agent and waits for its answer. Workers outlive their agent, so a
+// broken connection is no error.
 func (u *updates) tell(action string) {
 	if u.alone {
 		return

@@ -72,7 +72,7 @@ func (s Sharding) Check(m mesh.Mesh, shape []int64) error {
 	return nil
 }
 
-// A use records where a sharding has spent a part of an axis.
+// A use records which part of a mesh axis a sharding has used, and where, so that a second use can be reported.
 type use struct {
 	Part
 	where string
@@ -93,7 +93,7 @@ func (d Dim) check(m mesh.Mesh, n int64, where string, earlier []use) ([]use, er
 			return nil, fmt.Errorf("a segment of size %d is negative or overflows", seg.Size)
 		}
 		total += seg.Size
-		// Segments may share axes with each other, but with nothing else.
+		// The segments of one dim may use the same mesh axes as each other, but none that is used elsewhere.
 		used = used[:len(earlier)]
 		for _, c := range seg.Cuts {
 			if len(c.Axes) == 0 || len(c.Axes) > maxCuts || len(seg.Cuts) > maxCuts {

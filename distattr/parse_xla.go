@@ -94,7 +94,8 @@ func (s *scanner) xlaDevices() func(stride, size int) []Part {
 	return func(stride, size int) []Part { return s.xlaParts(positions, stride, size) }
 }
 
-// An iotaDigit says that size places in a row of the order are step apart in the mesh.
+// An iotaDigit is one dim of XLA's iota device order: it has size entries, and consecutive ones are
+// step positions apart in the mesh.
 type iotaDigit struct{ size, step int }
 
 // xlaIota reads an order such as [2,4]T(1,0) as digits, major first, without
@@ -136,7 +137,7 @@ func (s *scanner) iotaParts(digits []iotaDigit, stride, size int) (parts []Part)
 	for _, d := range digits {
 		below /= d.size
 		low, high := s.sharedStrides(below, d.size, stride, size)
-		// The same stretch of the digit, among the mesh's positions.
+		// Convert the shared strides from places in the device order to positions in the mesh.
 		step, count := d.step*low/below, high/low
 		inner := s.mesh.Size()
 		for a, axis := range s.mesh.Axes() {

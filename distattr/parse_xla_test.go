@@ -10,7 +10,8 @@ import (
 	"github.com/distattr/distattrd/mesh"
 )
 
-// A listed order is checked device by device, and so is the twin of the arithmetic on an iota.
+// An explicit list of devices is checked one device at a time, so it serves as the reference for
+// the arithmetic that reads an iota order.
 func TestXLAIotaAgreesWithItsList(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	factors := func(n, count int) []int {

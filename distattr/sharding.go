@@ -40,11 +40,11 @@ type Dim struct {
 	Auto bool
 	// Cuts apply in order, each to the piece that the earlier ones left.
 	Cuts []Cut
-	// Segments lie end to end and cover the dim.
+	// Segments are consecutive ranges that together cover the dim.
 	Segments []Segment
 }
 
-// A Segment is a stretch of a dim with cuts of its own.
+// A Segment is a contiguous range of a dim with cuts of its own.
 type Segment struct {
 	Size int64
 	Cuts []Cut

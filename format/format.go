@@ -190,7 +190,7 @@ func sniff(
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
 		data, err := readAll(in, limit)
 		if err == nil {
-			// Two bytes make a message.
+			// Two bytes of input can decode to a whole message struct, so charge for that worst case.
 			work.Hold(budget.Request, 100*len(data))
 			p, err = readProgram(work, data, proto.Unmarshal)
 		}

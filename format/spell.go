@@ -42,7 +42,8 @@ func Spell(l *distattr.Layout, spelling Spelling) (string, error) {
 	}
 	text, err := write(s)
 	if err == nil {
-		// The writers give the nearest thing that the framework has. Reading it back tells if that is it.
+		// Each writer gives the closest sharding that its framework can express. Parse that back to
+		// check that it places the same elements.
 		if back, failed := distattr.ParseLayout(l.Mesh(), s.shape, text); failed != nil || !back.Equal(l) {
 			err = fmt.Errorf("the nearest, %s, puts other elements on the ranks", text)
 		}

@@ -21,7 +21,7 @@ const (
 	stateUsed
 )
 
-// A node is a stretch of an arena.
+// A node is a contiguous range of an arena's addresses.
 type node struct {
 	at          Ptr
 	size        int64
@@ -38,9 +38,9 @@ func (n *node) end() Ptr { return n.at.Add(n.size) }
 
 func (n *node) is(s state) bool { return n != nil && n.state == s }
 
-// An arena is a reserved address range, tiled by nodes. Neighbours are never
-// both free or both holes, and holes lie on page boundaries. It keeps the books
-// only; the pool calls the driver.
+// An arena is a reserved address range, tiled by nodes. Neighbours are never both free or both
+// holes, and holes (ranges with no memory behind them) start and end on page boundaries. The arena
+// only does the bookkeeping; the pool calls the driver.
 type arena struct {
 	at    Ptr
 	size  int64 // 0 until addresses are reserved

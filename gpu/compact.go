@@ -33,8 +33,8 @@ type extent struct {
 	size int64
 }
 
-// plan returns the moves that slide every movable block as low as it goes, and
-// the free extents they would leave. Holes and pinned blocks are walls.
+// plan returns the moves that slide every movable block as low as it goes, and the free extents
+// they would leave. No block moves across a hole or a pinned block.
 func (a *arena) plan() (moves []move, free []extent) {
 	next := a.at
 	for n := a.first; n != nil; n = n.next {

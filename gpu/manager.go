@@ -25,8 +25,8 @@ type Manager struct {
 	fields fieldsInUse
 }
 
-// A resource is something that Manager.Close must free if its user has not.
-// destroy frees it whoever still uses it, and resumes after a failure.
+// A resource is something that Manager.Close must free if its user has not. destroy frees it even
+// if it is still in use, and can be called again after a failure.
 type resource interface{ destroy() error }
 
 // NewManager manages dev, which stays the caller's to close. A nil ledger means

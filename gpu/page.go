@@ -13,7 +13,8 @@ type page struct {
 	size   int64
 	handle Handle
 	charge *Charge // nil for an import
-	// What free has yet to undo.
+	// mapped and held record which steps of freeing the page are still to be done, so that a failed
+	// free can resume.
 	mapped, held bool
 }
 

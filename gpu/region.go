@@ -41,7 +41,7 @@ func (m *Manager) NewRegion(size int64) (*Region, error) {
 		if err != nil {
 			return err
 		}
-		// The padding too: an importer can read it.
+		// Zero the padding too, since an importer can read it.
 		for _, p := range r.pages {
 			if err := m.stream.Zero(p.at, p.size); err != nil {
 				return err

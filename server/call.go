@@ -23,7 +23,7 @@ type call struct {
 	// input counts the bytes that earn the call its budget: those that it sent,
 	// as they were on the wire, and those of the stored versions that it reads.
 	input atomic.Int64
-	// planning says that it has a place at its lane's gate.
+	// planning says that the call holds one of its lane's MaxPlanning slots.
 	planning bool
 }
 
@@ -63,8 +63,8 @@ func (c *call) read(v *version, err error) (*version, error) {
 	return v, err
 }
 
-// readFor adds to the input of a call that plans a version's program for so
-// many candidates. A program too small to earn a share earns nothing more.
+// readFor raises the budget of a call that plans a version's program once for each of the
+// candidates. A program smaller than shareBytes raises it by nothing.
 func (c *call) readFor(v *version, candidates int) {
 	c.input.Add(max(v.inputSize()-shareBytes, 0) * int64(candidates) / candidatesPerRead)
 }
@@ -85,19 +85,21 @@ func (c *call) stopPlanning() {
 	}
 }
 
-// answer runs send, which writes about size bytes. A caller who is slow to take
-// them holds no place for planning, and is cut off if it holds much memory.
+// answer runs send, which writes about size bytes. It first gives up the call's planning slot, so
+// that a slow reader does not keep it. If the call holds much memory, the write also gets a
+// deadline.
 func (c *call) answer(size int, send func() error) error {
 	c.stopPlanning()
 	if c.budget.Used().Bytes > unpooledBytes {
-		// Only a response that is not HTTP's own has no deadlines.
+		// This fails only for a ResponseWriter that does not come from net/http, and so has no deadlines.
 		_ = c.response.SetWriteDeadline(time.Now().Add(streamPatience + time.Duration(size)*time.Second/answerRate))
 		defer c.response.SetWriteDeadline(time.Time{}) //nolint:errcheck // As above.
 	}
 	return send()
 }
 
-// A callStream takes a place for planning once the whole request is in, and pays for each answer.
+// A callStream takes a planning slot once the whole request has arrived, and charges each answer to
+// the call's budget.
 type callStream struct {
 	connect.ServerStream
 	ctx context.Context
@@ -118,7 +120,7 @@ func (s callStream) Receive(msg any) error {
 func (s callStream) Send(msg any) error {
 	c := callOf(s.ctx)
 	var size int
-	// A write has happened by now, and its answer is short.
+	// Only reads are charged for their answers. A write has already taken effect, and its answer is short.
 	if m, ok := msg.(proto.Message); ok && c.role == Read && !c.lasts {
 		size = proto.Size(m)
 		if err := chargeAnswer(s.ctx, size); err != nil {

@@ -70,7 +70,7 @@ func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error 
 	}
 	data := buf.Next(buf.Len())
 	var size measure
-	// Less than this can pass neither limit.
+	// A message of at most maxNesting bytes cannot exceed the limit on nesting or that on objects.
 	if len(data) > maxNesting {
 		if err := c.measure(data, m.ProtoReflect().Descriptor(), &size, 0); err != nil {
 			return err

@@ -45,9 +45,9 @@ func onCore[T any](ctx context.Context, work func() (T, error)) (T, error) {
 	return inTurn(ctx, callOf(ctx).lane.cores, work)
 }
 
-// listing is onCore for work that lists a version's tensors. The ranks of a job
-// all ask at once, and each list is far larger than its encoding. They have
-// turns of their own, so as not to wait for reads that plan.
+// listing is onCore for work that lists a version's tensors. The ranks of a job all ask at once,
+// and each list is far larger than its encoding. Such calls have a queue of their own, so that they
+// do not wait for reads that plan.
 func listing[T any](ctx context.Context, v *version, work func() (T, error)) (T, error) {
 	if v.inputSize() <= shareBytes {
 		return work()

@@ -76,7 +76,7 @@ func evaluate(ctx context.Context, g *plan.Graph, specs []*plan.Spec) ([]*plan.C
 			return budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Answer, 4*proto.Size(outcome[0])) })
 		})
 	}
-	// Wait ends ctx, so it is asked first.
+	// group.Wait cancels ctx, so read the cause of any earlier cancellation first.
 	return candidates, cmp.Or(context.Cause(ctx), group.Wait())
 }
 

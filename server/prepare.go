@@ -55,7 +55,7 @@ func decodeProgram(work *budget.Meter, msg *pb.Program, packed []byte) (*program
 	if packed == nil {
 		return p, nil
 	}
-	// Two bytes make an attribute, and ten an op.
+	// Two packed bytes can decode to an attribute, and ten to an op, so charge for that worst case.
 	work.Hold(budget.Program, 128*len(packed))
 	defer work.Release(budget.Program, 128*len(packed))
 	return p, p.UnmarshalBinary(packed)
@@ -111,7 +111,7 @@ func parsePlanFile(ctx context.Context, text string) (*plan.Spec, error) {
 		spec, err := plan.ParseSpecContext(ctx, []byte(text))
 		size := proto.Size(spec)
 		work.Hold(budget.Request, 2000+8*size)
-		// Some values are joined from many short ones.
+		// Check the parsed result for long texts too, since parsing joins some values from many short ones.
 		if size > metered.LongText {
 			metered.LongTexts(work, spec.ProtoReflect())
 		}

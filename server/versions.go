@@ -26,7 +26,7 @@ const (
 	expansion = 12
 )
 
-// A version is a stored plan, thawed.
+// A version is a stored plan, decoded.
 type version struct {
 	store.Manifest
 	plan      *plan.Plan
@@ -58,7 +58,7 @@ type versionKey struct {
 type versions struct {
 	*service
 	cache *cache[versionKey, *version]
-	// lookups has those who need one manifest under one head share a read.
+	// lookups lets callers that need the same manifest under the same head share one read of etcd.
 	lookups singleflight.Group
 	// graphs maps a digest to a weak pointer to its sharedGraph.
 	graphs sync.Map
@@ -200,9 +200,10 @@ func (vs *versions) of(ctx context.Context, m store.Manifest) (*version, error) 
 	return v, nil
 }
 
-// editionOf differs even for one commit that was deleted and restored, so that
-// a load which fails over the delete is not shared with a later caller. It has the
-// blobs, so that what was loaded from an edited manifest does not outlive a repair.
+// editionOf returns the cache edition of a manifest. It differs even for one commit that was
+// deleted and restored, so that a load which fails because of the delete is not shared with a later
+// caller. It includes the blobs' digests, so that what was loaded from an edited manifest does not
+// outlive a repair.
 func editionOf(m store.Manifest) string { return fmt.Sprint(m.Commit, " ", m.Created, " ", m.Blobs) }
 
 // stillThere rechecks v if that is due, since a prune leaves the head as it is.

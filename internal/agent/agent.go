@@ -78,14 +78,16 @@ type agent struct {
 	managers map[int]*gpu.Manager
 	// devices has the manager of each of Ranks.
 	devices map[int]*gpu.Manager
-	// spare is host memory outside the limit, for parked versions and for comparing.
+	// spare is host memory that does not count against MemoryLimit. It holds versions for which the
+	// devices have no room yet (parked ones), and shards that are being compared with the
+	// checkpoint.
 	spare       *gpu.Manager
 	lender      peer.Lender
 	certificate []byte
 	// copiedBytes counts what the ranks have received from running weights.
 	copiedBytes atomic.Int64
 
-	// These belong to the goroutine that stages.
+	// Only the goroutine that stages versions uses the fields in this group.
 	allocations int
 	// placed says that some version has been ready.
 	placed     bool
@@ -104,7 +106,7 @@ type agent struct {
 	job *pb.Job
 	// outOfTouch says that the claim has probably expired.
 	outOfTouch bool
-	// displaced says that the server last gave some of the ranks as another agent's.
+	// displaced says that the server's last answer was that another agent has claimed some of the ranks.
 	displaced bool
 	status    status
 	vote      *pb.Vote
@@ -117,7 +119,8 @@ type agent struct {
 	retired []*holding
 	// freeing counts the released holdings whose memory is not yet free.
 	freeing int
-	// draining keeps off all workers but those that name the old version. sealed keeps off all.
+	// While draining is set, only workers that ask for the old version by number may attach. While
+	// sealed is set, none may.
 	draining, sealed bool
 }
 
@@ -201,8 +204,8 @@ func Run(ctx context.Context, c Config) (err error) {
 	return a.follow(ctx)
 }
 
-// NodeSize returns how many ranks each node holds, on a machine with so many
-// GPUs. Host memory has none, so the configuration must then give the number.
+// NodeSize returns how many ranks each node holds, given the number of GPUs on this one. With host
+// memory that is 0, so the configuration must give the size.
 func (c *Config) NodeSize(gpus int) (int, error) {
 	n := cmp.Or(c.RanksPerNode, len(c.Devices), gpus)
 	if n == 0 {
@@ -211,7 +214,7 @@ func (c *Config) NodeSize(gpus int) (int, error) {
 	return n, nil
 }
 
-// assign settles the ranks, and opens their devices.
+// assign decides which ranks the agent holds, and opens their devices.
 func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 	if a.Ranks == nil {
 		n, err := a.NodeSize(b.gpus)
@@ -250,12 +253,13 @@ func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 	return err
 }
 
-// claim takes the ranks on the server. Holding their sockets proves that
-// whoever held those before is dead, so its claim need not be waited out.
+// claim claims the ranks on the server. This process holds their sockets, which proves that the
+// agent that held them before is dead. That agent's claim is therefore released, without waiting
+// for it to expire.
 func (a *agent) claim(ctx context.Context, listeners []*attach.Listener) (*client.Claim, error) {
 	for _, l := range listeners {
 		if l.Predecessor != "" {
-			// If this fails, so does the claim, with a better message.
+			// If the release fails, the claim below fails too, with a better message.
 			_, _ = a.Client.Service().ReleaseRanks(ctx, &pb.ReleaseRanksRequest{Name: a.Name, Agent: l.Predecessor})
 		}
 	}

@@ -17,7 +17,7 @@ type version struct {
 	plan *plan.Plan
 }
 
-// A catalog is what the server has of the program.
+// A catalog is the agent's view of the versions that the server stores for the program.
 type catalog struct {
 	// read is false until the server has answered.
 	read bool
@@ -25,7 +25,7 @@ type catalog struct {
 	wanted client.Commit
 	// stored has the ids of the versions that are there now.
 	stored map[string]bool
-	// incarnation goes up when the name no longer stands for the same program.
+	// incarnation goes up when the name comes to mean another program, as after a delete or a restore.
 	incarnation int
 }
 
@@ -88,10 +88,11 @@ func (a *agent) watchHeads(ctx context.Context, heads chan<- client.Head) error 
 	}
 }
 
-// refresh reads the program afresh. told is the head of the event that called for that, if any.
+// refresh reads the program's head and history again. told is the head in the watch event that
+// caused the refresh, if there was one.
 func (c *cataloguer) refresh(ctx context.Context, told client.Head) error {
 	head, err := c.Client.Head(ctx, c.Name)
-	// The event may be older than a program that has been seen since.
+	// Ignore a delete event that is older than the program which now has the name.
 	if told.Deleted && (err != nil || told.Revision > c.since) {
 		c.forget()
 		c.publish(client.Head{}, nil)
@@ -107,7 +108,8 @@ func (c *cataloguer) refresh(ctx context.Context, told client.Head) error {
 	if err != nil {
 		return err
 	}
-	// Versions that an agent holds are never pruned, so the same program has at least one that was seen.
+	// Versions that an agent holds are never pruned. So if none of the stored versions has been
+	// seen before, the name now belongs to another program.
 	if !slices.ContainsFunc(commits, func(commit client.Commit) bool { return c.seen[commit.ID] }) {
 		c.forget()
 		c.since = head.Revision

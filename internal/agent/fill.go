@@ -18,16 +18,16 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// A filling is the part in a round that fills a staged version: from the
-// checkpoint at first, and later from the running weights.
+// A filling is this agent's task in a round that fills a staged version: from the checkpoint for
+// the job's first version, and from the running weights afterwards.
 type filling struct {
 	*agent
-	// staged is nil for an agent that only lends its memory to those who join.
+	// staged is nil for an agent that has nothing to fill, and only lets joining agents read its memory.
 	staged *staging
 	held   *holding
 	// first says that the job has no weights yet.
 	first bool
-	// dry and wrote say that the copy phase only checked, or wrote to the staged memory.
+	// dry says that the copy phase only checked the routes, and wrote that it wrote to the staged memory.
 	dry, wrote bool
 	diverges   bool
 }
@@ -37,8 +37,8 @@ var (
 	errRewritten       = fmt.Errorf("its files have been written anew; %w", errOtherCheckpoint)
 )
 
-// sameCheckpoint fails unless c is the checkpoint that a state started from.
-// origin is how this agent has seen that, if it has.
+// sameCheckpoint fails unless c is the checkpoint from which the weights in state were first
+// loaded. origin is that checkpoint's identity as this agent saw it then, or zero if it did not.
 func sameCheckpoint(c *source.Checkpoint, origin source.Identity, state *pb.WeightsState, path string) error {
 	switch {
 	case path == "" && state.Checkpoint != "":
@@ -112,7 +112,8 @@ func (f *filling) surveyCheckpoint(ctx context.Context, r *pb.Round) {
 	}
 }
 
-// surveyMemory holds the workers, says what they have written, and lends the memory.
+// surveyMemory pauses the workers, adds the tensors that they have written to the vote, and lets
+// other agents read the memory.
 func (f *filling) surveyMemory(ctx context.Context, r *pb.Round, c census, vote *pb.Vote) (err error) {
 	m := f.held.memory
 	if r.Dry {
@@ -127,7 +128,8 @@ func (f *filling) surveyMemory(ctx context.Context, r *pb.Round, c census, vote 
 	if err := f.surveyUnfilled(m, index, vote); err != nil {
 		return err
 	}
-	// Comparing reads the checkpoint, which is needless for what is copied in any case.
+	// Finding out whether a tensor was written means reading the checkpoint. Skip that for tensors
+	// that will be copied from memory either way.
 	matters := func(string) bool { return true }
 	if r.Moves && c.allReadable(f.held.plan, f.staged.plan) {
 		doubtful := f.staged.change.Doubtful()
@@ -187,7 +189,8 @@ func (f *filling) loadFirst(ctx context.Context, r *pb.Round, c census) error {
 	s := f.staged
 	states := []*pb.WeightsState{r.To}
 	for _, other := range c.all {
-		// Agents that differ in --version are different jobs, whose workers may yet be one.
+		// Agents with different --version flags form separate jobs, but their workers may belong to
+		// one run. So their weights must come from the same checkpoint too.
 		if other.Live && other.Report.GetWeights() != nil && other.Report.Member.GetHeldCommit() == r.Commit {
 			states = append(states, other.Report.Weights)
 		}
@@ -244,7 +247,7 @@ func (f *filling) conclude(e ending) error {
 	case e.committed || s == nil:
 	case e.problem != "" && !e.stale():
 		f.fail(s.Commit, e.problem)
-		if f.first && !f.placed && e.own != nil && !passes(e.own) {
+		if f.first && !f.placed && e.own != nil && !isTransient(e.own) {
 			return fmt.Errorf("version %d: %w", s.Version, e.own)
 		}
 	case f.wrote:

@@ -19,13 +19,13 @@ const firstPause, longestPause = 2 * time.Second, time.Minute
 // A failure is why a version could not be placed.
 type failure struct {
 	commit, reason string
-	// It is tried again at this time, or once the job's roster is another.
+	// The version is tried again at this time, or as soon as the job's set of agents changes.
 	retry  time.Time
 	roster string
 	pause  time.Duration
 }
 
-// reminder is empty if there has been no failure.
+// reminder describes the last failure for a report. It is empty if there has been none.
 func (f failure) reminder() string {
 	if f.commit == "" {
 		return ""
@@ -43,7 +43,7 @@ type situation struct {
 
 // follow does whatever the program and the job call for, until ctx ends or the agent cannot go on.
 func (a *agent) follow(ctx context.Context) error {
-	// Pauses end with no change to wake the loop.
+	// Nothing signals the end of a pause before a retry, so the loop also wakes on a timer.
 	tick := time.NewTicker(250 * time.Millisecond)
 	defer tick.Stop()
 	defer a.update(func() { a.discard(a.next) })
@@ -85,9 +85,10 @@ func (a *agent) step(ctx context.Context, now situation) error {
 	if a.failure.commit != now.wanted.ID {
 		a.failure = failure{}
 	}
-	if h := a.current; h != nil && !h.landed && h.ID != now.wanted.ID && a.next == nil {
-		// It is to be on offer while the wanted version is not. If it cannot land, it stays whole where it is.
-		_, _ = a.land(ctx)
+	if h := a.current; h != nil && !h.resident && h.ID != now.wanted.ID && a.next == nil {
+		// Workers get the current version until the wanted one is ready, so move it to the devices.
+		// If that fails, it stays intact where it is.
+		_, _ = a.makeResident(ctx)
 	}
 	var err error
 	switch {
@@ -106,7 +107,7 @@ func (a *agent) step(ctx context.Context, now situation) error {
 		return ctx.Err()
 	}
 	a.fail(now.wanted, err.Error())
-	if !a.placed && !passes(err) || errors.Is(err, gpu.ErrBroken) {
+	if !a.placed && !isTransient(err) || errors.Is(err, gpu.ErrBroken) {
 		return fmt.Errorf("version %d: %w", now.wanted.Version, err)
 	}
 	return nil
@@ -114,8 +115,9 @@ func (a *agent) step(ctx context.Context, now situation) error {
 
 type downloadError struct{ error }
 
-// passes reports whether a failure says nothing of this machine, so that even a first version is tried again.
-func passes(err error) bool {
+// isTransient reports whether a failure has its cause outside this machine, such as an unreachable
+// server. Even the first version is tried again after one.
+func isTransient(err error) bool {
 	_, remote := errors.AsType[downloadError](err)
 	return remote || errors.Is(err, errOutOfTouch) || errors.Is(err, source.ErrChanged)
 }
@@ -148,12 +150,12 @@ func (a *agent) fail(commit client.Commit, reason string) {
 
 func (a *agent) offerCurrent(ctx context.Context) error {
 	h := a.current
-	if !h.landed {
-		inTheWay, err := a.land(ctx)
+	if !h.resident {
+		inTheWay, err := a.makeResident(ctx)
 		if len(inTheWay) > 0 && err == nil {
 			a.show(h.Commit, stateWaiting, waitingForWorkers(inTheWay))
 		}
-		if !h.landed {
+		if !h.resident {
 			return err
 		}
 	}
@@ -179,7 +181,7 @@ func (a *agent) stage(ctx context.Context, now situation) error {
 		a.show(s.Commit, stateWaiting, joinClauses(waitingForWorkers(inTheWay), a.failure.reminder()))
 		return nil
 	}
-	// Loading now keeps the round short, in which the other agents' workers are held.
+	// Loading now keeps the round short, which matters because the other agents' workers are paused during it.
 	agreed := now.job.Weights
 	if s.base == nil && s.loader != nil && (agreed == nil || agreed.Checkpoint == s.checkpoint.Fingerprint) {
 		if err := a.preload(ctx, s); err != nil {
@@ -219,7 +221,7 @@ func (a *agent) prepare(ctx context.Context, now situation) error {
 
 // drainFor keeps new workers off the old version if s needs its room, unless some agent has failed to place s.
 func (a *agent) drainFor(s *staging, job *pb.Job) {
-	drain := !s.landed && !job.Blocked && a.failure.commit == ""
+	drain := !s.resident && !job.Blocked && a.failure.commit == ""
 	if drain != a.draining {
 		a.update(func() { a.draining = drain })
 	}
@@ -233,9 +235,9 @@ func (a *agent) showStaged(job *pb.Job) {
 	case s.checked && !job.Blocked:
 		a.show(s.Commit, stateReady, "it takes over the running weights when a worker attaches")
 	case a.failure.commit != "":
-		// The reason stands until a round has gone better.
+		// Keep showing why the last round failed until one succeeds.
 	case job.Waiting == "" || time.Since(s.since) < time.Second:
-		// What the job waits for may be this agent's own report.
+		// The job's reason for waiting may be out of date: it may be waiting for this agent's own report.
 	case job.Blocked:
 		a.show(s.Commit, stateWaiting, job.Waiting)
 	default:

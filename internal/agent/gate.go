@@ -16,19 +16,19 @@ import (
 type worker struct {
 	holding *holding
 	rank    int
-	// begun counts its updates, and open says that the last has not ended. One
-	// that it abandoned is left out, so that making it again keeps it in step.
+	// begun counts the worker's updates, and open says that the last has not ended. An abandoned
+	// update is not counted, so a worker that repeats it still has the same count as the others.
 	begun int64
 	open  bool
 }
 
-// A gate holds workers between two updates of a memory while that is copied.
+// A gate pauses workers between two updates of the weights, for as long as their memory is being copied.
 type gate struct {
 	workers []*worker
 	// While it is closed, only a worker that has begun fewer than upTo updates may begin another.
 	closed bool
 	upTo   int64
-	// past has, by rank, the count of a worker that has left, until another comes.
+	// past has, by rank, the update count of a worker that has detached, until another attaches.
 	past map[int]int64
 }
 
@@ -44,7 +44,8 @@ func (g *gate) leave(w *worker) {
 	}
 }
 
-// lagging returns a worker that steps with the others, and has yet to begin the update that they have reached.
+// lagging returns a worker that is exactly one update behind the given count, on a rank where no
+// worker has reached it. It returns nil if there is none.
 func (g *gate) lagging(updates int64) *worker {
 	reached := map[int]bool{}
 	for _, w := range g.workers {
@@ -119,8 +120,10 @@ func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 		return errStale
 	}
 	isOpen := func(w *worker) bool { return w.open }
-	// One that is further behind counts from another start. One that has begun no update may only be reading.
-	// A torn rank is refused for that, with no need to wait.
+	// Wait only for workers that are inside an update or exactly one behind. One that is further
+	// behind began counting at another time, and one that has begun no update may only be reading.
+	// A torn rank (with a half-finished update) is refused anyway, so there is no need to wait for
+	// it.
 	isDue := func(w *worker) bool { return w.open || w.begun == updates-1 && !m.torn[w.rank] }
 	grace, cancel := context.WithTimeout(ctx, a.TTL/2)
 	defer cancel()
@@ -150,7 +153,7 @@ func (a *agent) settle(ctx context.Context, m *memory, updates int64) error {
 	return err
 }
 
-// tornRanks is for a caller with the lock.
+// tornRanks lists the ranks on which a worker left an update unfinished. The caller has the lock.
 func (m *memory) tornRanks() []int {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.torn)), func(rank int) bool { return !m.torn[rank] })
 }

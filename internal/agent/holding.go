@@ -10,7 +10,8 @@ import (
 	"github.com/distattr/distattrd/plan"
 )
 
-// A holding is one version of the agent's ranks. A rank that the version lacks holds nothing.
+// A holding is the memory and plan of one version, for all of the agent's ranks. A rank that the
+// version lacks holds nothing.
 type holding struct {
 	version
 	views  []*plan.RankView
@@ -22,12 +23,11 @@ type holding struct {
 	// detail says how it was filled.
 	detail string
 
-	// The rest is under the agent's lock.
-	// landed says that all its regions are on the devices.
-	landed bool
+	// The rest is under the agent's lock. resident says that all its regions are on the devices.
+	resident bool
 	// workers counts the open attachments.
 	workers int
-	// previous says that it was the current one just before that which is now.
+	// previous says that it was the current holding until the present one replaced it.
 	previous bool
 }
 
@@ -123,9 +123,9 @@ func (a *agent) freeRetired() {
 	}
 }
 
-// release frees a holding that is none of the agent's, but not memory that one of
-// those shares. The caller has the lock, which every worker's update needs, so the
-// slow part goes on in the background.
+// release frees a holding that the agent no longer lists. It keeps the variable regions if a listed
+// holding shares them. The caller has the lock, which every worker's update needs, so the slow part
+// goes on in the background.
 func (a *agent) release(h *holding) {
 	graphs, jobs := h.graphs, []*gpu.Job(nil)
 	h.graphs = nil

@@ -25,7 +25,7 @@ type memory struct {
 	origin source.Identity
 	// dropped is as in [carry.Running].
 	dropped map[string]bool
-	// parked says that the regions are in spare memory, for want of room on the devices.
+	// parked says that the regions are in spare host memory, because the devices have no room for them yet.
 	parked bool
 	ranks  source.Targets
 	jobs   []*gpu.Job
@@ -129,23 +129,23 @@ func (a *agent) closeTwice(closeIt func() error) {
 
 // unpark moves m to the devices. After an error it is as it was.
 func (a *agent) unpark(ctx context.Context, m *memory) error {
-	landed := &memory{views: m.views}
-	if err := a.allocate(landed); err != nil {
+	resident := &memory{views: m.views}
+	if err := a.allocate(resident); err != nil {
 		return err
 	}
 	for _, view := range m.views {
-		from, to := m.ranks[int(view.Rank)], landed.ranks[int(view.Rank)]
+		from, to := m.ranks[int(view.Rank)], resident.ranks[int(view.Rank)]
 		var pieces []shard.Piece
 		for _, t := range without(view.Tensors, m.unfilled[int(view.Rank)]) {
 			pieces = append(pieces, shard.Whole(t.Offset, t.Offset, t.Bytes, to.PieceLimit())...)
 		}
 		if err := shard.CopyAll(ctx, to, from, pieces); err != nil {
-			a.free(landed)
+			a.free(resident)
 			return err
 		}
 	}
 	a.free(m)
-	m.ranks, m.jobs, m.parked = landed.ranks, landed.jobs, false
+	m.ranks, m.jobs, m.parked = resident.ranks, resident.jobs, false
 	return nil
 }
 
@@ -172,20 +172,22 @@ func startsAsZeros(t *pb.TensorView) bool {
 	return t.Role == string(program.State) || t.Role == shard.Gradient || t.Role == shard.Optimizer
 }
 
-// named returns the unfilled shards that workers are told of. Once a rank has had
-// a worker, those that start as zeros are that worker's affair. The caller has the lock.
-func (m *memory) named(rank int) []*pb.TensorView {
+// reportedUnfilled returns the unfilled shards that workers are told of. Once a rank has had a
+// worker, it leaves out those that normally start as zeros, since filling them is up to that
+// worker. The caller has the lock.
+func (m *memory) reportedUnfilled(rank int) []*pb.TensorView {
 	return slices.DeleteFunc(slices.Clone(m.unfilled[rank]), func(t *pb.TensorView) bool {
 		return m.exposed[rank] && startsAsZeros(t)
 	})
 }
 
-// unfilledNames lists the named tensors of all ranks, with those that start as zeros last. The caller has the lock.
+// unfilledNames lists the reported unfilled tensors of all ranks, with those that start as zeros
+// last. The caller has the lock.
 func (m *memory) unfilledNames() []string {
 	var first, last []string
 	seen := map[string]bool{}
 	for _, rank := range slices.Sorted(maps.Keys(m.unfilled)) {
-		for _, t := range m.named(rank) {
+		for _, t := range m.reportedUnfilled(rank) {
 			switch {
 			case seen[t.Name]:
 			case startsAsZeros(t):
@@ -199,7 +201,7 @@ func (m *memory) unfilledNames() []string {
 	return append(first, last...)
 }
 
-// recheck strikes from a rank's unfilled shards those of the given ones that workers have filled.
+// recheck reads the given shards of a rank, and stops listing as unfilled those that are no longer all zeros.
 func (a *agent) recheck(m *memory, rank int, shards []*pb.TensorView) error {
 	zero, err := m.ranks[rank].Zero(shards)
 	if err == nil && len(zero) < len(shards) {

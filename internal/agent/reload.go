@@ -8,7 +8,7 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// A reloading is the part in a round that loads the checkpoint afresh, into new memory.
+// A reloading is this agent's task in a round that loads the checkpoint again, into new memory.
 type reloading struct {
 	*agent
 	staged *staging
@@ -21,7 +21,8 @@ func (l *reloading) survey(ctx context.Context, r *pb.Round, vote *pb.Vote) erro
 	var now catalog
 	l.update(func() {
 		now = l.catalog
-		// A version that waits to be filled has memory that this needs. It is staged again if this fails.
+		// A staged version that waits to be filled takes memory that the reload needs. It is staged
+		// again if the reload fails.
 		l.discard(l.next)
 	})
 	if now.wanted.ID != r.Commit {
@@ -45,7 +46,7 @@ func (l *reloading) survey(ctx context.Context, r *pb.Round, vote *pb.Vote) erro
 	if len(inTheWay) > 0 {
 		return fmt.Errorf("old and new weights do not fit together; detach the workers from version %v first", inTheWay)
 	}
-	l.update(func() { l.sealed = !s.landed })
+	l.update(func() { l.sealed = !s.resident })
 	return err
 }
 
@@ -61,7 +62,7 @@ func (l *reloading) copy(ctx context.Context, _ *pb.Round, _ *pb.Vote) error {
 func (l *reloading) commit(to *pb.WeightsState) error {
 	l.adopt(l.staged, to)
 	// Whoever asked for the reload hears of it only after this, and may then ask for the status.
-	if l.staged.landed {
+	if l.staged.resident {
 		l.show(l.staged.Commit, stateReady, l.staged.detail)
 	}
 	return nil

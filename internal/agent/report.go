@@ -124,7 +124,8 @@ func (a *agent) keepReporting(ctx context.Context, claim *client.Claim) error {
 		case ctx.Err() != nil:
 			return ctx.Err()
 		case claimed && !a.displaced:
-			// A snapshot of etcd brings back the claims of dead agents, and exiting would lose the weights.
+			// Wait, and do not exit yet. Restoring a snapshot of etcd brings back the claims of
+			// dead agents, which soon expire, and exiting would lose the weights.
 			displacedSince = time.Now()
 			a.Log.Warn("the ranks are claimed by another agent; offering nothing while that claim may expire",
 				"cause", err)

@@ -36,7 +36,7 @@ func (a *agent) fitsBeside(h *holding) (bool, error) {
 		counted := map[*memory]bool{h.memory: h.memory.ranks != nil && !h.memory.parked}
 		a.addHolding(need, h, counted)
 		for _, other := range a.holdings() {
-			if other != h && other.landed {
+			if other != h && other.resident {
 				a.addHolding(others, other, counted)
 			}
 		}

@@ -34,7 +34,7 @@ type ending struct {
 	committed bool
 	// undecided says that the agent is stopping after its copy, and the others may yet switch.
 	undecided bool
-	// own is this agent's failure, and problem that or another's.
+	// own is this agent's failure, if any. problem describes that or another agent's.
 	own     error
 	problem string
 }
@@ -110,12 +110,13 @@ func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
 	}
 	to, err := a.awaitDecision(ctx, r.Id)
 	e := ending{own: own, undecided: copied && err != nil}
-	// Nothing has held the others' workers for an agent that joins, so its copy may have fallen behind.
+	// The other agents' workers were not paused for an agent that only joins. If it has withdrawn
+	// from the round, its copy may therefore be out of date.
 	outdated := own != nil && r.Kind == round.Fill && r.From != nil && !r.Moves && a.holder(r) == nil
 	if err == nil && to != nil && copied && !outdated {
 		a.lender.Recall()
 		e.own, e.committed = t.commit(to), true
-		a.cast(vote, round.Switch, e.own)
+		a.castVote(vote, round.Switch, e.own)
 	}
 	a.thaw()
 	if err == nil {
@@ -126,7 +127,7 @@ func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
 	}
 	e.problem = explain(e.problem, e.own)
 	fatal := t.conclude(e)
-	// The vote goes last, since no round begins while it stands.
+	// Clear the vote last: no new round begins while this agent still reports one.
 	a.update(func() { a.vote = nil })
 	if errors.Is(e.own, gpu.ErrBroken) {
 		fatal = e.own
@@ -134,8 +135,8 @@ func (a *agent) takePart(ctx context.Context, r *pb.Round) error {
 	return cmp.Or(err, fatal)
 }
 
-// explain joins why a round ended with this agent's own failure. If those
-// differ, the second may only follow from the first, so it must not hide it.
+// explain combines the server's reason for ending a round with this agent's own failure. If they
+// differ both are shown, since the agent's failure may be only a consequence of the other.
 func explain(ended string, own error) string {
 	switch {
 	case own == nil:
@@ -146,15 +147,16 @@ func explain(ended string, own error) string {
 	return fmt.Sprintf("%s; and here: %v", clip(ended, maxProblem/2), own)
 }
 
-// withdraw tells the server why the agent cannot go on, and lets its workers go on
-// at once. After a copy that may be too late: the others may have switched, and this
-// agent must then follow. So weights that the round replaces stay as they are, and
-// off offer, until the agent has heard how it ended.
+// withdraw tells the server why the agent cannot go on, and unpauses its workers at once.
+//
+// After the copy phase it may be too late to withdraw: the other agents may have switched, and this
+// one must then follow. So if the round replaces the weights, they stay unchanged and no worker may
+// attach until the agent has heard how it ended.
 func (a *agent) withdraw(vote *pb.Vote, copied bool, problem error) {
 	if !copied || !a.sealed {
 		a.thaw()
 	}
-	a.cast(vote, vote.Phase, problem)
+	a.castVote(vote, vote.Phase, problem)
 }
 
 // prepareSwitch goes through the phases before the switch. It fails only for a
@@ -192,7 +194,7 @@ func (a *agent) prepareSwitch(ctx context.Context, r *pb.Round, t task, vote *pb
 		if err != nil {
 			return false, err
 		}
-		a.cast(vote, r.Phase, nil)
+		a.castVote(vote, r.Phase, nil)
 		err = a.await(ctx, func() bool {
 			if now := a.roundNamed(r.Id); now != nil {
 				r = now
@@ -241,8 +243,8 @@ func (a *agent) awaitDecision(ctx context.Context, id string) (to *pb.WeightsSta
 // maxProblem leaves room in a report's detail for whose problem it is.
 const maxProblem = maxDetail - 300
 
-// cast reports that a phase is finished, or why the agent cannot go on.
-func (a *agent) cast(vote *pb.Vote, phase string, problem error) {
+// castVote reports that a phase is finished, or why the agent cannot go on.
+func (a *agent) castVote(vote *pb.Vote, phase string, problem error) {
 	vote.Phase, vote.Problem = phase, ""
 	if problem != nil {
 		vote.Problem = clip(problem.Error(), maxProblem)
@@ -279,7 +281,8 @@ func (a *agent) thaw() {
 	})
 }
 
-// setWeights keeps what this agent knows of writes. The caller has the lock.
+// setWeights records a new state of the weights, but keeps this agent's note that workers may have
+// written to them. The caller has the lock.
 func (m *memory) setWeights(state *pb.WeightsState) {
 	touched := m.weights.GetTouched()
 	m.weights = proto.CloneOf(state)

@@ -12,7 +12,7 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// A saving is the part in a round that writes the running weights to disk.
+// A saving is this agent's task in a round that writes the running weights to disk.
 type saving struct {
 	*agent
 	held  *holding
@@ -28,7 +28,8 @@ func (s *saving) survey(ctx context.Context, r *pb.Round, vote *pb.Vote) (err er
 	case s.held == nil || s.held.ID != r.Commit:
 		return errStale
 	}
-	// The secret makes the id unique, and cannot be had from it.
+	// Hashing the round's secret gives an id that is unique and the same for all agents, and does
+	// not reveal the secret.
 	id := sha256.Sum256([]byte("save " + r.Secret))
 	s.draft, err = saved.NewDraft(s.SaveDir, r.Label, hex.EncodeToString(id[:16]))
 	if err != nil {
@@ -51,7 +52,8 @@ func (s *saving) copy(ctx context.Context, r *pb.Round, _ *pb.Vote) error {
 	}
 	running, _ := c.running(r, s.index, s.id)
 	blank := func(name string) bool {
-		// A worker may have meant a parameter to be zero, and a checkpoint must have them all.
+		// A parameter that is all zeros is still saved once workers have attached: they may have
+		// meant it to be zero, and a checkpoint must have every parameter.
 		meant := r.To.Touched && s.index.Tensor(name).Role == string(program.Parameter)
 		return running.Blank(name) && !meant
 	}
@@ -67,7 +69,7 @@ func (s *saving) commit(*pb.WeightsState) error { return s.draft.Publish() }
 
 func (s *saving) conclude(e ending) error {
 	s.noteFailure("save", e)
-	// Once other agents may have published their files, these are the rest of the save.
+	// Keep the files if other agents may have published theirs, since the save is incomplete without these.
 	if s.draft == nil || e.undecided || e.committed {
 		return nil
 	}

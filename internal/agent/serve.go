@@ -85,7 +85,8 @@ func (a *agent) serve(ctx context.Context, conn *net.UnixConn, rank int) error {
 	}
 }
 
-// readUpdates returns once the worker has let go. Nothing that it sends ends its hold.
+// readUpdates serves a worker's update requests until it disconnects. No request releases its
+// memory; only disconnecting does.
 func readUpdates(ctx context.Context, conn *net.UnixConn, requests chan<- *pb.UpdateRequest) {
 	for {
 		req := &pb.UpdateRequest{}
@@ -104,7 +105,7 @@ func readUpdates(ctx context.Context, conn *net.UnixConn, requests chan<- *pb.Up
 func (a *agent) serveUpdate(ctx context.Context, conn *net.UnixConn, w *worker, req *pb.UpdateRequest) {
 	res, err := a.answer(ctx, w, req)
 	if err != nil {
-		// The worker sees the end of its answers, and keeps its hold.
+		// Close only the sending side: the worker sees that no answer will come, and stays attached.
 		_ = conn.CloseWrite()
 		return
 	}
@@ -144,11 +145,12 @@ func (a *agent) admit(
 	}
 }
 
-// enter is for a caller with the lock.
+// enter attaches a new worker to a rank of h. For the rank's first worker it also returns the
+// unfilled tensors. The caller has the lock.
 func (a *agent) enter(h *holding, rank int) (w *worker, unfilled []*pb.TensorView) {
 	m := h.memory
 	if !m.exposed[rank] {
-		unfilled = m.named(rank)
+		unfilled = m.reportedUnfilled(rank)
 	}
 	w = &worker{holding: h, rank: rank}
 	h.workers++
@@ -175,11 +177,11 @@ func (a *agent) dismiss(w *worker) {
 // stillUnfilled looks whether workers have filled a rank's unfilled tensors, and returns the rest.
 func (a *agent) stillUnfilled(w *worker) (shards []*pb.TensorView) {
 	m := w.holding.memory
-	a.inspect(func() { shards = m.named(w.rank) })
+	a.inspect(func() { shards = m.reportedUnfilled(w.rank) })
 	if err := a.recheck(m, w.rank, shards); err != nil {
 		a.Log.Warn("cannot tell which tensors workers have filled", "rank", w.rank, "cause", err)
 	}
-	a.inspect(func() { shards = m.named(w.rank) })
+	a.inspect(func() { shards = m.reportedUnfilled(w.rank) })
 	return shards
 }
 
@@ -212,10 +214,11 @@ func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, string) {
 func (a *agent) mayOffer(h *holding, req *pb.AttachRequest) bool {
 	stored := a.catalog.stored[h.ID] && h.memory.incarnation == a.catalog.incarnation
 	switch {
-	case !stored || !h.landed || a.sealed || a.behind() || !asksFor(req, h.Version):
+	case !stored || !h.resident || a.sealed || a.behind() || !asksFor(req, h.Version):
 		return false
 	case h != a.current:
-		// A worker of the job that ran before can come back, but not to weights that a rollback is about to replace.
+		// A worker that names an older version may attach to it again, unless a rollback is about
+		// to replace those weights.
 		return req.Version != 0 &&
 			(h.memory == a.current.sharedMemory() || h.previous && h.Version != a.catalog.wanted.Version)
 	case req.Version != 0:

@@ -15,7 +15,7 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// A staging is a holding that no worker can see yet.
+// A staging is a holding that is being prepared, and that no worker can attach to yet.
 type staging struct {
 	*holding
 	// base is the running holding that it follows, and change the step from that. Both are nil if there is none.
@@ -71,9 +71,9 @@ func (a *agent) openCheckpoint(ctx context.Context, s *staging) {
 	}
 }
 
-// reserve gives s its memory: on the devices if it fits beside the other holdings,
-// and otherwise in spare memory. In that case it first wants their workers gone,
-// and returns the versions that still have some.
+// reserve allocates the memory of s: on the devices if it fits beside the other holdings, and
+// otherwise in spare host memory. In the second case it allocates nothing while workers are
+// attached to other versions, and returns those versions.
 func (a *agent) reserve(s *staging) (inTheWay []int64, err error) {
 	fits, err := a.fitsBeside(s.holding)
 	if err != nil {
@@ -91,7 +91,7 @@ func (a *agent) reserve(s *staging) (inTheWay []int64, err error) {
 	}
 	if err == nil && fits && !s.memory.parked {
 		err = a.allocateGraphs(s.holding)
-		s.landed = err == nil
+		s.resident = err == nil
 	}
 	s.since = time.Now()
 	return nil, err
@@ -218,8 +218,9 @@ func (a *agent) adopt(s *staging, state *pb.WeightsState) {
 	})
 }
 
-// land moves the current holding to the devices, once those before it have left room.
-func (a *agent) land(ctx context.Context) (inTheWay []int64, err error) {
+// makeResident moves the current holding to the devices, once earlier holdings have left room.
+// Until then it returns the versions that still have workers.
+func (a *agent) makeResident(ctx context.Context) (inTheWay []int64, err error) {
 	h := a.current
 	fits, err := a.fitsBeside(h)
 	if !fits {
@@ -232,7 +233,7 @@ func (a *agent) land(ctx context.Context) (inTheWay []int64, err error) {
 		err = a.allocateGraphs(h)
 	}
 	if err == nil {
-		a.update(func() { h.landed = true })
+		a.update(func() { h.resident = true })
 	}
 	return nil, err
 }

@@ -70,9 +70,9 @@ func unfilledByRank(vote *pb.Vote) map[int]carry.Set {
 	return sets
 }
 
-// findWritten returns the tensors that may differ from the checkpoint on some
-// rank. Workers write without telling, so it compares: those that matter
-// accepts, and only while the checkpoint is the same. All others count as written.
+// findWritten returns the tensors that may differ from the checkpoint on some rank. Workers do not
+// say what they write, so it compares memory with the checkpoint. It does so only for tensors for
+// which matters returns true, and only if the checkpoint is unchanged. All others count as written.
 func (a *agent) findWritten(
 	ctx context.Context, h *holding, index *shard.Index, unfilled carry.Set, matters func(tensor string) bool,
 ) (carry.Set, error) {
@@ -83,7 +83,9 @@ func (a *agent) findWritten(
 		defer checkpoint.Close()
 		unusable = sameCheckpoint(checkpoint, h.memory.origin, state, a.Weights)
 	}
-	// Other agents cannot tell such a checkpoint from the first, so they must not use it in place of this memory.
+	// If no worker has attached, nothing is written. The exception is a checkpoint that was
+	// rewritten but kept its fingerprint: other agents cannot tell it from the original, so they
+	// must not use it in place of this memory.
 	if !state.Touched && !errors.Is(unusable, errRewritten) {
 		return nil, nil
 	}
@@ -175,7 +177,8 @@ type census struct {
 	all []*pb.Agent
 	// present take part, and holders are those of them with the running weights.
 	present, holders []*pb.Agent
-	// outsiders are live and have weights, but are of another job, whose workers may yet be this one's.
+	// outsiders are live agents that hold weights for another job. Their workers may still belong
+	// to the same run as this job's.
 	outsiders []*pb.Agent
 }
 

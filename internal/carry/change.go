@@ -27,7 +27,7 @@ type Change struct {
 	ranks []int
 	// lists has what each rank receives, by tensor.
 	lists map[int]map[string][]*plan.TensorTransfers
-	// rest is as in [plan.Plan.CarryFrom].
+	// rest has the new plan's tensors that are not carried over, as [plan.Plan.CarryFrom] returns them.
 	rest map[string]error
 	// restated marks the new tensors that might differ if they were loaded afresh,
 	// since their dtype, the program's value for them or the plan's sources have changed.
@@ -96,7 +96,8 @@ func (c *Change) restNeedsFilling() bool {
 	return false
 }
 
-// sameRegions compares the offsets. A stage's ranks share them, so one of each mesh speaks for it.
+// sameRegions reports whether both plans put every shard at the same offset. All ranks of a
+// pipeline stage have the same offsets, so it is enough to check one rank of each mesh.
 func (c *Change) sameRegions() bool {
 	if len(c.From.Tensors) != len(c.To.Tensors) || !slices.Equal(c.From.Plan.Ranks(), c.To.Plan.Ranks()) {
 		return false

@@ -91,7 +91,9 @@ func (r *router) dropped() map[string]bool {
 	return dropped
 }
 
-// checkDropped refuses to load a tensor afresh while what may be its trained self is dropped.
+// checkDropped refuses to load a tensor from the checkpoint while dropping a tensor that workers
+// have written and that may be the same one, perhaps under another name. That would silently undo
+// training.
 func (r *router) checkDropped() error {
 	dropped := ""
 	for _, t := range r.From.Tensors {
@@ -170,7 +172,8 @@ func everyList(lists []*plan.TensorTransfers, is func(source string) bool) bool 
 	return !slices.ContainsFunc(lists, func(list *plan.TensorTransfers) bool { return !is(list.Source) })
 }
 
-// loadIfAllCan leaves no rank with zeros beside another's loaded values.
+// loadIfAllCan loads a shard from the checkpoint only if every agent can, so that no rank has zeros
+// where another has loaded values.
 func (r *router) loadIfAllCan(want source.Want) {
 	if r.checkpoint.Everywhere {
 		r.routes.Load = append(r.routes.Load, want)
@@ -241,15 +244,15 @@ func (r *router) isFilled(c choice) bool {
 func (r *router) mayGoWithout(want source.Want) bool {
 	switch {
 	case want.Tensor.Role == shard.Gradient:
-		// Each step makes it anew.
+		// Each training step computes a gradient again, so none is lost.
 		return true
 	case r.Moves:
 		return !isTrained(want.Tensor.Role) && r.onlyWorkersFill(want) && r.isExtraReplica(want)
 	case isTrained(want.Tensor.Role):
-		// A rank that comes late gets what it would have got had it come first.
+		// A rank that is placed for the first time gets what it would have got at the start of the job.
 		return r.running.absent[want.Rank] == NeverHeld && r.onlyWorkersFill(want)
 	}
-	// An agent that joins cannot bring back a lost cache.
+	// Untrained state, such as a cache, was lost with its agent, and the replacement cannot bring it back.
 	return true
 }
 

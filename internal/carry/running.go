@@ -41,9 +41,10 @@ type Absence int
 const (
 	// NeverHeld is a rank that no agent has held, so nothing has written to it.
 	NeverHeld Absence = iota
-	// Lost is one whose memory is gone. It is taken to be as unwritten as the others.
+	// Lost is a rank whose memory is gone. A tensor counts as unwritten on it if it is unwritten on
+	// the other ranks.
 	Lost
-	// LostWritten is one that had workers, and whose memory may matter still.
+	// LostWritten is a rank that had workers, so its memory may hold writes that still matter.
 	LostWritten
 )
 
@@ -111,7 +112,7 @@ func (r *Running) wasWhole() bool {
 	})
 }
 
-// worstAbsence returns the gravest absence, and the lowest rank that has it.
+// worstAbsence returns the most serious Absence, and the lowest rank that has it.
 func (r *Running) worstAbsence() (worst Absence, which int) {
 	for rank, absence := range r.absent {
 		if absence > worst || absence == worst && rank < which {

@@ -30,7 +30,9 @@ func AnyOverlap(a, b []Span) bool {
 	return slices.ContainsFunc(a, func(s Span) bool { return slices.ContainsFunc(b, s.Overlaps) })
 }
 
-// A Digit says that a rank holds the indexes i whose (i / Stride) % Size is its Span.
+// A Digit says that a rank holds the indexes i for which (i / Stride) % Size equals the rank's
+// value of Span. Cutting 8 elements over an axis of size 2 is the digit of size 2 and stride 4:
+// coordinate 0 holds 0-3, and coordinate 1 holds 4-7.
 type Digit struct {
 	Span
 	Stride int64
@@ -202,8 +204,9 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 			slices.ContainsFunc(c.Sizes, func(size int64) bool { return size != piece }) {
 			return nil, false
 		}
-		// The cut's digits are those of the local index, which is made of the
-		// gaps that earlier digits left in the global one.
+		// This cut divides the local index that the earlier cuts left. That index consists of the
+		// digits of the global index that they did not use (the gaps), so the cut's digits are
+		// placed in those.
 		gaps, stride := gapsOf(Even(digits...).Digits, n), piece*ways
 		for _, p := range c.Axes {
 			span := g.Span(p)
@@ -227,7 +230,7 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 	return digits, true
 }
 
-// gapsOf returns the stretches of strides, lowest first, that no digit takes.
+// gapsOf returns the ranges of strides, lowest first, that no digit takes.
 func gapsOf(digits []Digit, n int64) [][2]int64 {
 	var gaps [][2]int64
 	low := int64(1)

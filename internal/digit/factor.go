@@ -40,7 +40,7 @@ func (g Grid) Split(d Dim, sizes []int64) []Dim {
 			low, high := Product(sizes[f+1:]), Product(sizes[f:])
 			var digits []Digit
 			for _, digit := range d.Digits {
-				// Keep the most of the digit whose edges divide the factor's.
+				// Keep the largest part of the digit that falls within this factor and divides it evenly.
 				from := digit.Stride / GCD(digit.Stride, low) * low
 				if part, ok := digit.Within(from, GCD(digit.Top(), high)); ok && high%part.Top() == 0 {
 					part.Stride /= low
@@ -53,8 +53,9 @@ func (g Grid) Split(d Dim, sizes []int64) []Dim {
 	return out
 }
 
-// splitOdd finds the factor that the uneven cuts belong to, with the even ones
-// before them on that factor or earlier ones, and proves it by joining again.
+// splitOdd is Split for an uneven dim. It tries each factor as the one that takes the uneven cuts,
+// with the even cuts before them on that factor or earlier ones. It accepts a factor if joining the
+// result gives d again.
 func (g Grid) splitOdd(d Dim, sizes []int64, out []Dim) {
 	n, cuts := Product(sizes), d.Odd.Cuts
 	even := 0
@@ -111,8 +112,8 @@ func rescale(d distattr.Dim, length, blocks func(int64) (int64, bool)) (out dist
 	return out, ok
 }
 
-// Join is the inverse of Split. It reports false if no sharding says it: an
-// uneven factor can be followed only by whole ones.
+// Join is the inverse of Split. It reports false if no sharding can express the result: an uneven
+// factor can be followed only by whole ones.
 func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 	if len(parts) == 1 {
 		return parts[0], true
@@ -173,8 +174,8 @@ func (g Grid) scales(d distattr.Dim, n, blocks int64) bool {
 	return true
 }
 
-// Slice views a dim as stretches of the given sizes laid end to end, and
-// returns the cuts of each. Cuts that have no such form are left out.
+// Slice views a dim as consecutive ranges of the given sizes laid end to end, and returns the cuts
+// of each. Cuts that have no such form are left out.
 func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 	g.Work.Spend(budget.Shardings, 200*len(sizes))
 	out := make([]Dim, len(sizes))
@@ -187,7 +188,8 @@ func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 		return out
 	}
 	if d.Odd == nil {
-		// A digit survives if it starts anew at every edge.
+		// A digit applies to the slices only if its period divides the size of each, so that each
+		// starts at digit 0.
 		kept := slices.DeleteFunc(slices.Clone(d.Digits), func(digit Digit) bool {
 			return slices.ContainsFunc(sizes, func(size int64) bool { return size%digit.Top() != 0 })
 		})

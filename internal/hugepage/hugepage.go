@@ -10,7 +10,7 @@ import (
 	"github.com/distattr/distattrd/gpu/host"
 )
 
-// Huge pages are asked for a stretch at a time, since each request waits on every core.
+// Huge pages are requested for a large range at a time, since each request waits on every core.
 const pageSize, stretchSize = 2 << 20, 16 << 20
 
 // Pages remembers which parts of a region have been prepared. It is safe for

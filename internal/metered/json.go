@@ -36,7 +36,8 @@ func (r *jsonReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// count takes an empty list or object to hold one value. long counts the bytes of strings past LongText.
+// count returns the list items and object members in data; an empty list or object counts as
+// holding one. long is the bytes by which strings exceed LongText.
 func (r *jsonReader) count(data []byte) (items, members, long int) {
 	for _, c := range data {
 		switch {

@@ -185,9 +185,9 @@ func (s *solver) descend() (outcome, stretch) {
 	return s.follow(valley, cause, mark)
 }
 
-// follow descends after a decision that changed the given sections, and takes
-// the decision back if it fails. A failure that the decision had a part in
-// gains the decision's own cause.
+// follow continues the search after a decision that changed the given sections, and undoes the
+// decision if the search fails. If the failure involves those sections, the sections that forced
+// the decision are added to its cause.
 func (s *solver) follow(changed, cause stretch, mark int) (outcome, stretch) {
 	result, why := s.descend()
 	if result == impossible {
@@ -199,8 +199,8 @@ func (s *solver) follow(changed, cause stretch, mark int) (outcome, stretch) {
 	return result, why
 }
 
-// wall is the floor of section t as a valley next to it sees it. Nothing can
-// reach into a section that is finished or does not exist.
+// wall returns the height of section t for the purpose of finding valleys. A section that is
+// finished or out of range counts as higher than the limit, since no item can extend into it.
 func (s *solver) wall(t int32) int64 {
 	if t < 0 || int(t) == len(s.floor) || s.need[t] == 0 {
 		return s.height + 1
@@ -225,7 +225,7 @@ func (s *solver) raise(r stretch, level int64) {
 	}
 }
 
-// startsBy reports whether item i is unplaced and may yet lie at or below limit.
+// startsBy reports whether item i is unplaced and may still be placed at or below limit.
 func (s *solver) startsBy(i int32, limit int64) bool {
 	return s.offset[i] < 0 && (s.low[i] < limit || s.low[i] == limit && s.banned[i] != limit)
 }
@@ -277,8 +277,8 @@ func (s *solver) explain(t int32) stretch {
 	return why
 }
 
-// choose picks the valley and section to branch on: that with the fewest
-// options for its blame. The section is -1 if nothing can go on the valley.
+// choose picks the valley and section to branch on: the one with the fewest options relative to how
+// often it has caused failures. The section is -1 if nothing can go on the valley.
 func (s *solver) choose() (valley stretch, section int32, found bool) {
 	best := math.Inf(1)
 	for start, end := int32(0), int32(0); int(start) < len(s.floor); start = end {

@@ -14,14 +14,14 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 )
 
-// A Buffer needs Size bytes during the half-open interval [Start, End).
-// One with no size or an empty lifetime conflicts with nothing and lies at 0.
+// A Buffer needs Size bytes during the half-open interval [Start, End). One with no size or an
+// empty lifetime conflicts with nothing and gets offset 0.
 type Buffer struct {
 	Start, End int
 	Size       int64
 }
 
-// Options steer the search that follows the fast packer.
+// Options control the search that follows the fast packer.
 type Options struct {
 	// Capacity is a height worth searching for even when the packing is
 	// already within 1% of the lower bound. 0 means none. Missing it is no

@@ -9,7 +9,7 @@ import (
 	"github.com/distattr/distattrd/internal/metered"
 )
 
-// A Placed is a member of a weight as a plan lays it out.
+// A Placed is one tensor of a quantised weight, with the layout that a plan gives it.
 type Placed struct {
 	Name   string
 	Layout *distattr.Layout
@@ -17,7 +17,7 @@ type Placed struct {
 	Stated bool
 }
 
-// A Fault is a way in which a plan parts a weight's codes from what they need.
+// A Fault is a sharding that separates a weight's quantised codes from the scales or zero points that they need.
 type Fault struct {
 	// Lacks says that a rank could not work out the values of its codes at all.
 	// Any other fault would mislead only a kernel that counts blocks from the
@@ -26,7 +26,7 @@ type Fault struct {
 	Text  string
 }
 
-// CheckCuts returns the worst fault of a weight whose members lie as placed, or nil.
+// CheckCuts returns the worst fault of a weight whose members are sharded as placed says, or nil.
 // The text names cuts that work, if there are any.
 func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 	fault := w.worstFault(work, placed)
@@ -44,7 +44,7 @@ func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 func (w *Weight) worstFault(work *budget.Meter, placed []Placed) (worst *Fault) {
 	defer work.Scratch()()
 	shards := metered.Shards(work, placed[0].Layout)
-	// The codes come last, since a fault of a scale says more.
+	// Check the codes (member 0) last, since a fault found on a scale gives a more useful message.
 	for k := range w.Members {
 		i := (k + 1) % len(w.Members)
 		own := placed[i].Layout

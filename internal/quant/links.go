@@ -7,7 +7,7 @@ import (
 	"github.com/distattr/distattrd/internal/digit"
 )
 
-// link works out from their shapes how a weight's members lie along its codes.
+// link works out from their shapes which dim of the codes each dim of a weight's other members corresponds to.
 func link(w *Weight, tensors []Tensor) {
 	codes := &tensors[w.Codes()]
 	for i := range w.Members {
@@ -15,7 +15,7 @@ func link(w *Weight, tensors []Tensor) {
 		shape := tensors[m.Tensor].Shape
 		switch {
 		case m.Role == Codes:
-			m.Links = grains(w, tensors)
+			m.Links = indivisibleUnits(w, tensors)
 		case w.Layout == Flat || m.Role == Shape:
 			m.Links = slices.Repeat([]Link{{Dim: Everywhere}}, len(shape))
 		case m.Role == Groups:
@@ -38,8 +38,8 @@ func (w *Weight) inputDim() int {
 	return rank - 1
 }
 
-// grains returns, for each dim of the codes, how many indexes cannot be parted.
-func grains(w *Weight, tensors []Tensor) []Link {
+// indivisibleUnits returns, for each dim of the codes, how many consecutive indexes must stay on one rank.
+func indivisibleUnits(w *Weight, tensors []Tensor) []Link {
 	codes := &tensors[w.Codes()]
 	last := len(codes.Shape) - 1
 	sizes := slices.Repeat([]int64{1}, last+1)

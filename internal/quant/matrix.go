@@ -132,7 +132,7 @@ func (m *matrix) unpack(values []float32, data []byte, start, skipped int64) {
 	}
 }
 
-// loadDown is load for numbers that are packed along columns. One of 3 bits may lie across two words.
+// loadDown is load for numbers that are packed along columns. One of 3 bits may span two words.
 func (m *matrix) loadDown(w *window, read ReadFunc, row, start int64) error {
 	size, shift := 4*len(w.values), row*m.bits%32
 	w.data = slices.Grow(w.data[:0], 2*size)[:2*size]

@@ -66,8 +66,9 @@ const (
 // Essential reports whether the codes mean nothing without a tensor of this role.
 func (r Role) Essential() bool { return r != Shape && r != InputScale }
 
-// A Link ties a dim of a tensor to dim Dim of the codes: each Codes indexes of
-// that go with Own of its own. The last such block may be short.
+// A Link ties a dim of a tensor to dim Dim of the codes: each block of Codes indexes of the codes
+// corresponds to Own indexes of the tensor. With one scale for every 128 columns, Codes is 128 and
+// Own is 1. The last block may be short.
 type Link struct {
 	Dim        int
 	Codes, Own int64
@@ -93,7 +94,7 @@ type Weight struct {
 	// Name is what the weight is called when it is not quantised.
 	Name   string
 	Layout Layout
-	// Members starts with the codes, whose links say what cannot be parted, and then the scale.
+	// Members starts with the codes, whose links say which indexes must stay on one rank, and then the scale.
 	Members []Member
 	// ActOrder says that any input may be in any group.
 	ActOrder bool

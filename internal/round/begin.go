@@ -14,8 +14,8 @@ import (
 // ErrBusy is a request that can be made again in a moment.
 var ErrBusy = errors.New("the agents are busy")
 
-// beginFill starts a round if some agents have staged a version and nobody
-// must be waited for. Otherwise it records who is.
+// beginFill starts a round that fills a version, if some agents have staged it and no agent must be
+// waited for. Otherwise it records in job.Waiting which agent that is.
 func beginFill(job *pb.Job, members []*pb.Agent, random func() string) {
 	job.Waiting, job.Blocked = "", false
 	holds := func(a *pb.Agent) bool { return Holds(a, job.Weights) }

@@ -94,9 +94,9 @@ func roster(members []*pb.Agent) string {
 	return fmt.Sprintf("%x", sum.Sum(nil)[:8])
 }
 
-// leading returns the state that the job goes on with. The members hold several
-// only after some were out of touch. A state then gives way to its descendants,
-// and otherwise to one that would be a greater loss.
+// leading returns the state of the weights that the job continues with. The members hold different
+// states only after some were out of touch. A state then loses to its own descendants. Among
+// unrelated states, the one whose loss would cost most wins.
 func leading(incumbent *pb.WeightsState, members []*pb.Agent) *pb.WeightsState {
 	newest := map[string]int64{}
 	for _, a := range members {
@@ -114,7 +114,8 @@ func leading(incumbent *pb.WeightsState, members []*pb.Agent) *pb.WeightsState {
 		seen[w.Id] = true
 		holders := filter(members, func(other *pb.Agent) bool { return Holds(other, w) })
 		touched := slices.ContainsFunc(holders, func(h *pb.Agent) bool { return h.Report.Weights.Touched })
-		// Of two that are equal so far, one that has had fewer ranks was loaded while the other's holders were away.
+		// Prefer the state that workers have touched, then the one held on more ranks, then the one
+		// that has ever had more ranks: the other was loaded while this one's holders were away.
 		worth := []int{count(touched), len(Ranks(holders...)), len(rankSet(w.Ranks)), count(w.Id == incumbent.GetId())}
 		if slices.Compare(worth, bestWorth) > 0 {
 			best, bestWorth = w, worth

@@ -126,7 +126,8 @@ func proceed(job *pb.Job, members []*pb.Agent) {
 	}
 	switch {
 	case r.Phase == Switch && !voted:
-		// There is no way back, so the rest must finish first.
+		// Once the switch has begun the round cannot be undone, so it ends only after the other
+		// agents have finished.
 	case problem != "" || r.Phase == Switch:
 		finish(job, problem)
 	case voted:
@@ -136,8 +137,8 @@ func proceed(job *pb.Job, members []*pb.Agent) {
 
 func nextPhase(job *pb.Job, present []*pb.Agent) {
 	r := job.Round
-	// A worker that stays on the old version may write again, so the copy
-	// waits for the first one who asks for the new.
+	// A worker that stays on the old version may write again, so the copy waits until some worker
+	// asks for the new one.
 	early := r.Moves && anyMember(present, (*pb.Member).GetAttached) && !anyMember(present, (*pb.Member).GetAsked)
 	switch {
 	case r.Phase == Pause:
@@ -166,7 +167,7 @@ func nextPhase(job *pb.Job, present []*pb.Agent) {
 	}
 }
 
-// commonUpdate returns the count of updates that the workers who are ahead have reached.
+// commonUpdate returns the highest update count among the workers, which the others must reach before the copy.
 func commonUpdate(r *pb.Round, present []*pb.Agent) int64 {
 	var most int64
 	var past []int64
@@ -175,8 +176,8 @@ func commonUpdate(r *pb.Round, present []*pb.Agent) int64 {
 		most = max(most, v.Updates)
 		past = append(past, v.PastUpdates...)
 	}
-	// A worker may finish a step and detach before the others have begun it.
-	// Any other count was left by an earlier run.
+	// A worker may finish a step and detach before the others have begun it, which leaves a past
+	// count of most+1. Any other past count was left by an earlier run.
 	if slices.Contains(past, most+1) {
 		return most + 1
 	}
@@ -191,7 +192,8 @@ func settleCheckpoint(r *pb.Round, present []*pb.Agent) (problem string) {
 	first := present[0]
 	r.To.Checkpoint = voteIn(r, first).GetCheckpoint()
 	for _, a := range present {
-		// In a first load, those with another checkpoint refuse themselves.
+		// Only a reload fails here. In a first load, an agent with a different checkpoint refuses
+		// the round itself.
 		if other := voteIn(r, a).GetCheckpoint(); other != r.To.Checkpoint && r.Kind == Reload {
 			return fmt.Sprintf("the agents have different checkpoints: %s has %s, and %s has %s",
 				Describe(first), r.To.Checkpoint, Describe(a), other)

@@ -1,8 +1,7 @@
 // Package shard moves the boxes of a transfer list from one rank's memory to another's.
 //
-// A transfer is cut into pieces of bounded size. The sender packs a piece as it
-// lies in its own memory, so it needs to know nothing but offsets; the receiver
-// reorders and casts.
+// A transfer is cut into pieces of bounded size. The sender packs a piece in the order of its own
+// memory, so it needs to know nothing but offsets; the receiver reorders and casts.
 package shard
 
 import (
@@ -36,8 +35,8 @@ func (b Block) Size() int64 {
 	return size
 }
 
-// Check fails unless b is no larger than a piece, and lies within so many bytes.
-// It is safe for any values.
+// Check fails unless b is no larger than a piece, and ends within the given number of bytes. It is
+// safe for any values.
 func (b Block) Check(within int64) error {
 	outside := errors.New("a block is too large, or lies outside its rank's memory")
 	if b.Offset < 0 || b.Offset > within || b.Run < 1 ||
@@ -57,7 +56,7 @@ func (b Block) Check(within int64) error {
 	return nil
 }
 
-// planes visits b in packed order as sets of rows that lie pitch apart.
+// planes visits b in packed order as sets of rows that are pitch bytes apart.
 func (b Block) planes(visit func(offset, rows, pitch int64) error) error {
 	switch len(b.Counts) {
 	case 0:
@@ -95,10 +94,10 @@ type elements struct {
 func fromStride(a axis) int64 { return a.from }
 func toStride(a axis) int64   { return a.to }
 
-// From returns where the piece lies in the sender's memory.
+// From returns the bytes that the piece occupies in the sender's memory.
 func (p Piece) From() Block { return block(p.from, p.fromWidth, p.axes, fromStride) }
 
-// To returns where the piece lies in the receiver's memory.
+// To returns the bytes that the piece occupies in the receiver's memory.
 func (p Piece) To() Block { return block(p.to, p.toWidth, sorted(p.axes, toStride), toStride) }
 
 func sorted(axes []axis, stride func(axis) int64) []axis {
@@ -178,7 +177,7 @@ func Cut(list *plan.TensorTransfers, t *plan.Transfer, from, to *pb.TensorView, 
 	return p.split(nil, limit), nil
 }
 
-// strides returns, for each original dim of a shard, how many elements apart its indexes lie.
+// strides returns, for each original dim of a shard, how many elements apart consecutive indexes are.
 func strides(t *pb.TensorView) []int64 {
 	order := t.Stored.GetOriginalDims()
 	strides, step := make([]int64, len(t.LocalShape)), int64(1)
@@ -215,7 +214,8 @@ func merge(axes []axis) []axis {
 
 func (p Piece) reorders() bool { return !slices.Equal(p.axes, sorted(p.axes, toStride)) }
 
-// countInBytes turns elements narrower than a byte into bytes, if every edge lies between two.
+// countInBytes converts offsets and sizes from sub-byte elements to bytes, if every boundary falls
+// on a whole byte.
 func (p *Piece) countInBytes(bits int64) bool {
 	last := len(p.axes) - 1
 	if last < 0 || p.axes[last].from != 1 || p.axes[last].to != 1 {

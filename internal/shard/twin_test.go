@@ -62,7 +62,7 @@ func randomSides(t testing.TB, r *rand.Rand) (from, to side) {
 	dtypes, shape := dtypePairs[r.IntN(len(dtypePairs))], layouttest.Shape(r)
 	narrow := dtypes[0].Bits() < 8
 	if narrow && len(shape) > 0 && r.IntN(3) > 0 {
-		// Most cuts of such a last dim lie between bytes.
+		// Most cuts of such a last dim fall on a whole byte.
 		shape[len(shape)-1] = 48
 	}
 	turn, turned := shuffled(r, len(shape)), make([]int64, len(shape))

@@ -45,7 +45,7 @@ func (r *Region) Zero(shards []*pb.TensorView) (zero []*pb.TensorView, err error
 
 type span struct{ start, stop int64 }
 
-// touched lists the stretches of a host region that have pages.
+// touched lists the ranges of a host region that have pages.
 func (r *Region) touched() (spans []span, err error) {
 	share, err := r.Export()
 	if err != nil {

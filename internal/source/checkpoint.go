@@ -218,7 +218,7 @@ func (l *Loader) Fill(ctx context.Context, into Targets, wants []Want, progress 
 	return cmp.Or(l.checkpoint.unchanged(), err)
 }
 
-// Everything wants each shard of the ranks that is not empty.
+// Everything returns a Want for each shard of the ranks that is not empty.
 func Everything(views []*plan.RankView) []Want {
 	var wants []Want
 	for _, view := range views {

@@ -9,7 +9,7 @@ import (
 	"github.com/distattr/distattrd/plan"
 )
 
-// addBoxes finds where in a save's files each shard of p lies.
+// addBoxes finds where a save's files store each shard of p.
 func (l *Loader) addBoxes(ctx context.Context, p *plan.Plan, views []*plan.RankView) error {
 	save, index := l.checkpoint.save, shard.NewIndex(p)
 	for _, view := range views {

@@ -39,7 +39,7 @@ func (a *Assembly) allowCast(allowed bool) {
 func (a *Assembly) rearrange(dims []int) {
 	a.Shape = pick(a.Shape, dims, 1)
 	for i := range a.Parts {
-		a.Parts[i].Dims = pick(a.Parts[i].Dims, dims, thin(0))
+		a.Parts[i].Dims = pick(a.Parts[i].Dims, dims, unitDim(0))
 	}
 }
 

@@ -91,8 +91,9 @@ func (m *Matcher) matchWeights() {
 	if len(m.from.rules) > 0 {
 		checkpoint = reading{m.work, m.from, m.to, newOrigin(m.work, m.from, m.to, m.Carry).lookup}
 	}
-	// doubtful holds the second reading of the tensors that have two. ownOnly
-	// and checkpointOnly name a tensor that fits just that reading.
+	// A source name can be read as the checkpoint's or as the source plan's own (see Matcher).
+	// doubtful holds the second reading of each tensor for which both work. ownOnly and
+	// checkpointOnly each name a tensor for which only that reading works.
 	doubtful := map[int]*Assembly{}
 	var ownOnly, checkpointOnly string
 	for i, t := range m.to.Tensors {

@@ -44,7 +44,7 @@ type Tensor struct {
 	Kind       Kind
 	DType      program.DType
 	Shape      []int64
-	// Segments is nil, or holds for each dim the sizes of the stretches that its sharding cuts one by one.
+	// Segments is nil, or holds for each dim the sizes of the segments that its sharding cuts separately.
 	Segments [][]int64
 	// ScaleBlock and ActOrder are as in program.Var.
 	ScaleBlock []int64

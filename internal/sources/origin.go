@@ -39,9 +39,9 @@ func newOrigin(work *budget.Meter, from, to *Model, carry bool) *origin {
 	return o
 }
 
-// renamesTensor reports whether n's rule is there to rename a tensor that is
-// also called n. It then says nothing of the checkpoint's n: with "a: b" and
-// "b: a", the checkpoint's b is not its a.
+// renamesTensor reports whether n's rule exists to rename one of the model's tensors that has n's
+// name. Such a rule says nothing about the checkpoint's tensor of that name: with "a: b" and "b:
+// a", the checkpoint's b is not its a.
 func (m *Model) renamesTensor(n *recipe) bool {
 	_, isTensor := m.Find(n.names...)
 	return isTensor && n.parent != nil && n.rule != nil && !n.rule.joins()
@@ -59,7 +59,7 @@ func (o *origin) lookup(n *recipe) (*Assembly, error) {
 	}
 	ours.charge(o.work)
 	holder.charge(o.work)
-	// Both plans may say how the name is made, and differ.
+	// Both plans may have a rule that builds this name from others, and the two rules may differ.
 	if ours.rule != nil && holder.rule != nil && !ours.sameSteps(holder) {
 		if o.from.renamesTensor(holder) || o.to.renamesTensor(n) {
 			return nil, errJoinedOtherwise(n.names[0])
@@ -138,7 +138,7 @@ func (o *origin) extract(n *recipe) (*Assembly, error) {
 	case interleave:
 		a.narrow(dim, int64(n.index), a.Shape[dim]/count, count)
 	case concat:
-		start, size, err := o.solved().stretch(n, dims[dim], a.Shape[dim])
+		start, size, err := o.solved().operandRange(n, dims[dim], a.Shape[dim])
 		if err != nil {
 			return nil, err
 		}

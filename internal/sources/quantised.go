@@ -38,7 +38,8 @@ func (m *Matcher) matchQuantised() {
 	}
 }
 
-// markShared marks the single scales of a weight's sources for which it takes an equal one.
+// markShared handles a fused weight that takes one scalar scale for several source weights. It
+// marks as taken every source scalar that equals the one it took.
 func (m *Matcher) markShared(w *quant.Weight, taken map[int]bool) {
 	for _, source := range m.WeightsFor(w) {
 		for _, theirs := range source.Members {
@@ -155,7 +156,7 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 	case rule.Ignore && own.Assembly == nil && !m.actOrder(w):
 		return nil
 	case len(theirs) == 0:
-		// The source may call it something that only an entry can tell.
+		// The source may store this tensor under an unusual name, which only a sources entry can give.
 		if own.Assembly == nil && own.err == nil {
 			return errors.New("the source has none")
 		}
@@ -164,7 +165,8 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 		return errors.New("the source has one for only some of the parts that are joined")
 	}
 	derived, err := m.derive(w, member, codes, theirs)
-	// What cannot be checked is left to an entry, if that rearranges it or chooses a group index.
+	// The member cannot be derived from the codes, so trust its sources entry, provided that it
+	// rearranges the tensor or the tensor is a group index.
 	if errors.Is(err, errUnrelated) && own.Assembly != nil &&
 		(!m.isWhole(own.Assembly) || member.Role == quant.Groups) {
 		return nil
@@ -175,7 +177,8 @@ func (m *Matcher) followMember(w *quant.Weight, member *quant.Member, codes *Ass
 	if own.Assembly != nil && (own.sameElements(derived) || m.sameScalars(own.Assembly, derived)) {
 		return m.checkMemberCast(member, own.Assembly)
 	}
-	// An entry that matches the codes too, or that both plans have, says nothing of how this moves.
+	// Only an entry meant for this member can conflict with the codes. One that also matches the
+	// codes, or that both plans have, says nothing about how the member moves.
 	ownEntry := own.Assembly != nil && own.Mapped &&
 		(rule.names != nil || transposes(rule)) && rule != m.to.recipes[w.Codes()].rule
 	if ownEntry && member.Role != quant.Groups {
@@ -203,8 +206,8 @@ func (m *Matcher) checkMemberCast(member *quant.Member, a *Assembly) error {
 	return nil
 }
 
-// sameElements reports whether two assemblies take the same elements to the same
-// places, however their thin dims are written.
+// sameElements reports whether two assemblies take the same elements to the same places, however
+// their dims of size 1 are written.
 func (a *Assembly) sameElements(b *Assembly) bool {
 	return slices.EqualFunc(a.Parts, b.Parts, samePart)
 }

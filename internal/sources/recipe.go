@@ -13,7 +13,7 @@ import (
 // node is a name that its parent reads. It has a rule and operands if an entry
 // says how to make that name where it is lacking.
 type recipe struct {
-	// names has more than one entry only for a tensor with aliases, and for what that reads.
+	// names has several entries only for a tensor with aliases, and for the operands of such a tensor.
 	names    []string
 	rule     *Rule
 	operands []*recipe
@@ -29,7 +29,8 @@ type recipe struct {
 func (b *rulebook) recipe(tensor int, names []string) *recipe {
 	root := &recipe{names: names, rule: asItIs, tensor: tensor}
 	rule, name := b.match(nil, names...)
-	// Ignoring a tied head, as its checkpoint lacks it, must not leave the embedding empty.
+	// A plan may ignore a tied head because the checkpoint lacks it. The tensor must then still be
+	// read under its other names, or the embedding would stay empty.
 	if rule != nil && rule.Ignore {
 		others := slices.DeleteFunc(slices.Clone(names), b.ignores)
 		if len(others) > 0 && len(others) < len(names) {

@@ -47,7 +47,8 @@ func (m *Matcher) derive(
 		case clash < 0:
 			a.Parts = append(a.Parts, next)
 		case samePart(a.Parts[clash], next), m.from.sameScalar(a.Parts[clash].Tensor, next.Tensor):
-		// Projections of one input have the same groups, but only those in order surely do.
+		// Projections that read the same input have the same group index, but that is certain only
+		// if their inputs are in group order (no act-order).
 		case member.Role == quant.Groups && m.actOrder(w):
 			return nil, errUnrelated
 		case member.Role != quant.Groups:
@@ -58,7 +59,7 @@ func (m *Matcher) derive(
 	return a, nil
 }
 
-// isWhole reports whether an assembly is one tensor of the source as it lies.
+// isWhole reports whether an assembly is one tensor of the source, unchanged.
 func (m *Matcher) isWhole(a *Assembly) bool {
 	whole := m.from.Whole(a.Parts[0].Tensor)
 	return slices.Equal(a.Shape, whole.Shape) && a.equal(whole)
@@ -94,7 +95,7 @@ func (m *Matcher) oneForEachPart(member *quant.Member, theirs []*quant.Member) *
 		w := reshard.Window{Dims: make([]reshard.WindowDim, len(shape)), SourceStart: make([]int64, len(sourceShape))}
 		rest := int64(k)
 		for dim := len(shape) - 1; dim >= 0; dim-- {
-			w.Dims[dim] = thin(rest % shape[dim])
+			w.Dims[dim] = unitDim(rest % shape[dim])
 			rest /= shape[dim]
 		}
 		a.Parts = append(a.Parts, Part{Tensor: source.Tensor, Window: w})
@@ -104,8 +105,8 @@ func (m *Matcher) oneForEachPart(member *quant.Member, theirs []*quant.Member) *
 
 func unrelated(l quant.Link) bool { return l.Dim == quant.Unknown }
 
-// thin is a dim of a window that has one index, and runs along no dim of the source.
-func thin(start int64) reshard.WindowDim {
+// unitDim returns a window dim of size 1, which corresponds to no dim of the source.
+func unitDim(start int64) reshard.WindowDim {
 	return reshard.WindowDim{Start: start, Size: 1, Step: 1, Source: -1, SourceStep: 1}
 }
 
@@ -120,7 +121,8 @@ func (s side) along(codesDim int) int {
 	return slices.IndexFunc(s.links, func(l quant.Link) bool { return codesDim >= 0 && l.Dim == codesDim })
 }
 
-// blocksOf turns a window between two tensors of codes into the one between their members.
+// blocksOf takes the window that maps the source's codes to the target's, and returns the matching
+// window for another member of the weight, such as its scales.
 func blocksOf(codes reshard.Window, to, from side) (reshard.Window, error) {
 	w := reshard.Window{SourceStart: make([]int64, len(from.shape))}
 	if slices.ContainsFunc(to.links, unrelated) || slices.ContainsFunc(from.links, unrelated) {
@@ -133,7 +135,7 @@ func blocksOf(codes reshard.Window, to, from side) (reshard.Window, error) {
 	}
 	for dim, l := range to.links {
 		if l.Dim < 0 {
-			w.Dims = append(w.Dims, thin(0))
+			w.Dims = append(w.Dims, unitDim(0))
 			continue
 		}
 		d, err := blocksAlong(codes, l, from)
@@ -146,7 +148,7 @@ func blocksOf(codes reshard.Window, to, from side) (reshard.Window, error) {
 		}
 		w.Dims = append(w.Dims, d)
 	}
-	// Along a dim for which the target has one element, the codes must lie in one block of the source.
+	// Along a dim for which the target has one element, the codes must all be in one block of the source.
 	for dim, d := range codes.Dims {
 		if source := from.along(d.Source); source >= 0 && to.along(dim) < 0 {
 			l, first := from.links[source], codes.SourceStart[d.Source]
@@ -161,7 +163,7 @@ func blocksOf(codes reshard.Window, to, from side) (reshard.Window, error) {
 // blocksAlong is blocksOf for the one dim of the target's member that has a link.
 func blocksAlong(codes reshard.Window, l quant.Link, from side) (reshard.WindowDim, error) {
 	d := codes.Dims[l.Dim]
-	out := thin(d.Start / l.Codes * l.Own)
+	out := unitDim(d.Start / l.Codes * l.Own)
 	if d.Start%l.Codes != 0 {
 		return out, fmt.Errorf("its codes start at %d of dim %d, inside a block of %d", d.Start, l.Dim, l.Codes)
 	}

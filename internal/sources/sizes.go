@@ -24,13 +24,14 @@ type sizes struct {
 	changed bool
 }
 
-// solveSizes takes what follows from the tensors' shapes. Only where that is
-// not enough does it go by what the plans imply.
+// solveSizes works out the sizes that follow from the tensors' shapes. Only where those are not
+// enough does it use what the plans' segments, names and padding imply.
 func solveSizes(work *budget.Meter, from, to *Model) *sizes {
 	s := &sizes{work: work, named: map[string][]int64{}, roots: map[*recipe][]int64{}, joins: map[*recipe]*shapedJoin{}}
 	s.add(from)
 	s.add(to)
-	// Segments that both plans state outweigh names. Those of one plan may just be a way to cut.
+	// Segment sizes on which both plans agree are trusted before a guess from names (gate and up
+	// are equal). Those that only one plan states may just be a way to cut the tensor.
 	before, after := s.segments(from), s.segments(to)
 	s.assume(confirmed(before, after))
 	s.assume(slices.Concat(s.gatedHalves(), before, after))
@@ -247,7 +248,8 @@ func confirmed(claims, others []claim) []claim {
 	})
 }
 
-// concatenated is along for the dim of a concat, and nil for any other rule.
+// concatenated returns the size of n and those of its operands along the dim that its rule
+// concatenates. They are nil for any other rule.
 func (s *sizes) concatenated(n *recipe) (whole *int64, parts []*int64) {
 	dim, ok := n.rule.dim(len(s.result(n)))
 	if !ok || n.rule.join() != concat {
@@ -310,8 +312,9 @@ func (s *sizes) segments(m *Model) (claims []claim) {
 	return claims
 }
 
-// leastPadding claims, for a tensor that is only ever padded, the least size
-// that either plan gives it. If it is shorter still, the rest is padding in both.
+// leastPadding guesses the checkpoint's size of a tensor that is padded but never joined: the least
+// size that either plan gives it. If the real tensor is shorter still, the rest is padding in both
+// plans.
 func (s *sizes) leastPadding(models ...*Model) (claims []claim) {
 	if !slices.ContainsFunc(s.nodes, func(n *recipe) bool { return n.rule.Pad }) {
 		return nil
@@ -351,9 +354,9 @@ func (s *sizes) leastPadding(models ...*Model) (claims []claim) {
 	return claims
 }
 
-// stretch returns where an operand lies in a concatenation of total indexes
-// along the operands' dim.
-func (s *sizes) stretch(n *recipe, dim int, total int64) (start, size int64, err error) {
+// operandRange returns the indexes that an operand occupies along the operands' dim, in a
+// concatenation whose size there is total.
+func (s *sizes) operandRange(n *recipe, dim int, total int64) (start, size int64, err error) {
 	var sum int64
 	var all []int64
 	for _, operand := range n.parent.operands {

@@ -12,8 +12,8 @@ import (
 // master is the suffix of the float32 copy that an optimiser keeps of a narrower weight.
 const master = "master"
 
-// ownRule returns the entry that is meant for the target's state tensor i, or
-// nil. One that matches its weight too is the weight's.
+// ownRule returns the sources entry that is meant for the target's state tensor i, or nil. An entry
+// that also matches the state's weight is taken to be meant for the weight.
 func (m *Matcher) ownRule(i int) *Rule {
 	rule := m.to.recipes[i].rule
 	weight, ok := m.to.Find(m.to.Tensors[i].Weight)
@@ -29,7 +29,7 @@ func (m *Matcher) matchState(i int) result {
 	if rule == nil {
 		return m.followWeight(i, m.to.recipes[i].rule.Cast)
 	}
-	// An entry that the source has too describes a checkpoint, and not the source.
+	// An entry that the source plan also has describes a checkpoint, and not the source plan's tensors.
 	shared := slices.ContainsFunc(m.from.rules, func(r *Rule) bool {
 		m.work.Spend(budget.Patterns, 20)
 		return r.Match == rule.Match && proto.Equal(r.Source, rule.Source)
@@ -47,8 +47,8 @@ func (m *Matcher) matchState(i int) result {
 	return result{a, err}
 }
 
-// freshState matches state that is not to be read. A master still starts as its
-// weight, or the first step would wipe that.
+// freshState matches optimiser state that is not to be read from the source. A float32 master copy
+// still starts equal to its weight, or the first step would overwrite the weight with zeros.
 func (m *Matcher) freshState(i int) result {
 	weight, ok := m.to.Find(m.to.Tensors[i].Weight)
 	if !ok || m.to.Tensors[i].Suffix != master || m.results[weight].Assembly == nil {
@@ -122,8 +122,8 @@ func (m *Matcher) followWeight(i int, cast bool) result {
 	return result{Assembly: a}
 }
 
-// joinedState returns state that the source holds as the target does, although
-// it has the weight only under other names. It returns nil for any other.
+// joinedState returns optimiser state that the source holds under the target's name and shape,
+// although it holds the weight only under other names. It returns nil for any other state.
 func (m *Matcher) joinedState(i, weight int) *Assembly {
 	t := &m.to.Tensors[i]
 	state, hasState := m.from.Find(t.Name())

@@ -170,7 +170,8 @@ func (s *Store) Report(ctx context.Context, name, id string, holds []int64, repo
 	a.Holds, a.Report = holds, report
 	changed = encode(a) != string(kv.Value)
 	err = s.renew(ctx, clientv3.LeaseID(kv.Lease))
-	// Most reports only renew a claim, for which the watch's word is enough.
+	// Most reports only renew a claim. For those, the head cached by the watch is proof enough that
+	// the program exists.
 	if err == nil && s.Sight(name).Latest == 0 {
 		_, err = s.existing(ctx, name)
 	}

@@ -39,7 +39,7 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 			return out, err
 		}
 		out.Active = h.Active
-		// If the head moved after it was read, its guard fails the first batch.
+		// If the head has changed since it was read, its guard fails the first batch of deletes.
 		head, agents := span{key: s.keys.head(w.Name)}, span{s.keys.live(w.Name), true}
 		dropped, err := s.dropVersions(ctx, victims, guard{head, h.Revision}, guard{agents, h.read})
 		out.Pruned += int64(dropped)
@@ -52,7 +52,8 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 	if err := s.freeSpace(ctx); err != nil {
 		return out, err
 	}
-	// The record cannot go with the deletes, which must work on a full etcd.
+	// The request's record is written apart from the deletes, since those must work on a full etcd,
+	// which refuses puts.
 	record := clientv3.OpPut(s.keys.requests()+w.RequestID, encode(out))
 	if _, err := s.do(ctx, record); err != nil && !errors.Is(err, ErrFull) {
 		return out, err
@@ -207,7 +208,7 @@ func (s *Store) Collect(ctx context.Context) error {
 	if err := sweep(s.keys.blobs(), 1, func(folder string) span { return span{key: folder + "used"} }); err != nil {
 		return err
 	}
-	// A commit that stages again, or a restore, rewrites all of its tables.
+	// A commit that stages again, or a restore, rewrites all of its tables, so any write in the folder spares it.
 	if err := sweep(s.keys.allTables(), 2, func(folder string) span { return span{folder, true} }); err != nil {
 		return err
 	}

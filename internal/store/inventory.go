@@ -256,8 +256,9 @@ func (s *Store) CopyManifests(ctx context.Context) error {
 	return nil
 }
 
-// copyManifestsOf also writes again, once, each copy from before the present run
-// of commits. It is then too new for disowns, should its manifest be lost.
+// copyManifestsOf writes the missing copies of one program's manifests. It also rewrites, once,
+// each copy that is older than the present run of commits. If that manifest is later lost, disowns
+// then does not mistake the copy for a deleted program's.
 func (s *Store) copyManifestsOf(ctx context.Context, name string) error {
 	inv, err := s.inventoryAt(ctx, name, 0)
 	if err != nil {

@@ -65,7 +65,8 @@ func (r *renewer) renew(ctx context.Context, id clientv3.LeaseID) (*etcdserverpb
 		if err == nil || errors.Is(ctx.Err(), context.Canceled) {
 			return res, err
 		}
-		// Its token has expired or its member is away, and the others may be no better.
+		// The stream's token has expired or its etcd member is down. The other idle streams may
+		// have the same fault, so drop them too.
 		for stale := r.takeIdle(); stale != nil; stale = r.takeIdle() {
 			stale.cancel()
 		}

@@ -146,7 +146,7 @@ func (s *Store) mendManifests(ctx context.Context, name string) error {
 		if e.fault == "" {
 			continue
 		}
-		// If these fail, the check before the head is rebuilt finds what is left.
+		// A failed compare is no error here: rebuildHead finds any manifest that is still damaged.
 		unchanged := []clientv3.Cmp{
 			modifiedAt(s.keys.head(name), inv.head.Revision),
 			modifiedAt(e.key, e.modified),

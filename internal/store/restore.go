@@ -312,7 +312,8 @@ func (r *restorer) publish(ctx context.Context, t *target) error {
 		clientv3.OpDelete(r.keys.restore(h.Name), clientv3.WithPrefix()),
 		clientv3.OpPut(r.keys.requests()+w.RequestID, encode(Outcome{Name: h.Name, Time: now()})))
 	if !ok {
-		// The record settles a lost answer, and a "no space" for a write that was applied.
+		// The write may have been applied although its answer was lost or was "no space". Its
+		// request record shows whether it was.
 		done, readErr := r.recorded(ctx, w)
 		if done == nil {
 			return firstError(firstError(readErr, err), firstError(r.whyRefused(ctx, t), holdsOtherVersions(h.Name)))

@@ -84,8 +84,8 @@ func (s *Store) stage(ctx context.Context, d *draft) (*staging, error) {
 	key := s.keys.pins() + d.Commit
 	putPin := clientv3.OpPut(key, encode(pin{d.Name, d.Blobs}), clientv3.WithLease(lease))
 	ok, err := s.txn(ctx, st.cmps, append(marks, putPin)...)
-	// The lease tells this pin from a later one of the same commit, between
-	// which the collector could have run.
+	// Compare the lease, and not just the key: the same commit may be pinned again later, and the
+	// collector could have run in between.
 	st.cmps = []clientv3.Cmp{clientv3.Compare(clientv3.LeaseValue(key), "=", lease)}
 	for ok && len(puts) > 0 {
 		batch := firstBatch(puts)

@@ -122,8 +122,8 @@ func (w Write) checkVersion(h Head) error {
 	return e
 }
 
-// Begin returns the state of the name, and the write's outcome if it has
-// already been applied. If it has not, the head does not reflect it either.
+// Begin returns the program's head, and the write's outcome if it has already been applied. With no
+// outcome, the head is sure not to include the write.
 func (s *Store) Begin(ctx context.Context, w Write) (Head, *Outcome, error) {
 	h, err := s.Peek(ctx, w.Name)
 	if err != nil || w.RequestID == "" {
@@ -221,7 +221,7 @@ func (s *Store) mutate(ctx context.Context, w Write, decide func(Head) (change, 
 			}), nil))
 		switch {
 		case errors.Is(err, ErrFull):
-			// etcd also says this of writes that it has applied.
+			// etcd can answer "no space" for a write that it has applied, so look for the request's record.
 			if done, readErr := s.recorded(ctx, w); readErr != nil {
 				return fail(readErr)
 			} else if done != nil {
@@ -344,7 +344,7 @@ func (s *Store) Commit(ctx context.Context, w Write, c Content) (out Outcome, er
 		return err
 	})
 	if errors.Is(err, ErrFull) {
-		// Staging can be what was refused, in a repeat of a finished write.
+		// This may be a repeat of a write that has finished, in which only the staging was refused.
 		if done, _ := s.recorded(ctx, w); done != nil {
 			return *done, nil
 		}

@@ -36,7 +36,7 @@ type meshView struct {
 	Text  string   `json:"text"`
 	Names []string `json:"names"`
 	Sizes []int    `json:"sizes"`
-	// IDs has each process id less the one before. It is empty for a mesh too large to draw.
+	// IDs has the process ids, delta-encoded. It is empty for a mesh too large to draw.
 	IDs  []int `json:"ids"`
 	axes string
 }
@@ -50,7 +50,8 @@ type layout struct {
 	Undrawn string `json:"undrawn,omitempty"`
 	Uneven  bool   `json:"uneven"`
 	Strided bool   `json:"strided"`
-	// Terms is 1 unless the value is partial. Copies is how many ranks hold a term of an element, on average.
+	// Terms is the number of partial terms that make up a value, or 1 if it is not partial. Copies
+	// is how many ranks hold a term of an element, on average.
 	Terms  int     `json:"terms"`
 	Copies float64 `json:"copies"`
 }
@@ -59,9 +60,9 @@ type layout struct {
 // which regular cuts make constant, so they compress to almost nothing.
 type dim struct {
 	Axes []int `json:"axes"`
-	// Index has the piece at each coordinate of Axes, row-major, less the one before.
+	// Index has the piece at each coordinate of Axes, row-major and delta-encoded.
 	Index []int `json:"index"`
-	// Pieces has the start and stop of each range, less the number before, even across pieces.
+	// Pieces has the start and stop of each range, delta-encoded as one sequence across all pieces.
 	Pieces [][]int64 `json:"pieces"`
 }
 

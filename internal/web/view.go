@@ -39,8 +39,8 @@ type view struct {
 	writers map[string]string
 }
 
-// A tensorGroup is tensors that differ only in their meshes, and in the numbers
-// in their names and their writers'.
+// A tensorGroup is one row for tensors that differ only in their meshes, and in the numbers in
+// their own names and those of the ops that write them.
 type tensorGroup struct {
 	Label      string   `json:"label"`
 	Writer     string   `json:"writer"`
@@ -55,7 +55,8 @@ type tensorGroup struct {
 	Why *explanation `json:"why"`
 }
 
-// A collectiveGroup is equal steps on tensors, and for ops, that are named alike.
+// A collectiveGroup is one row for identical collectives whose tensors and ops have names that
+// differ only in their numbers.
 type collectiveGroup struct {
 	Label     string   `json:"label"`
 	Op        string   `json:"op"`
@@ -82,7 +83,7 @@ type explanation struct {
 type chain struct {
 	Axis   string `json:"axis"`
 	Origin string `json:"origin"`
-	// Each link is a tensor, its sharding and an op. Skipped more lie after the first chainEnds.
+	// Each link is a tensor, its sharding and an op. Skipped counts the links left out after the first chainEnds.
 	Links   [][3]string `json:"links"`
 	Skipped int         `json:"skipped"`
 }

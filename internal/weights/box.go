@@ -25,7 +25,8 @@ func (b box) absorb(other box) bool {
 	return true
 }
 
-// denseStrides returns the strides of a dense array whose dims lie in the given order, or row-major for nil.
+// denseStrides returns the strides of a dense array whose dims are stored in the given order, or
+// row-major for nil.
 func denseStrides(shape []int64, order []int, width int64) []int64 {
 	strides := make([]int64, len(shape))
 	for i := len(shape) - 1; i >= 0; i-- {
@@ -58,9 +59,9 @@ func eachRow(dims []int, size, stridesA, stridesB []int64, a, b int64, visit fun
 	return nil
 }
 
-// contiguous takes off the innermost of dims for as long as a box is one run
-// along them in both arrays. It returns the others, and the run's elements.
-// The elements of a run lie widthA and widthB apart.
+// contiguous takes off the innermost of dims for as long as a box is one run along them in both
+// arrays. It returns the others, and the run's elements. The elements of a run are widthA and
+// widthB apart.
 func contiguous(dims []int, size, stridesA, stridesB []int64, widthA, widthB int64) (outer []int, run int64) {
 	for run = 1; len(dims) > 0; dims = dims[:len(dims)-1] {
 		dim := dims[len(dims)-1]

@@ -100,8 +100,8 @@ func newParts(
 	return parts, nil
 }
 
-// locate returns where a source's elements lie in a shard, in bits. The stride
-// is 0 for a dim of the source that runs along none of the shard's.
+// locate returns the offset and strides of a source's elements in a shard, in bits. The stride is 0
+// for a dim of the source that runs along none of the shard's.
 func locate(t *distattrv1.TensorView, list *plan.TensorTransfers, rank int) (base int64, strides []int64) {
 	var stored []int
 	for _, dim := range t.Stored.GetOriginalDims() {
@@ -161,7 +161,7 @@ func (p *part) countInBytes(t *distattrv1.TensorView) (err error) {
 	return nil
 }
 
-// packLastDim turns the last dim from elements into bytes, if every edge lies between two.
+// packLastDim converts the last dim from sub-byte elements to bytes, if every boundary falls on a whole byte.
 func (p *part) packLastDim(bits int64) bool {
 	last := len(p.shape) - 1
 	insideByte := func(n int64) bool { return n%8 != 0 }

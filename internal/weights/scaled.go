@@ -14,10 +14,10 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// scaledFor returns, by name, the quantised weights that a model wants the values
-// of, and not the codes. Those are read with cast: true by a float of 16 bits or
-// more, and the model reads none of their scales. If it is trained, the values of
-// the codes that it keeps are returned too, as the masters that the checkpoint lacks.
+// scaledFor returns, by name, the quantised weights that must be dequantised on loading. A model
+// asks for that by reading a weight with cast: true into a float of 16 bits or more, and reading
+// none of its scales. If the model is trained, the weights that it keeps quantised are dequantised
+// too, to give the float32 master copies that the checkpoint lacks.
 func (c *Checkpoint) scaledFor(model *sources.Model, trained bool) (map[string]*quant.Values, error) {
 	if len(c.quantised.Weights) == 0 {
 		return nil, nil

@@ -50,7 +50,8 @@ func (c *Checkpoint) readSavedSources() error {
 
 // asPlan returns the checkpoint as a plan from which p can be filled.
 func (c *Checkpoint) asPlan(ctx context.Context, p *plan.Plan, scaled map[string]*quant.Values) (*plan.Plan, error) {
-	// The checkpoint's rank must be none of the plan's, or that one would also send.
+	// Give the checkpoint a process id that the plan does not use. Otherwise the plan's rank with
+	// that id would be listed as a sender too.
 	ranks, spare := p.Ranks(), 0
 	for spare < len(ranks) && ranks[spare] == spare {
 		spare++

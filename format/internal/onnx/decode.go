@@ -305,7 +305,7 @@ func (d *decoder) tensor() *tensor {
 			t.Data = binary.LittleEndian.AppendUint64(t.Data, math.Float64bits(f))
 		}
 	}
-	// An entry holds one element, or one byte of sub-byte elements.
+	// Each entry of ONNX's integer lists holds one element, or for types narrower than a byte, one packed byte.
 	for _, n := range ints {
 		t.Data = append(t.Data, binary.LittleEndian.AppendUint64(nil, uint64(n))[:min(t.DType.Bytes(1), 8)]...)
 	}

@@ -66,8 +66,8 @@ func restoreNames(b *program.Block, g *graph) {
 		if v == nil || !v.DType.IsFloat() {
 			continue
 		}
-		// The note does not say which op was folded. A name is restored only
-		// where the dim order is certain too.
+		// The exporter's metadata names the weight that a constant was folded from, but not the op
+		// that was folded. So a name is restored only where the dim order is certain too.
 		source := onlySource.FindStringSubmatch(info.foldedFrom)
 		if source == nil || !strings.Contains(source[1], ".") {
 			continue
@@ -78,7 +78,8 @@ func restoreNames(b *program.Block, g *graph) {
 			v.Role, v.Value = program.Parameter, nil
 		}
 	}
-	// A tied weight keeps one name; the module that looks rows up in it had another.
+	// The exporter keeps only one name of a tied weight. Recover the embedding's name for it from
+	// the module whose Gather reads it.
 	aliased := map[[2]string]bool{}
 	for _, op := range b.Ops {
 		in := op.InputNames()

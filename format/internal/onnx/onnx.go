@@ -56,8 +56,8 @@ type call struct {
 	from *call
 }
 
-// name returns what a name in a function's body stands for. A body is read once
-// per call, so this is paid for each time. It returns "" once that fails.
+// name maps a name in a function's body to its name in the inlined graph. A body is read once per
+// call, so each lookup is charged to the memory limit. It returns "" once that is exceeded.
 func (b *builder) name(c *call, local string) string {
 	if c == nil {
 		return local

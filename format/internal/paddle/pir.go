@@ -188,7 +188,7 @@ func (r *pirReader) mesh(t tagged) mesh.Mesh {
 	}
 	m, err := mesh.New(axes, ids)
 	r.check(err)
-	// It is compared with every earlier one.
+	// Index compares the mesh with every earlier one, so charge for each of them.
 	if r.take(16 * len(r.meshes)) {
 		r.meshes.Index(m)
 	}
@@ -302,7 +302,7 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 	}
 	for k, result := range results {
 		label, _ := op.Attrs["name"].(string)
-		// The results of these two are only other names for their operands.
+		// builtin.combine and pd_op.fetch compute nothing: their results are aliases of their operands.
 		switch op.Type {
 		case "builtin.combine", "pd_op.fetch":
 			op.Out("0", r.declare(b, pirValue{result.ID, tagged{}}, "")...)

@@ -14,15 +14,16 @@ const chargeEvery = 64 << 10
 var ErrFull = errors.New("it expands to far more than a graph in a file of this size can; " +
 	"if it is real, uncompress it first")
 
-// A Room is what a reader has left. It holds with no budget too.
+// A Room is the memory that a reader may still use. The limit applies even if the request has no budget.
 type Room struct {
 	work *budget.Meter
 	left int64
-	// owed has been taken, and not yet charged. Most takes are of a few bytes.
+	// owed counts bytes that have been taken but not yet charged to the budget. Charges are
+	// batched, since most takes are of a few bytes.
 	owed int
 }
 
-// New returns so many bytes of room. What is taken of them is charged to work.
+// New returns a Room of the given number of bytes. Whatever is taken from it is also charged to work.
 func New(work *budget.Meter, bytes int64) *Room { return &Room{work: work, left: bytes} }
 
 // Take counts bytes that are about to be made or gone through, and reports whether they fit.

@@ -12,13 +12,13 @@ import (
 	"github.com/distattr/distattrd/internal/metered"
 )
 
-// Storage says, by a weight's name, which elements of an archive it is. Tied
-// weights have equal values. The value is "" if the archive has no elements for
-// the weight, as after an export on the meta device.
+// Storage maps a weight's name to a key for the archive's elements that hold it. Tied weights have
+// equal values. The value is "" if the archive has no elements for the weight, as after an export
+// on the meta device.
 type Storage map[string]string
 
-// OpenArchive returns the graph's JSON in a .pt2 archive, and where its weights
-// lie. limit bounds the bytes of the list of weights.
+// OpenArchive returns the graph's JSON in a .pt2 archive, and where its weights are stored. limit
+// bounds the bytes of the list of weights.
 func OpenArchive(work *budget.Meter, file io.ReaderAt, size, limit int64) (io.ReadCloser, Storage, error) {
 	archive, err := zip.NewReader(file, size)
 	if err != nil {
@@ -59,7 +59,7 @@ func readStorage(work *budget.Meter, archive *zip.Reader, limit int64) (Storage,
 	var weights struct {
 		Config map[string]struct {
 			Path string `json:"path_name"`
-			// Views of one storage share a path, and differ here.
+			// Views of one storage have the same path, so their dtype, sizes, strides and offset tell them apart.
 			View struct {
 				DType, Sizes, Strides json.RawMessage
 				Offset                json.RawMessage `json:"storage_offset"`

@@ -89,7 +89,7 @@ func (s *scope) expression(of size) string {
 		return ""
 	}
 	plain, known := s.expressions[text]
-	// Matching takes far longer than copying.
+	// A regular expression takes far longer than a copy of the text, so it is charged more.
 	if !known && s.room.Take(100*len(text)) {
 		plain = sympyInteger.ReplaceAllString(sympySymbol.ReplaceAllString(text, "$1"), "$1")
 		s.expressions[text] = plain
@@ -255,7 +255,7 @@ func (s *scope) readBody() {
 				op.Set(cmp.Or(input.Name, fmt.Sprint(k)), value)
 			}
 		}
-		// The search for tied weights joins the scope to the name of each operand.
+		// The search for tied weights will join the scope to each operand's name. Charge for those strings now.
 		s.room.Take(len(op.Scope) * len(op.InputNames()))
 		for _, body := range bodies {
 			if s.room.Full() {

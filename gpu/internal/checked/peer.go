@@ -58,7 +58,7 @@ func (d *Device) borrow(owner *Device, at gpu.Ptr, size int64) (bool, error) {
 	return true, nil
 }
 
-// recall takes the mapping at at back from all its readers.
+// recall revokes every other device's access to the mapping that starts at the given address.
 func (d *Device) recall(at gpu.Ptr) error {
 	for reader := range d.readers[at] {
 		if err := reader.giveBack(at); err != nil {
