@@ -41,11 +41,11 @@ type Report struct {
 	UnfilledCount int
 	// Torn lists the ranks on which an update was begun and never finished.
 	Torn []int
-	// Member is for distattrd's own agents, which agree through it. Others leave it nil.
+	// Member is what distattrd's own agents exchange in order to change versions together. Others leave it nil.
 	Member *pb.Member
 }
 
-// A RankReport says where a rank's memory lies.
+// A RankReport says which device a rank's memory is on, and how large it is.
 type RankReport struct {
 	Rank   int
 	Device string
@@ -55,14 +55,25 @@ type RankReport struct {
 // Proto returns r as a message.
 func (r Report) Proto() *pb.AgentReport {
 	msg := &pb.AgentReport{
-		Version: r.Version, Commit: r.Commit, State: r.State, Detail: strings.ToValidUTF8(r.Detail, "?"), HeldVersions: r.Held,
-		Weights: r.Weights, Unfilled: r.Unfilled, UnfilledCount: int32(r.UnfilledCount), Member: r.Member,
+		Version:       r.Version,
+		Commit:        r.Commit,
+		State:         r.State,
+		Detail:        strings.ToValidUTF8(r.Detail, "?"),
+		HeldVersions:  r.Held,
+		Weights:       r.Weights,
+		Unfilled:      r.Unfilled,
+		UnfilledCount: int32(r.UnfilledCount),
+		Member:        r.Member,
 	}
 	for _, rank := range r.Torn {
 		msg.TornRanks = append(msg.TornRanks, int32(rank))
 	}
 	for _, rank := range r.Ranks {
-		msg.Ranks = append(msg.Ranks, &pb.AgentReport_Rank{Rank: int32(rank.Rank), Device: rank.Device, Bytes: rank.Bytes})
+		msg.Ranks = append(msg.Ranks, &pb.AgentReport_Rank{
+			Rank:   int32(rank.Rank),
+			Device: rank.Device,
+			Bytes:  rank.Bytes,
+		})
 	}
 	return msg
 }
@@ -98,10 +109,12 @@ func (c *Claim) ID() string { return c.request.Agent }
 func (c *Claim) Report(ctx context.Context, r Report) error {
 	req := &pb.ReportRequest{Name: c.request.Name, Agent: c.request.Agent, Report: r.Proto()}
 	_, err := c.client.service.Report(ctx, req)
-	if err = wrap(err); !errors.Is(err, ErrNotFound) {
+	err = wrap(err)
+	if !errors.Is(err, ErrNotFound) {
 		return err
 	}
-	if _, err = c.client.service.ClaimRanks(ctx, c.request); err == nil {
+	_, err = c.client.service.ClaimRanks(ctx, c.request)
+	if err == nil {
 		_, err = c.client.service.Report(ctx, req)
 	}
 	return wrap(err)

@@ -27,8 +27,7 @@ type failover struct {
 	turn atomic.Uint64
 }
 
-// retryable reports whether err is the fault of the server or of the way to
-// it, and not of the request.
+// retryable reports whether err is the fault of the server or of the network, and not of the request.
 func retryable(err error) bool {
 	e, ok := errors.AsType[*connect.Error](err)
 	if _, distrusted := errors.AsType[*tls.CertificateVerificationError](err); !ok || distrusted {
@@ -37,7 +36,8 @@ func retryable(err error) bool {
 	switch e.Code() {
 	case connect.CodeUnavailable:
 		return true
-	case connect.CodeInternal, connect.CodeUnknown, connect.CodeInvalidArgument, connect.CodeCanceled, connect.CodeDeadlineExceeded:
+	case connect.CodeInternal, connect.CodeUnknown, connect.CodeInvalidArgument,
+		connect.CodeCanceled, connect.CodeDeadlineExceeded:
 		// A connection that breaks in mid-answer shows up as any of these.
 		return !e.IsRemote()
 	}
@@ -58,7 +58,9 @@ func (f *failover) retry(ctx context.Context, try func() error) error {
 		}
 		if failures >= len(f.transports) && time.Since(since) >= f.patience {
 			if e, _ := errors.AsType[*connect.Error](err); !e.IsRemote() {
-				return connect.Errorf(connect.CodeUnavailable, "no server answers at %s: %s", strings.Join(f.addresses, ", "), e.Message()).WithCause(e.Unwrap())
+				servers := strings.Join(f.addresses, ", ")
+				return connect.Errorf(connect.CodeUnavailable, "no server answers at %s: %s", servers, e.Message()).
+					WithCause(e.Unwrap())
 			}
 			return err
 		}

@@ -23,7 +23,8 @@ func TestDefaults(t *testing.T) {
 		t.Error(got)
 	}
 	fromNothing, err := distattr.OpAttrFromProto(&distattrv1.OpAttr{}, nil, nil)
-	if a := distattr.NewOpAttr(); err != nil || !a.Equal(fromNothing) || a.ImplType != "default" || a.ExecutionStream != "default" || !a.Mesh().IsZero() {
+	if a := distattr.NewOpAttr(); err != nil || !a.Equal(fromNothing) ||
+		a.ImplType != "default" || a.ExecutionStream != "default" || !a.Mesh().IsZero() {
 		t.Error(a, fromNothing, err)
 	}
 }
@@ -78,7 +79,8 @@ func TestEveryFieldIsComparedAndSerialised(t *testing.T) {
 		},
 	} {
 		a := base.Clone()
-		if change(a); a.Equal(base) || base.Equal(a) {
+		change(a)
+		if a.Equal(base) || base.Equal(a) {
 			t.Errorf("%s is not compared", name)
 		}
 		listed := distattr.Meshes{mesh.MustParse("z=8")}
@@ -98,28 +100,34 @@ func TestEveryFieldIsComparedAndSerialised(t *testing.T) {
 
 func TestOpAttrBehaviour(t *testing.T) {
 	a, given := distattr.NewOpAttr(), tensorAttr(0, -1)
-	if a.SetInput("X", given); !a.Input("X").Mesh.IsZero() || given.Mesh.IsZero() {
+	a.SetInput("X", given)
+	if !a.Input("X").Mesh.IsZero() || given.Mesh.IsZero() {
 		t.Error("an entry is a copy on the op's mesh, even if that is none")
 	}
 	a.SetInputDimsMapping("Y", -1, 1)
 	a.SetMesh(mesh.MustParse("a=2"))
 	shapes := func(string) ([]int64, bool) { return []int64{4, 4}, true }
-	if err := a.Verify([]string{"X", "Y"}, nil, shapes); err == nil || !strings.Contains(err.Error(), `input "Y": dim 1: no axis 1 in mesh a=2`) {
+	if err := a.Verify([]string{"X", "Y"}, nil, shapes); err == nil ||
+		!strings.Contains(err.Error(), `input "Y": dim 1: no axis 1 in mesh a=2`) {
 		t.Errorf("mappings stay as the mesh changes; got %v", err)
 	}
-	if a.MarkAnnotated(distattr.FieldMesh | distattr.FieldChunkID); a.Input("X").Annotated != distattr.FieldMesh {
+	a.MarkAnnotated(distattr.FieldMesh | distattr.FieldChunkID)
+	if a.Input("X").Annotated != distattr.FieldMesh {
 		t.Error("only the mesh's mark spreads")
 	}
-	if a.ClearAnnotated(); a.Annotated() != 0 || a.Input("X").Annotated != 0 {
+	a.ClearAnnotated()
+	if a.Annotated() != 0 || a.Input("X").Annotated != 0 {
 		t.Error("clearing spreads")
 	}
 	a.RenameInput("absent", "X")
 	a.RenameInput("X", "X")
-	if a.RenameInput("X", "Y"); a.Input("X") != nil || len(a.Inputs()) != 1 || a.Input("Y").Sharding.String() != "[0, _]" {
+	a.RenameInput("X", "Y")
+	if a.Input("X") != nil || len(a.Inputs()) != 1 || a.Input("Y").Sharding.String() != "[0, _]" {
 		t.Errorf("renaming replaces the entry there: %s", a)
 	}
 	a.SetInputAt(1, "Y", tensorAttr(-1, 0))
-	if a.InputAt(0, "Y").Sharding.String() != "[0, _]" || a.InputAt(1, "Y").Sharding.String() != "[_, 0]" || a.Verify([]string{"Y", "Y"}, nil, shapes) != nil {
+	if a.InputAt(0, "Y").Sharding.String() != "[0, _]" || a.InputAt(1, "Y").Sharding.String() != "[_, 0]" ||
+		a.Verify([]string{"Y", "Y"}, nil, shapes) != nil {
 		t.Errorf("one variable may be needed in two ways: %s", a)
 	}
 	for want, inputs := range map[string][]string{"not among the op's inputs": {"Z"}, `input 1 is not "Y"`: {"Y", "Z"}} {
@@ -136,7 +144,8 @@ func TestMessagesRefused(t *testing.T) {
 		"keep one":            {Mesh: new(int32(0)), ProcessMesh: &distattrv1.Mesh{Axes: "x=2"}},
 		"cannot be annotated": {Annotated: []string{"dim_mapping"}},
 	} {
-		if _, err := distattr.TensorAttrFromProto(msg, distattr.Meshes{mesh.MustParse("x=2")}, 1); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := distattr.TensorAttrFromProto(msg, distattr.Meshes{mesh.MustParse("x=2")}, 1); err == nil ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

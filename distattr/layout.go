@@ -228,13 +228,15 @@ func (d Dim) sameRanges(work *budget.Meter, other Dim, m mesh.Mesh, n int64) boo
 func (l *Layout) mergedPartial() []Partial {
 	var parts, out []Partial
 	for _, p := range l.sharding.Partial {
-		if p.Major, p.Size = p.resolve(l.mesh); p.Size > 1 {
+		p.Major, p.Size = p.resolve(l.mesh)
+		if p.Size > 1 {
 			parts = append(parts, p)
 		}
 	}
 	slices.SortFunc(parts, comparePartials)
 	for _, p := range parts {
-		if n := len(out) - 1; n >= 0 && out[n].Axis == p.Axis && out[n].Op == p.Op && out[n].Major*out[n].Size == p.Major {
+		n := len(out) - 1
+		if n >= 0 && out[n].Axis == p.Axis && out[n].Op == p.Op && out[n].Major*out[n].Size == p.Major {
 			out[n].Size *= p.Size
 		} else {
 			out = append(out, p)

@@ -77,7 +77,8 @@ func TestNotation(t *testing.T) {
 }
 
 func TestAnEmptyPieceIsNoCopy(t *testing.T) {
-	if got := lastDim(layout(t, "x=30", "[x]", 512)); !strings.HasPrefix(got, "0:18 18:36") || !strings.HasSuffix(got, " 486:504 504:512 ") {
+	if got := lastDim(layout(t, "x=30", "[x]", 512)); !strings.HasPrefix(got, "0:18 18:36") ||
+		!strings.HasSuffix(got, " 486:504 504:512 ") {
 		t.Error(got)
 	}
 }
@@ -156,7 +157,8 @@ func TestPeersCases(t *testing.T) {
 					s.Dims[d] = append(s.Dims[d], distattr.Range{Start: pair[0], Stop: pair[1]})
 				}
 			}
-			if want = append(want, s); !slices.Equal(s.Shape(), r.Local) {
+			want = append(want, s)
+			if !slices.Equal(s.Shape(), r.Local) {
 				t.Fatalf("local shape %v, want %v", s.Shape(), r.Local)
 			}
 		}
@@ -221,7 +223,8 @@ func naive(m mesh.Mesh, coords []int, d distattr.Dim, n int64) (held []int64) {
 					for shares[owner] == 0 {
 						owner++
 					}
-					if shares[owner]--; owner == me {
+					shares[owner]--
+					if owner == me {
 						kept = append(kept, unit...)
 					}
 				}

@@ -42,7 +42,8 @@ func Spell(l *distattr.Layout, spelling Spelling) (string, error) {
 	}
 	text, err := write(s)
 	if err == nil {
-		// The writers give the nearest thing that the framework has. Reading it back tells if that is it.
+		// Each writer gives the closest sharding that its framework can express. Parse that back to
+		// check that it places the same elements.
 		if back, failed := distattr.ParseLayout(l.Mesh(), s.shape, text); failed != nil || !back.Equal(l) {
 			err = fmt.Errorf("the nearest, %s, puts other elements on the ranks", text)
 		}
@@ -72,8 +73,10 @@ func (s speller) torch() (string, error) {
 			if p.Size != 0 {
 				return "", errPart
 			}
-			if placements[p.Axis] = fmt.Sprintf("Shard(%d)", i); s.splitFactor(d, s.shape[i], p.Axis) > 1 {
-				placements[p.Axis] = fmt.Sprintf("_StridedShard(%d, split_factor=%d)", i, s.splitFactor(d, s.shape[i], p.Axis))
+			placements[p.Axis] = fmt.Sprintf("Shard(%d)", i)
+			if s.splitFactor(d, s.shape[i], p.Axis) > 1 {
+				placements[p.Axis] = fmt.Sprintf("_StridedShard(%d, split_factor=%d)",
+					i, s.splitFactor(d, s.shape[i], p.Axis))
 			}
 		}
 	}
@@ -117,7 +120,8 @@ func (s speller) splitFactor(d digit.Dim, n int64, axis int) int64 {
 func (s speller) unreduced(name func(distattr.Part) string) (string, error) {
 	var names []string
 	for _, p := range s.partial {
-		if names = append(names, name(p.Part)); p.Op != distattr.Sum {
+		names = append(names, name(p.Part))
+		if p.Op != distattr.Sum {
 			return "", errors.New("only a sum can be unreduced")
 		}
 	}
@@ -144,7 +148,14 @@ func (s speller) jax() (string, error) {
 		for _, p := range s.parts(i) {
 			names = append(names, name(p))
 		}
-		entries = append(entries, []string{"None", strings.Join(names, ""), "(" + strings.Join(names, ", ") + ")"}[min(len(names), 2)])
+		switch len(names) {
+		case 0:
+			entries = append(entries, "None")
+		case 1:
+			entries = append(entries, names[0])
+		default:
+			entries = append(entries, "("+strings.Join(names, ", ")+")")
+		}
 	}
 	unreduced, failed := s.unreduced(name)
 	if unreduced != "" {

@@ -43,12 +43,14 @@ func ParseBudget(memory int64, options map[string]string) (Budget, error) {
 			return Budget{}, invalid("unknown budget option %q (options: graph, variable)", key)
 		}
 		var err error
-		if *part, err = parseProduct(options[key], limit); err != nil {
+		*part, err = parseProduct(options[key], limit)
+		if err != nil {
 			return Budget{}, fmt.Errorf("%s budget: %w", key, err)
 		}
 	}
 	if b.Graph+b.Variable > limit {
-		return Budget{}, invalid("graph budget %d and variable budget %d add up to more than %d", b.Graph, b.Variable, limit)
+		return Budget{}, invalid("graph budget %d and variable budget %d add up to more than %d",
+			b.Graph, b.Variable, limit)
 	}
 	if int64(b.Base()) > limit {
 		return Budget{}, invalid("graph budget %d puts the variables' base address beyond %d", b.Graph, limit)

@@ -13,7 +13,8 @@ type page struct {
 	size   int64
 	handle Handle
 	charge *Charge // nil for an import
-	// What free has yet to undo.
+	// mapped and held record which steps of freeing the page are still to be done, so that a failed
+	// free can resume.
 	mapped, held bool
 }
 
@@ -53,7 +54,8 @@ func (m *Manager) back(at Ptr, size, pageSize int64, charge *Charge) (pages []*p
 	pageSize = roundUp(pageSize, m.info.Granularity)
 	for done := int64(0); done < size; done += pageSize {
 		p := &page{at: at.Add(done), size: min(pageSize, size-done)}
-		if p.handle, err = m.dev.Create(p.size); err != nil {
+		p.handle, err = m.dev.Create(p.size)
+		if err != nil {
 			return pages, err
 		}
 		p.held, p.charge = true, charge.split(p.size)

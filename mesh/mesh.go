@@ -67,7 +67,8 @@ func checkAxes(axes []Axis) error {
 			return fmt.Errorf("axis %q has size %d; it must be at least 1", a.Name, a.Size)
 		}
 		if a.Size > MaxSize/size {
-			return fmt.Errorf("axis %q of size %d takes the mesh past the limit of %d processes", a.Name, a.Size, MaxSize)
+			return fmt.Errorf("axis %q of size %d takes the mesh past the limit of %d processes",
+				a.Name, a.Size, MaxSize)
 		}
 		size *= a.Size
 	}
@@ -219,7 +220,8 @@ func (m Mesh) Group(id int, axes ...string) ([]int, error) {
 	for a, axis := range m.axes {
 		if !slices.Contains(axes, axis.Name) {
 			var err error
-			if group, err = group.Sub(axis.Name, coords[a]); err != nil {
+			group, err = group.Sub(axis.Name, coords[a])
+			if err != nil {
 				return nil, err
 			}
 		}

@@ -39,6 +39,7 @@ func mul() *program.Program {
 	return p
 }
 
+//nolint:revive // Checked output cannot be wrapped.
 func Example() {
 	p := &program.Program{}
 	place := func(v *program.Var, mapping ...int) *distattr.TensorAttr {
@@ -101,7 +102,8 @@ func TestRoundTrips(t *testing.T) {
 		if diff := cmp.Diff(p, back, cmpopts.EquateEmpty()); err != nil || diff != "" {
 			t.Errorf("protobuf: %v\n%s", err, diff)
 		}
-		if data, err = p.MarshalBinary(); err == nil {
+		data, err = p.MarshalBinary()
+		if err == nil {
 			back = &program.Program{}
 			err = back.UnmarshalBinary(data)
 		}
@@ -125,7 +127,9 @@ func TestAProgramWithoutAnOriginPacksAsInTheFirstRelease(t *testing.T) {
 
 func TestVerifySaysWhy(t *testing.T) {
 	for want, change := range map[string]func(*program.Program){
-		`op 0 ("mul"): input "x" is not declared in this block or one around it (nearest: "X"`: func(p *program.Program) { p.Ops[0].In("Z", "x") },
+		`op 0 ("mul"): input "x" is not declared in this block or one around it (nearest: "X"`: func(p *program.Program) {
+			p.Ops[0].In("Z", "x")
+		},
 		`variable "X" is declared twice`:           func(p *program.Program) { p.AddVar("X", program.Input, program.Bool) },
 		`no origin "torch"; use onnx, aten or`:     func(p *program.Program) { p.Origin = "torch" },
 		`no role "weight"`:                         func(p *program.Program) { p.Vars[0].Role = "weight" },

@@ -233,7 +233,8 @@ func BenchmarkEveryRankFromAColdServer(b *testing.B) {
 		body := must(proto.Marshal(&pb.GetRankRequest{Name: name, Rank: int32(rank)}))
 		res := must(web.Post(cold.url()+route+"GetRank", "application/proto", bytes.NewReader(body)))
 		defer res.Body.Close()
-		if size.Add(must(io.Copy(io.Discard, res.Body))); res.StatusCode != http.StatusOK {
+		size.Add(must(io.Copy(io.Discard, res.Body)))
+		if res.StatusCode != http.StatusOK {
 			b.Error(res.Status)
 		}
 	})
@@ -324,7 +325,8 @@ func BenchmarkTenTimesTheOps(b *testing.B) {
 			defer from.kill()
 			took := millis(func() {
 				must(dial(b, to.url()).Push(b.Context(), name, 0, graph, spec, force))
-				if got, _, err := dial(b, from.url()).Plan(b.Context(), name, 1); err != nil || len(got.Program().Ops) != copies*len(p.Ops) {
+				if got, _, err := dial(b, from.url()).Plan(b.Context(), name, 1); err != nil ||
+					len(got.Program().Ops) != copies*len(p.Ops) {
 					b.Fatal(err)
 				}
 			})

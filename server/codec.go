@@ -59,7 +59,8 @@ func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error 
 	if !ok {
 		buf = buffers.Get().(*bytes.Buffer)
 		defer func() {
-			if buf.Reset(); buf.Cap() <= 1<<20 {
+			buf.Reset()
+			if buf.Cap() <= 1<<20 {
 				buffers.Put(buf)
 			}
 		}()
@@ -69,7 +70,7 @@ func (c codec) UnmarshalRead(ctx context.Context, src io.Reader, msg any) error 
 	}
 	data := buf.Next(buf.Len())
 	var size measure
-	// Less than this can pass neither limit.
+	// A message of at most maxNesting bytes cannot exceed the limit on nesting or that on objects.
 	if len(data) > maxNesting {
 		if err := c.measure(data, m.ProtoReflect().Descriptor(), &size, 0); err != nil {
 			return err
@@ -124,7 +125,8 @@ func measureBinary(data []byte, of protoreflect.MessageDescriptor, m *measure, d
 		if size < 0 {
 			return nil
 		}
-		if field := of.Fields().ByNumber(number); kind == protowire.BytesType && field != nil && field.Message() != nil {
+		field := of.Fields().ByNumber(number)
+		if kind == protowire.BytesType && field != nil && field.Message() != nil {
 			inner, _ := protowire.ConsumeBytes(data[n:])
 			if err := measureBinary(inner, field.Message(), m, depth+1); err != nil {
 				return err

@@ -40,7 +40,8 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 		return nil, invalidf("give either the name of a stored program or a program, not both")
 	case req.Name != "":
 		var v *version
-		if v, err = s.versions.get(ctx, req.Name, req.Version); err == nil {
+		v, err = s.versions.get(ctx, req.Name, req.Version)
+		if err == nil {
 			g = v.plan.Graph()
 			callOf(ctx).readFor(v, len(specs))
 		}
@@ -53,7 +54,8 @@ func (s *service) Evaluate(ctx context.Context, req *pb.EvaluateRequest) (*pb.Ev
 	candidates, err := evaluate(ctx, g, specs)
 	if e, ok := errors.AsType[*budget.Error](err); ok && !e.Busy {
 		if done := slices.Index(candidates, nil); done > 0 {
-			return nil, connect.Errorf(connect.CodeResourceExhausted, "%v; it covered %d of the %d candidates, so send fewer at once", e, done, len(specs))
+			return nil, connect.Errorf(connect.CodeResourceExhausted,
+				"%v; it covered %d of the %d candidates, so send fewer at once", e, done, len(specs))
 		}
 	}
 	return &pb.EvaluateResponse{Candidates: candidates}, refused(err)
@@ -74,7 +76,7 @@ func evaluate(ctx context.Context, g *plan.Graph, specs []*plan.Spec) ([]*plan.C
 			return budget.Run(ctx, func(work *budget.Meter) { work.Hold(budget.Answer, 4*proto.Size(outcome[0])) })
 		})
 	}
-	// Wait ends ctx, so it is asked first.
+	// group.Wait cancels ctx, so read the cause of any earlier cancellation first.
 	return candidates, cmp.Or(context.Cause(ctx), group.Wait())
 }
 
@@ -99,7 +101,8 @@ func (s *service) pair(ctx context.Context, a, b *pb.VersionRef) (from, to *vers
 	if a == nil || b == nil {
 		return nil, nil, invalidf("give both from and to, each with a name and optionally a version")
 	}
-	if from, err = s.versions.get(ctx, a.Name, a.Version); err == nil {
+	from, err = s.versions.get(ctx, a.Name, a.Version)
+	if err == nil {
 		to, err = s.versions.get(ctx, b.Name, b.Version)
 	}
 	return from, to, err
@@ -135,11 +138,15 @@ func (s *service) GetTransfers(ctx context.Context, req *pb.GetTransfersRequest)
 	if err != nil {
 		return nil, err
 	}
-	tensors, err := onCore(ctx, func() ([]*plan.TensorTransfers, error) { return to.plan.TransfersFrom(ctx, from.plan, rank) })
+	tensors, err := onCore(ctx, func() ([]*plan.TensorTransfers, error) {
+		return to.plan.TransfersFrom(ctx, from.plan, rank)
+	})
 	return &pb.GetTransfersResponse{FromVersion: from.Version, ToVersion: to.Version, Tensors: tensors}, refused(err)
 }
 
-func layoutOf(work *budget.Meter, field, meshText string, shape []int64, sharding string) (l *distattr.Layout, err error) {
+func layoutOf(
+	work *budget.Meter, field, meshText string, shape []int64, sharding string,
+) (l *distattr.Layout, err error) {
 	metered.ShardingText(work, sharding)
 	m, err := mesh.Parse(meshText)
 	if err == nil {

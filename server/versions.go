@@ -26,7 +26,7 @@ const (
 	expansion = 12
 )
 
-// A version is a stored plan, thawed.
+// A version is a stored plan, decoded.
 type version struct {
 	store.Manifest
 	plan      *plan.Plan
@@ -58,7 +58,7 @@ type versionKey struct {
 type versions struct {
 	*service
 	cache *cache[versionKey, *version]
-	// lookups has those who need one manifest under one head share a read.
+	// lookups lets callers that need the same manifest under the same head share one read of etcd.
 	lookups singleflight.Group
 	// graphs maps a digest to a weak pointer to its sharedGraph.
 	graphs sync.Map
@@ -77,20 +77,12 @@ func (vs *versions) forget(name string) {
 // get returns a numbered version, or with 0 the active one and with -1 the latest.
 // Its size raises the call's budget.
 func (vs *versions) get(ctx context.Context, name string, number int64) (*version, error) {
-	v, err := vs.find(ctx, name, number)
-	if err == nil {
-		callOf(ctx).read(v)
-	}
-	return v, err
+	return callOf(ctx).read(vs.find(ctx, name, number))
 }
 
 // base is get for the version of a manifest, which a write derives from.
 func (vs *versions) base(ctx context.Context, m store.Manifest) (*version, error) {
-	v, err := vs.of(ctx, m)
-	if err == nil {
-		callOf(ctx).read(v)
-	}
-	return v, err
+	return callOf(ctx).read(vs.of(ctx, m))
 }
 
 func (vs *versions) find(ctx context.Context, name string, number int64) (*version, error) {
@@ -98,7 +90,8 @@ func (vs *versions) find(ctx context.Context, name string, number int64) (*versi
 		return vs.numbered(ctx, name, number)
 	}
 	if number < -1 {
-		return nil, invalidf("version is %d; want a number from 1, 0 for the active version or -1 for the latest", number)
+		return nil, invalidf("version is %d; want a number from 1, 0 for the active version or -1 for the latest",
+			number)
 	}
 	for {
 		h, err := vs.store.Head(ctx, name)
@@ -110,7 +103,8 @@ func (vs *versions) find(ctx context.Context, name string, number int64) (*versi
 			chosen = h.Active
 		}
 		if chosen == 0 {
-			return nil, connect.Errorf(connect.CodeNotFound, "program %q has no active version; name one, or activate one (the latest is %d)", name, h.Latest)
+			return nil, connect.Errorf(connect.CodeNotFound,
+				"program %q has no active version; name one, or activate one (the latest is %d)", name, h.Latest)
 		}
 		// Not found means replaced and pruned, or deleted, since the head was read.
 		v, err := vs.under(ctx, h, chosen)
@@ -174,7 +168,9 @@ func (vs *versions) verified(ctx context.Context, name string, number int64) (*v
 }
 
 // lookUp calls read once for all who ask the same question at the same time.
-func (vs *versions) lookUp(ctx context.Context, question string, read func(context.Context) (store.Manifest, error)) (store.Manifest, error) {
+func (vs *versions) lookUp(
+	ctx context.Context, question string, read func(context.Context) (store.Manifest, error),
+) (store.Manifest, error) {
 	answer := vs.lookups.DoChan(question, func() (any, error) {
 		var m store.Manifest
 		err := guarded(func() (err error) {
@@ -193,7 +189,8 @@ func (vs *versions) lookUp(ctx context.Context, question string, read func(conte
 
 // of returns the very version that a manifest describes.
 func (vs *versions) of(ctx context.Context, m store.Manifest) (*version, error) {
-	v, err := vs.cache.getEdition(ctx, versionKey{m.Name, m.Version}, editionOf(m), func(ctx context.Context) (*version, int64, error) {
+	key := versionKey{m.Name, m.Version}
+	v, err := vs.cache.getEdition(ctx, key, editionOf(m), func(ctx context.Context) (*version, int64, error) {
 		return vs.load(ctx, m)
 	})
 	if err != nil {
@@ -203,9 +200,10 @@ func (vs *versions) of(ctx context.Context, m store.Manifest) (*version, error) 
 	return v, nil
 }
 
-// editionOf differs even for one commit that was deleted and restored, so that
-// a load which fails over the delete is not shared with a later caller. It has the
-// blobs, so that what was loaded from an edited manifest does not outlive a repair.
+// editionOf returns the cache edition of a manifest. It differs even for one commit that was
+// deleted and restored, so that a load which fails because of the delete is not shared with a later
+// caller. It includes the blobs' digests, so that what was loaded from an edited manifest does not
+// outlive a repair.
 func editionOf(m store.Manifest) string { return fmt.Sprint(m.Commit, " ", m.Created, " ", m.Blobs) }
 
 // stillThere rechecks v if that is due, since a prune leaves the head as it is.
@@ -288,7 +286,8 @@ func (vs *versions) wrap(m store.Manifest, p *plan.Plan, graphPart []byte) (*ver
 
 // adopt caches a plan that has just been committed.
 func (vs *versions) adopt(ctx context.Context, m store.Manifest, p *plan.Plan, graphPart []byte) {
-	_, _ = vs.cache.getEdition(ctx, versionKey{m.Name, m.Version}, editionOf(m), func(context.Context) (*version, int64, error) {
+	key := versionKey{m.Name, m.Version}
+	_, _ = vs.cache.getEdition(ctx, key, editionOf(m), func(context.Context) (*version, int64, error) {
 		v, weight := vs.wrap(m, p, graphPart)
 		return v, weight, nil
 	})

@@ -78,14 +78,16 @@ type agent struct {
 	managers map[int]*gpu.Manager
 	// devices has the manager of each of Ranks.
 	devices map[int]*gpu.Manager
-	// spare is host memory outside the limit, for parked versions and for comparing.
+	// spare is host memory that does not count against MemoryLimit. It holds versions for which the
+	// devices have no room yet (parked ones), and shards that are being compared with the
+	// checkpoint.
 	spare       *gpu.Manager
 	lender      peer.Lender
 	certificate []byte
 	// copiedBytes counts what the ranks have received from running weights.
 	copiedBytes atomic.Int64
 
-	// These belong to the goroutine that stages.
+	// Only the goroutine that stages versions uses the fields in this group.
 	allocations int
 	// placed says that some version has been ready.
 	placed     bool
@@ -104,7 +106,7 @@ type agent struct {
 	job *pb.Job
 	// outOfTouch says that the claim has probably expired.
 	outOfTouch bool
-	// displaced says that the server last gave some of the ranks as another agent's.
+	// displaced says that the server's last answer was that another agent has claimed some of the ranks.
 	displaced bool
 	status    status
 	vote      *pb.Vote
@@ -117,14 +119,20 @@ type agent struct {
 	retired []*holding
 	// freeing counts the released holdings whose memory is not yet free.
 	freeing int
-	// draining keeps off all workers but those that name the old version. sealed keeps off all.
+	// While draining is set, only workers that ask for the old version by number may attach. While
+	// sealed is set, none may.
 	draining, sealed bool
 }
 
 // Run holds the ranks until ctx ends. It fails if the first version cannot be
 // placed, or the claim is lost; any later failure leaves the old version in place.
 func Run(ctx context.Context, c Config) (err error) {
-	a := &agent{Config: c, changed: make(chan struct{}), waiting: map[*pb.AttachRequest]bool{}, joined: map[string]bool{}}
+	a := &agent{
+		Config:  c,
+		changed: make(chan struct{}),
+		waiting: map[*pb.AttachRequest]bool{},
+		joined:  map[string]bool{},
+	}
 	a.TTL, a.SocketDir = cmp.Or(a.TTL, 10*time.Second), attach.Dir(a.SocketDir)
 	b, err := openBackend(&a.Config)
 	if err != nil {
@@ -196,15 +204,27 @@ func Run(ctx context.Context, c Config) (err error) {
 	return a.follow(ctx)
 }
 
-// assign settles the ranks, and opens their devices.
+// NodeSize returns how many ranks each node holds, given the number of GPUs on this one. With host
+// memory that is 0, so the configuration must give the size.
+func (c *Config) NodeSize(gpus int) (int, error) {
+	n := cmp.Or(c.RanksPerNode, len(c.Devices), gpus)
+	if n == 0 {
+		return 0, errors.New("with host memory, --node-rank needs --ranks-per-node")
+	}
+	return n, nil
+}
+
+// assign decides which ranks the agent holds, and opens their devices.
 func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 	if a.Ranks == nil {
-		n, all := cmp.Or(a.RanksPerNode, len(a.Devices), b.gpus), p.Ranks()
-		if n == 0 {
-			return errors.New("with host memory, --node-rank needs --ranks-per-node")
+		n, err := a.NodeSize(b.gpus)
+		if err != nil {
+			return err
 		}
+		all := p.Ranks()
 		if nodes := (len(all)-1)/n + 1; a.NodeRank >= nodes {
-			return fmt.Errorf("there is no node %d: at %d ranks each, the plan's %d ranks fill nodes 0 to %d", a.NodeRank, n, len(all), nodes-1)
+			return fmt.Errorf("there is no node %d: at %d ranks each, the plan's %d ranks fill nodes 0 to %d",
+				a.NodeRank, n, len(all), nodes-1)
 		}
 		a.Ranks = all[a.NodeRank*n : min(len(all), (a.NodeRank+1)*n)]
 	}
@@ -233,12 +253,13 @@ func (a *agent) assign(b backend, p *plan.Plan) (err error) {
 	return err
 }
 
-// claim takes the ranks on the server. Holding their sockets proves that
-// whoever held those before is dead, so its claim need not be waited out.
+// claim claims the ranks on the server. This process holds their sockets, which proves that the
+// agent that held them before is dead. That agent's claim is therefore released, without waiting
+// for it to expire.
 func (a *agent) claim(ctx context.Context, listeners []*attach.Listener) (*client.Claim, error) {
 	for _, l := range listeners {
 		if l.Predecessor != "" {
-			// If this fails, so does the claim, with a better message.
+			// If the release fails, the claim below fails too, with a better message.
 			_, _ = a.Client.Service().ReleaseRanks(ctx, &pb.ReleaseRanksRequest{Name: a.Name, Agent: l.Predecessor})
 		}
 	}

@@ -37,7 +37,8 @@ func (a *agent) accept(ctx context.Context, l *attach.Listener, rank int, servin
 			defer conn.Close()
 			defer context.AfterFunc(ctx, func() { conn.Close() })()
 			if err := a.serve(ctx, conn, rank); err != nil && ctx.Err() == nil {
-				_ = attach.Write(conn, &pb.AttachResponse{Error: strings.ToValidUTF8(err.Error(), "?")}) // The worker may be gone.
+				// The worker may be gone.
+				_ = attach.Write(conn, &pb.AttachResponse{Error: strings.ToValidUTF8(err.Error(), "?")})
 			}
 		})
 	}
@@ -53,7 +54,8 @@ func (a *agent) serve(ctx context.Context, conn *net.UnixConn, rank int) error {
 		return fmt.Errorf("the request is malformed: %w", err)
 	}
 	if req.Version < 0 || req.AfterVersion < 0 || req.Version > 0 && req.AfterVersion > 0 {
-		return fmt.Errorf("ask for one version from 1, or for any after one; not for %d after %d", req.Version, req.AfterVersion)
+		return fmt.Errorf("ask for one version from 1, or for any after one; not for %d after %d",
+			req.Version, req.AfterVersion)
 	}
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
@@ -83,7 +85,8 @@ func (a *agent) serve(ctx context.Context, conn *net.UnixConn, rank int) error {
 	}
 }
 
-// readUpdates returns once the worker has let go. Nothing that it sends ends its hold.
+// readUpdates serves a worker's update requests until it disconnects. No request releases its
+// memory; only disconnecting does.
 func readUpdates(ctx context.Context, conn *net.UnixConn, requests chan<- *pb.UpdateRequest) {
 	for {
 		req := &pb.UpdateRequest{}
@@ -102,7 +105,7 @@ func readUpdates(ctx context.Context, conn *net.UnixConn, requests chan<- *pb.Up
 func (a *agent) serveUpdate(ctx context.Context, conn *net.UnixConn, w *worker, req *pb.UpdateRequest) {
 	res, err := a.answer(ctx, w, req)
 	if err != nil {
-		// The worker sees the end of its answers, and keeps its hold.
+		// Close only the sending side: the worker sees that no answer will come, and stays attached.
 		_ = conn.CloseWrite()
 		return
 	}
@@ -114,7 +117,9 @@ func (a *agent) serveUpdate(ctx context.Context, conn *net.UnixConn, w *worker, 
 
 // admit waits for memory that answers a request, and tells the worker why it
 // waits. For a rank's first worker it also returns all the unfilled tensors.
-func (a *agent) admit(ctx context.Context, conn *net.UnixConn, req *pb.AttachRequest, rank int) (w *worker, unfilled []*pb.TensorView, err error) {
+func (a *agent) admit(
+	ctx context.Context, conn *net.UnixConn, req *pb.AttachRequest, rank int,
+) (w *worker, unfilled []*pb.TensorView, err error) {
 	defer a.update(func() { delete(a.waiting, req) })
 	for said := ""; ; {
 		var reason string
@@ -140,11 +145,12 @@ func (a *agent) admit(ctx context.Context, conn *net.UnixConn, req *pb.AttachReq
 	}
 }
 
-// enter is for a caller with the lock.
+// enter attaches a new worker to a rank of h. For the rank's first worker it also returns the
+// unfilled tensors. The caller has the lock.
 func (a *agent) enter(h *holding, rank int) (w *worker, unfilled []*pb.TensorView) {
 	m := h.memory
 	if !m.exposed[rank] {
-		unfilled = m.named(rank)
+		unfilled = m.reportedUnfilled(rank)
 	}
 	w = &worker{holding: h, rank: rank}
 	h.workers++
@@ -171,11 +177,11 @@ func (a *agent) dismiss(w *worker) {
 // stillUnfilled looks whether workers have filled a rank's unfilled tensors, and returns the rest.
 func (a *agent) stillUnfilled(w *worker) (shards []*pb.TensorView) {
 	m := w.holding.memory
-	a.inspect(func() { shards = m.named(w.rank) })
+	a.inspect(func() { shards = m.reportedUnfilled(w.rank) })
 	if err := a.recheck(m, w.rank, shards); err != nil {
 		a.Log.Warn("cannot tell which tensors workers have filled", "rank", w.rank, "cause", err)
 	}
-	a.inspect(func() { shards = m.named(w.rank) })
+	a.inspect(func() { shards = m.reportedUnfilled(w.rank) })
 	return shards
 }
 
@@ -198,19 +204,23 @@ func (a *agent) offer(req *pb.AttachRequest, rank int) (*holding, string) {
 		return h, ""
 	}
 	if a.sealed && a.outOfTouch {
-		return nil, "the agent lost touch with the server at the end of a change of weights, and must first hear whether that took effect"
+		return nil, "the agent lost touch with the server at the end of a change of weights, " +
+			"and must first hear whether that took effect"
 	}
-	return nil, strings.TrimSuffix(fmt.Sprintf("the agent is at version %d, %s: %s", a.status.version, a.status.state, a.status.detail), ": ")
+	text := fmt.Sprintf("the agent is at version %d, %s: %s", a.status.version, a.status.state, a.status.detail)
+	return nil, strings.TrimSuffix(text, ": ")
 }
 
 func (a *agent) mayOffer(h *holding, req *pb.AttachRequest) bool {
 	stored := a.catalog.stored[h.ID] && h.memory.incarnation == a.catalog.incarnation
 	switch {
-	case !stored || !h.landed || a.sealed || a.behind() || !asksFor(req, h.Version):
+	case !stored || !h.resident || a.sealed || a.behind() || !asksFor(req, h.Version):
 		return false
 	case h != a.current:
-		// A worker of the job that ran before can come back, but not to weights that a rollback is about to replace.
-		return req.Version != 0 && (h.memory == a.current.sharedMemory() || h.previous && h.Version != a.catalog.wanted.Version)
+		// A worker that names an older version may attach to it again, unless a rollback is about
+		// to replace those weights.
+		return req.Version != 0 &&
+			(h.memory == a.current.sharedMemory() || h.previous && h.Version != a.catalog.wanted.Version)
 	case req.Version != 0:
 		return true
 	}

@@ -15,7 +15,7 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// A staging is a holding that no worker can see yet.
+// A staging is a holding that is being prepared, and that no worker can attach to yet.
 type staging struct {
 	*holding
 	// base is the running holding that it follows, and change the step from that. Both are nil if there is none.
@@ -71,9 +71,9 @@ func (a *agent) openCheckpoint(ctx context.Context, s *staging) {
 	}
 }
 
-// reserve gives s its memory: on the devices if it fits beside the other holdings,
-// and otherwise in spare memory. In that case it first wants their workers gone,
-// and returns the versions that still have some.
+// reserve allocates the memory of s: on the devices if it fits beside the other holdings, and
+// otherwise in spare host memory. In the second case it allocates nothing while workers are
+// attached to other versions, and returns those versions.
 func (a *agent) reserve(s *staging) (inTheWay []int64, err error) {
 	fits, err := a.fitsBeside(s.holding)
 	if err != nil {
@@ -91,7 +91,7 @@ func (a *agent) reserve(s *staging) (inTheWay []int64, err error) {
 	}
 	if err == nil && fits && !s.memory.parked {
 		err = a.allocateGraphs(s.holding)
-		s.landed = err == nil
+		s.resident = err == nil
 	}
 	s.since = time.Now()
 	return nil, err
@@ -124,15 +124,20 @@ func (a *agent) preload(ctx context.Context, s *staging) (err error) {
 func (a *agent) load(ctx context.Context, s *staging, wants []source.Want) (string, error) {
 	total := s.loader.Bytes(wants)
 	var progress weights.Progress
-	took, err := a.showProgress(s.Commit, total, &progress, func() error { return s.loader.Fill(ctx, s.memory.ranks, wants, &progress) })
+	took, err := a.showProgress(s.Commit, total, &progress, func() error {
+		return s.loader.Fill(ctx, s.memory.ranks, wants, &progress)
+	})
 	if total == 0 {
 		return "", err
 	}
 	return fmt.Sprintf("loaded %s, reading %s", speed(total, took), units.Bytes(progress.Read.Load())), err
 }
 
-// showProgress runs work and times it. If that takes long, and the version is not on offer, the report says how far it is.
-func (a *agent) showProgress(commit client.Commit, total int64, progress *weights.Progress, work func() error) (time.Duration, error) {
+// showProgress runs work and times it. If that takes long, and the version is not
+// yet offered to workers, the agent's report says how far the work has got.
+func (a *agent) showProgress(
+	commit client.Commit, total int64, progress *weights.Progress, work func() error,
+) (time.Duration, error) {
 	start := time.Now()
 	var ticking sync.WaitGroup
 	defer ticking.Wait()
@@ -144,7 +149,8 @@ func (a *agent) showProgress(commit client.Commit, total int64, progress *weight
 			select {
 			case <-tick:
 				written := progress.Written.Load()
-				a.announce(commit, stateLoading, fmt.Sprintf("%s of %s at %s", units.Bytes(written), units.Bytes(total), rate(written, time.Since(start))))
+				a.announce(commit, stateLoading, fmt.Sprintf("%s of %s at %s",
+					units.Bytes(written), units.Bytes(total), rate(written, time.Since(start))))
 			case <-done:
 				return
 			}
@@ -212,8 +218,9 @@ func (a *agent) adopt(s *staging, state *pb.WeightsState) {
 	})
 }
 
-// land moves the current holding to the devices, once those before it have left room.
-func (a *agent) land(ctx context.Context) (inTheWay []int64, err error) {
+// makeResident moves the current holding to the devices, once earlier holdings have left room.
+// Until then it returns the versions that still have workers.
+func (a *agent) makeResident(ctx context.Context) (inTheWay []int64, err error) {
 	h := a.current
 	fits, err := a.fitsBeside(h)
 	if !fits {
@@ -226,7 +233,7 @@ func (a *agent) land(ctx context.Context) (inTheWay []int64, err error) {
 		err = a.allocateGraphs(h)
 	}
 	if err == nil {
-		a.update(func() { h.landed = true })
+		a.update(func() { h.resident = true })
 	}
 	return nil, err
 }

@@ -70,10 +70,12 @@ func unfilledByRank(vote *pb.Vote) map[int]carry.Set {
 	return sets
 }
 
-// findWritten returns the tensors that may differ from the checkpoint on some
-// rank. Workers write without telling, so it compares: those that matter
-// accepts, and only while the checkpoint is the same. All others count as written.
-func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index, unfilled carry.Set, matters func(tensor string) bool) (carry.Set, error) {
+// findWritten returns the tensors that may differ from the checkpoint on some rank. Workers do not
+// say what they write, so it compares memory with the checkpoint. It does so only for tensors for
+// which matters returns true, and only if the checkpoint is unchanged. All others count as written.
+func (a *agent) findWritten(
+	ctx context.Context, h *holding, index *shard.Index, unfilled carry.Set, matters func(tensor string) bool,
+) (carry.Set, error) {
 	var state *pb.WeightsState
 	a.inspect(func() { state = h.memory.weights })
 	checkpoint, unusable := source.Open(a.Weights)
@@ -81,11 +83,15 @@ func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index,
 		defer checkpoint.Close()
 		unusable = sameCheckpoint(checkpoint, h.memory.origin, state, a.Weights)
 	}
-	// Other agents cannot tell such a checkpoint from the first, so they must not use it in place of this memory.
+	// If no worker has attached, nothing is written. The exception is a checkpoint that was
+	// rewritten but kept its fingerprint: other agents cannot tell it from the original, so they
+	// must not use it in place of this memory.
 	if !state.Touched && !errors.Is(unusable, errRewritten) {
 		return nil, nil
 	}
-	suspects := slices.DeleteFunc(source.Everything(h.views), func(w source.Want) bool { return unfilled.Has(index.Position(w.Tensor.Name)) })
+	suspects := slices.DeleteFunc(source.Everything(h.views), func(w source.Want) bool {
+		return unfilled.Has(index.Position(w.Tensor.Name))
+	})
 	var written carry.Set
 	var compared []source.Want
 	for _, w := range suspects {
@@ -113,7 +119,9 @@ func (a *agent) findWritten(ctx context.Context, h *holding, index *shard.Index,
 const batchBytes = 1 << 30
 
 // compare returns the shards whose bytes are not those that the checkpoint would give them.
-func (a *agent) compare(ctx context.Context, h *holding, checkpoint *source.Checkpoint, wants []source.Want) (differing []source.Want, err error) {
+func (a *agent) compare(
+	ctx context.Context, h *holding, checkpoint *source.Checkpoint, wants []source.Want,
+) (differing []source.Want, err error) {
 	loader, err := checkpoint.For(ctx, h.plan, h.views)
 	if err != nil {
 		return nil, err
@@ -134,7 +142,9 @@ func (a *agent) compare(ctx context.Context, h *holding, checkpoint *source.Chec
 }
 
 // compareBatch loads shards of one rank into spare memory, whose other pages cost nothing.
-func (a *agent) compareBatch(ctx context.Context, h *holding, loader *source.Loader, wants []source.Want) (differing []source.Want, err error) {
+func (a *agent) compareBatch(
+	ctx context.Context, h *holding, loader *source.Loader, wants []source.Want,
+) (differing []source.Want, err error) {
 	rank := wants[0].Rank
 	fresh := &memory{views: []*plan.RankView{h.view(rank)}, parked: true}
 	if err := a.allocate(fresh); err != nil {
@@ -167,7 +177,8 @@ type census struct {
 	all []*pb.Agent
 	// present take part, and holders are those of them with the running weights.
 	present, holders []*pb.Agent
-	// outsiders are live and have weights, but are of another job, whose workers may yet be this one's.
+	// outsiders are live agents that hold weights for another job. Their workers may still belong
+	// to the same run as this job's.
 	outsiders []*pb.Agent
 }
 
@@ -209,8 +220,13 @@ func (c census) running(r *pb.Round, index *shard.Index, self string) (*carry.Ru
 	for _, other := range c.holders {
 		member := other.Report.Member
 		h := &carry.Holder{
-			Name: round.Describe(other), Ranks: round.Ranks(other), Own: other.Id == self, Lends: member.PeerAddress != "",
-			Written: member.Vote.Written, Unfilled: member.Vote.Unfilled, UnfilledOn: unfilledByRank(member.Vote),
+			Name:       round.Describe(other),
+			Ranks:      round.Ranks(other),
+			Own:        other.Id == self,
+			Lends:      member.PeerAddress != "",
+			Written:    member.Vote.Written,
+			Unfilled:   member.Vote.Unfilled,
+			UnfilledOn: unfilledByRank(member.Vote),
 		}
 		holders, agents[h] = append(holders, h), other
 	}

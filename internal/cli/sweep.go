@@ -31,10 +31,12 @@ The exit status is 3 if none fits.`,
 			}
 			done := progress(cmd, "sweeping")
 			candidates, err := g.Sweep(cmd.Context(), spec, devices)
-			if done(); err != nil {
+			done()
+			if err != nil {
 				return err
 			}
-			if err := show(cmd, &distattrv1.Sweep{Candidates: candidates}, func(w io.Writer) { printCandidates(w, candidates) }); err != nil {
+			sweep := &distattrv1.Sweep{Candidates: candidates}
+			if err := show(cmd, sweep, func(w io.Writer) { printCandidates(w, candidates) }); err != nil {
 				return err
 			}
 			switch best := candidates[0]; {

@@ -30,7 +30,9 @@ func AnyOverlap(a, b []Span) bool {
 	return slices.ContainsFunc(a, func(s Span) bool { return slices.ContainsFunc(b, s.Overlaps) })
 }
 
-// A Digit says that a rank holds the indexes i whose (i / Stride) % Size is its Span.
+// A Digit says that a rank holds the indexes i for which (i / Stride) % Size equals the rank's
+// value of Span. Cutting 8 elements over an axis of size 2 is the digit of size 2 and stride 4:
+// coordinate 0 holds 0-3, and coordinate 1 holds 4-7.
 type Digit struct {
 	Span
 	Stride int64
@@ -198,11 +200,13 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 			ways *= g.Span(p).Size()
 		}
 		piece := local / blocks / ways
-		if piece*ways*blocks != local || piece%max(c.Unit, 1) != 0 || slices.ContainsFunc(c.Sizes, func(size int64) bool { return size != piece }) {
+		if piece*ways*blocks != local || piece%max(c.Unit, 1) != 0 ||
+			slices.ContainsFunc(c.Sizes, func(size int64) bool { return size != piece }) {
 			return nil, false
 		}
-		// The cut's digits are those of the local index, which is made of the
-		// gaps that earlier digits left in the global one.
+		// This cut divides the local index that the earlier cuts left. That index consists of the
+		// digits of the global index that they did not use (the gaps), so the cut's digits are
+		// placed in those.
 		gaps, stride := gapsOf(Even(digits...).Digits, n), piece*ways
 		for _, p := range c.Axes {
 			span := g.Span(p)
@@ -210,7 +214,8 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 			covered, below := int64(1), int64(1)
 			for _, gap := range gaps {
 				size := gap[1] / gap[0]
-				if part, ok := (Digit{span, stride}).Within(below, below*size); ok && part.Stride%below == 0 && below*size%part.Top() == 0 {
+				part, ok := (Digit{span, stride}).Within(below, below*size)
+				if ok && part.Stride%below == 0 && below*size%part.Top() == 0 {
 					part.Stride = part.Stride / below * gap[0]
 					digits, covered = append(digits, part), covered*part.Size()
 				}
@@ -225,7 +230,7 @@ func (g Grid) digits(cuts []distattr.Cut, n int64) ([]Digit, bool) {
 	return digits, true
 }
 
-// gapsOf returns the stretches of strides, lowest first, that no digit takes.
+// gapsOf returns the ranges of strides, lowest first, that no digit takes.
 func gapsOf(digits []Digit, n int64) [][2]int64 {
 	var gaps [][2]int64
 	low := int64(1)
@@ -297,7 +302,8 @@ func (g Grid) Meet(a, b Dim, n int64) Dim {
 		}
 		x, y := g.Dim(a, n).Cuts, g.Dim(b, n).Cuts
 		common := 0
-		for common < min(len(x), len(y)) && g.Equal(g.Of(distattr.Dim{Cuts: x[:common+1]}, n), g.Of(distattr.Dim{Cuts: y[:common+1]}, n), n) {
+		for common < min(len(x), len(y)) &&
+			g.Equal(g.Of(distattr.Dim{Cuts: x[:common+1]}, n), g.Of(distattr.Dim{Cuts: y[:common+1]}, n), n) {
 			common++
 		}
 		return g.Of(distattr.Dim{Cuts: x[:common]}, n)
@@ -342,7 +348,9 @@ func (g Grid) Union(a, b Dim, n int64, taken []Span) Dim {
 		slices.Sort(edges)
 		for i := 1; i < len(edges); i++ {
 			d, ok := whole.Within(edges[i-1]*whole.Stride/whole.Lo, edges[i]*whole.Stride/whole.Lo)
-			clashes := func(e Digit) bool { return d.Overlaps(e.Span) || e.Stride%d.Top() != 0 && d.Stride%e.Top() != 0 }
+			clashes := func(e Digit) bool {
+				return d.Overlaps(e.Span) || e.Stride%d.Top() != 0 && d.Stride%e.Top() != 0
+			}
 			if ok && !slices.ContainsFunc(taken, d.Overlaps) && !slices.ContainsFunc(digits, clashes) {
 				digits = append(digits, d)
 			}
@@ -361,7 +369,8 @@ func (g Grid) Without(d Dim, n int64, axes uint32) Dim {
 		changed := false
 		for _, c := range cuts {
 			// Stated sizes no longer add up once an axis at or before them is gone.
-			if changed = changed || slices.ContainsFunc(c.Axes, uses); changed {
+			changed = changed || slices.ContainsFunc(c.Axes, uses)
+			if changed {
 				c.Axes, c.Sizes = slices.DeleteFunc(slices.Clone(c.Axes), uses), nil
 			}
 			if len(c.Axes) > 0 {

@@ -7,7 +7,8 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 )
 
-func product(sizes []int64) int64 {
+// Product multiplies sizes, which gives the number of elements of a shape. It does not check for overflow.
+func Product(sizes []int64) int64 {
 	n := int64(1)
 	for _, size := range sizes {
 		n *= size
@@ -36,10 +37,10 @@ func (g Grid) Split(d Dim, sizes []int64) []Dim {
 		g.splitOdd(d, sizes, out)
 	default:
 		for f := range sizes {
-			low, high := product(sizes[f+1:]), product(sizes[f:])
+			low, high := Product(sizes[f+1:]), Product(sizes[f:])
 			var digits []Digit
 			for _, digit := range d.Digits {
-				// Keep the most of the digit whose edges divide the factor's.
+				// Keep the largest part of the digit that falls within this factor and divides it evenly.
 				from := digit.Stride / GCD(digit.Stride, low) * low
 				if part, ok := digit.Within(from, GCD(digit.Top(), high)); ok && high%part.Top() == 0 {
 					part.Stride /= low
@@ -52,10 +53,11 @@ func (g Grid) Split(d Dim, sizes []int64) []Dim {
 	return out
 }
 
-// splitOdd finds the factor that the uneven cuts belong to, with the even ones
-// before them on that factor or earlier ones, and proves it by joining again.
+// splitOdd is Split for an uneven dim. It tries each factor as the one that takes the uneven cuts,
+// with the even cuts before them on that factor or earlier ones. It accepts a factor if joining the
+// result gives d again.
 func (g Grid) splitOdd(d Dim, sizes []int64, out []Dim) {
-	n, cuts := product(sizes), d.Odd.Cuts
+	n, cuts := Product(sizes), d.Odd.Cuts
 	even := 0
 	for even < len(cuts) && g.Of(distattr.Dim{Cuts: cuts[:even+1]}, n).Odd == nil {
 		even++
@@ -65,7 +67,7 @@ func (g Grid) splitOdd(d Dim, sizes []int64, out []Dim) {
 	for f, size := range sizes {
 		g.charge(*d.Odd)
 		rest, ok := rescale(distattr.Dim{Cuts: cuts[even:], Segments: d.Odd.Segments}, func(v int64) (int64, bool) {
-			inner := product(sizes[f+1:])
+			inner := Product(sizes[f+1:])
 			return v / inner, v%inner == 0
 		}, func(b int64) (int64, bool) { return b / blocks, b%blocks == 0 })
 		rest.Cuts = append(g.Dim(out[f], size).Cuts, rest.Cuts...)
@@ -110,18 +112,18 @@ func rescale(d distattr.Dim, length, blocks func(int64) (int64, bool)) (out dist
 	return out, ok
 }
 
-// Join is the inverse of Split. It reports false if no sharding says it: an
-// uneven factor can be followed only by whole ones.
+// Join is the inverse of Split. It reports false if no sharding can express the result: an uneven
+// factor can be followed only by whole ones.
 func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 	if len(parts) == 1 {
 		return parts[0], true
 	}
 	g.Work.Spend(budget.Shardings, len(sizes)*(100+2*len(sizes)))
-	n := product(sizes)
+	n := Product(sizes)
 	var digits []Digit
 	blocks := int64(1)
 	for f, part := range parts {
-		inner := product(sizes[f+1:])
+		inner := Product(sizes[f+1:])
 		if n == 0 && !part.Whole() {
 			return Dim{}, false
 		}
@@ -137,10 +139,13 @@ func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 			blocks *= local
 			continue
 		}
-		if slices.ContainsFunc(parts[f+1:], func(d Dim) bool { return !d.Whole() }) || !g.scales(*part.Odd, sizes[f], blocks) {
+		if slices.ContainsFunc(parts[f+1:], func(d Dim) bool { return !d.Whole() }) ||
+			!g.scales(*part.Odd, sizes[f], blocks) {
 			return Dim{}, false
 		}
-		rest, _ := rescale(*part.Odd, func(v int64) (int64, bool) { return v * inner, true }, func(b int64) (int64, bool) { return b * blocks, true })
+		rest, _ := rescale(*part.Odd,
+			func(v int64) (int64, bool) { return v * inner, true },
+			func(b int64) (int64, bool) { return b * blocks, true })
 		rest.Cuts = append(g.Dim(Even(digits...), n).Cuts, rest.Cuts...)
 		if g.layout(Dim{Odd: &rest}, n) == nil {
 			return Dim{}, false
@@ -154,11 +159,14 @@ func (g Grid) Join(parts []Dim, sizes []int64) (Dim, bool) {
 // and it is repeated in so many blocks. Blocks of unequal length would not.
 func (g Grid) scales(d distattr.Dim, n, blocks int64) bool {
 	if len(d.Segments) > 0 {
-		return blocks == 1 && !slices.ContainsFunc(d.Segments, func(s distattr.Segment) bool { return !g.scales(distattr.Dim{Cuts: s.Cuts}, s.Size, 1) })
+		return blocks == 1 && !slices.ContainsFunc(d.Segments, func(s distattr.Segment) bool {
+			return !g.scales(distattr.Dim{Cuts: s.Cuts}, s.Size, 1)
+		})
 	}
 	for i, c := range d.Cuts {
 		if c.Blocks > 1 {
-			if least, most := g.Bounds(g.Of(distattr.Dim{Cuts: d.Cuts[:i]}, n), n); least != most || most%c.Blocks != 0 {
+			least, most := g.Bounds(g.Of(distattr.Dim{Cuts: d.Cuts[:i]}, n), n)
+			if least != most || most%c.Blocks != 0 {
 				return false
 			}
 		}
@@ -166,8 +174,8 @@ func (g Grid) scales(d distattr.Dim, n, blocks int64) bool {
 	return true
 }
 
-// Slice views a dim as stretches of the given sizes laid end to end, and
-// returns the cuts of each. Cuts that have no such form are left out.
+// Slice views a dim as consecutive ranges of the given sizes laid end to end, and returns the cuts
+// of each. Cuts that have no such form are left out.
 func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 	g.Work.Spend(budget.Shardings, 200*len(sizes))
 	out := make([]Dim, len(sizes))
@@ -180,7 +188,8 @@ func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 		return out
 	}
 	if d.Odd == nil {
-		// A digit survives if it starts anew at every edge.
+		// A digit applies to the slices only if its period divides the size of each, so that each
+		// starts at digit 0.
 		kept := slices.DeleteFunc(slices.Clone(d.Digits), func(digit Digit) bool {
 			return slices.ContainsFunc(sizes, func(size int64) bool { return size%digit.Top() != 0 })
 		})
@@ -195,7 +204,8 @@ func (g Grid) Slice(d Dim, sizes []int64) []Dim {
 	if cuts := d.Odd.Cuts; len(cuts) == 1 && cuts[0].Blocks > 1 && cuts[0].Blocks <= 256 && n%cuts[0].Blocks == 0 {
 		one := cuts[0]
 		one.Blocks = 0
-		segments = slices.Repeat([]distattr.Segment{{Size: n / cuts[0].Blocks, Cuts: []distattr.Cut{one}}}, int(cuts[0].Blocks))
+		block := distattr.Segment{Size: n / cuts[0].Blocks, Cuts: []distattr.Cut{one}}
+		segments = slices.Repeat([]distattr.Segment{block}, int(cuts[0].Blocks))
 	}
 	pieces := make([][]distattr.Segment, len(sizes))
 	var start int64

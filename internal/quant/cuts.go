@@ -9,7 +9,7 @@ import (
 	"github.com/distattr/distattrd/internal/metered"
 )
 
-// A Placed is a member of a weight as a plan lays it out.
+// A Placed is one tensor of a quantised weight, with the layout that a plan gives it.
 type Placed struct {
 	Name   string
 	Layout *distattr.Layout
@@ -17,7 +17,7 @@ type Placed struct {
 	Stated bool
 }
 
-// A Fault is a way in which a plan parts a weight's codes from what they need.
+// A Fault is a sharding that separates a weight's quantised codes from the scales or zero points that they need.
 type Fault struct {
 	// Lacks says that a rank could not work out the values of its codes at all.
 	// Any other fault would mislead only a kernel that counts blocks from the
@@ -26,7 +26,7 @@ type Fault struct {
 	Text  string
 }
 
-// CheckCuts returns the worst fault of a weight whose members lie as placed, or nil.
+// CheckCuts returns the worst fault of a weight whose members are sharded as placed says, or nil.
 // The text names cuts that work, if there are any.
 func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 	fault := w.worstFault(work, placed)
@@ -34,7 +34,8 @@ func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 		return nil
 	}
 	if w.Guessed {
-		fault.Text += " (the size of a block is assumed: the shapes allow others, and no config.json that can be read gives it)"
+		fault.Text += " (the size of a block is assumed: " +
+			"the shapes allow others, and no config.json that can be read gives it)"
 	}
 	fault.Text += "; " + w.advise(work, placed)
 	return fault
@@ -43,11 +44,12 @@ func (w *Weight) CheckCuts(work *budget.Meter, placed []Placed) *Fault {
 func (w *Weight) worstFault(work *budget.Meter, placed []Placed) (worst *Fault) {
 	defer work.Scratch()()
 	shards := metered.Shards(work, placed[0].Layout)
-	// The codes come last, since a fault of a scale says more.
+	// Check the codes (member 0) last, since a fault found on a scale gives a more useful message.
 	for k := range w.Members {
 		i := (k + 1) % len(w.Members)
 		own := placed[i].Layout
-		steps := 500 + 50*int(placed[0].Layout.RangeBound()+own.RangeBound()) + 100*metered.Terms(own.Sharding().Dims...)
+		steps := 500 + 50*int(placed[0].Layout.RangeBound()+own.RangeBound()) +
+			100*metered.Terms(own.Sharding().Dims...)
 		for _, codes := range shards {
 			work.Spend(budget.Ranks, steps)
 			fault := w.faultOn(codes, placed[0], &w.Members[i], placed[i])
@@ -81,7 +83,8 @@ func (w *Weight) faultOn(shard distattr.Shard, codes Placed, m *Member, own Plac
 		case whole && (l.Dim < 0 || w.indexed(m, l)):
 			continue
 		case l.Dim == Unknown:
-			fault = &Fault{Text: fmt.Sprintf("its %s %q is cut along dim %d, and the shapes do not show how that dim lies along the weight",
+			fault = &Fault{Text: fmt.Sprintf("its %s %q is cut along dim %d, "+
+				"and the shapes do not show how that dim lies along the weight",
 				m.Role, own.Name, dim)}
 			continue
 		case w.ActOrder && w.indexed(m, l):
@@ -127,7 +130,9 @@ func (l Link) needs(ranges []distattr.Range, size int64) (out []distattr.Range) 
 
 // aligned reports whether ranges of a dim of the codes are whole blocks.
 func (l Link) aligned(ranges []distattr.Range, size int64) bool {
-	return !slices.ContainsFunc(ranges, func(r distattr.Range) bool { return r.Start%l.Codes != 0 || r.Stop%l.Codes != 0 && r.Stop != size })
+	return !slices.ContainsFunc(ranges, func(r distattr.Range) bool {
+		return r.Start%l.Codes != 0 || r.Stop%l.Codes != 0 && r.Stop != size
+	})
 }
 
 // covers reports whether one list of ranges includes another. Neither has ranges that touch.

@@ -44,7 +44,7 @@ type Tensor struct {
 	Kind       Kind
 	DType      program.DType
 	Shape      []int64
-	// Segments is nil, or holds for each dim the sizes of the stretches that its sharding cuts one by one.
+	// Segments is nil, or holds for each dim the sizes of the segments that its sharding cuts separately.
 	Segments [][]int64
 	// ScaleBlock and ActOrder are as in program.Var.
 	ScaleBlock []int64
@@ -116,7 +116,13 @@ func NewModel(work *budget.Meter, tensors []Tensor, rules Rules) (*Model, error)
 func (m *Model) findQuantised() {
 	tensors := make([]quant.Tensor, len(m.Tensors))
 	for i, t := range m.Tensors {
-		tensors[i] = quant.Tensor{Name: t.Name(), DType: t.DType, Shape: t.Shape, ScaleBlock: t.ScaleBlock, ActOrder: t.ActOrder}
+		tensors[i] = quant.Tensor{
+			Name:       t.Name(),
+			DType:      t.DType,
+			Shape:      t.Shape,
+			ScaleBlock: t.ScaleBlock,
+			ActOrder:   t.ActOrder,
+		}
 	}
 	m.codes = map[int]*quant.Weight{}
 	for _, w := range quant.Find(tensors) {

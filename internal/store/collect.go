@@ -22,7 +22,8 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 		return Outcome{}, err
 	}
 	if keep < 1 {
-		return Outcome{}, errorf(ErrInvalid, "program %q: cannot keep %d versions; keep at least 1, or delete the program", w.Name, keep)
+		return Outcome{}, errorf(ErrInvalid,
+			"program %q: cannot keep %d versions; keep at least 1, or delete the program", w.Name, keep)
 	}
 	out := Outcome{Name: w.Name, Fingerprint: w.Fingerprint, Time: now()}
 	for {
@@ -38,7 +39,7 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 			return out, err
 		}
 		out.Active = h.Active
-		// If the head moved after it was read, its guard fails the first batch.
+		// If the head has changed since it was read, its guard fails the first batch of deletes.
 		head, agents := span{key: s.keys.head(w.Name)}, span{s.keys.live(w.Name), true}
 		dropped, err := s.dropVersions(ctx, victims, guard{head, h.Revision}, guard{agents, h.read})
 		out.Pruned += int64(dropped)
@@ -51,8 +52,10 @@ func (s *Store) Prune(ctx context.Context, w Write, keep int) (Outcome, error) {
 	if err := s.freeSpace(ctx); err != nil {
 		return out, err
 	}
-	// The record cannot go with the deletes, which must work on a full etcd.
-	if _, err := s.do(ctx, clientv3.OpPut(s.keys.requests()+w.RequestID, encode(out))); err != nil && !errors.Is(err, ErrFull) {
+	// The request's record is written apart from the deletes, since those must work on a full etcd,
+	// which refuses puts.
+	record := clientv3.OpPut(s.keys.requests()+w.RequestID, encode(out))
+	if _, err := s.do(ctx, record); err != nil && !errors.Is(err, ErrFull) {
 		return out, err
 	}
 	return out, nil
@@ -65,7 +68,9 @@ func (s *Store) prunable(ctx context.Context, h Head, keep int) ([]entry, error)
 		return nil, err
 	}
 	if len(live.unreadable) > 0 {
-		return nil, errorf(ErrDamaged, "program %q: the agent record %.300q is unreadable, so any version may be held; run `distattrd repair %s`", h.Name, live.unreadable[0], h.Name)
+		return nil, errorf(ErrDamaged,
+			"program %q: the agent record %.300q is unreadable, so any version may be held; run `distattrd repair %s`",
+			h.Name, live.unreadable[0], h.Name)
 	}
 	spare := map[int64]bool{h.Active: true, h.Latest: true}
 	for _, a := range live.agents {
@@ -77,7 +82,8 @@ func (s *Store) prunable(ctx context.Context, h Head, keep int) ([]entry, error)
 	if err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(inv.versions[:max(0, len(inv.versions)-keep)], func(e entry) bool { return spare[e.Version] }), nil
+	older := inv.versions[:max(0, len(inv.versions)-keep)]
+	return slices.DeleteFunc(older, func(e entry) bool { return spare[e.Version] }), nil
 }
 
 // freeSpace collects, and returns the space to the quota if the etcd is our own.
@@ -86,7 +92,8 @@ func (s *Store) freeSpace(ctx context.Context) error {
 		return err
 	}
 	if err := s.opts.Reclaim(ctx); err != nil {
-		return errorf(ErrUnavailable, "the versions were dropped, but reclaiming their space failed: %v", err).because(err)
+		return errorf(ErrUnavailable, "the versions were dropped, but reclaiming their space failed: %v", err).
+			because(err)
 	}
 	return nil
 }
@@ -201,7 +208,7 @@ func (s *Store) Collect(ctx context.Context) error {
 	if err := sweep(s.keys.blobs(), 1, func(folder string) span { return span{key: folder + "used"} }); err != nil {
 		return err
 	}
-	// A commit that stages again, or a restore, rewrites all of its tables.
+	// A commit that stages again, or a restore, rewrites all of its tables, so any write in the folder spares it.
 	if err := sweep(s.keys.allTables(), 2, func(folder string) span { return span{folder, true} }); err != nil {
 		return err
 	}

@@ -65,7 +65,8 @@ func (r *renewer) renew(ctx context.Context, id clientv3.LeaseID) (*etcdserverpb
 		if err == nil || errors.Is(ctx.Err(), context.Canceled) {
 			return res, err
 		}
-		// Its token has expired or its member is away, and the others may be no better.
+		// The stream's token has expired or its etcd member is down. The other idle streams may
+		// have the same fault, so drop them too.
 		for stale := r.takeIdle(); stale != nil; stale = r.takeIdle() {
 			stale.cancel()
 		}
@@ -94,7 +95,8 @@ func (r *renewer) open(ctx context.Context) (*renewalStream, error) {
 	}
 	life, cancel := context.WithCancel(clientv3.WithRequireLeader(r.client.Ctx()))
 	defer context.AfterFunc(ctx, cancel)()
-	stream, err := etcdserverpb.NewLeaseClient(r.client.ActiveConnection()).LeaseKeepAlive(life, grpc.WaitForReady(true))
+	leases := etcdserverpb.NewLeaseClient(r.client.ActiveConnection())
+	stream, err := leases.LeaseKeepAlive(life, grpc.WaitForReady(true))
 	if err != nil {
 		cancel()
 		return nil, err
@@ -104,7 +106,9 @@ func (r *renewer) open(ctx context.Context) (*renewalStream, error) {
 
 // ask makes the stream idle once it has been answered. Otherwise it ends the
 // stream, so that a late answer is never taken for that of another lease.
-func (r *renewer) ask(ctx context.Context, stream *renewalStream, id clientv3.LeaseID) (*etcdserverpb.LeaseKeepAliveResponse, error) {
+func (r *renewer) ask(
+	ctx context.Context, stream *renewalStream, id clientv3.LeaseID,
+) (*etcdserverpb.LeaseKeepAliveResponse, error) {
 	stop := context.AfterFunc(ctx, stream.cancel)
 	res, err := stream.exchange(id)
 	if stop() && err == nil {

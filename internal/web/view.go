@@ -39,8 +39,8 @@ type view struct {
 	writers map[string]string
 }
 
-// A tensorGroup is tensors that differ only in their meshes, and in the numbers
-// in their names and their writers'.
+// A tensorGroup is one row for tensors that differ only in their meshes, and in the numbers in
+// their own names and those of the ops that write them.
 type tensorGroup struct {
 	Label      string   `json:"label"`
 	Writer     string   `json:"writer"`
@@ -55,7 +55,8 @@ type tensorGroup struct {
 	Why *explanation `json:"why"`
 }
 
-// A collectiveGroup is equal steps on tensors, and for ops, that are named alike.
+// A collectiveGroup is one row for identical collectives whose tensors and ops have names that
+// differ only in their numbers.
 type collectiveGroup struct {
 	Label     string   `json:"label"`
 	Op        string   `json:"op"`
@@ -82,7 +83,7 @@ type explanation struct {
 type chain struct {
 	Axis   string `json:"axis"`
 	Origin string `json:"origin"`
-	// Each link is a tensor, its sharding and an op. Skipped more lie after the first chainEnds.
+	// Each link is a tensor, its sharding and an op. Skipped counts the links left out after the first chainEnds.
 	Links   [][3]string `json:"links"`
 	Skipped int         `json:"skipped"`
 }
@@ -116,7 +117,8 @@ func Encode(ctx context.Context, p *plan.Plan) (_ []byte, err error) {
 
 func newView(work *budget.Meter, p *plan.Plan) (v *view, err error) {
 	v = &view{Warnings: p.Warnings(), geometry: newGeometry(work, p.Mesh())}
-	if v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary()); err != nil {
+	v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary())
+	if err != nil {
 		return nil, err
 	}
 	for _, add := range []func(*plan.Plan) error{v.addOps, v.addTensors, v.addCollectives, v.addMemory} {
@@ -184,10 +186,27 @@ func (v *view) addCollectives(p *plan.Plan) error {
 	for _, c := range p.Collectives() {
 		s := c.Step
 		v.chargeRow(c.Tensor, c.Op, c.From, s.Sharding, v.writers[c.Tensor])
-		k := key{pattern(c.Tensor), pattern(v.writers[c.Tensor]), pattern(c.Op), s.Kind, strings.Join(s.Axes, ", "), c.From, s.Sharding, s.GroupSize, s.RecvBytes}
+		k := key{
+			tensor: pattern(c.Tensor),
+			writer: pattern(v.writers[c.Tensor]),
+			op:     pattern(c.Op),
+			kind:   s.Kind,
+			axes:   strings.Join(s.Axes, ", "),
+			from:   c.From,
+			to:     s.Sharding,
+			size:   s.GroupSize,
+			bytes:  s.RecvBytes,
+		}
 		g := groups[k]
 		if g == nil {
-			g = &collectiveGroup{Kind: k.kind, Axes: k.axes, From: k.from, To: k.to, GroupSize: k.size, EachBytes: k.bytes}
+			g = &collectiveGroup{
+				Kind:      k.kind,
+				Axes:      k.axes,
+				From:      k.from,
+				To:        k.to,
+				GroupSize: k.size,
+				EachBytes: k.bytes,
+			}
 			groups[k], v.Collectives = g, append(v.Collectives, g)
 		}
 		g.Indexes, g.Tensors, g.ops = append(g.Indexes, c.Index), append(g.Tensors, c.Tensor), append(g.ops, c.Op)
@@ -239,7 +258,8 @@ func (v *view) addOps(p *plan.Plan) error {
 			return err
 		}
 		v.chargeRow(op.Type, op.Scope)
-		v.work.Spend(budget.Answer, 30*len(op.Attr.GetProcessMesh().GetProcessIds())+2000*(len(op.Inputs)+len(op.Outputs)))
+		ranks, operands := len(op.Attr.GetProcessMesh().GetProcessIds()), len(op.Inputs)+len(op.Outputs)
+		v.work.Spend(budget.Answer, 30*ranks+2000*operands)
 		title := op.Type
 		if op.Scope != "" {
 			title += " in " + op.Scope

@@ -10,7 +10,6 @@ import (
 	"github.com/distattr/distattrd/gpu"
 	"github.com/distattr/distattrd/gpu/cuda"
 	"github.com/distattr/distattrd/gpu/gputest"
-	"github.com/distattr/distattrd/internal/layouttest"
 	"github.com/distattr/distattrd/internal/weights/weightstest"
 )
 
@@ -34,19 +33,13 @@ func gpuManager(t testing.TB) *gpu.Manager {
 
 func TestGPULoad(t *testing.T) {
 	m, path := gpuManager(t), checkpointOf(t, weightstest.Counting("a", 0, 2001, 1500))
-	p := stated(t, nil, `{mesh: tp=2, tensors: {r: "i32[2001,1500]", c: "i32[2001,1500]"}, shard: {r: [tp, _], c: [_, tp(blocks=3)]}, sources: {"*": a}}`)
+	p := stated(t, nil,
+		`{mesh: tp=2, tensors: {r: "i32[2001,1500]", c: "i32[2001,1500]"}, shard: {r: [tp, _], c: [_, tp(blocks=3)]}, sources: {"*": a}}`)
 	regions, _, err := loaded(t, m, path, p, p.Ranks(), gpuChunk)
 	if err != nil {
 		t.Fatal(err)
 	}
-	for rank, region := range regions {
-		for _, view := range must(p.Rank(rank)).Tensors {
-			shard, _ := must(p.Layout(view.Name)).Shard(rank)
-			if !bytes.Equal(region[view.Offset:][:view.Bytes], weightstest.Int32s(layouttest.Indexes(view.Shape, shard))) {
-				t.Errorf("%s is wrong on rank %d", view.Name, rank)
-			}
-		}
-	}
+	checkCounting(t, p, regions)
 }
 
 // BenchmarkGPULoad brings 2 GiB to one GPU: from a checkpoint in the page cache

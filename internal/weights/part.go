@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/cast"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 	"github.com/distattr/distattrd/plan"
@@ -55,7 +56,7 @@ func (p *part) equal(other *part) bool {
 func (f Fill) Bytes() (n int64) {
 	for _, p := range f {
 		for _, b := range p.boxes {
-			n += volume(b.size) * p.width
+			n += digit.Product(b.size) * p.width
 		}
 	}
 	return n
@@ -63,7 +64,9 @@ func (f Fill) Bytes() (n int64) {
 
 // newParts turns a rank's transfers from one tensor into parts. There is one,
 // unless rows are interleaved. skipping is as for bandsOf.
-func newParts(source safetensors.Tensor, t *distattrv1.TensorView, list *plan.TensorTransfers, skipping bool) ([]*part, error) {
+func newParts(
+	source safetensors.Tensor, t *distattrv1.TensorView, list *plan.TensorTransfers, skipping bool,
+) ([]*part, error) {
 	runs, err := runsOf(list)
 	if err != nil {
 		return nil, err
@@ -79,7 +82,13 @@ func newParts(source safetensors.Tensor, t *distattrv1.TensorView, list *plan.Te
 	base, strides := locate(t, list, len(shape))
 	var parts []*part
 	eachChoice(bands, func(chosen []band) {
-		p := &part{source: source, shape: slices.Clone(shape), slot: t.Offset, base: base, strides: slices.Clone(strides)}
+		p := &part{
+			source:  source,
+			shape:   slices.Clone(shape),
+			slot:    t.Offset,
+			base:    base,
+			strides: slices.Clone(strides),
+		}
 		p.take(chosen)
 		parts = append(parts, p)
 	})
@@ -91,8 +100,8 @@ func newParts(source safetensors.Tensor, t *distattrv1.TensorView, list *plan.Te
 	return parts, nil
 }
 
-// locate returns where a source's elements lie in a shard, in bits. The stride
-// is 0 for a dim of the source that runs along none of the shard's.
+// locate returns the offset and strides of a source's elements in a shard, in bits. The stride is 0
+// for a dim of the source that runs along none of the shard's.
 func locate(t *distattrv1.TensorView, list *plan.TensorTransfers, rank int) (base int64, strides []int64) {
 	var stored []int
 	for _, dim := range t.Stored.GetOriginalDims() {
@@ -133,7 +142,8 @@ func (p *part) countInBytes(t *distattrv1.TensorView) (err error) {
 	dtype, sourceType := program.DType(t.Dtype), p.source.DType
 	if dtype == sourceType && dtype.Bits()%8 != 0 {
 		if !p.packLastDim(int64(dtype.Bits())) {
-			return fmt.Errorf("a shard of %s%v must be cut between whole bytes, and keep its last dim last", dtype, t.Shape)
+			return fmt.Errorf("a shard of %s%v must be cut between whole bytes, and keep its last dim last",
+				dtype, t.Shape)
 		}
 		dtype, sourceType = program.Uint8, program.Uint8
 	}
@@ -151,11 +161,12 @@ func (p *part) countInBytes(t *distattrv1.TensorView) (err error) {
 	return nil
 }
 
-// packLastDim turns the last dim from elements into bytes, if every edge lies between two.
+// packLastDim converts the last dim from sub-byte elements to bytes, if every boundary falls on a whole byte.
 func (p *part) packLastDim(bits int64) bool {
 	last := len(p.shape) - 1
 	insideByte := func(n int64) bool { return n%8 != 0 }
-	if p.strides[last] != bits || p.steps[last] != 1 || insideByte(p.base) || slices.ContainsFunc(p.strides[:last], insideByte) {
+	if p.strides[last] != bits || p.steps[last] != 1 || insideByte(p.base) ||
+		slices.ContainsFunc(p.strides[:last], insideByte) {
 		return false
 	}
 	counts := []*int64{&p.shape[last]}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/gpu"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/safetensors"
 )
@@ -109,7 +110,7 @@ func (r *reader) union(boxes []box, strides []int64, width int64) []span {
 // They are the product of ascending ranges, so in the shard they make one box.
 func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) error {
 	to, size, elements := boundsInShard(boxes)
-	if elements != volume(size) {
+	if elements != digit.Product(size) {
 		return fmt.Errorf("internal error: the pieces of tensor %q do not tile their shard", u.source.Name)
 	}
 	inStrides := slices.Clone(chunkStrides)
@@ -129,7 +130,8 @@ func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) e
 		}
 		start, strides = 0, dense
 		for _, b := range boxes {
-			u.gather(out.Bytes()[dot(b.to, dense)-dot(to, dense):], in.Bytes()[dot(b.from, chunkStrides):], b.size, dense, inStrides)
+			dst, src := out.Bytes()[dot(b.to, dense)-dot(to, dense):], in.Bytes()[dot(b.from, chunkStrides):]
+			u.gather(dst, src, b.size, dense, inStrides)
 		}
 	}
 	// Runs that are evenly spaced at both ends go in one copy.
@@ -138,7 +140,8 @@ func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) e
 		rows.SrcPitch, rows.DstPitch = strides[outer[n-1]], u.strides[outer[n-1]]
 		outer, rows.Height = contiguous(outer, size, strides, u.strides, rows.SrcPitch, rows.DstPitch)
 	}
-	err := eachRow(outer, size, strides, u.strides, start, u.slot+u.base+dot(to, u.strides), func(from, at int64) error {
+	first := u.slot + u.base + dot(to, u.strides)
+	err := eachRow(outer, size, strides, u.strides, start, first, func(from, at int64) error {
 		return r.stage.write(u.target, at, out, from, rows)
 	})
 	r.progress.Written.Add(elements * u.width)
@@ -149,7 +152,7 @@ func (r *reader) deliver(u use, boxes []box, in *buffer, chunkStrides []int64) e
 func boundsInShard(boxes []box) (to, size []int64, elements int64) {
 	to, size = slices.Clone(boxes[0].to), make([]int64, len(boxes[0].to))
 	for _, b := range boxes {
-		elements += volume(b.size)
+		elements += digit.Product(b.size)
 		for dim := range to {
 			to[dim], size[dim] = min(to[dim], b.to[dim]), max(size[dim], b.to[dim]+b.size[dim])
 		}

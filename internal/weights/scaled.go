@@ -7,16 +7,17 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/quant"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
 )
 
-// scaledFor returns, by name, the quantised weights that a model wants the values
-// of, and not the codes. Those are read with cast: true by a float of 16 bits or
-// more, and the model reads none of their scales. If it is trained, the values of
-// the codes that it keeps are returned too, as the masters that the checkpoint lacks.
+// scaledFor returns, by name, the quantised weights that must be dequantised on loading. A model
+// asks for that by reading a weight with cast: true into a float of 16 bits or more, and reading
+// none of its scales. If the model is trained, the weights that it keeps quantised are dequantised
+// too, to give the float32 master copies that the checkpoint lacks.
 func (c *Checkpoint) scaledFor(model *sources.Model, trained bool) (map[string]*quant.Values, error) {
 	if len(c.quantised.Weights) == 0 {
 		return nil, nil
@@ -44,7 +45,8 @@ func (c *Checkpoint) scaledFor(model *sources.Model, trained bool) (map[string]*
 			continue
 		}
 		if len(c.saved.GetSources()) > 0 && w.Layout != quant.Bytes {
-			return nil, fmt.Errorf("%q is packed, and was saved from a plan with sources, so it can be loaded only as it is", codes)
+			return nil, fmt.Errorf("%q is packed, and was saved from a plan with sources, "+
+				"so it can be loaded only as it is", codes)
 		}
 		values, err := c.quantised.Values(w, c.read)
 		if err != nil {
@@ -73,7 +75,7 @@ func (c *Checkpoint) addSingleScales(prog *program.Program) error {
 	for _, w := range c.quantised.Weights {
 		for _, member := range w.Members[1:] {
 			t := c.listed[member.Tensor]
-			if volume(t.Shape) != 1 {
+			if digit.Product(t.Shape) != 1 {
 				continue
 			}
 			value := make([]byte, t.Size)

@@ -40,7 +40,8 @@ func (c *Checkpoint) readSavedSources() error {
 			}
 		}
 		if i > 0 && !proto.Equal(saved, c.saved) {
-			return fmt.Errorf("%s and %s were not written from one plan: their metadata %q differs", paths[0], path, SourcesKey)
+			return fmt.Errorf("%s and %s were not written from one plan: their metadata %q differs",
+				paths[0], path, SourcesKey)
 		}
 		c.saved = saved
 	}
@@ -49,7 +50,8 @@ func (c *Checkpoint) readSavedSources() error {
 
 // asPlan returns the checkpoint as a plan from which p can be filled.
 func (c *Checkpoint) asPlan(ctx context.Context, p *plan.Plan, scaled map[string]*quant.Values) (*plan.Plan, error) {
-	// The checkpoint's rank must be none of the plan's, or that one would also send.
+	// Give the checkpoint a process id that the plan does not use. Otherwise the plan's rank with
+	// that id would be listed as a sender too.
 	ranks, spare := p.Ranks(), 0
 	for spare < len(ranks) && ranks[spare] == spare {
 		spare++
@@ -100,7 +102,10 @@ func namesOf(p *plan.Plan) (*sources.Model, error) {
 	var tensors []sources.Tensor
 	for _, t := range p.Tensors() {
 		if slices.Contains([]program.Role{program.Parameter, program.Buffer, program.State}, program.Role(t.Role)) {
-			tensors = append(tensors, sources.Tensor{Names: append([]string{t.Name}, t.Aliases...), DType: program.DType(t.Dtype)})
+			tensors = append(tensors, sources.Tensor{
+				Names: append([]string{t.Name}, t.Aliases...),
+				DType: program.DType(t.Dtype),
+			})
 		}
 	}
 	return sources.NewModel(nil, tensors, rules)

@@ -9,7 +9,8 @@ import (
 )
 
 func isStatistic(name string) bool {
-	return strings.HasSuffix(name, "running_mean") || strings.HasSuffix(name, "running_var") || strings.HasSuffix(name, "num_batches_tracked")
+	return strings.HasSuffix(name, "running_mean") || strings.HasSuffix(name, "running_var") ||
+		strings.HasSuffix(name, "num_batches_tracked")
 }
 
 // roleOf tells weights from constants. ONNX does not, so where PyTorch left no
@@ -65,8 +66,8 @@ func restoreNames(b *program.Block, g *graph) {
 		if v == nil || !v.DType.IsFloat() {
 			continue
 		}
-		// The note does not say which op was folded. A name is restored only
-		// where the dim order is certain too.
+		// The exporter's metadata names the weight that a constant was folded from, but not the op
+		// that was folded. So a name is restored only where the dim order is certain too.
 		source := onlySource.FindStringSubmatch(info.foldedFrom)
 		if source == nil || !strings.Contains(source[1], ".") {
 			continue
@@ -77,7 +78,8 @@ func restoreNames(b *program.Block, g *graph) {
 			v.Role, v.Value = program.Parameter, nil
 		}
 	}
-	// A tied weight keeps one name; the module that looks rows up in it had another.
+	// The exporter keeps only one name of a tied weight. Recover the embedding's name for it from
+	// the module whose Gather reads it.
 	aliased := map[[2]string]bool{}
 	for _, op := range b.Ops {
 		in := op.InputNames()
@@ -85,7 +87,8 @@ func restoreNames(b *program.Block, g *graph) {
 			continue
 		}
 		v, alias := vars[in[0]], op.Scope+".weight"
-		if v != nil && v.Role == program.Parameter && vars[alias] == nil && !strings.HasPrefix(v.Name, op.Scope+".") && !aliased[[2]string{v.Name, alias}] {
+		if v != nil && v.Role == program.Parameter && vars[alias] == nil &&
+			!strings.HasPrefix(v.Name, op.Scope+".") && !aliased[[2]string{v.Name, alias}] {
 			aliased[[2]string{v.Name, alias}] = true
 			v.Aliases = append(v.Aliases, alias)
 		}

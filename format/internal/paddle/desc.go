@@ -58,7 +58,8 @@ func ReadDesc(space *room.Room, in io.Reader) (*program.Program, error) {
 // nest gives the ops of one block their bodies.
 func (r descReader) nest(blocks []*descBlock, index int64, depth int) error {
 	b := blocks[index]
-	if b.used = true; depth > program.MaxDepth {
+	b.used = true
+	if depth > program.MaxDepth {
 		return fmt.Errorf("blocks nest deeper than the limit of %d", program.MaxDepth)
 	}
 	// A gradient block sees the variables of its forward block.
@@ -79,7 +80,8 @@ func (r descReader) nest(blocks []*descBlock, index int64, depth int) error {
 	for i, op := range b.Ops {
 		for _, inner := range b.owned[op] {
 			if inner < 0 || inner >= int64(len(blocks)) || blocks[inner].used {
-				return fmt.Errorf("block %d: %s names block %d, which is in use already or not among the %d", index, op.Label(i), inner, len(blocks))
+				return fmt.Errorf("block %d: %s names block %d, which is in use already or not among the %d",
+					index, op.Label(i), inner, len(blocks))
 			}
 			if err := r.nest(blocks, inner, depth+1); err != nil {
 				return err
@@ -115,7 +117,8 @@ func (r descReader) variable() *program.Var {
 			case 2:
 				v.Shape = r.Ints(v.Shape)
 			case 1:
-				if v.DType = paddletype.DType(r.Int()); v.DType == "" {
+				v.DType = paddletype.DType(r.Int())
+				if v.DType == "" {
 					v.Opaque = true
 				}
 			}
@@ -297,7 +300,8 @@ func assignRoles(p *program.Program) {
 						v.Role, p.Inputs = program.Input, append(p.Inputs, name)
 					case v.Role == program.Parameter && (slot.Name == "Mean" || slot.Name == "Variance"):
 						v.Role = program.Buffer
-					case v.Role == program.Parameter && op.Phase == program.Optimizer && slot.Name != "Param" && vars[name+"@GRAD"] == nil:
+					case v.Role == program.Parameter && op.Phase == program.Optimizer &&
+						slot.Name != "Param" && vars[name+"@GRAD"] == nil:
 						v.Role = program.State
 					}
 				}
@@ -320,8 +324,10 @@ func assignRoles(p *program.Program) {
 		p.Outputs = append(p.Outputs, op.InputNames()...)
 	}
 	for _, v := range p.Vars {
-		if name, ok := strings.CutSuffix(v.Name, "@GRAD"); ok && written[v.Name] && vars[name] != nil && vars[name].Role == program.Parameter {
-			if v.GradientOf = name; v.Role == program.Parameter {
+		name, ok := strings.CutSuffix(v.Name, "@GRAD")
+		if ok && written[v.Name] && vars[name] != nil && vars[name].Role == program.Parameter {
+			v.GradientOf = name
+			if v.Role == program.Parameter {
 				v.Role = program.State
 			}
 		}

@@ -110,7 +110,8 @@ func (r *pirReader) decode(data json.RawMessage, targets ...any) {
 }
 
 func (r *pirReader) region(region pirRegion, b *program.Block) {
-	if r.depth++; r.depth > program.MaxDepth || len(region.Blocks) > 1 {
+	r.depth++
+	if r.depth > program.MaxDepth || len(region.Blocks) > 1 {
 		r.check(fmt.Errorf("a region has several blocks, or nests deeper than the limit of %d", program.MaxDepth))
 		return
 	}
@@ -119,7 +120,8 @@ func (r *pirReader) region(region pirRegion, b *program.Block) {
 			b.Inputs = append(b.Inputs, r.declare(b, pirValue{arg.ID, arg.Type}, "")...)
 		}
 		for i, op := range block.Ops {
-			if r.op(op, b); r.err != nil {
+			r.op(op, b)
+			if r.err != nil {
 				r.err = fmt.Errorf("op %d (%q): %w", i, op.Name, brief.Error(r.err))
 				return
 			}
@@ -145,7 +147,8 @@ func (r *pirReader) declare(b *program.Block, value pirValue, name string) (name
 			break
 		}
 		v := r.variable(t)
-		if v.Name = name; value.Type.Tag == "0.t_vec" {
+		v.Name = name
+		if value.Type.Tag == "0.t_vec" {
 			v.Name += "." + strconv.Itoa(k)
 		}
 		b.Vars, r.values[value.ID], names = append(b.Vars, v), append(r.values[value.ID], v), append(names, v.Name)
@@ -166,7 +169,8 @@ func (r *pirReader) variable(t tagged) *program.Var {
 	var element tagged
 	r.decode(t.Data, &element, &v.Shape)
 	var err error
-	v.DType, err = program.ParseDType(strings.NewReplacer("0.t_", "", "ui", "u", "c128", "complex128", "f8e", "float8_e").Replace(element.Tag))
+	respell := strings.NewReplacer("0.t_", "", "ui", "u", "c128", "complex128", "f8e", "float8_e")
+	v.DType, err = program.ParseDType(respell.Replace(element.Tag))
 	r.check(err)
 	return v
 }
@@ -174,7 +178,8 @@ func (r *pirReader) variable(t tagged) *program.Var {
 func (r *pirReader) mesh(t tagged) mesh.Mesh {
 	var sizes, ids []int
 	var names []string
-	if r.decode(t.Data, &sizes, &ids, &names); len(sizes) != len(names) {
+	r.decode(t.Data, &sizes, &ids, &names)
+	if len(sizes) != len(names) {
 		r.check(fmt.Errorf("a mesh has %d sizes and %d names", len(sizes), len(names)))
 		return mesh.Mesh{}
 	}
@@ -184,7 +189,7 @@ func (r *pirReader) mesh(t tagged) mesh.Mesh {
 	}
 	m, err := mesh.New(axes, ids)
 	r.check(err)
-	// It is compared with every earlier one.
+	// Index compares the mesh with every earlier one, so charge for each of them.
 	if r.take(16 * len(r.meshes)) {
 		r.meshes.Index(m)
 	}
@@ -202,7 +207,10 @@ func (r *pirReader) tensorAttr(t tagged) *distattr.TensorAttr {
 	attr := &distattr.TensorAttr{Mesh: r.mesh(m)}
 	attr.SetDimsMapping(mapping...)
 	for _, p := range partial {
-		attr.Sharding.Partial = append(attr.Sharding.Partial, distattr.Partial{Part: distattr.Part{Axis: p[0]}, Op: distattr.Reduce(p[1])})
+		attr.Sharding.Partial = append(attr.Sharding.Partial, distattr.Partial{
+			Part: distattr.Part{Axis: p[0]},
+			Op:   distattr.Reduce(p[1]),
+		})
 	}
 	return attr
 }
@@ -286,7 +294,8 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 		}
 	}
 	role, _ := op.Attrs["op_role"].(int64)
-	if op.Phase = phaseOf(role); strings.HasSuffix(name, "_grad") {
+	op.Phase = phaseOf(role)
+	if strings.HasSuffix(name, "_grad") {
 		op.Phase = program.Backward
 	}
 	for i, region := range source.Regions {
@@ -294,7 +303,7 @@ func (r *pirReader) op(source pirOp, b *program.Block) {
 	}
 	for k, result := range results {
 		label, _ := op.Attrs["name"].(string)
-		// The results of these two are only other names for their operands.
+		// builtin.combine and pd_op.fetch compute nothing: their results are aliases of their operands.
 		switch op.Type {
 		case "builtin.combine", "pd_op.fetch":
 			op.Out("0", r.declare(b, pirValue{result.ID, tagged{}}, "")...)
@@ -359,7 +368,8 @@ func listOf[T any](items []tagged) any {
 	var list []T
 	for _, item := range items {
 		value, ok := attribute(item, 1).(T)
-		if list = append(list, value); !ok {
+		list = append(list, value)
+		if !ok {
 			return nil
 		}
 	}
