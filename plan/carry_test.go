@@ -19,7 +19,9 @@ const padding = "0"
 
 // carryOut follows the lists of every rank, and returns the tensors that they
 // fill, whole. value names element i of a tensor of the source.
-func carryOut(t *testing.T, from, to *plan.Plan, lists []*plan.TensorTransfers, value func(name string, i int64) string) map[string][]string {
+func carryOut(
+	t *testing.T, from, to *plan.Plan, lists []*plan.TensorTransfers, value func(name string, i int64) string,
+) map[string][]string {
 	t.Helper()
 	wholes := map[string][]string{}
 	written := map[string]map[[2]int64]bool{}
@@ -184,7 +186,8 @@ func TestElementsAreMatchedThroughTheCheckpoint(t *testing.T) {
 			wants{"a": "b0", "b": "a0"}},
 		"only cast differs": {
 			`tensors: {w: "f32[2,2]", a: "f32[1]", b: "f32[1]"}, sources: {w: {transpose: true}, a: b, b: a}`,
-			`tensors: {w: "bf16[2,2]", a: "f32[1]", b: "f32[1]"}, sources: {w: {transpose: true, cast: true}, a: {rename: b, cast: true}, b: a}`,
+			`tensors: {w: "bf16[2,2]", a: "f32[1]", b: "f32[1]"}, sources: {w: {transpose: true, cast: true}, a: {rename: b, cast: ` +
+				`true}, b: a}`,
 			wants{"w": "w0 w1 w2 w3", "a": "a0", "b": "b0"}},
 		"padding changes": {
 			`tensors: {a: "f32[3]", b: "f32[3]", c: "f32[3]", d: "f32[1]"}, sources: {"{a,b,c}": {pad: true}}`,
@@ -218,9 +221,12 @@ func TestElementsAreMatchedThroughTheCheckpoint(t *testing.T) {
 
 func TestCarryCoversWhatWorkersWrite(t *testing.T) {
 	from := statedPlan(t, nil, `{mesh: x=2, sources: {value: ignore}, shard: {sum: "[_] partial(x)", moved: "[_] partial(x)"}, tensors: {
-  value: "f32[1]", dropped: "f32[1]", cache: "state f32[1]", grown: "f32[1]", half: "f32[1]", codes: "i8[1]", sum: "state f32[1]", moved: "state f32[1]"}}`)
-	to := statedPlan(t, nil, `{mesh: x=2, sources: {"{value,dropped}": ignore, codes: {cast: true}}, shard: {sum: "[_] partial(x)"}, tensors: {
-  value: "f32[1]", dropped: "f32[1]", cache: "state f32[2]", grown: "f32[2]", half: "f16[1]", codes: "f32[1]", sum: "state f32[1]", moved: "state f32[1]",
+  value: "f32[1]", dropped: "f32[1]", cache: "state f32[1]", grown: "f32[1]", half: "f32[1]", codes: "i8[1]",
+  sum: "state f32[1]", moved: "state f32[1]"}}`)
+	to := statedPlan(t, nil,
+		`{mesh: x=2, sources: {"{value,dropped}": ignore, codes: {cast: true}}, shard: {sum: "[_] partial(x)"}, tensors: {
+  value: "f32[1]", dropped: "f32[1]", cache: "state f32[2]", grown: "f32[2]", half: "f16[1]", codes: "f32[1]",
+  sum: "state f32[1]", moved: "state f32[1]",
   new: "f32[1]", spare: "buffer f32[1]"}}`)
 	expectCarried(t, carried(t, from, to), wants{
 		"value": "value0", "dropped": "-", "cache": "-", "spare": "-", "sum": "sum0",
@@ -236,15 +242,18 @@ func TestCarryCoversWhatWorkersWrite(t *testing.T) {
 }
 
 func TestCarryTakesOnlyTheSameConstants(t *testing.T) {
-	export := func(extra string) *plan.Plan {
-		prog := &program.Program{}
+	export := func(extra string, origin program.Origin) *plan.Plan {
+		prog := &program.Program{Origin: origin}
 		for _, name := range []string{"val_1", "rope.table", extra} {
 			prog.AddVar(name, program.Const, program.Float32, 1)
 		}
 		return statedPlan(t, must(plan.Prepare(prog)), "mesh: x=1")
 	}
-	expectCarried(t, carried(t, export("a"), export("a")), wants{"val_1": "val_10", "rope.table": "rope.table0"})
-	expectCarried(t, carried(t, export("a"), export("b")), wants{"val_1": "-", "rope.table": "rope.table0"})
+	for _, before := range []program.Origin{"", program.ONNX} {
+		running := export("a", before)
+		expectCarried(t, carried(t, running, export("a", program.ONNX)), wants{"val_1": "val_10", "rope.table": "rope.table0"})
+		expectCarried(t, carried(t, running, export("b", program.ONNX)), wants{"val_1": "-", "rope.table": "rope.table0"})
+	}
 }
 
 func TestOptimizerStateFollowsItsWeight(t *testing.T) {

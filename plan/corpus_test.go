@@ -69,10 +69,12 @@ func TestEveryONNXModel(t *testing.T) {
 			t.Run(name+"/"+c.spec, func(t *testing.T) {
 				p := complete(t, model, corpusSpec(t, c.spec))
 				s := p.Summary()
-				if checkComplete(t, p); c.prefix == "tiny-llama" {
+				checkComplete(t, p)
+				if c.prefix == "tiny-llama" {
 					return // the plan file is too wide for its heads
 				}
-				if expect(t, totals(p), c.collectives); c.parameters > 0 {
+				expect(t, totals(p), c.collectives)
+				if c.parameters > 0 {
 					expect(t, s.ParameterBytes, c.parameters)
 				}
 				switch c.prefix + " " + c.spec {
@@ -105,7 +107,8 @@ func TestRenamedWeightsGiveTheSameView(t *testing.T) {
 		t.Error(diff)
 	}
 	k := renamed[slices.IndexFunc(renamed, func(v *distattrv1.TensorView) bool { return v.Stored.GetName() == "val_100" })]
-	expect(t, k.Name, "model.layers.0.self_attn.k_proj.weight", k.LocalShape, "[128 4096]", k.Stored.LocalShape, "[4096 128]", k.Stored.Sharding, "[_, tp]")
+	expect(t, k.Name, "model.layers.0.self_attn.k_proj.weight", k.LocalShape, "[128 4096]",
+		k.Stored.LocalShape, "[4096 128]", k.Stored.Sharding, "[_, tp]")
 }
 
 func TestLlamaInAPipeline(t *testing.T) {
@@ -166,7 +169,8 @@ func copies(p *program.Program, n int) *program.Program {
 
 func BenchmarkScaling(b *testing.B) {
 	model := corpusModel(b, "llama-3.1-405b.onnx.gz")
-	spec := must(plan.ParseSpec([]byte(strings.NewReplacer("input_ids", `"*input_ids"`, "lm_head.weight", `"*lm_head.weight"`).Replace(corpusSpec(b, "llama")))))
+	inEveryCopy := strings.NewReplacer("input_ids", `"*input_ids"`, "lm_head.weight", `"*lm_head.weight"`)
+	spec := must(plan.ParseSpec([]byte(inEveryCopy.Replace(corpusSpec(b, "llama")))))
 	for _, n := range []int{1, 10} {
 		b.Run(fmt.Sprint(n), func(b *testing.B) {
 			p := copies(model, n)
@@ -182,9 +186,12 @@ func BenchmarkEvaluate500(b *testing.B) {
 	var specs []*plan.Spec
 	options := []string{"[tp, _]", "[_, tp]", "[_, _]", "[dp, _]", "[dp*tp, _]"}
 	for i := range 500 {
-		specs = append(specs, &plan.Spec{Mesh: fmt.Sprintf("dp=%d,tp=%d", 1<<(i%4), 8>>(i/4%3)), Memory: "80GiB", Shard: []*plan.ShardPattern{
-			{Match: "input_ids", Sharding: "[dp, _]"}, {Match: "*.{q,k,v}_proj.weight", Sharding: options[i/12%2*2]},
-			{Match: "*.{gate,up}_proj.weight", Sharding: options[i/24%5]}, {Match: "*.{o,down}_proj.weight", Sharding: options[i/120%5]},
+		axes := fmt.Sprintf("dp=%d,tp=%d", 1<<(i%4), 8>>(i/4%3))
+		specs = append(specs, &plan.Spec{Mesh: axes, Memory: "80GiB", Shard: []*plan.ShardPattern{
+			{Match: "input_ids", Sharding: "[dp, _]"},
+			{Match: "*.{q,k,v}_proj.weight", Sharding: options[i/12%2*2]},
+			{Match: "*.{gate,up}_proj.weight", Sharding: options[i/24%5]},
+			{Match: "*.{o,down}_proj.weight", Sharding: options[i/120%5]},
 		}})
 	}
 	for b.Loop() {

@@ -20,12 +20,15 @@ var manyTensors = map[string]func(n int) func(context.Context) error{
 	"sources":  namedInPlanFile("sources", "model.layers.%d.weight: {cast: true}"),
 	"override": namedInPlanFile("overrides", "model.layers.%d.weight: [x, _]"),
 	"declared": func(n int) func(context.Context) error {
-		return planning(nil, lines(n, "tensors", "model.layers.%d.weight: float32[8,8]")+lines(n, "shard", "model.layers.%d.weight: [x, _]"))
+		return planning(nil, lines(n, "tensors", "model.layers.%d.weight: float32[8,8]")+
+			lines(n, "shard", "model.layers.%d.weight: [x, _]"))
 	},
 	"edited": func(n int) func(context.Context) error {
 		var edits []*plan.Edit
 		for i := range n {
-			edits = append(edits, &plan.Edit{Tensor: fmt.Sprintf("model.layers.%d.weight", i), TensorAttr: &distattrv1.TensorAttr{Sharding: "[x, _]"}})
+			edits = append(edits, &plan.Edit{
+				Tensor: fmt.Sprintf("model.layers.%d.weight", i), TensorAttr: &distattrv1.TensorAttr{Sharding: "[x, _]"},
+			})
 		}
 		p := must(plan.New(context.Background(), weights(n), &plan.Spec{Mesh: "x=2", Overrides: edits}))
 		return func(ctx context.Context) error {
@@ -64,7 +67,9 @@ func planning(p *program.Program, text string) func(context.Context) error {
 }
 
 func stepsOf(ctx context.Context, job func(context.Context) error) (int64, error) {
-	ctx, b := budget.New(ctx, budget.NewPool("jobs", 1<<50, 0), func() budget.Limits { return budget.Limits{Steps: 1 << 50, Bytes: 1 << 50} })
+	ctx, b := budget.New(ctx, budget.NewPool("jobs", 1<<50, 0), func() budget.Limits {
+		return budget.Limits{Steps: 1 << 50, Bytes: 1 << 50}
+	})
 	err := job(ctx)
 	return b.Used().Steps, err
 }

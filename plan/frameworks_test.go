@@ -34,7 +34,8 @@ func TestPaddleProgramsPlanByBatch(t *testing.T) {
 						shape[i], unknown = unknown[0], unknown[1:]
 					}
 				}
-				if spec.Shapes = append(spec.Shapes, &plan.InputShape{Name: name, Shape: shape}); len(shape) > 0 {
+				spec.Shapes = append(spec.Shapes, &plan.InputShape{Name: name, Shape: shape})
+				if len(shape) > 0 {
 					spec.Shard = append(spec.Shard, &plan.ShardPattern{Match: name, Sharding: "P('dp')"})
 				}
 			}
@@ -43,7 +44,8 @@ func TestPaddleProgramsPlanByBatch(t *testing.T) {
 				t.Fatal(err)
 			}
 			checkMemory(t, p)
-			if expect(t, totals(p), c.collectives, p.Summary().OpsWithoutRule, 0, p.Summary().NotCounted, "[]"); t.Failed() {
+			expect(t, totals(p), c.collectives, p.Summary().OpsWithoutRule, 0, p.Summary().NotCounted, "[]")
+			if t.Failed() {
 				t.Log(p.Warnings(), communication(p))
 			}
 			for _, v := range model.Vars {
@@ -80,7 +82,8 @@ func TestTorchExports(t *testing.T) {
 	p = complete(t, joint, "mesh: tp=8\nshard:"+tensorParallel)
 	checkComplete(t, p)
 	// Beyond two for each layer, the loss needs its sum, and lm_head its input's gradient.
-	if forward, backward := count(p, "all_reduce", program.Forward), count(p, "all_reduce", program.Backward); forward > 66 || backward > 65 || len(p.Collectives()) > 134 {
+	forward, backward := count(p, "all_reduce", program.Forward), count(p, "all_reduce", program.Backward)
+	if forward > 66 || backward > 65 || len(p.Collectives()) > 134 {
 		t.Errorf("%d all-reduces forward and %d backward, in %s", forward, backward, totals(p))
 	}
 
@@ -119,7 +122,8 @@ func TestBackwardOpsAreOnTheirForwardOpsStage(t *testing.T) {
 		}
 	}
 	one, many := p.Summary().Stages, complete(t, joint, fmt.Sprintf(spec, 4)).Summary().Stages
-	if extra := many[0].GraphRegionBytes - one[0].GraphRegionBytes; extra <= 0 || extra >= one[0].GraphRegionBytes || many[1].PeakBytes != one[1].PeakBytes ||
+	extra := many[0].GraphRegionBytes - one[0].GraphRegionBytes
+	if extra <= 0 || extra >= one[0].GraphRegionBytes || many[1].PeakBytes != one[1].PeakBytes ||
 		one[0].GradientBytes != one[0].ParameterBytes || one[0].OptimizerBytes != 2*one[0].ParameterBytes {
 		t.Error(one, many)
 	}

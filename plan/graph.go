@@ -108,12 +108,19 @@ func (g *Graph) firstMesh() mesh.Mesh {
 	return mesh.Mesh{}
 }
 
-// sameProgram reports whether two graphs have equal programs.
+// sameProgram reports whether two graphs have equal programs. Origins are not
+// compared, since one file may have been stored both with and without its origin.
 func (g *Graph) sameProgram(other *Graph) bool {
 	if g == other {
 		return true
 	}
+	packOther := other.packed
+	if origin := g.Program().Origin; other.Program().Origin != origin {
+		relabelled := *other.Program()
+		relabelled.Origin = origin
+		packOther = relabelled.MarshalBinary
+	}
 	a, errA := g.packed()
-	b, errB := other.packed()
+	b, errB := packOther()
 	return errA == nil && errB == nil && bytes.Equal(a, b)
 }

@@ -144,11 +144,13 @@ func checkMemory(t testing.TB, p *plan.Plan) {
 					if a.End <= tick {
 						continue
 					}
-					if still = append(still, a); a.Offset < b.Offset+b.Bytes && b.Offset < a.Offset+a.Bytes {
+					still = append(still, a)
+					if a.Offset < b.Offset+b.Bytes && b.Offset < a.Offset+a.Bytes {
 						t.Fatalf("%v overlaps %v", a, b)
 					}
 				}
-				if alive = append(still, b); b.Offset%512 != 0 || b.Offset+b.Bytes > stage.GraphRegionBytes || b.End <= b.Start {
+				alive = append(still, b)
+				if b.Offset%512 != 0 || b.Offset+b.Bytes > stage.GraphRegionBytes || b.End <= b.Start {
 					t.Fatalf("%v is misplaced in %d bytes", b, stage.GraphRegionBytes)
 				}
 			}

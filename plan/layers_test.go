@@ -31,7 +31,8 @@ func TestACheckpointIsStagedByWholeLayers(t *testing.T) {
 	p := complete(t, checkpoint, `{mesh: pp=2, pipeline: {axis: pp, split_before: ["*.layers.1.mlp.*"]}}`)
 	expect(t, len(p.Warnings()), 1, strings.Contains(p.Warnings()[0], `parts the layer "model.layers.1"`), true)
 
-	p = complete(t, newGraph().weight("a.weight", 64).weight("a.bias", 64).weight("b.weight", 1).Program, "{mesh: pp=2, pipeline: {axis: pp}}")
+	p = complete(t, newGraph().weight("a.weight", 64).weight("a.bias", 64).weight("b.weight", 1).Program,
+		"{mesh: pp=2, pipeline: {axis: pp}}")
 	expect(t, modulesOn(p, 0), "a", modulesOn(p, 1), "b", strings.Contains(p.Warnings()[0], "do not show when they run"), true)
 
 	p = complete(t, newGraph().weight("wte.weight", 8).weight("h.0.weight", 8).Program, "{mesh: pp=2, pipeline: {axis: pp}}")

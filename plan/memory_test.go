@@ -22,9 +22,11 @@ func buffers(p *plan.Plan) (all []string) {
 func TestViewsShareAndElementwiseOpsReuse(t *testing.T) {
 	g := newGraph().input("x", 16, 16).ints("flat", 256).op("a = Relu x").op("b = Neg a").op("v = Reshape b flat").op("y = Exp v")
 	expect(t, buffers(complete(t, g.Program, "mesh: x=1")), "[activation x 0-5 activation a 4-15]",
-		buffers(complete(t, g.Program, "{mesh: x=1, reuse_inputs: false}")), "[activation x 0-5 activation a 4-8 activation b 7-14 activation y 13-15]")
+		buffers(complete(t, g.Program, "{mesh: x=1, reuse_inputs: false}")),
+		"[activation x 0-5 activation a 4-8 activation b 7-14 activation y 13-15]")
 	// Writing over a tensor while reading its transpose would be wrong, and a reshape of a transpose is a copy.
-	g = newGraph().input("x", 16, 16).ints("flat", 256).op("a = Relu x").op("t = Transpose a").op("b = Add a t").op("u = Transpose b").op("y = Reshape u flat")
+	g = newGraph().input("x", 16, 16).ints("flat", 256).
+		op("a = Relu x").op("t = Transpose a").op("b = Add a t").op("u = Transpose b").op("y = Reshape u flat")
 	expect(t, buffers(complete(t, g.Program, "mesh: x=1")), "[activation x 0-5 activation a 4-11 activation b 10-17 activation y 16-18]")
 }
 
@@ -38,7 +40,8 @@ func TestGatheredWeightsDoNotLast(t *testing.T) {
 func layers(n int) graph {
 	g := newGraph().input("h0", 8, 512)
 	for i := range n {
-		g.weight(fmt.Sprintf("layers.%d.w", i), 512, 512).op(fmt.Sprintf("m%d = MatMul h%d layers.%d.w", i, i, i)).op(fmt.Sprintf("h%d = Add m%d h%d", i+1, i, i))
+		g.weight(fmt.Sprintf("layers.%d.w", i), 512, 512).
+			op(fmt.Sprintf("m%d = MatMul h%d layers.%d.w", i, i, i)).op(fmt.Sprintf("h%d = Add m%d h%d", i+1, i, i))
 	}
 	return g
 }
@@ -62,7 +65,8 @@ func TestTheHeaviestStageMustFit(t *testing.T) {
 	}
 	expect(t, stageParameters(complete(t, nil, declared)), "[1 2 2 3]",
 		stageParameters(complete(t, layers(8).Program, "{mesh: pp=4, memory: 2.5MiB, pipeline: pp}")), "[2 2 2 2]")
-	refused(t, layers(8).Program, strings.Replace(spec, "layers.3.*", "layer.3.*", 1), "line 3", `"layer.3.*" matches no parameter`, `"layers.3.w"`)
+	refused(t, layers(8).Program, strings.Replace(spec, "layers.3.*", "layer.3.*", 1),
+		"line 3", `"layer.3.*" matches no parameter`, `"layers.3.w"`)
 	refused(t, layers(8).Program, strings.Replace(spec, "layers.5.*", "layers.2.*", 1), "order of execution")
 	refused(t, layers(8).Program, strings.Replace(spec, "pp=4", "pp=3", 1), "3 stages need 2")
 	refused(t, layers(2).Program, "{mesh: pp=4, pipeline: pp}", "there are 2")
@@ -108,8 +112,9 @@ func TestGradientsAreReducedInBuckets(t *testing.T) {
 	expect(t, totals(p), "8 all_reduce", total.Calls, 3, p.Summary().Fits, "unknown", len(p.Summary().NotCounted), 1,
 		complete(t, layers(8).Program, spec+"bucket: 0").Summary().Collectives[0].Calls, 8)
 
-	// A bucket's fields lie as a scope's do.
-	g := newGraph().input("x", 4, 3).weight("a", 3, 3).weight("b", 3, 17).weight("c", 17, 1).op("h = MatMul x a").op("i = MatMul h b").op("y = MatMul i c")
+	// A bucket's fields have the offsets that gpu.LayOutFields gives.
+	g := newGraph().input("x", 4, 3).weight("a", 3, 3).weight("b", 3, 17).weight("c", 17, 1).
+		op("h = MatMul x a").op("i = MatMul h b").op("y = MatMul i c")
 	fields, _, err := gpu.LayOutFields(0, []int64{17 * 4, 51 * 4, 9 * 4})
 	for i, c := range complete(t, g.Program, "{mesh: dp=2, optimizer: sgd, shard: {x: [dp, _]}}").Collectives() {
 		expect(t, err, nil, c.Bucket, 1, c.BucketOffset, fields[i].Offset)
@@ -117,7 +122,8 @@ func TestGradientsAreReducedInBuckets(t *testing.T) {
 }
 
 func TestCollectivesThatCannotWaitAreNotFused(t *testing.T) {
-	g := newGraph().input("x", 4, 4).op("a = ReduceSum x").op("b = ReduceSumSquare x").op("d = Pow x a").op("c = ReduceSum d").op("e = Pow b c")
+	g := newGraph().input("x", 4, 4).
+		op("a = ReduceSum x").op("b = ReduceSumSquare x").op("d = Pow x a").op("c = ReduceSum d").op("e = Pow b c")
 	var buckets []int32
 	for _, c := range complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}").Collectives() {
 		buckets = append(buckets, c.Bucket)
@@ -126,9 +132,11 @@ func TestCollectivesThatCannotWaitAreNotFused(t *testing.T) {
 }
 
 func TestTheHeaviestRankIsFound(t *testing.T) {
-	p := complete(t, nil, `{mesh: x=2, reserve: 1KiB, memory: 2KiB, tensors: {a: "int4[9]", b: "int8[10]"}, shard: {a: [x], b: [x(sizes=1+9)]}}`)
+	p := complete(t, nil,
+		`{mesh: x=2, reserve: 1KiB, memory: 2KiB, tensors: {a: "int4[9]", b: "int8[10]"}, shard: {a: [x], b: [x(sizes=1+9)]}}`)
 	view := must(p.Rank(0))
-	expect(t, p.Summary().ParameterBytes, 11, p.Summary().PeakBytes, 2048, p.Summary().Fits, "yes", view.Tensors[0].Bytes, 3, view.Tensors[1].Offset, 512)
+	expect(t, p.Summary().ParameterBytes, 11, p.Summary().PeakBytes, 2048,
+		p.Summary().Fits, "yes", view.Tensors[0].Bytes, 3, view.Tensors[1].Offset, 512)
 }
 
 func TestAsStatedCountsOnlyWhatItCan(t *testing.T) {

@@ -124,7 +124,8 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 		return nil, err
 	}
 	routed, err := route.Run(work, route.Input{
-		Graph: whole.Graph, Typed: typed, Mutations: flow.Mutations, Solution: solution, Stages: staged.Stages, File: file,
+		Graph: whole.Graph, Typed: typed, Mutations: flow.Mutations,
+		Solution: solution, Stages: staged.Stages, File: file,
 	})
 	if err != nil {
 		return nil, err
@@ -143,7 +144,9 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 
 // finish adds the optimiser and lays out memory, for both kinds of plan.
 func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan, error) {
-	trained, err := optimizer.Run(work, optimizer.Input{Program: s.program, Typed: s.typed, Stages: s.stages, File: file})
+	trained, err := optimizer.Run(work, optimizer.Input{
+		Program: s.program, Typed: s.typed, Stages: s.stages, File: file,
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -89,7 +89,8 @@ func TestACutThroughAHeadOrUnitIsReported(t *testing.T) {
 	}
 	refused(t, g.Program, "{mesh: tp=8, strict: true, shard: {x: [_, tp]}}", advice)
 	complete(t, g.Program, "{mesh: tp=8, strict: true, shard: {x: [_, tp:4]}}")
-	refused(t, nil, `{mesh: "a=2,b=4", strict: true, tensors: {w: "int8[512]"}, shard: {w: [a(unit=128)/b]}}`, "half a unit; use 1, 2 or 4 ranks")
+	refused(t, nil, `{mesh: "a=2,b=4", strict: true, tensors: {w: "int8[512]"}, shard: {w: [a(unit=128)/b]}}`,
+		"half a unit; use 1, 2 or 4 ranks")
 }
 
 func TestPartialValuesPassOnlyWhereTheyAreLinear(t *testing.T) {
@@ -113,7 +114,8 @@ func TestASumIsReducedWhereItIsSmallest(t *testing.T) {
 
 func TestPropagationGoesBackwards(t *testing.T) {
 	p := complete(t, tinyLlama(), `{mesh: "dp=2,tp=2", shard: {logits: [dp, _, _], "*.{o,down}_proj.weight": [auto, tp]}}`)
-	expect(t, totals(p), "4 all_reduce", sharding(p, "input_ids"), "[dp, _]", sharding(p, "model.layers.1.self_attn.k_proj.weight"), "[tp, _]",
+	expect(t, totals(p), "4 all_reduce", sharding(p, "input_ids"), "[dp, _]",
+		sharding(p, "model.layers.1.self_attn.k_proj.weight"), "[tp, _]",
 		sharding(p, "model.layers.0.mlp.down_proj.weight"), "[_, tp]")
 }
 
@@ -122,7 +124,7 @@ func TestSequenceParallelism(t *testing.T) {
 	expect(t, totals(p), "5 all_gather; 4 reduce_scatter")
 }
 
-func TestAWeightIsUsedWhereItLies(t *testing.T) {
+func TestAWeightIsUsedAsItIsSharded(t *testing.T) {
 	g := newGraph().input("x", 4096, 8).weight("w", 8, 8).op("y = MatMul x w")
 	expect(t, communication(complete(t, g.Program, "{mesh: x=2, shard: {x: [x, _], w: [_, x]}}")), "all_gather x",
 		communication(complete(t, g.Program, "{mesh: x=2, fsdp: x, shard: {x: [x, _], w: [_, x]}}")), "all_gather w")
@@ -180,7 +182,8 @@ func TestOpsWithoutARule(t *testing.T) {
 	g.op("y = my.scaled_mm x w")
 	const shard = "mesh: tp=2\nshard: {w: [tp, _]}\n"
 	p := complete(t, g.Program, shard)
-	expect(t, communication(p), "all_gather w", p.Summary().OpsWithoutRule, 1, strings.Contains(p.Warnings()[0], `"my.scaled_mm" have no rule`), true)
+	expect(t, communication(p), "all_gather w", p.Summary().OpsWithoutRule, 1,
+		strings.Contains(p.Warnings()[0], `"my.scaled_mm" have no rule`), true)
 	p = complete(t, g.Program, shard+`rules: {my.scaled_mm: "m k, k n -> m n; sum k"}`)
 	expect(t, communication(p), "all_reduce y", p.Summary().OpsWithoutRule, 0, sharding(p, "x"), "[_, tp]")
 	p = complete(t, g.Program, shard+`rules: {my.scaled_mm: "... (h d), (h d) _ -> ... _; sum h d; h=2"}`)
@@ -196,8 +199,10 @@ func TestOpsWithoutARule(t *testing.T) {
 }
 
 func TestBadGraphs(t *testing.T) {
-	refused(t, newGraph().input("x", 2).op("a = Add x b").op("b = Neg a").Program, "mesh: x=2", `op 0 ("Add") reads "b" before op 1`, "cycle")
-	refused(t, newGraph().input("x", 2, 3).input("y", 4, 5).op("z = MatMul x y").Program, "mesh: x=2", `op 0 ("MatMul"): input "y" has shape [4 5]`)
+	refused(t, newGraph().input("x", 2).op("a = Add x b").op("b = Neg a").Program,
+		"mesh: x=2", `op 0 ("Add") reads "b" before op 1`, "cycle")
+	refused(t, newGraph().input("x", 2, 3).input("y", 4, 5).op("z = MatMul x y").Program,
+		"mesh: x=2", `op 0 ("MatMul"): input "y" has shape [4 5]`)
 	refused(t, newGraph().input("x", 2).input("y", 3).op("y = Neg x").Program, "mesh: x=2", "declared with shape [3]")
 	g := newGraph().input("x", -1, -1).op("y = Neg x")
 	refused(t, g.Program, "mesh: x=2", `shapes: {"x": [SIZES]}`)
@@ -230,13 +235,15 @@ func TestBranchesAndLoops(t *testing.T) {
 	addOp(body, "next = Add acc y")
 	body.Outputs = []string{"go", "next"}
 	p := complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}")
-	expect(t, communication(p), "", sharding(p, "y"), "[dp, _]", sharding(p, "start"), "[dp, _]", sharding(p, "sum"), "[dp, _]", p.Summary().OpsWithoutRule, 0)
+	expect(t, communication(p), "", sharding(p, "y"), "[dp, _]", sharding(p, "start"), "[dp, _]",
+		sharding(p, "sum"), "[dp, _]", p.Summary().OpsWithoutRule, 0)
 	refused(t, g.Program, "{mesh: dp=2, shard: {start: [dp, _], sum: [_, dp]}}", "one value of a branch or loop")
 
 	// A value that grows with each round has no one shape.
 	body.Ops[0].Type, body.Ops[0].Attrs = "Concat", map[string]any{"axis": int64(0)}
 	p = complete(t, g.Program, "{mesh: dp=2, memory: 1GiB, shard: {x: [dp, _]}}")
-	expect(t, communication(p), "all_gather y", p.Summary().Fits, "unknown", strings.Contains(fmt.Sprint(p.Warnings()), "counted for one round"), true)
+	expect(t, communication(p), "all_gather y", p.Summary().Fits, "unknown",
+		strings.Contains(fmt.Sprint(p.Warnings()), "counted for one round"), true)
 }
 
 func TestWritesInPlace(t *testing.T) {
@@ -267,7 +274,8 @@ func TestWhoDecides(t *testing.T) {
 	expect(t, must(edited.Tensor("a")).Origin, "override", communication(edited), "", sharding(edited, "y"), "[x, _]")
 	again := must(plan.New(t.Context(), g.Program, edited.Spec()))
 	undone := must(edited.Update(t.Context(), &plan.Edit{Tensor: "a"}))
-	expect(t, bytes.Equal(must(again.Parts())[1], must(edited.Parts())[1]), true, bytes.Equal(must(undone.Parts())[1], must(p.Parts())[1]), true)
+	expect(t, bytes.Equal(must(again.Parts())[1], must(edited.Parts())[1]), true,
+		bytes.Equal(must(undone.Parts())[1], must(p.Parts())[1]), true)
 	if _, err := p.Update(t.Context(), &plan.Edit{Tensor: "c"}); !errors.Is(err, plan.ErrNotFound) {
 		t.Error(err)
 	}
@@ -284,7 +292,9 @@ func TestPlansAreReproducibleAndFrozen(t *testing.T) {
 	}
 	thawed := must(plan.FromParts(parts))
 	view := func(p *plan.Plan) []any {
-		return []any{p.Summary(), p.Program().Proto(), must(p.Rank(5)), p.Collectives(), must(p.Buffers(1)), must(p.Explain("logits")), p.Tensors()}
+		return []any{
+			p.Summary(), p.Program().Proto(), must(p.Rank(5)), p.Collectives(), must(p.Buffers(1)), must(p.Explain("logits")), p.Tensors(),
+		}
 	}
 	if diff := cmp.Diff(view(p), view(thawed), protocmp.Transform()); diff != "" {
 		t.Error(diff)
@@ -299,7 +309,9 @@ func TestPlansAreReproducibleAndFrozen(t *testing.T) {
 
 // A completed program states everything, so planning it again must change nothing and find nothing wrong.
 func TestACompletedProgramIsAFixedPoint(t *testing.T) {
-	for _, spec := range []string{"mesh: dp=2,tp=2\nshard:\n  input_ids: [dp, _]" + tensorParallel, "mesh: tp=2\nshard:\n  embedding: [_, tp, _]" + tensorParallel} {
+	for _, spec := range []string{
+		"mesh: dp=2,tp=2\nshard:\n  input_ids: [dp, _]" + tensorParallel, "mesh: tp=2\nshard:\n  embedding: [_, tp, _]" + tensorParallel,
+	} {
 		p := complete(t, tinyLlama(), spec)
 		again := complete(t, must(program.FromProto(p.Program().Proto())), "strict: true")
 		expect(t, communication(again), communication(p), again.Summary().PeakBytes, p.Summary().PeakBytes)

@@ -36,15 +36,18 @@ func TestStrictKeepsAQuantisedWeightTogether(t *testing.T) {
 		tensors, shard, finding string
 	}{
 		{2, fp8Blocks, `"*": [tp, _]`,
-			`rank 1 holds [192,384) of its dim 0, which needs [1,3) of its scale "weight_scale_inv", but has [2,3) of that; use "weight": [tp(unit=128), _]`},
+			`rank 1 holds [192,384) of its dim 0, which needs [1,3) of its scale "weight_scale_inv", but has [2,3) of that; ` +
+				`use "weight": [tp(unit=128), _]`},
 		{2, fp8Blocks, `weight: "[tp(unit=128), _]", "*": [tp, _]`, ""},
 		{3, fp8Blocks, `"*": [_, tp]`, ""},
-		{3, fp8Blocks, `weight: [tp, _]`, `is not cut with it: rank 0 needs [0,1) of dim 0, but has [0,3); use "weight_scale_inv": [tp, _]`},
+		{3, fp8Blocks, `weight: [tp, _]`,
+			`is not cut with it: rank 0 needs [0,1) of dim 0, but has [0,3); use "weight_scale_inv": [tp, _]`},
 		{3, fp8Blocks, `weight: [tp, _], "*": [_, _]`, ""},
 		{2, fp8Blocks, `weight: [tp, _], "*": [_, _]`, "cuts through a block of 128"},
 		{3, fp8Blocks, `weight: [tp, _], "*": [_, tp]`, "needs [0,3) of its scale"},
 		{2, fp8Blocks, `weight: "[256@tp + 128@_, _]", "*": "[2@tp + 1@_, _]"`, ""},
-		{2, fp8Blocks, `weight: "[256@tp + 128@tp, _]"`, `use "weight": [256@tp(unit=128) + 128@tp(unit=128), _], "weight_scale_inv": [2@tp + 1@tp, _]`},
+		{2, fp8Blocks, `weight: "[256@tp + 128@tp, _]"`,
+			`use "weight": [256@tp(unit=128) + 128@tp(unit=128), _], "weight_scale_inv": [2@tp + 1@tp, _]`},
 		{2, fp8Ragged, `"*": [_, tp]`, ""},
 		{2, `weight: "f8_e4m3[192,192]", weight_scale_inv: "f32[2,2]"`, `"*": [tp, _]`, "a block of 128 (the size of a block is assumed"},
 		{5, fp8Channel, `"*": [tp, _]`, ""},
@@ -57,7 +60,8 @@ func TestStrictKeepsAQuantisedWeightTogether(t *testing.T) {
 		{2, packedInt4, `weight_shape: [_], "*": [tp, _]`, ""},
 		{5, packedInt4, `weight_shape: [_], "*": [tp, _]`, `"weight_packed": [tp(unit=8), _]`},
 		{2, packedInt4, `weight_shape: [_], "*": [_, tp]`, `"weight_packed": [_, tp(unit=16)]`},
-		{3, packedInt4 + `, weight_g_idx: "i32[384]"`, `weight_shape: [_], weight_g_idx: [tp], "*": [_, tp]`, "not in the order of their groups"},
+		{3, packedInt4 + `, weight_g_idx: "i32[384]"`,
+			`weight_shape: [_], weight_g_idx: [tp], "*": [_, tp]`, "not in the order of their groups"},
 		{2, packedInt4 + `, weight_g_idx: "i32[384]"`, `weight_g_idx: [tp], weight_packed: [_, tp]`, ""},
 		{3, gptq4, `g_idx: [tp], "*": [tp, _]`, ""},
 		{2, gptq4, `g_idx: [tp], "*": [tp, _]`, `use "qweight": [tp(unit=16), _], "g_idx": [tp(unit=128)]`},
@@ -156,7 +160,8 @@ func TestGroupsAreCutOnlyIfKnownToBeInOrder(t *testing.T) {
 		refused  bool
 	}{{whole, cut, true}, {cut, cut, false}, {whole, whole, false}, {cut, whole, false}} {
 		_, rest := carryAll(t, declared(2, c.from), declared(4, c.to))
-		if why := fmt.Sprint(rest["qweight"]); strings.Contains(why, "only its checkpoint can show") != c.refused || !c.refused && len(rest) > 0 {
+		why := fmt.Sprint(rest["qweight"])
+		if strings.Contains(why, "only its checkpoint can show") != c.refused || !c.refused && len(rest) > 0 {
 			t.Errorf("from %s to %s: %v", c.from, c.to, rest)
 		}
 	}
@@ -177,7 +182,8 @@ func TestScalesFollowTheirCodes(t *testing.T) {
 			wants{"w": "w2 w3 w0 w1", "w_scale": "w_scale1 w_scale0"}},
 		"split": {fused + `, sources: {w: {concat: [gate, up]}}`, apart,
 			wants{"up": "w2 w3", "up_scale": "w_scale1"}},
-		"transposed": {`tensors: {w: "f8_e4m3[4,4]", w_scale: "f32[2,2]"}`, `tensors: {w: "f8_e4m3[4,4]", w_scale: "f32[2,2]"}, sources: {w: {transpose: true}}`,
+		"transposed": {`tensors: {w: "f8_e4m3[4,4]", w_scale: "f32[2,2]"}`,
+			`tensors: {w: "f8_e4m3[4,4]", w_scale: "f32[2,2]"}, sources: {w: {transpose: true}}`,
 			wants{"w_scale": "w_scale0 w_scale2 w_scale1 w_scale3"}},
 		"stacked": {apart, `tensors: {w: "f8_e4m3[2,2,1]", w_scale: "f32[2]"}, sources: {w: {stack: [up, gate]}}`,
 			wants{"w_scale": "up_scale0 gate_scale0"}},
@@ -187,13 +193,16 @@ func TestScalesFollowTheirCodes(t *testing.T) {
 			wants{"w_scale": "up_scale0 gate_scale0"}},
 		"the scale has a name of its own": {apart, `tensors: {w: "f8_e4m3[2,1]", s: "f32[1,1]"}, sources: {w: up, s: up_scale}`,
 			wants{"w": "up0 up1", "s": "up_scale0"}},
-		"GPTQ": {gptq, `tensors: {qweight: "i32[1,16]", scales: "f16[1,16]", qzeros: "i32[1,2]", g_idx: "i32[8]"}, sources: {qweight: {concat: [k.qweight, q.qweight], dim: 1}}`,
+		"GPTQ": {gptq, `tensors: {qweight: "i32[1,16]", scales: "f16[1,16]", qzeros: "i32[1,2]", g_idx: "i32[8]"}, sources: {qweight: ` +
+			`{concat: [k.qweight, q.qweight], dim: 1}}`,
 			wants{"qzeros": "k.qzeros0 q.qzeros0", "g_idx": "k.g_idx0 k.g_idx1 k.g_idx2 k.g_idx3 k.g_idx4 k.g_idx5 k.g_idx6 k.g_idx7"}},
-		"GPTQ along its inputs": {gptq, `tensors: {qweight: "i32[2,8]", scales: "f16[2,8]", qzeros: "i32[2,1]", g_idx: "i32[16]"}, sources: {qweight: {concat: [k.qweight, q.qweight]}}`,
+		"GPTQ along its inputs": {gptq, `tensors: {qweight: "i32[2,8]", scales: "f16[2,8]", qzeros: "i32[2,1]", g_idx: ` +
+			`"i32[16]"}, sources: {qweight: {concat: [k.qweight, q.qweight]}}`,
 			wants{"qweight": "refused: groups are numbered within one tensor"}},
 		"the entries disagree": {apart, fused + `, sources: {w: {concat: [up, gate]}, w_scale: {concat: [gate_scale, up_scale]}}`,
 			wants{"w": "refused: leave the entry out", "w_scale": "refused: leave the entry out"}},
-		"one scale for two parts": {apart, `tensors: {w: "f8_e4m3[4,1]", w_scale: "f32[]"}, sources: {w: {concat: [up, gate]}, w_scale: up_scale}`,
+		"one scale for two parts": {apart,
+			`tensors: {w: "f8_e4m3[4,1]", w_scale: "f32[]"}, sources: {w: {concat: [up, gate]}, w_scale: up_scale}`,
 			wants{"w": "refused: each has its own in the source"}},
 		"a part ends inside a block": {`tensors: {a: "f8_e4m3[3,1]", a_scale: "f32[2,1]", b: "f8_e4m3[3,1]", b_scale: "f32[2,1]"}`,
 			`tensors: {w: "f8_e4m3[6,1]", w_scale: "f32[3,1]"}, sources: {w: {concat: [a, b]}}`,
@@ -282,7 +291,8 @@ func TestEveryCodeThatIsCarriedKeepsItsScale(t *testing.T) {
 				var index int64
 				must(fmt.Sscan(element, &source, &index))
 				if want := fmt.Sprint(source, "_scale ", before.scaleOf(index)); got[name+"_scale"][after.scaleOf(int64(i))] != want {
-					t.Fatalf("from %v %v to %v %v: element %d of %s lacks %s", before, from.Spec().Sources, after, to.Spec().Sources, i, name, want)
+					t.Fatalf("from %v %v to %v %v: element %d of %s lacks %s",
+						before, from.Spec().Sources, after, to.Spec().Sources, i, name, want)
 				}
 			}
 			checked += min(len(got[name]), 1)

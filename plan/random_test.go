@@ -29,7 +29,9 @@ func TestRandomAnnotations(t *testing.T) {
 				spec.Fsdp = []string{"X"}
 			}
 			for _, i := range r.Perm(len(tensors))[:1+round] {
-				spec.Shard = append(spec.Shard, &plan.ShardPattern{Match: tensors[i].Name, Sharding: layouttest.Layout(r, m, tensors[i].Shape).String()})
+				spec.Shard = append(spec.Shard, &plan.ShardPattern{
+					Match: tensors[i].Name, Sharding: layouttest.Layout(r, m, tensors[i].Shape).String(),
+				})
 			}
 			p, err := g.Plan(t.Context(), spec)
 			if err != nil {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/sharded"
@@ -34,7 +35,8 @@ func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err erro
 		ranges += f.PlaceOf(v).Layout.RangeBound()
 	}
 	if ranges > sharded.MaxRanges {
-		return nil, fmt.Errorf("%w: rank %d holds more than the limit of %d ranges", ErrTooLarge, rank, sharded.MaxRanges)
+		return nil, fmt.Errorf("%w: rank %d holds more than the limit of %d ranges",
+			ErrTooLarge, rank, sharded.MaxRanges)
 	}
 	view := &RankView{
 		Rank:                int32(rank),
@@ -73,7 +75,7 @@ func (p *Plan) describeShard(view *distattrv1.TensorView, v int32, shard *distat
 	view.Name = f.Name(v)
 	view.Role = f.Role(v)
 	view.Dtype = string(at.DType)
-	view.Bytes = at.DType.Bytes(flat.Elements(shard.LocalShape))
+	view.Bytes = at.DType.Bytes(digit.Product(shard.LocalShape))
 	view.Shape = flat.ToOriginal(at.Shape, order)
 	view.LocalShape = flat.ToOriginal(shard.LocalShape, order)
 	view.Dims = flat.ToOriginal(shard.Dims, order)

@@ -51,7 +51,8 @@ func gathered(t *testing.T, from, to *plan.Plan) string {
 
 const sourcePlan = `
 mesh: x=3
-tensors: {a: "f32[2,3]", b: "f32[2,3]", c: "f32[1,3]", h: "bf16[2,3]", e.0.u: "f32[2]", e.0.v: "f32[1]", e.1.u: "f32[2]", e.1.v: "f32[1]", w: "f32[2,2]"}
+tensors: {a: "f32[2,3]", b: "f32[2,3]", c: "f32[1,3]", h: "bf16[2,3]",
+  e.0.u: "f32[2]", e.0.v: "f32[1]", e.1.u: "f32[2]", e.1.v: "f32[1]", w: "f32[2,2]"}
 shard: {a: [x, _], b: [_, x], "e.*": [x]}
 `
 
@@ -64,11 +65,13 @@ func TestSourcesMapEveryElement(t *testing.T) {
 		{"5,3", "[2@y + 1@_ + 2@y, _]", "w: {concat: [a, c, h], cast: true}", "a0 a1 a2 a3 a4 a5 c0 c1 c2 h0 h1 h2 h3 h4 h5"},
 		{"2,6", "[_, y(blocks=2)]", "w: {concat: ['{a,b}'], dim: -1}", "a0 a1 a2 b0 b1 b2 a3 a4 a5 b3 b4 b5"},
 		{"3,2,2", "[y, _, _]", "w: {stack: [a, b], dim: 1, transpose: [1, 0]}", "a0 a3 b0 b3 a1 a4 b1 b4 a2 a5 b2 b5"},
-		{"2,3", "[_, y]", "w: {stack: ['e.{0..1}.uv']}, 'e.*.uv': {concat: ['e.*.u', 'e.*.v']}", "e.0.u0 e.0.u1 e.0.v0 e.1.u0 e.1.u1 e.1.v0"},
+		{"2,3", "[_, y]", "w: {stack: ['e.{0..1}.uv']}, 'e.*.uv': {concat: ['e.*.u', 'e.*.v']}",
+			"e.0.u0 e.0.u1 e.0.v0 e.1.u0 e.1.u1 e.1.v0"},
 		{"3,3", "[_, y]", "w: {rename: t, transpose: true}, t: {concat: [c, a]}", "c0 a0 a3 c1 a1 a4 c2 a2 a5"},
 		{"2,2", "[y, _]", "w: {concat: [absent, missing]}", "w0 w1 w2 w3"},
 	} {
-		to := statedPlan(t, nil, fmt.Sprintf(`{mesh: y=2, process_ids: 2-3, tensors: {w: "parameter f32[%s]"}, shard: {w: "%s"}, sources: {%s}}`, c.shape, c.sharding, c.sources))
+		to := statedPlan(t, nil, fmt.Sprintf(`{mesh: y=2, process_ids: 2-3, tensors: {w: "parameter f32[%s]"}, shard: {w: `+
+			`"%s"}, sources: {%s}}`, c.shape, c.sharding, c.sources))
 		if got := gathered(t, from, to); got != c.want {
 			t.Errorf("%s:\n got %s\nwant %s", c.sources, got, c.want)
 		}
@@ -101,7 +104,8 @@ func TestSourcesRefused(t *testing.T) {
 		"tt: a":                             `pattern "tt" matches no persistent tensor`,
 		"t: {concat: [a, b]}, a: {transpose: true}": `"a" is never applied`,
 	} {
-		to, err := tryStated(t, nil, `{mesh: y=2, process_ids: 2-3, tensors: {t: "parameter f32[4,3]"}, shard: {t: [y, _]}, sources: {`+sources+`}}`)
+		to, err := tryStated(t, nil,
+			`{mesh: y=2, process_ids: 2-3, tensors: {t: "parameter f32[4,3]"}, shard: {t: [y, _]}, sources: {`+sources+`}}`)
 		for rank := range 4 {
 			if to != nil {
 				_, err = to.TransfersFrom(t.Context(), from, rank)
@@ -114,7 +118,8 @@ func TestSourcesRefused(t *testing.T) {
 }
 
 func TestOnlyParametersNeedASource(t *testing.T) {
-	to := statedPlan(t, nil, `{mesh: y=2, tensors: {cache: "state f32[4]", b: "buffer f32[2,3]", p: "parameter f32[4]"}, sources: {p: ignore}}`)
+	to := statedPlan(t, nil,
+		`{mesh: y=2, tensors: {cache: "state f32[4]", b: "buffer f32[2,3]", p: "parameter f32[4]"}, sources: {p: ignore}}`)
 	lists, err := to.TransfersFrom(t.Context(), statedPlan(t, nil, sourcePlan), 0)
 	if err != nil || len(lists) != 1 || lists[0].Tensor != "b" {
 		t.Errorf("got %v, %v; want only b", lists, err)
@@ -133,7 +138,8 @@ func TestTransfersUseOriginalNames(t *testing.T) {
 		plans = append(plans, statedPlan(t, g, `{mesh: tp=2, shard: {"*.k_proj.weight": [tp, _]}}`))
 	}
 	lists, err := plans[1].TransfersFrom(t.Context(), plans[0], plan.AllRanks)
-	if err != nil || !slices.ContainsFunc(lists, func(l *plan.TensorTransfers) bool { return strings.HasSuffix(l.Tensor, "k_proj.weight") }) {
+	if err != nil ||
+		!slices.ContainsFunc(lists, func(l *plan.TensorTransfers) bool { return strings.HasSuffix(l.Tensor, "k_proj.weight") }) {
 		t.Fatalf("got %d lists, %v", len(lists), err)
 	}
 	for _, list := range lists {
@@ -146,7 +152,8 @@ func TestTransfersUseOriginalNames(t *testing.T) {
 func TestDiff(t *testing.T) {
 	from := statedPlan(t, nil, `{mesh: x=2, shard: {"{same,turned,q,k}": [x, _]},
   tensors: {same: "f32[8,8]", turned: "f32[8,8]", q: "f32[8,8]", k: "f32[4,8]", gone: "f32[1]", grown: "f32[2]"}}`)
-	to := statedPlan(t, nil, `{mesh: x=2, memory: 4KiB, shard: {"{same,qk}": [x, _], turned: [_, x]}, sources: {qk: {concat: [q, k], cast: true}},
+	to := statedPlan(t, nil,
+		`{mesh: x=2, memory: 4KiB, shard: {"{same,qk}": [x, _], turned: [_, x]}, sources: {qk: {concat: [q, k], cast: true}},
   tensors: {same: "f32[8,8]", turned: "f32[8,8]", qk: "bf16[12,8]", new: "f32[1]", grown: "f32[3]"}}`)
 	diff, err := plan.Diff(t.Context(), from, to)
 	if err != nil {
@@ -157,7 +164,8 @@ func TestDiff(t *testing.T) {
 		got = append(got, fmt.Sprint(c.Name, " ", c.Kind, " ", c.MovedBytes))
 	}
 	// Of qk, rank 0 lacks rows 4 and 5 of q, and rank 1 rows 0 and 1 of k.
-	if want := []string{"turned resharded 128", "qk mapped 64", "new added 0", "grown replaced 0", "gone removed 0"}; !slices.Equal(got, want) {
+	want := []string{"turned resharded 128", "qk mapped 64", "new added 0", "grown replaced 0", "gone removed 0"}
+	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	if diff.Unchanged != 1 || diff.MovedBytes != 192 || diff.RecvBytes != 96 || diff.ChangeoverBytes != 11*512 ||

@@ -21,13 +21,17 @@ func TestPlanFilesAsPeopleSaveThem(t *testing.T) {
 	for _, text := range []string{
 		swap("\n", "\r\n"), "\ufeff" + usual, "---\n# a comment\n" + usual + "...\n", usual + "fsdp:\n",
 		swap("80GiB", "80 GiB"), swap("80GiB", "85899345920"), swap("80GiB", "'80gib'"), swap("80GiB", "80Gi"),
-		swap("dp=2,tp=2", "{dp: 2, tp: 2}"), swap("dp=2,tp=2", "\n  dp: 2\n  tp: 2"), swap("dp=2,tp=2", "[dp=2, tp=2]"), swap("dp=2,tp=2", `"dp = 2, tp = 2"`),
+		swap("dp=2,tp=2", "{dp: 2, tp: 2}"), swap("dp=2,tp=2", "\n  dp: 2\n  tp: 2"),
+		swap("dp=2,tp=2", "[dp=2, tp=2]"), swap("dp=2,tp=2", `"dp = 2, tp = 2"`),
 		swap("4-7", "[4, 5, 6, 7]"), swap("4-7", "4,5,6-7"), swap("process_ids", "processIds"),
-		swap(", _]", ", null]"), swap(", _]", ", None]"), swap(", _]", ", ~]"), swap("[dp, _]", `["dp", "_"]`), swap("[dp, _]", `"[dp, _]"`),
-		swap("[dp, _]", "\n    - dp\n    - _"), swap("[dp, _]", "[0, -1]"), swap("[dp, _]", "[Shard(0), Replicate()]"), swap("[dp, _]", "P('dp')"),
+		swap(", _]", ", null]"), swap(", _]", ", None]"), swap(", _]", ", ~]"),
+		swap("[dp, _]", `["dp", "_"]`), swap("[dp, _]", `"[dp, _]"`),
+		swap("[dp, _]", "\n    - dp\n    - _"), swap("[dp, _]", "[0, -1]"),
+		swap("[dp, _]", "[Shard(0), Replicate()]"), swap("[dp, _]", "P('dp')"),
 		swap("[tp, _]", "&rows [tp, _]\n  '*.q_proj.weight': *rows"), swap("dp=2,tp=2", "dp=2,tp=2 #\u00a0"),
 		swap("[dp, _]", `[{"dp"}, {}]`), swap("q,k,v", "q, k, v"),
-		`{"mesh": "dp=2,tp=2", "process_ids": "4-7", "memory": "80GiB",` + "\n\t" + `"shard": {"input_ids": ["dp", null], "*.{q,k,v}_proj.weight": "[tp, _]"}}`,
+		`{"mesh": "dp=2,tp=2", "process_ids": "4-7", "memory": "80GiB",` + "\n\t" + `"shard": {"input_ids": ` +
+			`["dp", null], "*.{q,k,v}_proj.weight": "[tp, _]"}}`,
 		string(must(protojson.Marshal(complete(t, model, usual).Spec()))),
 	} {
 		if !bytes.Equal(outcome(text), want) {

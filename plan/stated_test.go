@@ -83,7 +83,8 @@ func TestAPipelineSaysWhatItMoves(t *testing.T) {
 	warnings := func(ids string) []string {
 		return complete(t, layers(2).on("layers.0.w", "pp=1,tp=2@"+ids, "[_, tp]").Program, "{mesh: 'pp=2,tp=2', pipeline: pp}").Warnings()
 	}
-	expect(t, warnings("0-1"), "[]", warnings("2-3"), `[the pipeline moves 1 tensor(s) off their stated meshes, such as "layers.0.w" from ranks 2-3 to 0-1]`)
+	expect(t, warnings("0-1"), "[]", warnings("2-3"),
+		`[the pipeline moves 1 tensor(s) off their stated meshes, such as "layers.0.w" from ranks 2-3 to 0-1]`)
 }
 
 func TestTheOptimizersTensorsCannotBeEdited(t *testing.T) {

@@ -88,7 +88,8 @@ func TestTransfersMeetTheLowerBound(t *testing.T) {
 	text := func(s side) string {
 		dims := make([]string, len(s.Dims))
 		for i, axes := range s.Dims {
-			if dims[i] = strings.Join(axes, "*"); dims[i] == "" {
+			dims[i] = strings.Join(axes, "*")
+			if dims[i] == "" {
 				dims[i] = "_"
 			}
 		}
@@ -119,7 +120,8 @@ func TestTransfersMeetTheLowerBound(t *testing.T) {
 		for _, n := range received {
 			most = max(most, 4*n)
 		}
-		if checked++; most != *c.Bound || msg.RecvBytes != most {
+		checked++
+		if most != *c.Bound || msg.RecvBytes != most {
 			t.Errorf("%s to %s on %s: listed %d bytes and reported %d, want %d", msg.From, msg.To, m, most, msg.RecvBytes, *c.Bound)
 		}
 	}
@@ -160,7 +162,8 @@ func TestTransfersOnArrays(t *testing.T) {
 				}
 				reads, whole := layouttest.Box(source.Shape(), tr.FromOffset, tr.FromShape), layouttest.Box(shape, tr.Start, tr.Shape)
 				for i, at := range layouttest.Box(shard.Shape(), tr.ToOffset, tr.Shape) {
-					if got[at] += values[reads[i]] + mark; whole[i] != want[at] {
+					got[at] += values[reads[i]] + mark
+					if whole[i] != want[at] {
 						t.Fatalf("%s: %v is not where it says", name, tr)
 					}
 					if tr.FromRank != tr.ToRank {
@@ -179,7 +182,8 @@ func TestTransfersOnArrays(t *testing.T) {
 					needed--
 				}
 			}
-			if busiest = max(busiest, remote); remote != needed {
+			busiest = max(busiest, remote)
+			if remote != needed {
 				t.Fatalf("%s: rank %d receives %d elements, but lacks %d", name, shard.Rank, remote, needed)
 			}
 		}
@@ -187,7 +191,9 @@ func TestTransfersOnArrays(t *testing.T) {
 			t.Fatalf("%s: RecvBytes is %d, want %d", name, msg.RecvBytes, busiest)
 		}
 		for _, rank := range slices.Concat(from.Mesh().ProcessIDs(), to.Mesh().ProcessIDs()) {
-			want := slices.DeleteFunc(slices.Clone(msg.Transfers), func(t *plan.Transfer) bool { return int(t.FromRank) != rank && int(t.ToRank) != rank })
+			want := slices.DeleteFunc(slices.Clone(msg.Transfers), func(t *plan.Transfer) bool {
+				return int(t.FromRank) != rank && int(t.ToRank) != rank
+			})
 			mine, err := plan.Transfers(t.Context(), from, to, program.Uint8, rank)
 			if err != nil || !slices.EqualFunc(mine.Transfers, want, func(a, b *plan.Transfer) bool { return proto.Equal(a, b) }) {
 				t.Fatalf("%s: rank %d's own list is not its part of the whole (%v)", name, rank, err)
@@ -222,7 +228,8 @@ func BenchmarkTransfersFrom(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			var lists []*plan.TensorTransfers
 			for b.Loop() {
-				if lists, err = to.TransfersFrom(b.Context(), from, 3); err != nil {
+				lists, err = to.TransfersFrom(b.Context(), from, 3)
+				if err != nil {
 					b.Fatal(err)
 				}
 			}

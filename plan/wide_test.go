@@ -25,7 +25,12 @@ func TestLongListsInOpsAreCharged(t *testing.T) {
 		}
 	})
 	for range 8 {
-		body := &program.Block{Vars: []*program.Var{{Name: "arg", Unranked: true}}, Inputs: []string{"arg"}, Outputs: []string{"x", "other"}, Ops: loops.Ops[1:]}
+		body := &program.Block{
+			Vars:    []*program.Var{{Name: "arg", Unranked: true}},
+			Inputs:  []string{"arg"},
+			Outputs: []string{"x", "other"},
+			Ops:     loops.Ops[1:],
+		}
 		loop := &program.Op{Type: "pd_op.while", Blocks: []*program.Block{body}}
 		loops.Ops = append(loops.Ops[:1:1], loop.In("", "x", "x").Out("", "y"))
 	}
@@ -34,7 +39,9 @@ func TestLongListsInOpsAreCharged(t *testing.T) {
 		"operands": withOp("reshape2", func(op *program.Op) { op.In("ShapeTensor", slices.Repeat([]string{"ones"}, n)...) }),
 		"bodies":   loops,
 	} {
-		ctx, _ := budget.New(t.Context(), budget.NewPool("plans", 1<<40, 0), func() budget.Limits { return budget.Limits{Steps: 100e6, Bytes: 1 << 40} })
+		ctx, _ := budget.New(t.Context(), budget.NewPool("plans", 1<<40, 0), func() budget.Limits {
+			return budget.Limits{Steps: 100e6, Bytes: 1 << 40}
+		})
 		if err := planning(p, "")(ctx); !budget.Exceeded(err) {
 			t.Errorf("%s: %.200v", name, err)
 		}

@@ -152,7 +152,7 @@ EXERCISED = """Add And ArgMax Attention AveragePool BatchNormalization Cast Cast
 
 
 def load_single_op(folder):
-    """Returns a test model with its steering inputs as constants, and its other inputs; or None if it has no tensors."""
+    """Returns a test model with its size and axis inputs as constants, and its other inputs; or None if it has no tensors."""
     model = onnx.load(folder / "model.onnx")
     graph = model.graph
     stored = {t.name for t in graph.initializer}
@@ -163,8 +163,9 @@ def load_single_op(folder):
     for k, info in enumerate(inputs):
         tensor = onnx.load_tensor(folder / "test_data_set_0" / f"input_{k}.pb")
         value = numpy_helper.to_array(tensor)
-        steers = value.dtype.kind == "i" or graph.node[0].op_type in ("Resize", "Upsample", "Range", "OneHot")
-        if steers and value.ndim <= 1 and value.size <= 8 and (k > 0 or graph.node[0].op_type in ("Range", "ConstantOfShape")):
+        holds_sizes = value.dtype.kind == "i" or graph.node[0].op_type in ("Resize", "Upsample", "Range", "OneHot")
+        small = value.ndim <= 1 and value.size <= 8
+        if holds_sizes and small and (k > 0 or graph.node[0].op_type in ("Range", "ConstantOfShape")):
             graph.initializer.append(numpy_helper.from_array(value, info.name))
             graph.input.remove(info)
         else:

@@ -24,12 +24,3 @@ func (t Type) Rank() int {
 	}
 	return len(t.Shape)
 }
-
-// Elements returns the product of a known shape's sizes.
-func Elements(shape []int64) int64 {
-	n := int64(1)
-	for _, size := range shape {
-		n *= size
-	}
-	return n
-}

@@ -16,7 +16,6 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
-	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 )
@@ -95,7 +94,7 @@ func (o Options) bytes(elements int64) int64 { return (elements*int64(o.Bits) + 
 // LocalBytes returns the size of a layout's largest shard.
 func (o Options) LocalBytes(work *budget.Meter, l *distattr.Layout) int64 {
 	_, most := metered.Bounds(work, l)
-	return o.bytes(flat.Elements(most))
+	return o.bytes(digit.Product(most))
 }
 
 // Plan returns the steps from one layout to another of the same shape: none if
@@ -206,9 +205,9 @@ func throughWhole(work *budget.Meter, from, to *distattr.Layout, o Options) []St
 		add(Step{Kind: AllReduce, Reduce: p.Op, Local: o.LocalBytes(work, from)}, []distattr.Partial{p})
 	}
 	least, _ := metered.Bounds(work, from)
-	whole, gathered := o.bytes(flat.Elements(from.Shape())), cutBy(now)
+	whole, gathered := o.bytes(digit.Product(from.Shape())), cutBy(now)
 	now = distattr.Replicated(len(now.Dims))
-	add(Step{Kind: AllGather, Recv: whole - o.bytes(flat.Elements(least)), Local: whole}, gathered)
+	add(Step{Kind: AllGather, Recv: whole - o.bytes(digit.Product(least)), Local: whole}, gathered)
 	now = distattr.Sharding{Dims: target.Dims}
 	add(Step{Kind: Slice, Local: o.LocalBytes(work, to)}, cutBy(now))
 	now = target

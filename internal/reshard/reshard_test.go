@@ -100,7 +100,8 @@ func (a array) run(step reshard.Step, shape []int64) (array, error) {
 		var received int64
 		for _, i := range indexes {
 			holders := slices.DeleteFunc(slices.Clone(members), func(m int) bool { _, ok := a[m][i]; return !ok })
-			if sums := step.Kind == reshard.AllReduce || step.Kind == reshard.ReduceScatter; len(holders) == 0 || sums && len(holders) != len(members) {
+			sums := step.Kind == reshard.AllReduce || step.Kind == reshard.ReduceScatter
+			if len(holders) == 0 || sums && len(holders) != len(members) {
 				return nil, fmt.Errorf("rank %d cannot get element %d", s.Rank, i)
 			} else if !sums {
 				holders = holders[:1]
@@ -113,7 +114,8 @@ func (a array) run(step reshard.Step, shape []int64) (array, error) {
 			}
 		}
 		if received > step.Recv || int64(4*len(indexes)) > step.Local {
-			return nil, fmt.Errorf("rank %d receives %d bytes and holds %d elements, but the step says %d and %d bytes", s.Rank, received, len(indexes), step.Recv, step.Local)
+			return nil, fmt.Errorf("rank %d receives %d bytes and holds %d elements, but the step says %d and %d bytes",
+				s.Rank, received, len(indexes), step.Recv, step.Local)
 		}
 		if step.Kind == reshard.AllGather && len(out[s.Rank]) < len(a[s.Rank]) {
 			return nil, fmt.Errorf("rank %d loses elements in a gather", s.Rank)
@@ -175,7 +177,8 @@ func TestRandomReshardsOnArrays(t *testing.T) {
 			s := layouttest.Layout(r, m, shape).Sharding()
 			for axis := range m.NumAxes() {
 				tried := s.Clone()
-				if tried.Partial = append(tried.Partial, distattr.Partial{Part: distattr.Part{Axis: axis}}); r.IntN(3) == 0 && tried.Check(m, shape) == nil {
+				tried.Partial = append(tried.Partial, distattr.Partial{Part: distattr.Part{Axis: axis}})
+				if r.IntN(3) == 0 && tried.Check(m, shape) == nil {
 					s = tried
 				}
 			}
@@ -229,14 +232,16 @@ func TestKnownReshards(t *testing.T) {
 func TestNoStepHoldsTheWholeTensor(t *testing.T) {
 	from, to := layouts(t, "x=4,y=2", "[y, _, x]", "[_, x*y, _]", 16, 16, 16)
 	steps := execute(t, from, to, float32s)
-	if got := received(steps); got < 448*4 || got > 640*4 || slices.ContainsFunc(steps, func(s reshard.Step) bool { return s.Local > 512*4 }) {
+	got := received(steps)
+	if got < 448*4 || got > 640*4 || slices.ContainsFunc(steps, func(s reshard.Step) bool { return s.Local > 512*4 }) {
 		t.Error(describe(steps))
 	}
 }
 
 func TestPeakCap(t *testing.T) {
 	from, to := layouts(t, "x=2", "[x]", "[x(blocks=3)]", 6)
-	if _, err := reshard.Plan(t.Context(), from, to, reshard.Options{Bits: 32, MaxPeak: 12}); err == nil || !strings.Contains(err.Error(), "within 12 bytes") {
+	_, err := reshard.Plan(t.Context(), from, to, reshard.Options{Bits: 32, MaxPeak: 12})
+	if err == nil || !strings.Contains(err.Error(), "within 12 bytes") {
 		t.Errorf("got %v", err)
 	}
 	from, to = layouts(t, "x=2,y=4", "[x, y]", "[y, x]", 8, 8)
@@ -300,7 +305,8 @@ func TestAgainstThePeers(t *testing.T) {
 			execute(t, from, to, float32s)
 		}
 		got := received(steps)
-		if err != nil || c.Greedy != nil && got > c.Greedy.Recv || c.Graph != nil && got > c.Graph.Recv || c.Bound != nil && (got < *c.Bound || *c.Bound == 0 && got > 0) {
+		if err != nil || c.Greedy != nil && got > c.Greedy.Recv || c.Graph != nil && got > c.Graph.Recv ||
+			c.Bound != nil && (got < *c.Bound || *c.Bound == 0 && got > 0) {
 			t.Errorf("%s to %s on %s: %s, %v; PyTorch %v %v", from, to, from.Mesh(), describe(steps), err, c.Greedy, c.Graph)
 		}
 		if c.Bound != nil && *c.Bound > 0 {
@@ -308,7 +314,8 @@ func TestAgainstThePeers(t *testing.T) {
 		}
 	}
 	mean := math.Exp(logs / count)
-	if t.Logf("geometric mean over the lower bound: %.3f in %v cases", mean, count); !(mean < 1.26) {
+	t.Logf("geometric mean over the lower bound: %.3f in %v cases", mean, count)
+	if !(mean < 1.26) {
 		t.Error("the best of the peers, case by case, reaches 1.26")
 	}
 }

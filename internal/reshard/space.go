@@ -68,7 +68,8 @@ type space struct {
 
 // newSpace reports false if the layouts have no common atoms and lanes, or too many.
 func newSpace(work *budget.Meter, from, to *distattr.Layout, o Options) (*space, bool) {
-	s := &space{Options: o, grid: digit.Grid{Mesh: from.Mesh(), Work: work}, shape: from.Shape(), spare: 1, target: to.Sharding()}
+	grid := digit.Grid{Mesh: from.Mesh(), Work: work}
+	s := &space{Options: o, grid: grid, shape: from.Shape(), spare: 1, target: to.Sharding()}
 	sides := [2]distattr.Sharding{from.Sharding(), s.target}
 	var dims [2][]digit.Dim
 	var spans []digit.Span
@@ -265,7 +266,9 @@ func (s *space) children(parent uint16) []uint16 {
 			if n := p.most / atom.Size(); p.held&(1<<a) == 0 && p.most%atom.Size() == 0 {
 				s.grid.Work.Spend(budget.Reshards, 500)
 				p.children = append(p.children, uint16(len(s.nodes)))
-				s.nodes = append(s.nodes, node{lane: p.lane, depth: p.depth + 1, parent: parent, held: p.held | 1<<a, atom: a, least: n, most: n})
+				s.nodes = append(s.nodes, node{
+					lane: p.lane, depth: p.depth + 1, parent: parent, held: p.held | 1<<a, atom: a, least: n, most: n,
+				})
 			}
 		}
 		s.nodes[parent].children, s.nodes[parent].expanded = p.children, true

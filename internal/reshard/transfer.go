@@ -66,8 +66,10 @@ func (m *Mover) index() error {
 				}
 				runs[i].turn = wanted[r.cell] - 1
 			}
-			if total += len(runs); total > maxIndexed {
-				return fmt.Errorf("%w: the two layouts cut each other into more than the limit of %d ranges", ErrTooMany, maxIndexed)
+			total += len(runs)
+			if total > maxIndexed {
+				return fmt.Errorf("%w: the two layouts cut each other into more than the limit of %d ranges",
+					ErrTooMany, maxIndexed)
 			}
 			m.runs[dim] = append(m.runs[dim], runs)
 		}
@@ -218,7 +220,8 @@ func (m *Mover) list(rank int, limit int64, withSends bool) ([]*distattrv1.Trans
 		boxes := int64(1)
 		for dim := range runs {
 			piece := m.to.dims[dim].pieceOf[receiver]
-			if runs[dim] = m.runs[dim][piece]; onlySelf {
+			runs[dim] = m.runs[dim][piece]
+			if onlySelf {
 				runs[dim] = m.offered(&offered[dim], self, dim, piece)
 			}
 			boxes = min(boxes*int64(len(runs[dim])), limit+1)

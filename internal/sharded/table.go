@@ -17,6 +17,7 @@ import (
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
@@ -48,7 +49,7 @@ func (p Place) Resolved(work *budget.Meter, m mesh.Mesh) (Place, error) {
 	}
 	_, largest := metered.Bounds(work, layout)
 	p.Layout = layout
-	p.Bytes = p.DType.Bytes(flat.Elements(largest))
+	p.Bytes = p.DType.Bytes(digit.Product(largest))
 	return p, nil
 }
 

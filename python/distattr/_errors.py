@@ -46,7 +46,7 @@ class AttachError(Error):
 
 
 class LayoutError(Error):
-    """Tensors do not lie as a plan says, or their layout cannot be told for certain."""
+    """Tensors are not sharded as a plan says, or their layout cannot be told for certain."""
 
 
 _BY_CODE = {"invalid_argument": InvalidArgument, "not_found": NotFound, "aborted": Conflict, "unavailable": Unavailable}

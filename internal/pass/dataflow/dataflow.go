@@ -90,7 +90,8 @@ func (r *Result) describeClasses(g *flat.Graph, typed *infer.Result) {
 			r.Replicated[class] = true
 			continue
 		}
-		if p, ok := g.Names[source.GradientOf]; ok && typed.Type(p).Known() && slices.Equal(t.Shape, typed.Type(p).Shape) {
+		p, ok := g.Names[source.GradientOf]
+		if ok && typed.Type(p).Known() && slices.Equal(t.Shape, typed.Type(p).Shape) {
 			r.Gradients[v] = p
 		}
 	}

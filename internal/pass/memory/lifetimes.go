@@ -110,7 +110,7 @@ func (t *tracer) traceOps() {
 	}
 }
 
-// isFed reports whether the caller supplies variable v: it is an input, or an activation that is read but never written.
+// isFed reports whether the caller supplies variable v: an input, or an activation that is read and never written.
 func (t *tracer) isFed(v int32) bool {
 	source := t.graph.Vars[v]
 	if source.Opaque {

@@ -24,7 +24,8 @@ func (t *tracer) noteReuses(i int32, inputs []location, output location) {
 	t.work.Spend(budget.Program, 10*len(inputs)*len(inputs))
 	for _, at := range inputs {
 		b := &t.buffers[at.buffer]
-		safe := at.buffer != 0 && b.Bytes == out.Bytes && b.mesh == out.Mesh && t.graph.Vars[b.Var].Role != program.Input
+		safe := at.buffer != 0 && b.Bytes == out.Bytes && b.mesh == out.Mesh
+		safe = safe && t.graph.Vars[b.Var].Role != program.Input
 		// Another input may be a transposed view of the same buffer.
 		for k, other := range inputs {
 			safe = safe && (other.buffer != at.buffer || linesUp(k))

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/sharded"
@@ -58,7 +59,7 @@ func (l *planner) heldBy(rank int, counts map[slotKind]int64) (held Held, full b
 		p := &l.Program.Places[kind.place]
 		l.work.Spend(budget.Ranks, 300+40*metered.Terms(p.Sharding.Dims...))
 		local, _ := p.Layout.LocalShape(rank)
-		bytes := p.DType.Bytes(flat.Elements(local))
+		bytes := p.DType.Bytes(digit.Product(local))
 		*held.of(kind.role) += bytes * count
 		full = full && bytes == p.Bytes
 	}

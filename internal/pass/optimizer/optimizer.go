@@ -189,9 +189,9 @@ func cutFurther(g digit.Grid, shape []int64, s distattr.Sharding, axis int) dist
 		if err != nil {
 			continue
 		}
-		if _, largest := metered.Bounds(g.Work, l); least < 0 || flat.Elements(largest) < least {
+		if _, largest := metered.Bounds(g.Work, l); least < 0 || digit.Product(largest) < least {
 			best = tried
-			least = flat.Elements(largest)
+			least = digit.Product(largest)
 		}
 	}
 	return best

@@ -68,8 +68,7 @@ func (a *attempt) addOp(r *Result, i int32) {
 		if l == nil && op.Operand(k) >= 0 {
 			l = a.unconstrainedLayout(i, k)
 			// An op such as Shape takes any layout, but must be told if it is given a cut one.
-			impl := a.typed.Rules[i].Impl
-			if impl != "" && d.Impl == distattr.Default && a.layouts.Reduced(l) != a.layouts.Replicated(l.Mesh, l.Type) {
+			if impl := a.typed.Rules[i].Impl; impl != "" && d.Impl == distattr.Default && !a.whole(l) {
 				r.Impls[i] = impl
 			}
 		}
@@ -77,7 +76,13 @@ func (a *attempt) addOp(r *Result, i int32) {
 	}
 }
 
-// unconstrainedLayout returns the layout of an operand that op i would take in any: as stated, or else as its tensor is.
+// whole reports whether no dim of l is cut.
+func (p *problem) whole(l *strategy.Layout) bool {
+	return p.layouts.Reduced(l) == p.layouts.Replicated(l.Mesh, l.Type)
+}
+
+// unconstrainedLayout returns the layout of an operand that op i would take in
+// any: the stated one, or else its tensor's.
 func (a *attempt) unconstrainedLayout(i int32, k int) *strategy.Layout {
 	v, stated := a.graph.Ops[i].Operand(k), a.stated.Ops[i]
 	l := a.layouts.On(a.layoutOf(v), a.decided[i].Mesh())

@@ -162,7 +162,8 @@ func newProblem(work *budget.Meter, in Input) *problem {
 	return p
 }
 
-// target returns what a sharding asks of variable v. Under a pipeline, the plan file's mesh stands for the first stage's.
+// target returns what a sharding asks of variable v. Under a pipeline, the plan
+// file's mesh stands for the first stage's.
 func (p *problem) target(v, statedMesh int32, s distattr.Sharding) strategy.Target {
 	return p.layouts.Target(max(statedMesh, p.baseMesh), p.typed.TypeOf[v], s)
 }
@@ -185,7 +186,8 @@ func (p *problem) readTargets() error {
 		}
 		target, class, name := known[key], p.flow.Class[v], p.graph.Vars[v].Name
 		if old := p.targets[class]; old.Layout != nil && old != target {
-			return fmt.Errorf("tensors %q and %q are one value of a branch or loop, so they cannot be sharded as %s and %s",
+			return fmt.Errorf("tensors %q and %q are one value of a branch or loop, "+
+				"so they cannot be sharded as %s and %s",
 				p.graph.Vars[statedBy[class]].Name, name, p.layouts.Text(old.Layout), p.layouts.Text(target.Layout))
 		}
 		if p.flow.Replicated[class] && p.isCut(int32(v), target, stated.Sharding) {

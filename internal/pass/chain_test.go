@@ -1,0 +1,134 @@
+package pass_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/bind"
+	"github.com/distattr/distattrd/internal/pass/bucket"
+	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/declare"
+	"github.com/distattr/distattrd/internal/pass/infer"
+	"github.com/distattr/distattrd/internal/pass/memory"
+	"github.com/distattr/distattrd/internal/pass/operands"
+	"github.com/distattr/distattrd/internal/pass/optimizer"
+	"github.com/distattr/distattrd/internal/pass/pipeline"
+	"github.com/distattr/distattrd/internal/pass/place"
+	"github.com/distattr/distattrd/internal/pass/route"
+	"github.com/distattr/distattrd/internal/pass/spmd"
+	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/mesh"
+	"github.com/distattr/distattrd/program"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// threeOps is y = Relu(x · up) · down, with its hidden dim cut over tp, and a stage for each weight.
+func threeOps() (*flat.Graph, *planfile.File) {
+	p := &program.Program{}
+	p.AddVar("x", program.Input, program.Float32, 8, 16)
+	p.AddVar("up", program.Parameter, program.Float32, 16, 32)
+	p.AddVar("down", program.Parameter, program.Float32, 32, 16)
+	for _, name := range []string{"h", "a", "y"} {
+		p.Vars = append(p.Vars, &program.Var{Name: name, Unranked: true})
+	}
+	p.AddOp("MatMul").In("", "x", "up").Out("", "h")
+	p.AddOp("Relu").In("", "h").Out("", "a")
+	p.AddOp("MatMul").In("", "a", "down").Out("", "y")
+	spec := must(planfile.Parse(nil, []byte(`
+mesh: pp=2,dp=2,tp=2
+pipeline: pp
+optimizer: sgd
+shard: {x: [dp, _], up: [_, tp], down: [tp, _]}
+`)))
+	return flat.New(p), must(planfile.Check(nil, spec, mesh.Mesh{}))
+}
+
+// contents writes out all that a later pass could change of a program, spare capacity included.
+func contents(p sharded.Program) string {
+	return fmt.Sprint(p.Extras[:cap(p.Extras)], p.Meshes[:cap(p.Meshes)], p.Places[:cap(p.Places)], p.Routes[:cap(p.Routes)],
+		p.VarPlaces[:cap(p.VarPlaces)], p.Origins[:cap(p.Origins)], p.OperandPlaces, p.OpMeshes, p.Reshards[:cap(p.Reshards)])
+}
+
+func collectives(p sharded.Program) (all []string) {
+	for c := range p.Collectives {
+		all = append(all, fmt.Sprint(c.Step().Kind, " ", p.Name(c.Var)))
+	}
+	return all
+}
+
+// Each pass's result is checked only after all have run, which shows that no later one changed it.
+func TestEachPassOnThreeOps(t *testing.T) {
+	g, file := threeOps()
+	var unchanged []func()
+	keep := func(pass string, p sharded.Program) {
+		before := contents(p)
+		unchanged = append(unchanged, func() {
+			if after := contents(p); after != before {
+				t.Errorf("the result of %s was\n%s\nand is now\n%s", pass, before, after)
+			}
+		})
+	}
+
+	bound := must(bind.Run(nil, g, file))
+	typed := must(infer.Run(nil, g, bound.Types, bound.Rules))
+	flow := dataflow.Run(nil, g, typed)
+	tensors := must(declare.Run(nil, g, typed.Type, file))
+	stated := must(annotate.Run(nil, tensors, file, true))
+	solution := must(spmd.Run(nil, spmd.Input{Graph: g, Typed: typed, Flow: flow, Stated: stated, File: file}))
+	placed := must(place.Run(nil, place.Input{Tensors: tensors, Stated: stated, Solution: solution, File: file}))
+	keep("place", sharded.Program{Graph: sharded.Graph{Tensors: placed}})
+	staged := must(pipeline.Run(nil, pipeline.Input{Tensors: placed, Rules: typed.Rules, Stated: stated, File: file}))
+	keep("pipeline", sharded.Program{Graph: sharded.Graph{Tensors: staged.Tensors}})
+	whole := must(operands.Run(nil, operands.Input{
+		Tensors: staged.Tensors, Typed: typed, Stated: stated, Solution: solution, Stages: staged.Stages, File: file,
+	}))
+	keep("operands", sharded.Program{Graph: whole.Graph})
+	routed := must(route.Run(nil, route.Input{Graph: whole.Graph, Typed: typed, Solution: solution, Stages: staged.Stages, File: file}))
+	keep("route", routed.Program)
+	trained := must(optimizer.Run(nil, optimizer.Input{Program: routed.Program, Typed: typed, Stages: staged.Stages, File: file}))
+	keep("optimizer", trained.Program)
+	fused := bucket.Run(nil, bucket.Input{Program: trained.Program, Uses: routed.Uses, MaxBytes: file.Bucket})
+	keep("bucket", fused.Program)
+	laidOut := must(memory.Run(nil, memory.Input{
+		Program: fused.Program, Buckets: fused.Buckets, Stated: stated, Typed: typed, Uses: routed.Uses, Stages: staged.Stages, File: file,
+	}))
+
+	for _, check := range unchanged {
+		check()
+	}
+	h, y := g.Names["h"], g.Names["y"]
+	for _, c := range []struct {
+		pass      string
+		got, want any
+	}{
+		{"bind", bound.Type(h).Known(), false},
+		{"infer", typed.Type(h).Shape, "[8 32]"},
+		{"dataflow", flow.Weight, "[false true true false false false]"},
+		{"declare", tensors.Count(), 6},
+		{"annotate", stated.Origins, "[3 4 5 0 0 0]"},
+		{"spmd", solution.Layouts[solution.Vars[h]].Sharding.Text(file.Mesh), "[dp, tp]"},
+		{"place", placed.Meshes[placed.PlaceOf(y).Mesh].IDsText(), "0-3"},
+		{"pipeline", staged.Stages.Ops, "[[0] [0] [1]]"},
+		{"pipeline", staged.Tensors.Meshes[staged.Tensors.PlaceOf(y).Mesh].IDsText(), "4-7"},
+		{"operands", whole.Graph.Places[whole.Graph.OperandPlaces[g.Ops[2].OutputIndex(0)]].Text, "[dp, _] partial(tp)"},
+		{"route", collectives(routed.Program), "[send a all_reduce y]"},
+		{"optimizer", collectives(trained.Program)[2:], "[all_reduce up.grad all_reduce down.grad]"},
+		// The two gradients are on different stages.
+		{"bucket", len(fused.Buckets), 0},
+		// Half of a weight of 16 x 32 floats, with its gradient and its momentum.
+		{"memory", laidOut.Groups[1].Held, "{1024 0 0 1024 1024}"},
+	} {
+		if fmt.Sprint(c.got) != fmt.Sprint(c.want) {
+			t.Errorf("%s: got %v, want %v", c.pass, c.got, c.want)
+		}
+	}
+}
