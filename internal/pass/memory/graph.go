@@ -16,7 +16,6 @@ const largestListed = 8
 // layOutGraph packs the buffers that are on a group's meshes.
 func (l *planner) layOutGraph(group *Group, all []lifetime) error {
 	var buffers []Buffer
-	var sizes []pack.Buffer
 	var total int64
 	inFlight := int64(group.MicrobatchesInFlight)
 	for _, b := range all {
@@ -24,7 +23,6 @@ func (l *planner) layOutGraph(group *Group, all []lifetime) error {
 			continue
 		}
 		buffers = append(buffers, b.Buffer)
-		sizes = append(sizes, pack.Buffer{Start: int(b.Start), End: int(b.End), Size: b.aligned()})
 		total += b.Bytes
 		if total > sharded.MaxBytes/inFlight {
 			return errOverflow
@@ -41,6 +39,10 @@ func (l *planner) layOutGraph(group *Group, all []lifetime) error {
 		extra = (inFlight - 1) * saved
 	}
 	room := (l.File.Memory - l.File.Reserve - group.VariableRegionBytes - extra) / regions
+	sizes := make([]pack.Buffer, len(buffers))
+	for i, b := range buffers {
+		sizes[i] = pack.Buffer{Start: int(b.Start), End: int(b.End), Size: b.aligned()}
+	}
 	packed, err := pack.Pack(l.work.Context(), sizes, pack.Options{Capacity: max(room, 0)})
 	if err != nil {
 		return err

@@ -6,7 +6,6 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
-	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/declare"
 	"github.com/distattr/distattrd/internal/pass/spmd"
@@ -30,7 +29,7 @@ func Run(work *budget.Meter, in Input) (sharded.Tensors, error) {
 	p := &placer{
 		Input:  in,
 		table:  sharded.Table{Meshes: in.Stated.Meshes}.Extend(work, in.File.Prices),
-		stated: map[statedKey]int32{},
+		solved: map[solvedKey]int32{},
 	}
 	places := make([]int32, in.Tensors.Count())
 	for v := range in.Tensors.Count() {
@@ -51,39 +50,42 @@ func Run(work *budget.Meter, in Input) (sharded.Tensors, error) {
 type placer struct {
 	Input
 	table *sharded.Builder
-	// stated remembers the places of tensors that share a statement and a solved layout.
-	stated map[statedKey]int32
+	// solved remembers the places of tensors that share a layout, and a statement or the lack of one.
+	solved map[solvedKey]int32
 }
 
-type statedKey struct {
+type solvedKey struct {
 	statement *annotate.Tensor
-	layout    *spmd.Layout
+	layout    int32
 }
 
 func (p *placer) place(v int32) (int32, error) {
-	t, statement := p.Tensors.TypeOf(v), p.Stated.Tensors[v]
-	switch {
-	case p.Solution != nil && p.Tensors.Extra(v) == nil:
-		return p.placeSolved(t, statement, &p.Solution.Layouts[p.Solution.Vars[v]])
+	statement := p.Stated.Tensors[v]
+	if p.Solution != nil && p.Tensors.Extra(v) == nil {
+		return p.placeSolved(v, statement)
+	}
+	switch t := p.Tensors.TypeOf(v); {
 	case statement == nil || statement.Mesh < 0:
 		return p.table.Place(t, 0, distattr.Replicated(len(t.Shape)))
 	case p.Solution == nil:
 		return p.table.Place(t, statement.Mesh, statement.Sharding)
+	default:
+		return p.table.Place(t, statement.Mesh, sharded.FillAuto(statement.Sharding, distattr.Sharding{}))
 	}
-	return p.table.Place(t, statement.Mesh, sharded.FillAuto(statement.Sharding, distattr.Sharding{}))
 }
 
-func (p *placer) placeSolved(t flat.Type, statement *annotate.Tensor, solved *spmd.Layout) (int32, error) {
-	if statement == nil {
-		return p.table.PlaceShared(t, solved.Mesh, &solved.Sharding)
-	}
-	key := statedKey{statement, solved}
-	if id, ok := p.stated[key]; ok {
+func (p *placer) placeSolved(v int32, statement *annotate.Tensor) (int32, error) {
+	key := solvedKey{statement, p.Solution.Vars[v]}
+	if id, ok := p.solved[key]; ok {
 		return id, nil
 	}
-	id, err := p.table.Place(t, solved.Mesh, sharded.FillAuto(statement.Sharding, solved.Sharding))
+	layout := p.Solution.Layouts[key.layout]
+	if statement != nil {
+		layout.Sharding = sharded.FillAuto(statement.Sharding, layout.Sharding)
+	}
+	id, err := p.table.Place(p.Tensors.TypeOf(v), layout.Mesh, layout.Sharding)
 	if err == nil {
-		p.stated[key] = id
+		p.solved[key] = id
 	}
 	return id, err
 }

@@ -16,7 +16,7 @@ func (p *problem) newDecision(c *strategy.Choice) *decision {
 }
 
 // decide returns the first of an op's choices.
-func (p *problem) decide(op strategy.Op) *decision {
+func (p *problem) decide(op *strategy.Op) *decision {
 	key := strategy.AppendKey(p.key[:0], int64(op.Rule.ID), int64(op.Mesh))
 	key = append(key, bit(op.MayMoveCuts))
 	for i := range op.Operands {
@@ -29,7 +29,7 @@ func (p *problem) decide(op strategy.Op) *decision {
 	d := p.chosen[string(key)]
 	if d == nil {
 		p.work.Hold(budget.Propagation, op.HeldBytes())
-		d = p.newDecision(p.firstChoice(op))
+		d = p.newDecision(p.firstChoice(*op))
 		p.chosen[string(key)] = d
 	}
 	return d

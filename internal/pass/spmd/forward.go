@@ -144,18 +144,19 @@ func (p *problem) gathers(i, m, v int32) bool {
 func (a *attempt) visit(i int32) {
 	op, m := &a.graph.Ops[i], a.meshOf(i)
 	a.work.Spend(budget.Propagation, 100+60*op.Operands())
-	operands := a.scratch[:0]
-	for _, v := range op.In {
-		operands = append(operands, a.input(i, m, v))
+	a.scratch = slices.Grow(a.scratch[:0], op.Operands())
+	operands := a.scratch[:op.Operands()]
+	clear(operands)
+	for k, v := range op.In {
+		a.describeInput(&operands[k], i, m, v)
 	}
-	for _, v := range op.Out {
-		operands = append(operands, a.output(v))
+	for k, v := range op.Out {
+		a.describeOutput(&operands[len(op.In)+k], v)
 	}
-	a.scratch = operands
 	if stated := a.stated.Ops[i]; stated != nil {
 		a.addStated(i, stated, operands)
 	}
-	d := a.decide(strategy.Op{
+	d := a.decide(&strategy.Op{
 		Rule:        a.typed.Rules[i],
 		Mesh:        m,
 		Operands:    operands,
@@ -176,29 +177,34 @@ func (a *attempt) visit(i int32) {
 	}
 }
 
-func (a *attempt) input(i, m, v int32) strategy.Operand {
+// describeInput fills in the zero operand o, for an input v of op i on mesh m.
+func (a *attempt) describeInput(o *strategy.Operand, i, m, v int32) {
 	if v < 0 {
-		return strategy.Operand{Type: -1}
+		o.Type = -1
+		return
 	}
-	o := strategy.Operand{Type: a.typed.TypeOf[v], Have: a.read(v, m), Weight: a.flow.Weight[v]}
+	o.Type = a.typed.TypeOf[v]
+	o.Have = a.read(v, m)
+	o.Weight = a.flow.Weight[v]
 	o.Gathered = a.gathers(i, m, v)
 	o.MustReduce = a.mustReduce[v] && len(o.Have.Partial) > 0
 	if c := a.copies[v]; c.owner == a.graph.Ops[i].Owner {
 		o.Copied = c.layout
 	}
-	return o
 }
 
-func (a *attempt) output(v int32) strategy.Operand {
+// describeOutput fills in the zero operand o, for an output v.
+func (a *attempt) describeOutput(o *strategy.Operand, v int32) {
 	if v < 0 {
-		return strategy.Operand{Type: -1}
+		o.Type = -1
+		return
 	}
-	o := strategy.Operand{Type: a.typed.TypeOf[v], Want: strategy.Target{Layout: a.layoutOf(v)}}
+	o.Type = a.typed.TypeOf[v]
+	o.Want.Layout = a.layoutOf(v)
 	if o.Want.Layout == nil {
 		o.Want = a.wanted(v)
 	}
 	o.MustReduce = a.flow.Rewritten[a.flow.Class[v]] || a.graph.Vars[v].Result
-	return o
 }
 
 // addStated adds op i's attribute to its operands. If the attribute gives only
