@@ -242,18 +242,15 @@ func TestCarryCoversWhatWorkersWrite(t *testing.T) {
 }
 
 func TestCarryTakesOnlyTheSameConstants(t *testing.T) {
-	export := func(extra string, origin program.Origin) *plan.Plan {
-		prog := &program.Program{Origin: origin}
+	export := func(extra string) *plan.Plan {
+		prog := &program.Program{}
 		for _, name := range []string{"val_1", "rope.table", extra} {
 			prog.AddVar(name, program.Const, program.Float32, 1)
 		}
 		return statedPlan(t, must(plan.Prepare(prog)), "mesh: x=1")
 	}
-	for _, before := range []program.Origin{"", program.ONNX} {
-		running := export("a", before)
-		expectCarried(t, carried(t, running, export("a", program.ONNX)), wants{"val_1": "val_10", "rope.table": "rope.table0"})
-		expectCarried(t, carried(t, running, export("b", program.ONNX)), wants{"val_1": "-", "rope.table": "rope.table0"})
-	}
+	expectCarried(t, carried(t, export("a"), export("a")), wants{"val_1": "val_10", "rope.table": "rope.table0"})
+	expectCarried(t, carried(t, export("a"), export("b")), wants{"val_1": "-", "rope.table": "rope.table0"})
 }
 
 func TestOptimizerStateFollowsItsWeight(t *testing.T) {

@@ -108,19 +108,12 @@ func (g *Graph) firstMesh() mesh.Mesh {
 	return mesh.Mesh{}
 }
 
-// sameProgram reports whether two graphs have equal programs. Origins are not
-// compared, since one file may have been stored both with and without its origin.
+// sameProgram reports whether two graphs have equal programs.
 func (g *Graph) sameProgram(other *Graph) bool {
 	if g == other {
 		return true
 	}
-	packOther := other.packed
-	if origin := g.Program().Origin; other.Program().Origin != origin {
-		relabelled := *other.Program()
-		relabelled.Origin = origin
-		packOther = relabelled.MarshalBinary
-	}
 	a, errA := g.packed()
-	b, errB := packOther()
+	b, errB := other.packed()
 	return errA == nil && errB == nil && bytes.Equal(a, b)
 }

@@ -97,7 +97,7 @@ func (c *paddleCase) mendShapes() {
 }
 
 func (c *paddleCase) program(m mesh.Mesh) *program.Program {
-	p := &program.Program{Origin: program.Paddle}
+	p := &program.Program{}
 	parts := strings.Split(paddleOps[c.Op], ",")
 	op := p.AddOp(parts[0])
 	for name, value := range c.Attrs {

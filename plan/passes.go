@@ -27,8 +27,8 @@ import (
 	"github.com/distattr/distattrd/internal/summary"
 )
 
-// This file calls every pass, and is the only one that does. The order in which
-// the passes first appear in it is their order: none may import a later one.
+// This file calls every pass, and is the only one that does. No pass may import
+// one whose first call comes later in the file.
 
 // runPasses returns a finished plan, but for its Spec.
 func (g *Graph) runPasses(work *budget.Meter, file *planfile.File, completing bool) (*frozen.Plan, error) {
@@ -78,7 +78,7 @@ type sharding struct {
 	typed          *infer.Result
 	pulled         []uint32
 	stages         *pipeline.Stages
-	uses           *route.Uses
+	gathered       []bool
 	opsWithoutRule int
 }
 
@@ -137,39 +137,40 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 		typed:          typed,
 		pulled:         solution.Pulled,
 		stages:         staged.Stages,
-		uses:           routed.Uses,
+		gathered:       solution.Gathered,
 		opsWithoutRule: whole.OpsWithoutRule,
 	}, nil
 }
 
 // finish adds the optimiser and lays out memory, for both kinds of plan.
 func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan, error) {
-	trained, err := optimizer.Run(work, optimizer.Input{
-		Program: s.program, Typed: s.typed, Stages: s.stages, File: file,
-	})
+	// Each pass that gives a program replaces the one before.
+	current, warnings := s.program, s.warnings
+	trained, err := optimizer.Run(work, optimizer.Input{Program: current, Typed: s.typed, Stages: s.stages, File: file})
 	if err != nil {
 		return nil, err
 	}
-	if err := sourcecheck.Run(work, trained.Program.Roster, file); err != nil {
+	current = trained.Program
+	if err := sourcecheck.Run(work, current.Roster, file); err != nil {
 		return nil, err
 	}
-	fused := bucket.Run(work, bucket.Input{Program: trained.Program, Uses: s.uses, MaxBytes: file.Bucket})
+	fused := bucket.Run(work, bucket.Input{Program: current, Gathered: s.gathered, MaxBytes: file.Bucket})
+	current = fused.Program
 	laidOut, err := memory.Run(work, memory.Input{
-		Program: fused.Program, Buckets: fused.Buckets, Stated: s.stated,
-		Typed: s.typed, Uses: s.uses, Stages: s.stages, File: file,
+		Program: current, Buckets: fused.Buckets, Stated: s.stated, Typed: s.typed, Stages: s.stages, File: file,
 	})
 	if err != nil {
 		return nil, err
 	}
 	completed := s.typed != nil
 	return &frozen.Plan{
-		Program:   fused.Program,
+		Program:   current,
 		Completed: completed,
-		Warnings:  s.warnings,
+		Warnings:  warnings,
 		Pulled:    s.pulled,
 		Regions:   laidOut.Regions(),
 		Summary: summary.New(work, summary.Input{
-			Program: &fused.Program, Memory: laidOut, File: file,
+			Program: &current, Memory: laidOut, File: file,
 			Completed: completed, LacksBackward: trained.LacksBackward, OpsWithoutRule: s.opsWithoutRule,
 		}),
 	}, nil

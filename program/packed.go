@@ -40,7 +40,7 @@ const (
 // same for equal programs.
 func (p *Program) MarshalBinary() ([]byte, error) {
 	w := &packer{
-		msg:     &distattrv1.PackedProgram{OnnxOpset: int32(p.ONNXOpset), Origin: string(p.Origin)},
+		msg:     &distattrv1.PackedProgram{OnnxOpset: int32(p.ONNXOpset)},
 		meshes:  slices.Clone(p.Meshes),
 		strings: make(map[string]int64, len(p.Vars)+len(p.Ops)),
 		values:  map[string]int64{},
@@ -197,7 +197,7 @@ func (p *Program) UnmarshalBinary(data []byte) error {
 	if r.err != nil {
 		return fmt.Errorf("packed program: %w", r.err)
 	}
-	*p = Program{Block: *b, Meshes: r.meshes, ONNXOpset: int(r.msg.OnnxOpset), Origin: Origin(r.msg.Origin)}
+	*p = Program{Block: *b, Meshes: r.meshes, ONNXOpset: int(r.msg.OnnxOpset)}
 	return nil
 }
 

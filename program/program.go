@@ -21,23 +21,7 @@ type Program struct {
 	// ONNXOpset is the version of ONNX's operator set that the ONNX ops
 	// follow; 0 is the newest.
 	ONNXOpset int
-	// Origin says which framework's op types and slots the ops have.
-	Origin Origin
 }
-
-// An Origin is the framework that a program comes from, which chooses the rules
-// for its ops. With the zero Origin a program may mix frameworks: an op's type
-// is looked up among ONNX's, ATen's and Paddle's, in that order.
-type Origin string
-
-// The origins.
-const (
-	ONNX Origin = "onnx"
-	// ATen is PyTorch's, as torch.export writes it.
-	ATen Origin = "aten"
-	// Paddle is PaddlePaddle's, as a ProgramDesc or as PIR.
-	Paddle Origin = "paddle"
-)
 
 // A Block is a list of ops in execution order. A name resolves to the block's
 // own variable, or else to one of the blocks around it.

@@ -73,7 +73,6 @@ func Example() {
 func everything() *program.Program {
 	p := mul()
 	p.ONNXOpset, p.Inputs, p.Outputs = 20, []string{"X"}, []string{"Out"}
-	p.Origin = program.Paddle
 	p.Vars = append(p.Vars,
 		&program.Var{Name: "w\x00\n", DType: program.Int4, Shape: []int64{1, 3}, Role: program.Const, Value: []byte{0xff, 0},
 			Aliases: []string{"tied"}, OriginalName: "old", OriginalDims: []int{1, 0}},
@@ -114,7 +113,7 @@ func TestRoundTrips(t *testing.T) {
 }
 
 // Stored programs are found by the digest of these bytes.
-func TestAProgramWithoutAnOriginPacksAsInTheFirstRelease(t *testing.T) {
+func TestAProgramPacksAsInTheFirstRelease(t *testing.T) {
 	p := &program.Program{ONNXOpset: 20}
 	p.AddVar("x", program.Input, program.Float32, 4)
 	p.AddOp("Relu").In("", "x")
@@ -131,7 +130,6 @@ func TestVerifySaysWhy(t *testing.T) {
 			p.Ops[0].In("Z", "x")
 		},
 		`variable "X" is declared twice`:           func(p *program.Program) { p.AddVar("X", program.Input, program.Bool) },
-		`no origin "torch"; use onnx, aten or`:     func(p *program.Program) { p.Origin = "torch" },
 		`no role "weight"`:                         func(p *program.Program) { p.Vars[0].Role = "weight" },
 		`write dtype "bf16" as`:                    func(p *program.Program) { p.Vars[0].DType = "bf16" },
 		"overflows":                                func(p *program.Program) { p.Vars[0].Shape = []int64{1 << 40, 1 << 40} },

@@ -17,7 +17,7 @@ func (p *Program) Proto() *distattrv1.Program {
 	meshes := slices.Clone(p.Meshes)
 	b := p.proto(&meshes)
 	return &distattrv1.Program{Meshes: convert(meshes, mesh.Mesh.Proto), Vars: b.Vars, Ops: b.Ops,
-		Inputs: b.Inputs, Outputs: b.Outputs, OnnxOpset: int32(p.ONNXOpset), Origin: string(p.Origin)}
+		Inputs: b.Inputs, Outputs: b.Outputs, OnnxOpset: int32(p.ONNXOpset)}
 }
 
 func convert[A, B any](in []A, f func(A) B) []B {
@@ -153,7 +153,7 @@ func FromProto(msg *distattrv1.Program) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Program{Block: *b, Meshes: meshes, ONNXOpset: int(msg.GetOnnxOpset()), Origin: Origin(msg.GetOrigin())}
+	p := &Program{Block: *b, Meshes: meshes, ONNXOpset: int(msg.GetOnnxOpset())}
 	if err := p.Verify(); err != nil {
 		return nil, err
 	}

@@ -70,12 +70,7 @@ func (s *scope) require(what string, names []string) error {
 // Verify checks the structure: names resolve, types and shapes are well
 // formed, and every distribution attribute suits its variable or op. It does
 // not look at what the ops compute.
-func (p *Program) Verify() error {
-	if !slices.Contains([]Origin{"", ONNX, ATen, Paddle}, p.Origin) {
-		return fmt.Errorf("no origin %.80q; use onnx, aten or paddle, or leave it empty", string(p.Origin))
-	}
-	return p.verify(nil)
-}
+func (p *Program) Verify() error { return p.verify(nil) }
 
 func (b *Block) verify(outer *scope) error {
 	s, err := newScope(b.Vars, outer)

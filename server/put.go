@@ -50,7 +50,6 @@ func (s *service) UploadProgram(
 			p.Ops = append(p.Ops, part.Ops...)
 			p.Inputs, p.Outputs = append(p.Inputs, part.Inputs...), append(p.Outputs, part.Outputs...)
 			p.OnnxOpset = cmp.Or(part.OnnxOpset, p.OnnxOpset)
-			p.Origin = cmp.Or(part.Origin, p.Origin)
 		}
 		packed = append(packed, msg.Packed...)
 		total += proto.Size(msg)

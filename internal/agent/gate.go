@@ -44,8 +44,8 @@ func (g *gate) leave(w *worker) {
 	}
 }
 
-// lagging returns a worker that is exactly one update behind the given count, on a rank where no
-// worker has reached it. It returns nil if there is none.
+// lagging returns a worker that has begun some update and is exactly one behind the given count,
+// on a rank where no worker has reached it. It returns nil if there is none.
 func (g *gate) lagging(updates int64) *worker {
 	reached := map[int]bool{}
 	for _, w := range g.workers {

@@ -20,7 +20,9 @@ const (
 // An Extra is a tensor that a plan has and its program lacks: one that the plan
 // file declares, or a gradient or state that the optimiser adds.
 type Extra struct {
-	Name, Role   string
+	Name string
+	// Role is RoleGradient, RoleOptimizer or the text of a persistent program.Role.
+	Role         string
 	OriginalDims []int
 }
 
@@ -65,7 +67,7 @@ func (r *Roster) Add(work *budget.Meter, e Extra) (int32, error) {
 		return 0, fmt.Errorf("there is already a tensor named %q", e.Name)
 	}
 	work.Hold(budget.Program, 300+len(e.Name))
-	work.Spend(budget.Program, 700)
+	work.Spend(budget.Program, 200)
 	v := r.Count()
 	r.extraNames[e.Name] = v
 	r.Extras = append(r.Extras, e)

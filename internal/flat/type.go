@@ -24,3 +24,8 @@ func (t Type) Rank() int {
 	}
 	return len(t.Shape)
 }
+
+// Equal reports whether two types are the same.
+func (t Type) Equal(u Type) bool {
+	return t.DType == u.DType && t.Unranked == u.Unranked && slices.Equal(t.Shape, u.Shape)
+}

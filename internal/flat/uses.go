@@ -3,6 +3,7 @@ package flat
 import (
 	"fmt"
 	"slices"
+	"sort"
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/program"
@@ -36,6 +37,16 @@ func (g *Graph) Outermost(i int32) int32 {
 		i = g.Ops[i].Owner
 	}
 	return i
+}
+
+// BlockOf returns a number that is equal for the ops of one block.
+func (g *Graph) BlockOf(i int32) int32 {
+	owner := g.Ops[i].Owner
+	if owner < 0 {
+		return g.Root.Start
+	}
+	bodies := g.Ops[owner].Bodies
+	return bodies[sort.Search(len(bodies), func(k int) bool { return bodies[k].End > i })].Start
 }
 
 // Readers returns the ops that have variable v as an input. The result is shared.

@@ -40,13 +40,22 @@ func consistent(f *distattrv1.FrozenPlan, g *flat.Graph) bool {
 		ok = ok && within(0, len(f.Places), r.From, r.To) && r.Reshard != nil && len(r.Seconds) == len(r.Reshard.Steps)
 	}
 	for _, r := range f.Reshards {
-		ok = ok && within(sharded.OptimizerOp, len(g.Ops), r.Op) &&
-			within(0, tensors, r.Var) && within(0, len(f.Routes), r.Route)
+		ok = ok && namesOperand(r, g) && within(0, tensors, r.Var) && within(0, len(f.Routes), r.Route)
 	}
 	for _, s := range f.Stages {
 		ok = ok && consistentStage(s, len(f.Meshes), tensors)
 	}
 	return ok
+}
+
+func namesOperand(r *distattrv1.FrozenReshard, g *flat.Graph) bool {
+	if !within(0, len(g.Ops), r.Op) {
+		return r.Op == sharded.OptimizerOp
+	}
+	if r.Output {
+		return within(0, len(g.Ops[r.Op].Out), r.Operand)
+	}
+	return within(0, len(g.Ops[r.Op].In), r.Operand)
 }
 
 func consistentStage(s *distattrv1.FrozenStage, meshes, tensors int) bool {

@@ -8,56 +8,43 @@ import (
 
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/frozen"
-	"github.com/distattr/distattrd/plan"
-	"github.com/distattr/distattrd/program"
+	"github.com/distattr/distattrd/internal/plantest"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // stored returns the graph and the stored message of a plan that has something in every list.
 func stored(t *testing.T) (*flat.Graph, *distattrv1.FrozenPlan) {
 	t.Helper()
-	p := &program.Program{}
-	p.AddVar("x", program.Input, program.Float32, 8, 8)
-	p.AddVar("w", program.Parameter, program.Float32, 8, 8)
-	p.AddVar("y", program.Activation, program.Float32, 8, 8)
-	p.AddOp("MatMul").In("", "x", "w").Out("", "y")
-	spec := &plan.Spec{
-		Mesh:      "tp=2",
-		Shard:     []*plan.ShardPattern{{Match: "w", Sharding: "[tp, _]"}},
-		Optimizer: &plan.Optimizer{Kind: "sgd"},
-	}
-	finished, err := plan.New(t.Context(), p, spec)
-	if err != nil {
-		t.Fatal(err)
-	}
-	parts, err := finished.Parts()
+	finished := plantest.Finished(t, plantest.MLP(), "{mesh: tp=2, shard: {down: [tp, _]}, optimizer: sgd}")
+	data, err := frozen.Encode(finished)
 	msg := &distattrv1.FrozenPlan{}
-	if err := cmp.Or(err, proto.Unmarshal(parts[1], msg)); err != nil {
+	if err := cmp.Or(err, proto.Unmarshal(data, msg)); err != nil {
 		t.Fatal(err)
 	}
-	return flat.New(p), msg
+	return finished.Flat, msg
 }
 
 func TestDamageIsRefused(t *testing.T) {
 	type message = distattrv1.FrozenPlan
 	g, sound := stored(t)
 	for name, damage := range map[string]func(*message){
-		"":                  func(*message) {},
-		"no spec":           func(m *message) { m.Spec = nil },
-		"no mesh":           func(m *message) { m.Meshes = nil },
-		"a lost extra":      func(m *message) { m.Extras = m.Extras[1:] },
-		"a tensor's place":  func(m *message) { m.VarPlaces[0] = int32(len(m.Places)) },
-		"a pattern":         func(m *message) { m.Spec.Shard = nil },
-		"an operand":        func(m *message) { m.OperandPlaces[0] = -2 },
-		"an impl":           func(m *message) { m.ImplTypes = nil },
-		"a place's mesh":    func(m *message) { m.Places[0].Mesh = 1 },
-		"a sharding":        func(m *message) { m.Places[0].Sharding = "[dp, _]" },
-		"a step's time":     func(m *message) { m.Routes[0].Seconds = nil },
-		"a step's kind":     func(m *message) { m.Routes[0].Reshard.Steps[0].Kind = "broadcast" },
-		"a reshard's route": func(m *message) { m.Reshards[0].Route = -1 },
-		"a slot":            func(m *message) { m.Stages[0].Offsets = nil },
-		"a buffer's tensor": func(m *message) { m.Stages[0].BufferVars[1] = -100 },
-		"a buffer's kind":   func(m *message) { m.Stages[0].BufferKinds[0] = 4 },
+		"":                    func(*message) {},
+		"no spec":             func(m *message) { m.Spec = nil },
+		"no mesh":             func(m *message) { m.Meshes = nil },
+		"a lost extra":        func(m *message) { m.Extras = m.Extras[1:] },
+		"a tensor's place":    func(m *message) { m.VarPlaces[0] = int32(len(m.Places)) },
+		"a pattern":           func(m *message) { m.Spec.Shard = nil },
+		"an operand":          func(m *message) { m.OperandPlaces[0] = -2 },
+		"an impl":             func(m *message) { m.ImplTypes = nil },
+		"a place's mesh":      func(m *message) { m.Places[0].Mesh = 1 },
+		"a sharding":          func(m *message) { m.Places[0].Sharding = "[dp, _]" },
+		"a step's time":       func(m *message) { m.Routes[0].Seconds = nil },
+		"a step's kind":       func(m *message) { m.Routes[0].Reshard.Steps[0].Kind = "broadcast" },
+		"a reshard's route":   func(m *message) { m.Reshards[0].Route = -1 },
+		"a reshard's operand": func(m *message) { m.Reshards[0].Operand = 2 },
+		"a slot":              func(m *message) { m.Stages[0].Offsets = nil },
+		"a buffer's tensor":   func(m *message) { m.Stages[0].BufferVars[1] = -100 },
+		"a buffer's kind":     func(m *message) { m.Stages[0].BufferKinds[0] = 4 },
 	} {
 		msg := proto.CloneOf(sound)
 		damage(msg)

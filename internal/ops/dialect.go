@@ -11,10 +11,13 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/program"
 )
 
 // A Dialect describes the ops of one framework. It is immutable.
 type Dialect struct {
+	// IsOriginOf reports whether a program comes from the framework, whose table is then asked first.
+	IsOriginOf func(*program.Program) bool
 	// Builders has the op types without bodies.
 	Builders Table
 	// Resolve, unless nil, returns the builder for a type that Builders lacks, such as an overload, or nil.

@@ -65,21 +65,26 @@ func (c *Call) Along(axes ...int) []Dim {
 // It needs the reduced dims whole.
 const NoPartial distattr.Reduce = -1
 
-// Reduce describes a reduction of input 0 over the axes, and returns the output's dims.
+// Reduce describes a reduction of input 0 over the axes, and returns the output's dims. op says how
+// ranks combine their results. It takes the op not to be linear, as a sum of squares is not.
 func (c *Call) Reduce(dtype program.DType, op distattr.Reduce, axes []int, keepDims bool) []Dim {
 	dims := c.BindNew(0)
-	if op == distattr.Avg && !dtype.IsFloat() {
-		op = NoPartial // a mean of integers is rounded
-	}
-	if op != NoPartial {
+	rounded := op == distattr.Avg && !dtype.IsFloat()
+	if op != NoPartial && !rounded {
 		c.ReduceOver(op, Pick(dims, axes)...)
-	}
-	adds := op == distattr.Sum || op == distattr.Avg
-	if adds && (dtype == c.DType(0) || dtype.IsFloat() && c.DType(0).IsFloat()) {
-		c.LinearIn(0)
 	}
 	out := Reduced(dims, axes, keepDims)
 	c.Give(0, dtype, out...)
+	return out
+}
+
+// PlainReduce is Reduce for an op that reduces the elements as they are. A sum or a mean is then linear.
+func (c *Call) PlainReduce(dtype program.DType, op distattr.Reduce, axes []int, keepDims bool) []Dim {
+	out := c.Reduce(dtype, op, axes, keepDims)
+	adds := op == distattr.Sum || op == distattr.Avg && dtype.IsFloat()
+	if adds && (dtype == c.DType(0) || dtype.IsFloat() && c.DType(0).IsFloat()) {
+		c.LinearIn(0)
+	}
 	return out
 }
 

@@ -6,4 +6,4 @@ import (
 	"github.com/distattr/distattrd/internal/ops/optest"
 )
 
-func TestCustomRules(t *testing.T) { optest.Run(t, "") }
+func TestCustomRules(t *testing.T) { optest.Run(t) }

@@ -18,10 +18,8 @@ import (
 	"github.com/distattr/distattrd/internal/pass/place"
 	"github.com/distattr/distattrd/internal/pass/route"
 	"github.com/distattr/distattrd/internal/pass/spmd"
-	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/plantest"
 	"github.com/distattr/distattrd/internal/sharded"
-	"github.com/distattr/distattrd/mesh"
-	"github.com/distattr/distattrd/program"
 )
 
 func must[T any](v T, err error) T {
@@ -29,27 +27,6 @@ func must[T any](v T, err error) T {
 		panic(err)
 	}
 	return v
-}
-
-// threeOps is y = Relu(x · up) · down, with its hidden dim cut over tp, and a stage for each weight.
-func threeOps() (*flat.Graph, *planfile.File) {
-	p := &program.Program{}
-	p.AddVar("x", program.Input, program.Float32, 8, 16)
-	p.AddVar("up", program.Parameter, program.Float32, 16, 32)
-	p.AddVar("down", program.Parameter, program.Float32, 32, 16)
-	for _, name := range []string{"h", "a", "y"} {
-		p.Vars = append(p.Vars, &program.Var{Name: name, Unranked: true})
-	}
-	p.AddOp("MatMul").In("", "x", "up").Out("", "h")
-	p.AddOp("Relu").In("", "h").Out("", "a")
-	p.AddOp("MatMul").In("", "a", "down").Out("", "y")
-	spec := must(planfile.Parse(nil, []byte(`
-mesh: pp=2,dp=2,tp=2
-pipeline: pp
-optimizer: sgd
-shard: {x: [dp, _], up: [_, tp], down: [tp, _]}
-`)))
-	return flat.New(p), must(planfile.Check(nil, spec, mesh.Mesh{}))
 }
 
 // contents writes out all that a later pass could change of a program, spare capacity included.
@@ -67,7 +44,8 @@ func collectives(p sharded.Program) (all []string) {
 
 // Each pass's result is checked only after all have run, which shows that no later one changed it.
 func TestEachPassOnThreeOps(t *testing.T) {
-	g, file := threeOps()
+	g := flat.New(plantest.MLP())
+	file := plantest.File(t, `{mesh: "pp=2,dp=2,tp=2", pipeline: pp, optimizer: sgd, shard: {x: [dp, _], up: [_, tp], down: [tp, _]}}`)
 	var unchanged []func()
 	keep := func(pass string, p sharded.Program) {
 		before := contents(p)
@@ -96,10 +74,10 @@ func TestEachPassOnThreeOps(t *testing.T) {
 	keep("route", routed.Program)
 	trained := must(optimizer.Run(nil, optimizer.Input{Program: routed.Program, Typed: typed, Stages: staged.Stages, File: file}))
 	keep("optimizer", trained.Program)
-	fused := bucket.Run(nil, bucket.Input{Program: trained.Program, Uses: routed.Uses, MaxBytes: file.Bucket})
+	fused := bucket.Run(nil, bucket.Input{Program: trained.Program, Gathered: solution.Gathered, MaxBytes: file.Bucket})
 	keep("bucket", fused.Program)
 	laidOut := must(memory.Run(nil, memory.Input{
-		Program: fused.Program, Buckets: fused.Buckets, Stated: stated, Typed: typed, Uses: routed.Uses, Stages: staged.Stages, File: file,
+		Program: fused.Program, Buckets: fused.Buckets, Stated: stated, Typed: typed, Stages: staged.Stages, File: file,
 	}))
 
 	for _, check := range unchanged {

@@ -35,7 +35,8 @@ func (e Edit) Check() error {
 	return nil
 }
 
-// HasAttr reports whether the edit gives an attribute. One that does not takes back an earlier edit.
+// HasAttr reports whether the edit gives an attribute. One that does not
+// changes nothing in a plan file, and takes back an earlier edit in Plan.Update.
 func (e Edit) HasAttr() bool { return e.msg.GetTensorAttr() != nil || e.msg.GetOpAttr() != nil }
 
 // An EditTarget is what an edit is read against.

@@ -3,8 +3,10 @@ package sharded
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 )
 
@@ -37,6 +39,24 @@ type Tensors struct {
 	Table
 	// VarPlaces and Origins hold, per tensor, its place and who chose its sharding.
 	VarPlaces, Origins []int32
+}
+
+// Clone returns a copy that tensors can be added to, or moved in, without changing t.
+func (t Tensors) Clone() Tensors {
+	t.Roster = t.Roster.Clone()
+	t.VarPlaces = slices.Clone(t.VarPlaces)
+	t.Origins = slices.Clone(t.Origins)
+	return t
+}
+
+// Add appends a persistent tensor in a place, and returns its number. t must be a clone.
+func (t *Tensors) Add(work *budget.Meter, e flat.Extra, place int32) (int32, error) {
+	v, err := t.Roster.Add(work, e)
+	if err == nil {
+		t.VarPlaces = append(t.VarPlaces, place)
+		t.Origins = append(t.Origins, ByNobody)
+	}
+	return v, err
 }
 
 // PlaceOf returns tensor v's place.

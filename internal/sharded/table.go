@@ -158,11 +158,11 @@ func (b *Builder) indexPlaces() {
 	}
 }
 
-// PlaceShared is a faster Place for a sharding that many tensors share. It goes
-// by the address of s, so all of those tensors must have the same type.
+// PlaceShared is a faster Place for a sharding that many tensors of one type
+// share. It knows s by its address, so s must not be changed afterwards.
 func (b *Builder) PlaceShared(t flat.Type, m int32, s *distattr.Sharding) (int32, error) {
 	key := sharedKey{s, m}
-	if id, ok := b.shared[key]; ok {
+	if id, ok := b.shared[key]; ok && b.Places[id].Equal(t) {
 		return id, nil
 	}
 	id, err := b.Place(t, m, *s)

@@ -71,31 +71,35 @@ func (c *Choice) PassedPartials() (axes []distattr.Partial, inputs []int) {
 
 // Choices yields the distinct ways to run an op, of which there is at least one.
 //
-// The first has the best score of those that the operands suggest: the ones that
-// use only cuts which some operand has or wants. The other suggested ones follow,
-// and then every way to deal the mesh's axes to the rule's factors. Each is
-// worked out only when it is asked for.
+// The first is the best of those that the operands suggest, which use only cuts
+// that some operand has or wants. It may move a cut only under MayMoveCuts. If
+// the op's stated layouts cannot all hold, it has them anyway, with a Finding.
+//
+// The rest are all valid: they keep to the stated layouts and to FSDP. They are
+// the other suggested ones, and then every way to deal whole mesh axes to the
+// rule's factors, with and without the partial inputs that can pass through.
+// They cost nothing unless they are asked for, and grow exponentially with the axes.
 func (t *Layouts) Choices(op Op) iter.Seq[*Choice] {
 	return func(yield func(*Choice) bool) {
 		c := newChooser(t, op)
-		first := c.best(func(*Choice) {})
-		if !yield(c.finish(first)) {
+		first := c.finish(c.best(func(*Choice) {}))
+		if !yield(first) {
 			return
 		}
 		seen := map[string]bool{first.key(): true}
 		yieldNew := func(choice *Choice) bool {
-			key := c.finish(choice).key()
-			if seen[key] {
+			key := choice.key()
+			if seen[key] || choice.Score.Broken > 0 || math.IsInf(choice.Score.Weights, 1) {
 				return true
 			}
 			t.work.Hold(budget.Propagation, 50+len(key))
 			seen[key] = true
-			return yield(choice)
+			return yield(c.finish(choice))
 		}
 		more := true
 		c.best(func(choice *Choice) { more = more && yieldNew(choice) })
-		if more {
-			c.deal(c.uncut, 0, func(a *assignment) bool { return yieldNew(c.evaluate(a)) })
+		for _, start := range c.starts() {
+			more = more && c.deal(start, 0, 0, func(a *assignment) bool { return yieldNew(c.evaluate(a)) })
 		}
 	}
 }
@@ -156,7 +160,7 @@ func (c *chooser) best(visit func(*Choice)) *Choice {
 		best = choice
 		return true
 	}
-	for _, start := range append(c.partialStarts(), c.uncut) {
+	for _, start := range c.starts() {
 		c.followOperands(start, improves)
 	}
 	if !best.Score.DropsCut || best.Score.Broken > 0 {

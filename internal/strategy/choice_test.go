@@ -58,8 +58,8 @@ func TestEveryChoiceIsListedWithItsCost(t *testing.T) {
 	want := []string{
 		"[_, x] [x, _] -> [_, _] partial(x) costs 256",
 		"[_, _] [_, _] -> [_, _] costs 64",
-		"[x, _] [_, _] -> [x, _] costs 32",
 		"[_, _] [_, x] -> [_, x] costs 64",
+		"[x, _] [_, _] -> [x, _] costs 32",
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
@@ -67,8 +67,8 @@ func TestEveryChoiceIsListedWithItsCost(t *testing.T) {
 }
 
 func TestEveryAxisGoesToEveryFactor(t *testing.T) {
-	// Each axis cuts one of three factors or none, whether or not it divides it.
-	for axes, want := range map[string]int{"x=2": 4, "x=2,y=3": 16, "x=2,y=1,z=2": 16, "x=2,y=2,z=2": 64} {
+	// Each axis cuts one of three factors or none, whether or not it divides it. Two on one factor have two orders.
+	for axes, want := range map[string]int{"x=2": 4, "x=2,y=3": 19, "x=2,y=1,z=2": 19, "x=2,y=2,z=2": 106} {
 		for _, size := range []int64{24, 29} {
 			got := list(matmul(t, axes, size, size, size, "[_, _]", "[_, _]"))
 			if distinct := slices.Compact(slices.Sorted(slices.Values(got))); len(got) != want || len(distinct) != want {
@@ -86,6 +86,31 @@ func TestAPartialInputMayStayPartial(t *testing.T) {
 	op.Operands[0].MustReduce = true
 	if got := list(layouts, op); slices.ContainsFunc(got, func(c string) bool { return strings.HasPrefix(c, "[_, _] partial") }) {
 		t.Errorf("an input that must be reduced stays partial in one of %q", got)
+	}
+}
+
+func TestAPartialInputMayAlsoBeCut(t *testing.T) {
+	got := list(matmul(t, "x=2,y=2", 4, 8, 16, "[_, _] partial(x)", "[_, _]"))
+	if want := "[y, _] partial(x) [_, _] -> [y, _] partial(x) costs 0"; !slices.Contains(got, want) {
+		t.Errorf("%s is not among %q", want, got)
+	}
+}
+
+func TestChoicesKeepToWhatIsStated(t *testing.T) {
+	layouts, op := matmul(t, "x=2,y=2", 4, 8, 16, "[_, x]", "[_, _]")
+	op.Operands[0].Stated = op.Operands[0].Have
+	want := []string{
+		"[_, x] [x, _] -> [_, _] partial(x) costs 256",
+		"[_, x] [x, y] -> [_, y] partial(x) costs 128",
+	}
+	if got := list(layouts, op); !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	// FSDP over y leaves the weight whole along that.
+	op.FSDP = 1 << 1
+	op.Operands[1].Weight, op.Operands[1].Gathered = true, true
+	if got := list(layouts, op); !slices.Equal(got, want[:1]) {
+		t.Errorf("under FSDP: got %q, want %q", got, want[:1])
 	}
 }
 

@@ -9,8 +9,9 @@ import (
 	"github.com/distattr/distattrd/internal/rule"
 )
 
-// partialStarts returns an uncut assignment for each way in which partial inputs can stay partial through the op.
-func (c *chooser) partialStarts() (starts []*assignment) {
+// starts returns an uncut assignment for each way in which partial inputs can
+// stay partial through the op, and last the one in which none does.
+func (c *chooser) starts() (starts []*assignment) {
 	for _, group := range c.Rule.Linear {
 		c.work.Spend(budget.Propagation, 20*len(group))
 		var partial []distattr.Partial
@@ -31,7 +32,7 @@ func (c *chooser) partialStarts() (starts []*assignment) {
 		a.through = group
 		starts = append(starts, a)
 	}
-	return starts
+	return append(starts, c.uncut)
 }
 
 // followOperands tries the cuts of each operand in turn: with whatever the
@@ -116,29 +117,39 @@ func (a *assignment) cutEvenly(f int, span digit.Span) *assignment {
 	return a
 }
 
-// deal visits every way to give each mesh axis from the given one on to one
-// factor, or to none, until visit returns false. An axis goes to all the factors
-// of a concatenated dim at once. A factor that it cannot cut stays as it was.
-func (c *chooser) deal(a *assignment, axis int, visit func(*assignment) bool) bool {
-	g := c.grid(c.Mesh)
-	if axis == g.NumAxes() {
+// deal visits every way to cut the factors from the given group on, each by any
+// sequence of the axes that are not used, until visit returns false.
+func (c *chooser) deal(a *assignment, group int, used uint32, visit func(*assignment) bool) bool {
+	if group == len(c.Rule.Factors) {
 		return visit(a)
 	}
-	if !c.deal(a, axis+1, visit) {
+	if !c.deal(a, group+1, used, visit) {
 		return false
 	}
-	for group := range c.Rule.Factors {
-		dealt := a.clone()
-		for f, factor := range c.Rule.Factors {
-			if factor.Group == group {
-				dim := g.Dim(a.factors[f], factor.Size)
-				dim.Cuts = append(slices.Clip(dim.Cuts), distattr.Cut{Axes: []distattr.Part{{Axis: axis}}})
-				dealt.offer(f, g.Of(dim, factor.Size))
-			}
+	for axis := range c.grid(c.Mesh).NumAxes() {
+		if used&(1<<axis) != 0 {
+			continue
 		}
-		if !slices.EqualFunc(a.factors, dealt.factors, identical) && !c.deal(dealt, axis+1, visit) {
+		if finer := a.cutGroup(group, axis); finer != nil && !c.deal(finer, group, used|1<<axis, visit) {
 			return false
 		}
 	}
 	return true
+}
+
+// cutGroup returns a with a rank's piece of each factor of a group cut again by
+// an axis, or nil if none can be. A group is one factor, or a concatenated dim's.
+func (a *assignment) cutGroup(group, axis int) *assignment {
+	g, finer := a.grid(a.mesh), a.clone()
+	for f, factor := range a.rule.Factors {
+		if factor.Group == group {
+			dim := g.Dim(a.factors[f], factor.Size)
+			dim.Cuts = append(slices.Clip(dim.Cuts), distattr.Cut{Axes: []distattr.Part{{Axis: axis}}})
+			finer.offer(f, g.Of(dim, factor.Size))
+		}
+	}
+	if slices.EqualFunc(a.factors, finer.factors, identical) {
+		return nil
+	}
+	return finer
 }

@@ -31,12 +31,12 @@ def test_versions(client):
         client.rank("versions", 0)
 
 
-def test_a_pushed_model_keeps_its_origin_and_opset(client, root):
-    client.push("origin", root / "testdata" / "tiny-llama.opset23.onnx.gz", {"mesh": "tp=2"})
-    program = client.call("GetProgram", name="origin")["program"]
-    client.call("PutProgram", name="origin-copy", program=program)
-    copy = client.call("GetProgram", name="origin-copy")["program"]
-    assert (copy["origin"], copy["onnxOpset"]) == ("onnx", 23)
+def test_a_pushed_model_keeps_its_opset(client, root):
+    client.push("opset", root / "testdata" / "tiny-llama.opset23.onnx.gz", {"mesh": "tp=2"})
+    program = client.call("GetProgram", name="opset")["program"]
+    client.call("PutProgram", name="opset-copy", program=program)
+    copy = client.call("GetProgram", name="opset-copy")["program"]
+    assert copy["onnxOpset"] == 23
 
 
 def test_errors_carry_the_servers_details(client):

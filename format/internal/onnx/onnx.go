@@ -35,11 +35,7 @@ func Read(space *room.Room, in io.Reader) (*program.Program, error) {
 		return nil, err
 	}
 	restoreNames(root, m.graph)
-	p := &program.Program{Block: *root, ONNXOpset: max(m.opset, 1)}
-	if !b.hasATen {
-		p.Origin = program.ONNX
-	}
-	return p, nil
+	return &program.Program{Block: *root, ONNXOpset: max(m.opset, 1)}, nil
 }
 
 type builder struct {
@@ -48,8 +44,6 @@ type builder struct {
 	calls     int // inlined so far
 	depth     int
 	err       error
-	// hasATen says that the exporter left some of PyTorch's ops as they were, so that the program has no one origin.
-	hasATen bool
 }
 
 // A call is the context of an inlined function body. Nil is the model's own graph.
@@ -188,7 +182,6 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 		if !standard(n.domain) {
 			op.Type = n.domain + "." + n.opType
 		}
-		b.hasATen = b.hasATen || strings.HasPrefix(op.Type, "aten.")
 		if op.Scope == "" && strings.HasPrefix(n.name, "/") {
 			// The TorchScript exporter names a node /module/path/Op.
 			op.Scope = strings.ReplaceAll(strings.Trim(n.name[:strings.LastIndexByte(n.name, '/')], "/"), "/", ".")

@@ -50,7 +50,7 @@ func ReadDesc(space *room.Room, in io.Reader) (*program.Program, error) {
 	if err := r.nest(blocks, 0, 0); err != nil {
 		return nil, err
 	}
-	p := &program.Program{Block: blocks[0].Block, Origin: program.Paddle}
+	p := &program.Program{Block: blocks[0].Block}
 	assignRoles(p)
 	return p, nil
 }

@@ -80,8 +80,7 @@ func ReadPIR(space *room.Room, data []byte) (*program.Program, error) {
 	case file.Base.Magic != "pir" || len(file.Program.Regions) != 1:
 		return nil, errors.New(`it needs the magic "pir" and one region`)
 	}
-	r := &pirReader{values: map[int64][]*program.Var{}, room: space}
-	p := &program.Program{Origin: program.Paddle}
+	r, p := &pirReader{values: map[int64][]*program.Var{}, room: space}, &program.Program{}
 	r.region(file.Program.Regions[0], &p.Block)
 	p.Meshes = r.meshes
 	return p, r.err

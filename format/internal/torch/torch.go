@@ -150,7 +150,7 @@ func Read(space *room.Room, data []byte, storage Storage) (*program.Program, err
 		return nil, top.err
 	}
 	tie(top.Block, storage)
-	return &program.Program{Block: *top.Block, Origin: program.ATen}, nil
+	return &program.Program{Block: *top.Block}, nil
 }
 
 // markTraining ties gradients to their parameters. What follows the loss is the backward pass.

@@ -30,7 +30,17 @@ func newDialect() *ops.Dialect {
 	defineNorms(t)
 	defineAttention(t)
 	defineLosses(t)
-	return &ops.Dialect{Builders: t.builders, Resolve: t.resolve, Controls: controls, InPlace: inPlace}
+	return &ops.Dialect{
+		IsOriginOf: isExport,
+		Builders:   t.builders,
+		Resolve:    t.resolve,
+		Controls:   controls,
+		InPlace:    inPlace,
+	}
+}
+
+func isExport(p *program.Program) bool {
+	return slices.ContainsFunc(p.Ops, func(op *program.Op) bool { return strings.HasPrefix(op.Type, "aten.") })
 }
 
 // A table holds builders under types with no overload, such as "aten.add".

@@ -43,6 +43,6 @@ func reduce(op distattr.Reduce) ops.Builder {
 		if len(c.Outputs) > 1 {
 			kind = ops.NoPartial // it gives indices too
 		}
-		c.Give(1, outType(c), c.Reduce(outType(c), kind, axes, c.Flag("keepdim"))...)
+		c.Give(1, outType(c), c.PlainReduce(outType(c), kind, axes, c.Flag("keepdim"))...)
 	}
 }

@@ -89,7 +89,7 @@ func transposedSizes(c *ops.Call) []int64 {
 }
 
 func globalPool(op distattr.Reduce) ops.Builder {
-	return func(c *ops.Call) { c.Reduce(c.DType(0), op, ops.Span(2, c.Rank(0)), true) }
+	return func(c *ops.Call) { c.PlainReduce(c.DType(0), op, ops.Span(2, c.Rank(0)), true) }
 }
 
 // resize describes an interpolation, given which inputs hold its scales and its sizes.

@@ -24,7 +24,11 @@ func newDialect() *ops.Dialect {
 	defineImages(t)
 	defineNorms(t)
 	defineSequenceModels(t)
-	return &ops.Dialect{Builders: t, Controls: map[string]ops.Control{"If": ifOp, "Loop": loop}}
+	return &ops.Dialect{
+		IsOriginOf: func(p *program.Program) bool { return p.ONNXOpset > 0 },
+		Builders:   t,
+		Controls:   map[string]ops.Control{"If": ifOp, "Loop": loop},
+	}
 }
 
 // since reports whether the op follows the given version of the operator set or a newer one.

@@ -5,9 +5,8 @@ import (
 
 	"github.com/distattr/distattrd/internal/ops/onnx"
 	"github.com/distattr/distattrd/internal/ops/optest"
-	"github.com/distattr/distattrd/program"
 )
 
-func TestCases(t *testing.T) { optest.Run(t, program.ONNX) }
+func TestCases(t *testing.T) { optest.Run(t) }
 
 func TestEveryOpTypeHasACase(t *testing.T) { optest.CheckCoverage(t, onnx.Dialect) }

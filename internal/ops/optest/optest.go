@@ -33,7 +33,6 @@
 // before it, and one with elements is a constant. Input k is named "ink" unless
 // it has a name.
 //
-// Each case must give the same plan with its dialect's origin and with none.
 // To record the plans, run the tests with -rewrite, and then read the diff.
 package optest
 
@@ -55,10 +54,10 @@ var rewrite = flag.Bool("rewrite", false, "record the plans of the cases in test
 
 const separator = "\n----"
 
-// Run checks the cases in testdata/*.txt, as programs with the given origin.
-func Run(t *testing.T, origin program.Origin) {
+// Run checks the cases in testdata/*.txt.
+func Run(t *testing.T) {
 	for _, path := range caseFiles(t) {
-		t.Run(filepath.Base(path), func(t *testing.T) { runFile(t, path, origin) })
+		t.Run(filepath.Base(path), func(t *testing.T) { runFile(t, path) })
 	}
 }
 
@@ -108,12 +107,12 @@ func readCases(t *testing.T, path string) []string {
 	return strings.Split(strings.TrimSpace(string(data)), "\n\n")
 }
 
-func runFile(t *testing.T, path string, origin program.Origin) {
+func runFile(t *testing.T, path string) {
 	cases := readCases(t, path)
 	line := 1
 	for i, text := range cases {
 		input, want, _ := strings.Cut(text, separator)
-		got, err := planCase(t, input, origin)
+		got, err := planCase(t, input)
 		switch {
 		case err != nil:
 			t.Errorf("%s:%d: %v", path, line, err)
@@ -133,7 +132,7 @@ func runFile(t *testing.T, path string, origin program.Origin) {
 
 // planCase returns a case's plan as text. If the op types after "each" do not
 // all give the same, every distinct plan follows a line with its types.
-func planCase(t *testing.T, input string, origin program.Origin) (string, error) {
+func planCase(t *testing.T, input string) (string, error) {
 	variants, err := parseCase(input)
 	if err != nil {
 		return "", err
@@ -141,12 +140,7 @@ func planCase(t *testing.T, input string, origin program.Origin) (string, error)
 	var plans []string
 	types := map[string][]string{}
 	for _, v := range variants {
-		withoutOrigin := describe(t.Context(), v.program, v.spec)
-		v.program.Origin = origin
 		text := describe(t.Context(), v.program, v.spec)
-		if text != withoutOrigin {
-			return "", fmt.Errorf("the plan is\n%s\nbut with no origin it is\n%s", text, withoutOrigin)
-		}
 		if !slices.Contains(plans, text) {
 			plans = append(plans, text)
 		}

@@ -34,7 +34,15 @@ func newDialect() *ops.Dialect {
 	defineSequenceModels(t)
 	defineGradients(t)
 	defineOptimizers(t)
-	return &ops.Dialect{Builders: t.builders, Controls: controls}
+	return &ops.Dialect{IsOriginOf: isPaddle, Builders: t.builders, Controls: controls}
+}
+
+// isPaddle knows PIR by its types, and a ProgramDesc by its named slots.
+func isPaddle(p *program.Program) bool {
+	named := func(s program.Slot) bool { return s.Name != "" }
+	return slices.ContainsFunc(p.Ops, func(op *program.Op) bool {
+		return strings.HasPrefix(op.Type, "pd_op.") || slices.ContainsFunc(op.Inputs, named)
+	})
 }
 
 type table struct{ builders ops.Table }
@@ -63,7 +71,7 @@ func withSlots(signature string, b ops.Builder) ops.Builder {
 	build := ops.Slots(signature, b)
 	_, outputs, _ := strings.Cut(signature, "->")
 	return func(c *ops.Call) {
-		// In a program with no origin, this may be another framework's op of the same name.
+		// This may be another framework's op of the same name.
 		if !slices.ContainsFunc(ops.Operands(c.Op.Outputs, outputs), func(k int) bool { return k >= 0 }) {
 			c.NoRule("its slots are not those of Paddle's op")
 		}

@@ -35,7 +35,7 @@ func reduce(op distattr.Reduce) ops.Builder {
 		if len(axes) == 0 || c.Flag("reduce_all") || c.Rank(0) == 0 {
 			axes = ops.Span(0, c.Rank(0))
 		}
-		c.Reduce(cmp.Or(c.Declared[0].DType, c.DType(0)), op, axes, anyFlag(c, "keep_dim", "keepdim"))
+		c.PlainReduce(cmp.Or(c.Declared[0].DType, c.DType(0)), op, axes, anyFlag(c, "keep_dim", "keepdim"))
 		keepOneElement(c)
 	}
 }

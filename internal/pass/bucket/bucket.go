@@ -9,7 +9,6 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
-	"github.com/distattr/distattrd/internal/pass/route"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/program"
@@ -23,8 +22,8 @@ var fusable = []reshard.Kind{reshard.AllReduce, reshard.ReduceScatter, reshard.A
 // An Input is a program with all its reshards.
 type Input struct {
 	Program sharded.Program
-	// Uses may be nil if only the optimiser has reshards.
-	Uses *route.Uses
+	// Gathered marks the operands that FSDP gathers. It may be nil if only the optimiser has reshards.
+	Gathered []bool
 	// MaxBytes caps a bucket.
 	MaxBytes int64
 }
@@ -58,7 +57,7 @@ func Run(work *budget.Meter, in Input) *Result {
 	var buckets []*Bucket
 	// open holds the bucket that is being filled for each sort of call, and sorts each route's sort.
 	open, sorts := map[string]*Bucket{}, map[int32]string{}
-	for _, w := range in.windows() {
+	for _, w := range in.windows(in.Program.Uses(work)) {
 		r := &out.Reshards[w.reshard]
 		step, from := &out.Routes[r.Route].Steps[0], &out.Places[out.Routes[r.Route].From]
 		if sorts[r.Route] == "" {
@@ -86,14 +85,14 @@ func Run(work *budget.Meter, in Input) *Result {
 }
 
 // windows lists the reshards that could be fused, in the order in which they become ready.
-func (in *Input) windows() (windows []window) {
+func (in *Input) windows(uses *sharded.Uses) (windows []window) {
 	p := &in.Program
 	for index, r := range p.Reshards {
 		steps, bytes := p.Routes[r.Route].Steps, p.Places[p.Routes[r.Route].From].Bytes
 		if len(steps) != 1 || bytes == 0 || bytes > in.MaxBytes || !slices.Contains(fusable, steps[0].Kind) {
 			continue
 		}
-		if w, ok := in.window(int32(index)); ok {
+		if w, ok := in.window(int32(index), uses); ok {
 			windows = append(windows, w)
 		}
 	}
@@ -102,7 +101,7 @@ func (in *Input) windows() (windows []window) {
 }
 
 // window returns when a reshard may run, and false if it must stay where it is.
-func (in *Input) window(index int32) (window, bool) {
+func (in *Input) window(index int32, uses *sharded.Uses) (window, bool) {
 	g, r := in.Program.Flat, in.Program.Reshards[index]
 	if r.Op == sharded.OptimizerOp {
 		// Gradients are reduced before the step, and parameters gathered after it.
@@ -112,9 +111,8 @@ func (in *Input) window(index int32) (window, bool) {
 		}
 		return window{index, ready, ready + 1}, true
 	}
-	// A weight is gathered as late as can be, since saving its memory is why it is cut.
 	source := g.Vars[r.Var]
-	if source.Writes != 1 || source.Role != program.Activation || in.Uses.Transient[index] {
+	if source.Writes != 1 || source.Role != program.Activation {
 		return window{}, false
 	}
 	writer := &g.Ops[source.Writer]
@@ -124,9 +122,13 @@ func (in *Input) window(index int32) (window, bool) {
 	if r.Output {
 		return window{index, sharded.OutputTick(r.Op), sharded.InputTick(g.FirstRead(r.Var))}, true
 	}
+	// A weight is gathered as late as can be, since saving its memory is why it is cut.
+	if in.Gathered[g.Ops[r.Op].InputIndex(int(r.Operand))] {
+		return window{}, false
+	}
 	// One that starts from the result of another has to wait for that.
 	written := writer.OutputIndex(slices.Index(writer.Out, r.Var))
-	if in.Uses.Sources[index] >= 0 || in.Uses.ByOperand[written] >= 0 {
+	if uses.Sources[index] >= 0 || uses.ByOperand[written] >= 0 {
 		return window{}, false
 	}
 	return window{index, sharded.OutputTick(source.Writer), sharded.InputTick(r.Op)}, true

@@ -1,6 +1,8 @@
 package infer
 
 import (
+	"slices"
+
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/ops/aten"
 	"github.com/distattr/distattrd/internal/ops/onnx"
@@ -8,16 +10,20 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// dialects lists the tables in which a program's op types are looked up. The first that has a type describes it.
+// dialects lists the tables in which op types are looked up. The first that has a type describes it.
 type dialects []*ops.Dialect
 
-// dialectsOf has the dialects for each origin. A program that states none may mix
-// the first three, as stored ones do. A new dialect needs its origin, and does not join them.
-var dialectsOf = map[program.Origin]dialects{
-	"":             {onnx.Dialect, aten.Dialect, paddle.Dialect},
-	program.ONNX:   {onnx.Dialect},
-	program.ATen:   {aten.Dialect},
-	program.Paddle: {paddle.Dialect},
+// allDialects has one for each framework, in the order in which they are asked whether a program is theirs.
+var allDialects = dialects{onnx.Dialect, aten.Dialect, paddle.Dialect}
+
+// of returns the list with the dialect of a program's origin moved to the front.
+// The others stay behind it, since a frontend may mix the ops of several frameworks.
+func (ds dialects) of(p *program.Program) dialects {
+	i := slices.IndexFunc(ds, func(d *ops.Dialect) bool { return d.IsOriginOf(p) })
+	if i < 0 {
+		return ds
+	}
+	return slices.Concat(ds[i:i+1], ds[:i], ds[i+1:])
 }
 
 // builder returns the builder for an op type without bodies, or nil.

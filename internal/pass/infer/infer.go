@@ -49,7 +49,7 @@ func Run(work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[str
 		Result:     &Result{Rules: make([]*rule.Rule, len(g.Ops)), Reasons: map[*rule.Rule]string{}},
 		work:       work,
 		graph:      g,
-		dialects:   dialectsOf[g.Program.Origin],
+		dialects:   allDialects.of(g.Program),
 		custom:     custom,
 		values:     make([]*value, len(g.Vars)),
 		declared:   make([]*value, len(g.Vars)),

@@ -72,31 +72,22 @@ func TestOpsThatAreAlikeShareARule(t *testing.T) {
 	}
 }
 
-func TestOriginChoosesTheDialect(t *testing.T) {
-	everyOrigin, err := ops.ParseCustom(nil, "m n -> m n")
+func TestAProgramMayMixFrameworks(t *testing.T) {
+	custom, err := ops.ParseCustom(nil, "m n -> m n")
 	if err != nil {
 		t.Fatal(err)
 	}
-	for origin, want := range map[program.Origin][]string{
-		"":             {"Relu", "aten.relu_.default", "relu", "my.op"},
-		program.ONNX:   {"Relu", "my.op"},
-		program.ATen:   {"aten.relu_.default", "my.op"},
-		program.Paddle: {"relu", "my.op"},
-	} {
+	for _, opset := range []int{0, 18} {
 		p := chain("Relu", "aten.relu_.default", "relu", "my.op")
-		p.Origin = origin
-		result := run(t, p, map[string]*ops.Custom{"my.op": everyOrigin})
-		var known []string
+		p.ONNXOpset = opset
+		result := run(t, p, map[string]*ops.Custom{"my.op": custom})
 		for i, r := range result.Rules {
-			if !r.Missing {
-				known = append(known, p.Ops[i].Type)
+			if r.Missing {
+				t.Errorf("with opset %d, %s has no rule", opset, p.Ops[i].Type)
 			}
 		}
-		if !slices.Equal(known, want) {
-			t.Errorf("with origin %q, %v have rules, want %v", origin, known, want)
-		}
-		if tied := len(result.Ties) > 0; tied != slices.Contains(want, "aten.relu_.default") {
-			t.Errorf("with origin %q, the ties are %v; only ATen's op writes in place", origin, result.Ties)
+		if len(result.Ties) != 1 {
+			t.Errorf("with opset %d, the ties are %v; only ATen's op writes in place", opset, result.Ties)
 		}
 	}
 }

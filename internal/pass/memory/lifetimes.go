@@ -58,6 +58,7 @@ type location struct {
 // A tracer follows the graph to find each buffer and how long it lives.
 type tracer struct {
 	*planner
+	uses    *sharded.Uses
 	buffers []lifetime
 	// vars and results hold the location of each variable, and of each reshard's result.
 	vars, results []location
@@ -91,6 +92,7 @@ func (l *planner) lifetimes() []lifetime {
 
 func (t *tracer) traceOps() {
 	g := t.graph
+	t.uses = t.Program.Uses(t.work)
 	t.vars = make([]location, len(g.Vars))
 	t.buffers = slices.Grow(t.buffers, len(g.Ops)/2)
 	for v := range int32(len(g.Vars)) {
@@ -233,8 +235,8 @@ func (t *tracer) read(i int32, k int) location {
 	if op.Owner >= 0 && t.graph.Vars[v].Writer >= i && at.buffer == 0 {
 		t.loopCarried[v] = true
 	}
-	if index := t.Uses.ByOperand[op.InputIndex(k)]; index >= 0 {
-		if source := t.Uses.Sources[index]; source >= 0 {
+	if index := t.uses.ByOperand[op.InputIndex(k)]; index >= 0 {
+		if source := t.uses.Sources[index]; source >= 0 {
 			at = t.results[source]
 		}
 		at = t.reshardToNew(index, at, Copy, sharded.InputTick(i))
@@ -246,7 +248,7 @@ func (t *tracer) read(i int32, k int) location {
 // write finds the location of op i's output k.
 func (t *tracer) write(i int32, k int, inputs []location) {
 	op := &t.graph.Ops[i]
-	v, index := op.Out[k], t.Uses.ByOperand[op.OutputIndex(k)]
+	v, index := op.Out[k], t.uses.ByOperand[op.OutputIndex(k)]
 	if !t.hasOneHome(op, v) {
 		t.vars[v] = t.produce(i, k, inputs)
 		if index >= 0 {

@@ -13,7 +13,6 @@ import (
 	"github.com/distattr/distattrd/internal/pass/bucket"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/pass/pipeline"
-	"github.com/distattr/distattrd/internal/pass/route"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/sharded"
 )
@@ -28,9 +27,8 @@ type Input struct {
 	Program sharded.Program
 	Buckets []*bucket.Bucket
 	Stated  *annotate.Result
-	// Typed and Uses are nil for a plan that is as stated, whose activations are not counted.
+	// Typed is nil for a plan that is as stated, whose activations are not counted.
 	Typed *infer.Result
-	Uses  *route.Uses
 	// Stages is nil without a pipeline.
 	Stages *pipeline.Stages
 	File   *planfile.File

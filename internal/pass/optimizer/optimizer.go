@@ -83,9 +83,7 @@ type trainer struct {
 
 func newTrainer(work *budget.Meter, in Input) *trainer {
 	out := in.Program
-	out.Roster = out.Clone()
-	out.VarPlaces = slices.Clone(out.VarPlaces)
-	out.Origins = slices.Clone(out.Origins)
+	out.Tensors = in.Program.Clone()
 	return &trainer{work: work, settings: in.File.Optimizer, table: out.Extend(work, in.File.Prices), out: out}
 }
 
@@ -155,10 +153,8 @@ func (t *trainer) addTensor(v int32, suffix, role string, dtype program.DType, s
 	if err != nil {
 		return 0, err
 	}
-	t.out.VarPlaces = append(t.out.VarPlaces, id)
-	t.out.Origins = append(t.out.Origins, sharded.ByNobody)
 	extra := flat.Extra{Name: t.out.Name(v) + "." + suffix, Role: role, OriginalDims: t.out.OriginalDims(v)}
-	return t.out.Add(t.work, extra)
+	return t.out.Add(t.work, extra, id)
 }
 
 // appendReshard appends the reshard of v between two places, if it communicates.

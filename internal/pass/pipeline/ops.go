@@ -104,7 +104,8 @@ func (s *stager) findWeightOnlyOps() {
 	}
 }
 
-// repeatable reports whether several stages could each run op i, and nobody tell.
+// repeatable reports whether several stages could each run op i for themselves:
+// it is known to be deterministic, and writes only activations of its own.
 func (s *stager) repeatable(i int32) bool {
 	op := &s.graph.Ops[i]
 	if len(op.Bodies) > 0 || len(op.Out) == 0 || s.Rules[i].Missing || s.Rules[i].Random {

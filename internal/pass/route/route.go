@@ -5,7 +5,6 @@ package route
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
@@ -33,18 +32,7 @@ type Input struct {
 // A Result is the graph with its reshards.
 type Result struct {
 	Program  sharded.Program
-	Uses     *Uses
 	Warnings []string
-}
-
-// Uses says how the ops and the reshards depend on each other.
-type Uses struct {
-	// ByOperand holds, per operand, the reshard that it goes through, or -1.
-	ByOperand []int32
-	// Sources holds, per reshard, the one whose result it starts from, or -1 if it starts from the tensor.
-	Sources []int32
-	// Transient marks the reshards whose result serves one op alone, as FSDP's gathers do.
-	Transient []bool
 }
 
 // Run adds the reshards.
@@ -56,8 +44,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		work:   work,
 		graph:  g,
 		table:  in.Graph.Extend(work, in.File.Prices),
-		uses:   &Uses{ByOperand: slices.Repeat([]int32{-1}, g.Operands)},
-		copies: map[int32][]int32{},
+		copies: map[int32][]sharded.Reshard{},
 	}
 	for i := range int32(len(g.Ops)) {
 		if err := r.routeOp(i); err != nil {
@@ -70,7 +57,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 	if r.communicatesInLoop() {
 		warnings = append(warnings, "collectives inside a loop are counted for one round")
 	}
-	return &Result{Program: out, Uses: r.uses, Warnings: append(warnings, r.writesToCopies()...)}, nil
+	return &Result{Program: out, Warnings: append(warnings, r.writesToCopies(&out)...)}, nil
 }
 
 type router struct {
@@ -79,9 +66,8 @@ type router struct {
 	graph    *flat.Graph
 	table    *sharded.Builder
 	reshards []sharded.Reshard
-	uses     *Uses
 	// copies holds, per variable, the reshards whose results are still its value.
-	copies map[int32][]int32
+	copies map[int32][]sharded.Reshard
 }
 
 func (r *router) routeOp(i int32) error {
@@ -124,15 +110,9 @@ func (r *router) dropCopies(vars ...int32) {
 	}
 }
 
-// add appends the reshard that an operand goes through, and returns its index.
-func (r *router) add(operand int, reshard sharded.Reshard, source int32) int32 {
+func (r *router) add(reshard sharded.Reshard) {
 	r.work.Spend(budget.Reshards, 1000)
-	index := int32(len(r.reshards))
 	r.reshards = append(r.reshards, reshard)
-	r.uses.ByOperand[operand] = index
-	r.uses.Sources = append(r.uses.Sources, source)
-	r.uses.Transient = append(r.uses.Transient, r.Solution.Gathered[operand])
-	return index
 }
 
 func (r *router) routeOutput(i int32, k int) error {
@@ -140,7 +120,7 @@ func (r *router) routeOutput(i int32, k int) error {
 	v, operand := op.Out[k], op.OutputIndex(k)
 	id, err := r.table.Route(r.Graph.OperandPlaces[operand], r.Graph.VarPlaces[v])
 	if err == nil && len(r.table.Routes[id].Steps) > 0 {
-		r.add(operand, sharded.Reshard{Op: i, Operand: int32(k), Output: true, Var: v, Route: id}, -1)
+		r.add(sharded.Reshard{Op: i, Operand: int32(k), Output: true, Var: v, Route: id})
 	}
 	return err
 }
@@ -158,22 +138,22 @@ func (r *router) routeInput(i int32, k int) error {
 	if err != nil || len(r.table.Routes[best].Steps) == 0 {
 		return err
 	}
-	source := int32(-1)
 	for _, earlier := range r.copies[v] {
 		r.work.Spend(budget.Reshards, 200)
-		made := r.reshards[earlier]
-		if !r.sameBlock(made.Op, i) {
+		// A copy made in one body is not there in another.
+		if r.graph.BlockOf(earlier.Op) != r.graph.BlockOf(i) {
 			continue
 		}
-		id, err := r.table.Route(r.table.Routes[made.Route].To, need)
+		id, err := r.table.Route(r.table.Routes[earlier.Route].To, need)
 		if err == nil && r.price(id).Less(r.price(best)) {
 			best = id
-			source = earlier
 		}
 	}
-	index := r.add(operand, sharded.Reshard{Op: i, Operand: int32(k), Var: v, Route: best}, source)
-	if r.table.Routes[best].Moves() && !r.uses.Transient[index] {
-		r.copies[v] = append(r.copies[v], index)
+	made := sharded.Reshard{Op: i, Operand: int32(k), Var: v, Route: best}
+	r.add(made)
+	// What FSDP gathers is freed after its op.
+	if r.table.Routes[best].Moves() && !r.Solution.Gathered[operand] {
+		r.copies[v] = append(r.copies[v], made)
 	}
 	return nil
 }
@@ -187,24 +167,6 @@ func (r *router) nearestPlace(v, i, m int32) (int32, error) {
 		return r.Graph.VarPlaces[v], nil
 	}
 	return r.table.PlaceShared(r.Graph.TypeOf(v), m, &r.Solution.Layouts[r.Solution.Vars[v]].Sharding)
-}
-
-// sameBlock reports whether two ops are in one block. A copy made in one body is not there in another.
-func (r *router) sameBlock(a, b int32) bool {
-	owner := r.graph.Ops[a].Owner
-	if owner != r.graph.Ops[b].Owner {
-		return false
-	}
-	if owner < 0 {
-		return true
-	}
-	for _, body := range r.graph.Ops[owner].Bodies {
-		r.work.Spend(budget.Program, 5)
-		if body.Start <= a && a < body.End {
-			return body.Start <= b && b < body.End
-		}
-	}
-	return false
 }
 
 func (r *router) communicatesInLoop() bool {
@@ -223,11 +185,15 @@ func (r *router) communicatesInLoop() bool {
 }
 
 // writesToCopies warns of writes in place that land in a resharded copy, since a plan has no step that copies back.
-func (r *router) writesToCopies() (warnings []string) {
+func (r *router) writesToCopies(p *sharded.Program) (warnings []string) {
+	if len(r.Mutations) == 0 {
+		return nil
+	}
+	uses := p.Uses(r.work)
 	count := 0
 	for _, m := range r.Mutations {
 		op := &r.graph.Ops[m.Op]
-		if r.uses.ByOperand[op.InputIndex(0)] < 0 {
+		if uses.ByOperand[op.InputIndex(0)] < 0 {
 			continue
 		}
 		count++

@@ -1199,10 +1199,7 @@ type Program struct {
 	Inputs  []string               `protobuf:"bytes,4,rep,name=inputs,proto3" json:"inputs,omitempty"`
 	Outputs []string               `protobuf:"bytes,5,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// The version of ONNX's operator set that its ONNX ops follow; 0 is the newest.
-	OnnxOpset int32 `protobuf:"varint,6,opt,name=onnx_opset,json=onnxOpset,proto3" json:"onnx_opset,omitempty"`
-	// The framework whose ops it has: onnx, aten or paddle. If it is empty, an
-	// op's type is looked up among the ops of each, in that order.
-	Origin        string `protobuf:"bytes,7,opt,name=origin,proto3" json:"origin,omitempty"`
+	OnnxOpset     int32 `protobuf:"varint,6,opt,name=onnx_opset,json=onnxOpset,proto3" json:"onnx_opset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1279,13 +1276,6 @@ func (x *Program) GetOnnxOpset() int32 {
 	return 0
 }
 
-func (x *Program) GetOrigin() string {
-	if x != nil {
-		return x.Origin
-	}
-	return ""
-}
-
 // A program in columns, for storage. program/packed.go defines the order of
 // the words.
 type PackedProgram struct {
@@ -1299,7 +1289,6 @@ type PackedProgram struct {
 	TensorAttrs   []*TensorAttr `protobuf:"bytes,6,rep,name=tensor_attrs,json=tensorAttrs,proto3" json:"tensor_attrs,omitempty"`
 	OpAttrs       []*OpAttr     `protobuf:"bytes,7,rep,name=op_attrs,json=opAttrs,proto3" json:"op_attrs,omitempty"`
 	OnnxOpset     int32         `protobuf:"varint,8,opt,name=onnx_opset,json=onnxOpset,proto3" json:"onnx_opset,omitempty"`
-	Origin        string        `protobuf:"bytes,9,opt,name=origin,proto3" json:"origin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1388,13 +1377,6 @@ func (x *PackedProgram) GetOnnxOpset() int32 {
 		return x.OnnxOpset
 	}
 	return 0
-}
-
-func (x *PackedProgram) GetOrigin() string {
-	if x != nil {
-		return x.Origin
-	}
-	return ""
 }
 
 type OpAttr_Entry struct {
@@ -1572,7 +1554,7 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\x04vars\x18\x02 \x03(\v2\x10.distattr.v1.VarR\x04vars\x12!\n" +
 	"\x03ops\x18\x03 \x03(\v2\x0f.distattr.v1.OpR\x03ops\x12\x16\n" +
 	"\x06inputs\x18\x04 \x03(\tR\x06inputs\x12\x18\n" +
-	"\aoutputs\x18\x05 \x03(\tR\aoutputs\"\xe6\x01\n" +
+	"\aoutputs\x18\x05 \x03(\tR\aoutputs\"\xce\x01\n" +
 	"\aProgram\x12)\n" +
 	"\x06meshes\x18\x01 \x03(\v2\x11.distattr.v1.MeshR\x06meshes\x12$\n" +
 	"\x04vars\x18\x02 \x03(\v2\x10.distattr.v1.VarR\x04vars\x12!\n" +
@@ -1580,8 +1562,7 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\x06inputs\x18\x04 \x03(\tR\x06inputs\x12\x18\n" +
 	"\aoutputs\x18\x05 \x03(\tR\aoutputs\x12\x1d\n" +
 	"\n" +
-	"onnx_opset\x18\x06 \x01(\x05R\tonnxOpset\x12\x16\n" +
-	"\x06origin\x18\a \x01(\tR\x06origin\"\xda\x02\n" +
+	"onnx_opset\x18\x06 \x01(\x05R\tonnxOpset\"\xc2\x02\n" +
 	"\rPackedProgram\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\fR\x04text\x12!\n" +
 	"\ftext_lengths\x18\x02 \x03(\rR\vtextLengths\x12\x14\n" +
@@ -1591,8 +1572,7 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\ftensor_attrs\x18\x06 \x03(\v2\x17.distattr.v1.TensorAttrR\vtensorAttrs\x12.\n" +
 	"\bop_attrs\x18\a \x03(\v2\x13.distattr.v1.OpAttrR\aopAttrs\x12\x1d\n" +
 	"\n" +
-	"onnx_opset\x18\b \x01(\x05R\tonnxOpset\x12\x16\n" +
-	"\x06origin\x18\t \x01(\tR\x06originB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
+	"onnx_opset\x18\b \x01(\x05R\tonnxOpsetB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
 
 var (
 	file_distattr_v1_program_proto_rawDescOnce sync.Once

@@ -7,13 +7,11 @@ import (
 	"strings"
 	"testing"
 
-	"connectrpc.com/connect/v2"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/client"
 	"github.com/distattr/distattrd/plan"
-	"github.com/distattr/distattrd/program"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 	"github.com/distattr/distattrd/server"
 )
@@ -49,14 +47,14 @@ func readEveryWay(t *testing.T, c *client.Client, url, name string) map[string]*
 	return read
 }
 
-func TestOriginAndOpsetSurviveEveryRoundTrip(t *testing.T) {
+func TestTheOpsetSurvivesEveryRoundTrip(t *testing.T) {
 	t.Parallel()
 	ctx, url := t.Context(), start(t, server.Config{}).URL()
 	c := dial(t, url)
 	file := must(os.ReadFile("../testdata/tiny-llama.onnx.gz"))
 	model, spec := tinyLlama()
-	if model.Origin != program.ONNX || model.ONNXOpset == 0 {
-		t.Fatalf("the model has origin %q and opset %d", model.Origin, model.ONNXOpset)
+	if model.ONNXOpset == 0 {
+		t.Fatal("the model has no opset")
 	}
 	msg := model.Proto()
 	upload := func(name string, first *pb.Program, parts ...*pb.Program) {
@@ -67,7 +65,7 @@ func TestOriginAndOpsetSurviveEveryRoundTrip(t *testing.T) {
 		}
 		must(stream.CloseAndReceive())
 	}
-	header := &pb.Program{Origin: msg.Origin, OnnxOpset: msg.OnnxOpset, Inputs: msg.Inputs, Outputs: msg.Outputs}
+	header := &pb.Program{OnnxOpset: msg.OnnxOpset, Inputs: msg.Inputs, Outputs: msg.Outputs}
 	vars, ops := &pb.Program{Vars: msg.Vars}, &pb.Program{Ops: msg.Ops}
 
 	must(c.Put(ctx, "put", 0, model, spec, nil))
@@ -90,26 +88,10 @@ func TestOriginAndOpsetSurviveEveryRoundTrip(t *testing.T) {
 		reader := dial(t, url)
 		for _, name := range names {
 			for method, got := range readEveryWay(t, reader, url, name) {
-				if got.GetOrigin() != msg.Origin || got.GetOnnxOpset() != msg.OnnxOpset {
-					t.Errorf("%q from the %s server by %s: origin %q and opset %d",
-						name, which, method, got.GetOrigin(), got.GetOnnxOpset())
+				if got.GetOnnxOpset() != msg.OnnxOpset {
+					t.Errorf("%q from the %s server by %s: opset %d", name, which, method, got.GetOnnxOpset())
 				}
 			}
 		}
 	}
-}
-
-func TestTheServerPlansByOrigin(t *testing.T) {
-	t.Parallel()
-	rpc := dial(t, start(t, server.Config{}).URL()).Service()
-	model, spec := tinyLlama()
-	put := func(origin string) (*pb.PutProgramResponse, error) {
-		msg := model.Proto()
-		msg.Origin = origin
-		return rpc.PutProgram(t.Context(), &pb.PutProgramRequest{Name: "m", Program: msg, Spec: spec, Complete: true})
-	}
-	wantEqual(t, must(put("onnx")).Summary, must(put("")).Summary)
-	summary := must(put("paddle")).Summary
-	wantEqual(t, summary.Ops, summary.OpsWithoutRule)
-	wantCode(t, errOf(put("jax")), connect.CodeInvalidArgument, `no origin "jax"; use onnx, aten or paddle`)
 }
