@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/mesh"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -46,7 +47,7 @@ func (p *Program) MarshalBinary() ([]byte, error) {
 		values:  map[string]int64{},
 	}
 	w.block(&p.Block)
-	w.msg.Meshes = convert(w.meshes, mesh.Mesh.Proto)
+	w.msg.Meshes = convert.Each(w.meshes, mesh.Mesh.Proto)
 	data, err := proto.MarshalOptions{Deterministic: true}.Marshal(w.msg)
 	return data, errors.Join(w.err, err)
 }
@@ -185,7 +186,7 @@ func (p *Program) UnmarshalBinary(data []byte) error {
 		r.strings[i], text = text[:n], text[n:]
 	}
 	r.meshes, r.err = meshesFromProto(r.msg.Meshes)
-	r.values = convert(r.msg.Values, func(msg *distattrv1.AttrValue) any {
+	r.values = convert.Each(r.msg.Values, func(msg *distattrv1.AttrValue) any {
 		value, err := valueFromProto(msg)
 		r.check(err)
 		return value

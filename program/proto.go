@@ -8,6 +8,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/brief"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/mesh"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -16,26 +17,15 @@ import (
 func (p *Program) Proto() *distattrv1.Program {
 	meshes := slices.Clone(p.Meshes)
 	b := p.proto(&meshes)
-	return &distattrv1.Program{Meshes: convert(meshes, mesh.Mesh.Proto), Vars: b.Vars, Ops: b.Ops,
+	return &distattrv1.Program{Meshes: convert.Each(meshes, mesh.Mesh.Proto), Vars: b.Vars, Ops: b.Ops,
 		Inputs: b.Inputs, Outputs: b.Outputs, OnnxOpset: int32(p.ONNXOpset)}
-}
-
-func convert[A, B any](in []A, f func(A) B) []B {
-	if len(in) == 0 {
-		return nil
-	}
-	out := make([]B, len(in))
-	for i, v := range in {
-		out[i] = f(v)
-	}
-	return out
 }
 
 func (b *Block) proto(meshes *distattr.Meshes) *distattrv1.Block {
 	return &distattrv1.Block{
 		Name: b.Name, Inputs: b.Inputs, Outputs: b.Outputs,
-		Vars: convert(b.Vars, func(v *Var) *distattrv1.Var { return v.Proto(meshes) }),
-		Ops:  convert(b.Ops, func(op *Op) *distattrv1.Op { return op.Proto(meshes) }),
+		Vars: convert.Each(b.Vars, func(v *Var) *distattrv1.Var { return v.Proto(meshes) }),
+		Ops:  convert.Each(b.Ops, func(op *Op) *distattrv1.Op { return op.Proto(meshes) }),
 	}
 }
 
@@ -44,7 +34,7 @@ func (v *Var) Proto(meshes *distattr.Meshes) *distattrv1.Var {
 	msg := &distattrv1.Var{
 		Name: v.Name, Dtype: string(v.DType), Shape: v.Shape, DimNames: v.DimNames, Role: v.Role.String(),
 		Opaque: v.Opaque, Aliases: v.Aliases, OriginalName: v.OriginalName,
-		OriginalDims: convert(v.OriginalDims, func(d int) int32 { return int32(d) }),
+		OriginalDims: convert.Each(v.OriginalDims, func(d int) int32 { return int32(d) }),
 		Value:        v.Value, GradientOf: v.GradientOf, DistAttr: v.DistAttr.Proto(meshes),
 		ScaleBlock: v.ScaleBlock, ActOrder: v.ActOrder,
 	}
@@ -61,9 +51,9 @@ func untyped(msg *distattrv1.Var) bool { return msg.Dtype == "" && len(msg.Shape
 func (op *Op) Proto(meshes *distattr.Meshes) *distattrv1.Op {
 	slot := func(s Slot) *distattrv1.Slot { return &distattrv1.Slot{Name: s.Name, Vars: s.Vars} }
 	msg := &distattrv1.Op{
-		Name: op.Name, Type: op.Type, Inputs: convert(op.Inputs, slot), Outputs: convert(op.Outputs, slot),
+		Name: op.Name, Type: op.Type, Inputs: convert.Each(op.Inputs, slot), Outputs: convert.Each(op.Outputs, slot),
 		Scope: op.Scope, Phase: string(op.Phase), DistAttr: op.DistAttr.Proto(meshes),
-		Blocks: convert(op.Blocks, func(b *Block) *distattrv1.Block { return b.proto(meshes) }),
+		Blocks: convert.Each(op.Blocks, func(b *Block) *distattrv1.Block { return b.proto(meshes) }),
 	}
 	if len(op.Attrs) > 0 {
 		msg.Attrs = make(map[string]*distattrv1.AttrValue, len(op.Attrs))
@@ -203,7 +193,7 @@ func VarFromProto(msg *distattrv1.Var, meshes distattr.Meshes) (*Var, error) {
 	v := &Var{
 		Name: msg.Name, Shape: msg.Shape, DimNames: msg.DimNames, Unranked: untyped(msg), Role: Role(msg.Role),
 		Opaque: msg.Opaque, Aliases: msg.Aliases, OriginalName: msg.OriginalName,
-		OriginalDims: convert(msg.OriginalDims, func(d int32) int { return int(d) }),
+		OriginalDims: convert.Each(msg.OriginalDims, func(d int32) int { return int(d) }),
 		Value:        msg.Value, GradientOf: msg.GradientOf, ScaleBlock: msg.ScaleBlock, ActOrder: msg.ActOrder,
 	}
 	if msg.Unranked != nil {
@@ -236,7 +226,7 @@ func OpFromProto(msg *distattrv1.Op, meshes distattr.Meshes) (*Op, error) {
 func opFromProto(msg *distattrv1.Op, meshes distattr.Meshes, s *scope) (*Op, error) {
 	slot := func(s *distattrv1.Slot) Slot { return Slot{s.GetName(), s.GetVars()} }
 	op := &Op{Name: msg.GetName(), Type: msg.GetType(), Scope: msg.GetScope(), Phase: Phase(msg.GetPhase()),
-		Inputs: convert(msg.GetInputs(), slot), Outputs: convert(msg.GetOutputs(), slot)}
+		Inputs: convert.Each(msg.GetInputs(), slot), Outputs: convert.Each(msg.GetOutputs(), slot)}
 	if op.Phase == "forward" {
 		op.Phase = Forward
 	}

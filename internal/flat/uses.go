@@ -26,6 +26,7 @@ func (op *Op) Operand(k int) int32 {
 func (op *Op) Operands() int { return len(op.In) + len(op.Out) }
 
 // InputIndex returns the index of input k among the operands of all ops.
+// Like Operand, it counts on from the last input into the outputs.
 func (op *Op) InputIndex(k int) int { return int(op.First) + k }
 
 // OutputIndex returns the index of output k among the operands of all ops.

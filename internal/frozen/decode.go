@@ -7,6 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/reshard"
@@ -31,7 +32,7 @@ func Decode(g *flat.Graph, data []byte) (*Plan, error) {
 		return nil, err
 	}
 	tensors := sharded.Tensors{
-		Roster:    flat.NewRoster(g, convert(msg.Extras, decodeExtra), msg.Spec.Optimizer != nil),
+		Roster:    flat.NewRoster(g, convert.Each(msg.Extras, decodeExtra), msg.Spec.Optimizer != nil),
 		Table:     table,
 		VarPlaces: msg.VarPlaces,
 		Origins:   msg.VarOrigins,
@@ -44,13 +45,13 @@ func Decode(g *flat.Graph, data []byte) (*Plan, error) {
 		ImplTypes:     msg.ImplTypes,
 	}
 	return &Plan{
-		Program:   sharded.Program{Graph: graph, Reshards: convert(msg.Reshards, decodeReshard)},
+		Program:   sharded.Program{Graph: graph, Reshards: convert.Each(msg.Reshards, decodeReshard)},
 		Spec:      msg.Spec,
 		Completed: msg.Completed,
 		Summary:   msg.Summary,
 		Warnings:  msg.Warnings,
 		Pulled:    msg.VarPulled,
-		Regions:   convert(msg.Stages, decodeRegions),
+		Regions:   convert.Each(msg.Stages, decodeRegions),
 	}, nil
 }
 
@@ -118,7 +119,7 @@ func decodeRoute(msg *distattrv1.FrozenRoute) (sharded.Route, error) {
 }
 
 func decodeExtra(msg *distattrv1.FrozenTensor) flat.Extra {
-	dims := convert(msg.OriginalDims, func(dim int32) int { return int(dim) })
+	dims := convert.Each(msg.OriginalDims, func(dim int32) int { return int(dim) })
 	return flat.Extra{Name: msg.Name, Role: msg.Role, OriginalDims: dims}
 }
 

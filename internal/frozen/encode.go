@@ -3,6 +3,7 @@ package frozen
 import (
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/sharded"
@@ -17,9 +18,9 @@ func Encode(p *Plan) ([]byte, error) {
 		Completed:     p.Completed,
 		Summary:       p.Summary,
 		Warnings:      p.Warnings,
-		Meshes:        convert(p.Meshes, mesh.Mesh.Proto),
-		Places:        convert(p.Places, encodePlace),
-		Extras:        convert(p.Extras, encodeExtra),
+		Meshes:        convert.Each(p.Meshes, mesh.Mesh.Proto),
+		Places:        convert.Each(p.Places, encodePlace),
+		Extras:        convert.Each(p.Extras, encodeExtra),
 		VarPlaces:     p.VarPlaces,
 		VarOrigins:    p.Origins,
 		VarPulled:     p.Pulled,
@@ -27,23 +28,11 @@ func Encode(p *Plan) ([]byte, error) {
 		OpMeshes:      p.OpMeshes,
 		OpImpls:       p.OpImpls,
 		ImplTypes:     p.ImplTypes,
-		Routes:        convert(p.Routes, encodeRoute),
-		Reshards:      convert(p.Reshards, encodeReshard),
-		Stages:        convert(p.Regions, encodeRegions),
+		Routes:        convert.Each(p.Routes, encodeRoute),
+		Reshards:      convert.Each(p.Reshards, encodeReshard),
+		Stages:        convert.Each(p.Regions, encodeRegions),
 	}
 	return proto.MarshalOptions{Deterministic: true}.Marshal(msg)
-}
-
-// convert applies f to each element of a list. It returns nil for an empty one.
-func convert[From, To any](list []From, f func(From) To) []To {
-	if len(list) == 0 {
-		return nil
-	}
-	out := make([]To, len(list))
-	for i, element := range list {
-		out[i] = f(element)
-	}
-	return out
 }
 
 func encodePlace(p sharded.Place) *distattrv1.FrozenPlace {
@@ -62,7 +51,7 @@ func encodeExtra(e flat.Extra) *distattrv1.FrozenTensor {
 
 // DimsMessage returns a list of dims as messages have it.
 func DimsMessage(dims []int) []int32 {
-	return convert(dims, func(dim int) int32 { return int32(dim) })
+	return convert.Each(dims, func(dim int) int32 { return int32(dim) })
 }
 
 func encodeRoute(r sharded.Route) *distattrv1.FrozenRoute {
@@ -70,7 +59,7 @@ func encodeRoute(r sharded.Route) *distattrv1.FrozenRoute {
 		From:    r.From,
 		To:      r.To,
 		Reshard: RouteMessage(r),
-		Seconds: convert(r.Steps, func(s sharded.Step) float64 { return s.Seconds }),
+		Seconds: convert.Each(r.Steps, func(s sharded.Step) float64 { return s.Seconds }),
 	}
 }
 
@@ -79,7 +68,7 @@ func RouteMessage(r sharded.Route) *distattrv1.Reshard {
 	return &distattrv1.Reshard{
 		From:      r.FromText,
 		To:        r.ToText,
-		Steps:     convert(r.Steps, StepMessage),
+		Steps:     convert.Each(r.Steps, StepMessage),
 		RecvBytes: r.RecvBytes,
 		PeakBytes: r.PeakBytes,
 	}

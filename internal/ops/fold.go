@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
@@ -17,8 +18,8 @@ func (c *Call) Fold(k int, inputs []int, element func(index []int64) Num) {
 	if out == nil || !foldable(out.Shape) || slices.ContainsFunc(inputs, isVariable) {
 		return
 	}
-	c.work.Spend(budget.Program, int(Product(out.Shape))*(50+10*out.Rank())*(1+len(inputs)))
-	nums := make([]Num, Product(out.Shape))
+	c.work.Spend(budget.Program, int(digit.Product(out.Shape))*(50+10*out.Rank())*(1+len(inputs)))
+	nums := make([]Num, digit.Product(out.Shape))
 	index := make([]int64, out.Rank())
 	for i := range nums {
 		rest := int64(i)

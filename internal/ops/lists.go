@@ -45,15 +45,6 @@ func Reduced(dims []Dim, axes []int, keepDims bool) []Dim {
 	return out
 }
 
-// Product returns the number of elements of a shape.
-func Product(sizes []int64) int64 {
-	n := int64(1)
-	for _, size := range sizes {
-		n *= size
-	}
-	return n
-}
-
 // ItemOr returns list[i], or otherwise if the list is empty.
 func ItemOr(list []int64, i int, otherwise int64) int64 {
 	if len(list) == 0 {

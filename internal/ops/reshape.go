@@ -29,7 +29,7 @@ func (c *Call) Identity() {
 // Reshape describes a reshape to the target, in which one size may be -1.
 func (c *Call) Reshape(target []int64) {
 	from, to := c.Shape(0), c.resolveTarget(target)
-	if Product(from) == 0 {
+	if digit.Product(from) == 0 {
 		c.GiveMoved(rule.Reshaped, c.WholeDims(to))
 		return
 	}
@@ -60,10 +60,10 @@ func (c *Call) resolveTarget(target []int64) []int64 {
 	}
 	n, err := distattr.Elements(shape)
 	if free >= 0 && n > 0 {
-		shape[free] = Product(from) / n
+		shape[free] = digit.Product(from) / n
 		n *= shape[free]
 	}
-	if err != nil || n != Product(from) {
+	if err != nil || n != digit.Product(from) {
 		c.Fail("it cannot reshape %v to %v", from, target)
 	}
 	return shape
@@ -170,7 +170,7 @@ func (c *Call) Expand(shape []int64) {
 	dims := c.NewDims(c.BroadcastShapes(c.Shape(0), shape))
 	c.BindBroadcast(0, dims...)
 	view := rule.Strided
-	if Product(c.ShapeOf(dims)) == Product(c.Shape(0)) {
+	if digit.Product(c.ShapeOf(dims)) == digit.Product(c.Shape(0)) {
 		view = rule.Same
 	}
 	c.GiveMoved(view, dims)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/program"
 )
@@ -94,10 +95,10 @@ func foldable(shape []int64) bool {
 // Decode returns the elements in a constant's little-endian data, or nil if folding does not follow its type.
 func Decode(t flat.Type, data []byte) []Num {
 	width := t.DType.Bits() / 8
-	if t.Unranked || !foldable(t.Shape) || int64(len(data)) != Product(t.Shape)*int64(width) {
+	if t.Unranked || !foldable(t.Shape) || int64(len(data)) != digit.Product(t.Shape)*int64(width) {
 		return nil
 	}
-	nums := make([]Num, Product(t.Shape))
+	nums := make([]Num, digit.Product(t.Shape))
 	for i := range nums {
 		b := data[i*width:]
 		switch t.DType {

@@ -11,7 +11,6 @@
 package sharded
 
 import (
-	"encoding/binary"
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
@@ -19,6 +18,7 @@ import (
 	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/memo"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
@@ -97,10 +97,7 @@ type placeKey struct {
 }
 
 func (p *Place) key() placeKey {
-	shape := make([]byte, 0, 64)
-	for _, size := range p.Shape {
-		shape = binary.AppendVarint(shape, size)
-	}
+	shape := memo.AppendInts(make([]byte, 0, 64), p.Shape...)
 	return placeKey{p.DType, p.Unranked, p.Mesh, string(shape), p.Text}
 }
 
@@ -183,10 +180,8 @@ func (t *Table) MeshesOf(rank int) []int32 {
 	return in
 }
 
-// ChargeMeshesOf pays for a call of MeshesOf.
-func (t *Table) ChargeMeshesOf(work *budget.Meter) {
-	work.Spend(budget.Ranks, 100+len(t.Meshes)*(20+10*t.Meshes[0].NumAxes()))
-}
+// MeshesOfSteps returns about what a call of MeshesOf costs.
+func (t *Table) MeshesOfSteps() int { return 100 + len(t.Meshes)*(20+10*t.Meshes[0].NumAxes()) }
 
 // Ranks returns the process ids of all the meshes, ascending.
 func (t *Table) Ranks(work *budget.Meter) []int {

@@ -10,6 +10,7 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/memo"
 	"github.com/distattr/distattrd/internal/rule"
 )
 
@@ -111,7 +112,7 @@ func (op Op) HeldBytes() int { return 400 + 40*len(op.Operands) + factorBytes*le
 func (c *Choice) key() string {
 	key := []byte(c.Impl)
 	for _, l := range c.Operands {
-		key = AppendKey(key, int64(IDOf(l)))
+		key = memo.AppendInts(key, int64(IDOf(l)))
 	}
 	return string(key)
 }

@@ -6,7 +6,6 @@
 package strategy
 
 import (
-	"encoding/binary"
 	"fmt"
 	"slices"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/memo"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/reshard"
 )
@@ -108,21 +108,21 @@ func (t *Layouts) intern(m, typeID int32, dims []digit.Dim, partial []distattr.P
 		dims = make([]digit.Dim, len(typ.Shape))
 	}
 	partial = g.Partials(partial)
-	key := AppendKey(make([]byte, 0, 64), int64(m), int64(typeID))
+	key := memo.AppendInts(make([]byte, 0, 64), int64(m), int64(typeID))
 	for i, d := range dims {
 		if d.Odd != nil {
 			id := t.unevenID(m, typ.Shape[i], d)
 			dims[i].Odd = t.uneven[id].dim
-			key = AppendKey(key, -1-int64(id))
+			key = memo.AppendInts(key, -1-int64(id))
 			continue
 		}
-		key = AppendKey(key, int64(len(d.Digits)))
+		key = memo.AppendInts(key, int64(len(d.Digits)))
 		for _, d := range d.Digits {
-			key = AppendKey(key, int64(d.Axis), d.Lo, d.Hi, d.Stride)
+			key = memo.AppendInts(key, int64(d.Axis), d.Lo, d.Hi, d.Stride)
 		}
 	}
 	for _, p := range partial {
-		key = AppendKey(key, int64(p.Axis), int64(p.Major), int64(p.Size), int64(p.Op))
+		key = memo.AppendInts(key, int64(p.Axis), int64(p.Major), int64(p.Size), int64(p.Op))
 	}
 	if l := t.byKey[string(key)]; l != nil {
 		return l
@@ -140,14 +140,6 @@ func (t *Layouts) intern(m, typeID int32, dims []digit.Dim, partial []distattr.P
 	t.all = append(t.all, l)
 	t.byKey[string(key)] = l
 	return l
-}
-
-// AppendKey appends numbers to the key of a map.
-func AppendKey(key []byte, values ...int64) []byte {
-	for _, v := range values {
-		key = binary.AppendVarint(key, v)
-	}
-	return key
 }
 
 func (t *Layouts) unevenID(m int32, size int64, d digit.Dim) int {

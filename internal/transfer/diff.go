@@ -90,8 +90,7 @@ func (d *differ) mostReceived() (most int64) {
 func (d *differ) mostHeld() (most int64) {
 	held := func(p *frozen.Plan, rank int) int64 {
 		// Finding the stage costs about as much again as finding the meshes.
-		p.ChargeMeshesOf(d.work)
-		p.ChargeMeshesOf(d.work)
+		d.work.Spend(budget.Ranks, 2*p.MeshesOfSteps())
 		if stage := p.StageOf(rank); stage >= 0 {
 			return p.Summary.Stages[stage].VariableRegionBytes
 		}

@@ -1,6 +1,7 @@
 package aten
 
 import (
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/ops"
 )
@@ -21,7 +22,7 @@ func wrap(op *flat.Op, flow ops.Flow) error { return runOneBody(op, flow, 0) }
 // cond runs one of two bodies. Its first input is the predicate, unless that is
 // an expression over sizes, in which case the input may have more than one element.
 func cond(op *flat.Op, flow ops.Flow) error {
-	if len(op.In) > 0 && op.In[0] >= 0 && ops.Product(flow.Value(op.In[0]).Shape) > 1 {
+	if len(op.In) > 0 && op.In[0] >= 0 && digit.Product(flow.Value(op.In[0]).Shape) > 1 {
 		return runOneBody(op, flow, 0)
 	}
 	return runOneBody(op, flow, 1)

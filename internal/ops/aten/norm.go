@@ -3,6 +3,7 @@ package aten
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 )
 
@@ -22,7 +23,7 @@ func defineNorms(t table) {
 func batchNorm(c *ops.Call) {
 	dims := c.BatchNorm(c.Flag("training"), 1, 2, 3, 4)
 	for k := 1; k < len(c.Outputs); k++ {
-		if c.Declared[k] != nil && ops.Product(c.DeclaredShape(k)) == 0 {
+		if c.Declared[k] != nil && digit.Product(c.DeclaredShape(k)) == 0 {
 			c.GivePassive(k, c.Declared[k].DType, c.WholeDims(c.DeclaredShape(k))...)
 		} else {
 			c.GivePassive(k, c.DType(0), dims[1])
@@ -31,7 +32,7 @@ func batchNorm(c *ops.Call) {
 }
 
 func batchNormBackward(c *ops.Call) {
-	isEmpty := func(k int) bool { return c.Has(k) && ops.Product(c.Shape(k)) == 0 }
+	isEmpty := func(k int) bool { return c.Has(k) && digit.Product(c.Shape(k)) == 0 }
 	c.BatchNormGrad(c.Flag("train"), slices.DeleteFunc(ops.Span(2, 7), isEmpty)...)
 }
 

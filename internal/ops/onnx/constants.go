@@ -3,6 +3,7 @@ package onnx
 import (
 	"math"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/program"
@@ -11,7 +12,7 @@ import (
 func defineConstants(t ops.Table) {
 	t.Define("Constant", constant)
 	t.Define("Shape", shapeOp)
-	t.Define("Size", func(c *ops.Call) { c.ShapeQuery(program.Int64, nil, ops.Product(c.Shape(0))) })
+	t.Define("Size", func(c *ops.Call) { c.ShapeQuery(program.Int64, nil, digit.Product(c.Shape(0))) })
 	t.Define("ConstantOfShape", func(c *ops.Call) {
 		fill := &program.Constant{DType: program.Float32, Data: make([]byte, 4)}
 		if value, ok := c.Op.Attrs["value"].(*program.Constant); ok {

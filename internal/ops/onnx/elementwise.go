@@ -3,6 +3,7 @@ package onnx
 import (
 	"math"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
@@ -42,7 +43,7 @@ func defineElementwise(t ops.Table) {
 	t.Define("GreaterOrEqual", predicate(func(a, b float64) bool { return a >= b }))
 	t.Define("Mod", mod)
 	t.Define("PRelu", func(c *ops.Call) {
-		if !since(c, 7) && ops.Product(c.Shape(1)) > 1 {
+		if !since(c, 7) && digit.Product(c.Shape(1)) > 1 {
 			c.NoRule(legacyBroadcast)
 		}
 		c.Pointwise(c.DType(0), 0, 1)

@@ -3,6 +3,7 @@ package onnx
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/program"
 )
@@ -39,11 +40,11 @@ func quantize(c *ops.Call, dtype program.DType) {
 		}
 		c.Bind(0, dims...)
 		scales = ops.Replace(dims, axis, blocks)
-	} else if ops.Product(c.Shape(1)) > 1 {
+	} else if digit.Product(c.Shape(1)) > 1 {
 		scales = []ops.Dim{dims[c.Axis(c.AttrInt("axis", 1), len(dims))]}
 	}
 	c.BindBroadcast(1, scales...)
-	if c.Has(2) && ops.Product(c.Shape(2)) > 1 {
+	if c.Has(2) && digit.Product(c.Shape(2)) > 1 {
 		c.Bind(2, scales...)
 	}
 	c.Give(0, dtype, dims...)

@@ -3,6 +3,7 @@ package onnx
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -15,7 +16,7 @@ func defineShapes(t ops.Table) {
 		if axis < 0 {
 			axis += int64(len(shape))
 		}
-		c.Reshape([]int64{ops.Product(shape[:axis]), ops.Product(shape[axis:])})
+		c.Reshape([]int64{digit.Product(shape[:axis]), digit.Product(shape[axis:])})
 	})
 	t.Define("Squeeze", func(c *ops.Call) {
 		if axes := inputOrAttr(c, 1, "axes"); axes != nil {

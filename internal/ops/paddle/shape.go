@@ -3,6 +3,7 @@ package paddle
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -83,5 +84,5 @@ func flatten(c *ops.Call) {
 	if start > stop {
 		c.Fail("start_axis %d is after stop_axis %d", start, stop)
 	}
-	c.Reshape(slices.Concat(shape[:start], []int64{ops.Product(shape[start : stop+1])}, shape[stop+1:]))
+	c.Reshape(slices.Concat(shape[:start], []int64{digit.Product(shape[start : stop+1])}, shape[stop+1:]))
 }

@@ -33,8 +33,6 @@ type Op struct {
 	Mesh int32
 	// Operands holds the shardings of the inputs and then the outputs, or nil where none is stated.
 	Operands []*distattr.Sharding
-	// HasEntries says that the attribute gives more than a mesh.
-	HasEntries bool
 }
 
 // Operand returns the sharding that is stated for operand k, or nil. The op may be nil.
@@ -43,6 +41,11 @@ func (op *Op) Operand(k int) *distattr.Sharding {
 		return nil
 	}
 	return op.Operands[k]
+}
+
+// HasEntries reports whether the attribute gives more than a mesh. The op may be nil.
+func (op *Op) HasEntries() bool {
+	return op != nil && slices.ContainsFunc(op.Operands, func(s *distattr.Sharding) bool { return s != nil })
 }
 
 // A Result is all that is stated.
@@ -200,11 +203,7 @@ func (a *annotator) originalShape(v int32) []int64 {
 func (a *annotator) readOp(i int32, attr *distattr.OpAttr) *Op {
 	g := a.tensors.Flat
 	op := &g.Ops[i]
-	stated := &Op{
-		Mesh:       a.meshIndex(attr.Mesh()),
-		Operands:   make([]*distattr.Sharding, op.Operands()),
-		HasEntries: len(attr.Inputs())+len(attr.Outputs()) > 0,
-	}
+	stated := &Op{Mesh: a.meshIndex(attr.Mesh()), Operands: make([]*distattr.Sharding, op.Operands())}
 	for k := range stated.Operands {
 		v := op.Operand(k)
 		if v < 0 {

@@ -1,7 +1,6 @@
 package infer
 
 import (
-	"encoding/binary"
 	"fmt"
 	"maps"
 	"math"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/memo"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/program"
 )
@@ -47,7 +47,7 @@ func appendValue(key []byte, v *ops.Value) []byte {
 	if v.Elements != nil {
 		key = append(key, 'n')
 		for _, x := range v.Elements {
-			key = appendInts(key, x.Int, int64(math.Float64bits(x.Float)))
+			key = memo.AppendInts(key, x.Int, int64(math.Float64bits(x.Float)))
 		}
 	}
 	if v.Sequence != nil {
@@ -60,21 +60,21 @@ func appendValue(key []byte, v *ops.Value) []byte {
 func (n *inferrer) appendOp(key []byte, op *flat.Op) []byte {
 	key = append(key, op.Type...)
 	for side, vars := range [][]int32{op.In, op.Out} {
-		key = appendInts(append(key, 0), int64(len(vars)))
+		key = memo.AppendInts(append(key, 0), int64(len(vars)))
 		for _, v := range vars {
 			switch {
 			case v < 0:
-				key = appendInts(key, -1)
+				key = memo.AppendInts(key, -1)
 			case side == 0:
-				key = appendInts(key, n.value(v).id)
+				key = memo.AppendInts(key, n.value(v).id)
 			default:
-				key = appendInts(key, n.declared[v].id)
+				key = memo.AppendInts(key, n.declared[v].id)
 			}
 		}
 	}
 	for _, slots := range [][]program.Slot{op.Inputs, op.Outputs} {
 		for _, s := range slots {
-			key = appendInts(appendText(key, s.Name), int64(len(s.Vars)))
+			key = memo.AppendInts(appendText(key, s.Name), int64(len(s.Vars)))
 		}
 	}
 	if len(op.Attrs) > 0 {
@@ -92,9 +92,9 @@ func (n *inferrer) appendOp(key []byte, op *flat.Op) []byte {
 func appendAttr(key []byte, attr any) []byte {
 	switch v := attr.(type) {
 	case int64:
-		return appendInts(append(key, 'i'), v)
+		return memo.AppendInts(append(key, 'i'), v)
 	case float64:
-		return appendInts(append(key, 'f'), int64(math.Float64bits(v)))
+		return memo.AppendInts(append(key, 'f'), int64(math.Float64bits(v)))
 	case string:
 		return appendText(append(key, 's'), v)
 	case []int64:
@@ -102,21 +102,16 @@ func appendAttr(key []byte, attr any) []byte {
 	case *program.Constant:
 		key = appendText(append(key, 't'), string(v.DType))
 		key = appendList(key, v.Shape)
-		key = appendInts(key, int64(len(v.Data)))
+		key = memo.AppendInts(key, int64(len(v.Data)))
 		return append(key, v.Data...)
 	}
 	return appendText(append(key, 'x'), fmt.Sprintf("%#v", attr))
 }
 
-func appendInts(key []byte, values ...int64) []byte {
-	for _, v := range values {
-		key = binary.AppendVarint(key, v)
-	}
-	return key
-}
-
 func appendList(key []byte, list []int64) []byte {
-	return appendInts(appendInts(key, int64(len(list))), list...)
+	return memo.AppendInts(memo.AppendInts(key, int64(len(list))), list...)
 }
 
-func appendText(key []byte, s string) []byte { return append(appendInts(key, int64(len(s))), s...) }
+func appendText(key []byte, s string) []byte {
+	return append(memo.AppendInts(key, int64(len(s))), s...)
+}

@@ -100,7 +100,7 @@ func (n *inferrer) replicatedRule(op *flat.Op) *rule.Rule {
 
 // chargeOperands pays for a rule's entry for each operand.
 func (n *inferrer) chargeOperands(op *flat.Op) {
-	n.work.Hold(budget.Program, 400+100*(len(op.In)+len(op.Out)))
+	n.work.Hold(budget.Program, 400+100*op.Operands())
 }
 
 // number gives a rule its ID, and returns it.

@@ -38,14 +38,14 @@ func (l *planner) rankSets() (sets []rankSet) {
 			wholes = []int32{0}
 		}
 		for _, m := range wholes {
-			table.ChargeMeshesOf(l.work)
+			l.work.Spend(budget.Ranks, table.MeshesOfSteps())
 			sets = append(sets, rankSet{meshes: table.MeshesOf(table.Meshes[m].ID(0)), whole: table.Meshes[m]})
 		}
 		return sets
 	}
 	index := map[string]int{}
 	for _, id := range table.Ranks(l.work) {
-		table.ChargeMeshesOf(l.work)
+		l.work.Spend(budget.Ranks, table.MeshesOfSteps())
 		meshes := table.MeshesOf(id)
 		key := string(meshes)
 		if _, ok := index[key]; !ok {

@@ -148,10 +148,7 @@ func (p *placer) missingRules() (total int, warnings []string) {
 	var firsts []int
 	counts := map[string]int{}
 	for i, op := range g.Ops {
-		if !p.Typed.Rules[i].Missing {
-			continue
-		}
-		if stated := p.Stated.Ops[int32(i)]; stated != nil && stated.HasEntries {
+		if !p.Typed.Rules[i].Missing || p.Stated.Ops[int32(i)].HasEntries() {
 			continue
 		}
 		if counts[op.Type] == 0 {

@@ -89,7 +89,7 @@ func newTrainer(work *budget.Meter, in Input) *trainer {
 
 // train adds what parameter v needs. Ranks that differ along dataAxes use it on different data.
 func (t *trainer) train(v int32, dataAxes []digit.Span) error {
-	p := t.table.Places[t.out.VarPlaces[v]]
+	p := t.out.PlaceOf(v)
 	grid := digit.Grid{Mesh: t.table.Meshes[p.Mesh], Work: t.work}
 	ofState := distattr.Sharding{Dims: p.Sharding.Dims}
 	for _, name := range t.settings.Shard {
@@ -105,7 +105,7 @@ func (t *trainer) train(v int32, dataAxes []digit.Span) error {
 		return err
 	}
 	if t.lacksBackward {
-		if err := t.addGradient(v, unreduced(grid, &p, dataAxes), stepped); err != nil {
+		if err := t.addGradient(v, unreduced(grid, p, dataAxes), stepped); err != nil {
 			return err
 		}
 	}
@@ -118,7 +118,7 @@ func (t *trainer) train(v int32, dataAxes []digit.Span) error {
 
 // addGradient adds v's gradient, which each rank computes as local and the step needs in place stepped.
 func (t *trainer) addGradient(v int32, local distattr.Sharding, stepped int32) error {
-	p := t.table.Places[t.out.VarPlaces[v]]
+	p := t.out.PlaceOf(v)
 	gradient, err := t.addTensor(v, "grad", flat.RoleGradient, p.DType, distattr.Sharding{Dims: p.Sharding.Dims})
 	if err != nil {
 		return err
@@ -133,7 +133,7 @@ func (t *trainer) addGradient(v int32, local distattr.Sharding, stepped int32) e
 
 // addState adds v's moments. A parameter of fewer than 32 bits has them in float32, with a master copy.
 func (t *trainer) addState(v int32, s distattr.Sharding) error {
-	dtype, suffixes := t.table.Places[t.out.VarPlaces[v]].DType, t.settings.Moments
+	dtype, suffixes := t.out.PlaceOf(v).DType, t.settings.Moments
 	if dtype.Bits() < 32 {
 		dtype = program.Float32
 		suffixes = append([]string{"master"}, suffixes...)
@@ -148,7 +148,7 @@ func (t *trainer) addState(v int32, s distattr.Sharding) error {
 
 // addTensor adds a tensor of parameter v's shape and mesh, and returns its number.
 func (t *trainer) addTensor(v int32, suffix, role string, dtype program.DType, s distattr.Sharding) (int32, error) {
-	p := &t.table.Places[t.out.VarPlaces[v]]
+	p := t.out.PlaceOf(v)
 	id, err := t.table.Place(flat.Type{DType: dtype, Shape: p.Shape}, p.Mesh, s)
 	if err != nil {
 		return 0, err

@@ -2,6 +2,7 @@ package spmd
 
 import (
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/memo"
 	"github.com/distattr/distattrd/internal/strategy"
 )
 
@@ -17,12 +18,12 @@ func (p *problem) newDecision(c *strategy.Choice) *decision {
 
 // decide returns the first of an op's choices.
 func (p *problem) decide(op *strategy.Op) *decision {
-	key := strategy.AppendKey(p.key[:0], int64(op.Rule.ID), int64(op.Mesh))
+	key := memo.AppendInts(p.key[:0], int64(op.Rule.ID), int64(op.Mesh))
 	key = append(key, bit(op.MayMoveCuts))
 	for i := range op.Operands {
 		o := &op.Operands[i]
-		key = strategy.AppendKey(key, int64(o.Type), id(o.Have), id(o.Copied), id(o.Stated))
-		key = strategy.AppendKey(key, id(o.Want.Layout), int64(o.Want.Open))
+		key = memo.AppendInts(key, int64(o.Type), id(o.Have), id(o.Copied), id(o.Stated))
+		key = memo.AppendInts(key, id(o.Want.Layout), int64(o.Want.Open))
 		key = append(key, bit(o.Weight)|bit(o.Gathered)<<1|bit(o.MustReduce)<<2)
 	}
 	p.key = key
@@ -44,9 +45,9 @@ func (p *problem) firstChoice(op strategy.Op) (first *strategy.Choice) {
 
 // refine is Choice.Refine, remembered.
 func (p *problem) refine(d *decision, goals []*strategy.Layout) *decision {
-	key := strategy.AppendKey(p.key[:0], int64(d.id))
+	key := memo.AppendInts(p.key[:0], int64(d.id))
 	for _, goal := range goals {
-		key = strategy.AppendKey(key, id(goal))
+		key = memo.AppendInts(key, id(goal))
 	}
 	p.key = key
 	if known := p.refined[string(key)]; known != nil {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/strategy"
@@ -210,7 +209,7 @@ func (a *attempt) describeOutput(o *strategy.Operand, v int32) {
 // addStated adds op i's attribute to its operands. If the attribute gives only
 // some, and no rule can give the rest, the outputs are taken to be as their tensors are.
 func (a *attempt) addStated(i int32, stated *annotate.Op, operands []strategy.Operand) {
-	statesAny := slices.ContainsFunc(stated.Operands, func(s *distattr.Sharding) bool { return s != nil })
+	statesAny := stated.HasEntries()
 	for k, s := range stated.Operands {
 		o := &operands[k]
 		switch {
