@@ -48,6 +48,7 @@ type (
 type (
 	Summary         = distattrv1.Summary
 	RankView        = distattrv1.RankView
+	RankProgram     = distattrv1.RankProgram
 	TensorInfo      = distattrv1.TensorInfo
 	OpInfo          = distattrv1.OpInfo
 	Collective      = distattrv1.Collective

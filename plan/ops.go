@@ -1,8 +1,6 @@
 package plan
 
 import (
-	"sort"
-
 	"github.com/distattr/distattrd/internal/frozen"
 	"github.com/distattr/distattrd/internal/sharded"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -26,13 +24,8 @@ func (p *Plan) Op(ref string) (*OpInfo, error) {
 		Outputs: op.OutputNames(),
 		Attr:    p.opAttr(i).Proto(nil),
 	}
-	first := sort.Search(len(f.Reshards), func(k int) bool {
-		return f.Reshards[k].Op >= i || f.Reshards[k].Op == sharded.OptimizerOp
-	})
-	for _, r := range f.Reshards[first:] {
-		if r.Op != i {
-			break
-		}
+	for _, index := range p.reshardsByOp()[i] {
+		r := f.Reshards[index]
 		info.Reshards = append(info.Reshards, &distattrv1.OpReshard{
 			Tensor:  f.Var(r.Var).Name,
 			Output:  r.Output,
@@ -41,6 +34,17 @@ func (p *Plan) Op(ref string) (*OpInfo, error) {
 		})
 	}
 	return info, nil
+}
+
+// indexReshards lists, by op, the reshards of its operands.
+func indexReshards(f *frozen.Plan) map[int32][]int {
+	byOp := map[int32][]int{}
+	for i, r := range f.Reshards {
+		if r.Cause == sharded.ForOperand {
+			byOp[r.Op] = append(byOp[r.Op], i)
+		}
+	}
+	return byOp
 }
 
 // Collectives lists the plan's communication in execution order. Shardings are
@@ -60,14 +64,15 @@ func (p *Plan) Collectives() []*Collective {
 		}
 		all = append(all, &Collective{
 			Index:        int32(len(all)),
-			Tensor:       f.Name(c.Var),
+			Tensor:       f.TensorOf(c.Reshard),
 			OpIndex:      c.Op,
-			Op:           f.Flat.Title(c.Op),
+			Op:           f.Flat.TitleIn(c.Op, c.Cause.Backward()),
 			From:         from,
 			Step:         messages[step],
 			Seconds:      step.Seconds,
 			Bucket:       c.Bucket,
 			BucketOffset: c.BucketOffset,
+			Backward:     c.Cause.Backward(),
 		})
 	}
 	return all

@@ -7,18 +7,21 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/frozen"
+	"github.com/distattr/distattrd/internal/local"
+	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/bind"
 	"github.com/distattr/distattrd/internal/pass/bucket"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
 	"github.com/distattr/distattrd/internal/pass/declare"
+	"github.com/distattr/distattrd/internal/pass/grad"
 	"github.com/distattr/distattrd/internal/pass/infer"
+	"github.com/distattr/distattrd/internal/pass/lower"
 	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/pass/operands"
 	"github.com/distattr/distattrd/internal/pass/optimizer"
 	"github.com/distattr/distattrd/internal/pass/pipeline"
 	"github.com/distattr/distattrd/internal/pass/place"
-	"github.com/distattr/distattrd/internal/pass/route"
 	"github.com/distattr/distattrd/internal/pass/sourcecheck"
 	"github.com/distattr/distattrd/internal/pass/spmd"
 	"github.com/distattr/distattrd/internal/pass/strict"
@@ -70,19 +73,18 @@ func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, err
 
 // A sharding is what complete and shardAsStated hand to finish.
 type sharding struct {
-	program  sharded.Program
+	program  lowered.Program
 	stated   *annotate.Result
 	warnings []string
 
 	// The rest is left zero by shardAsStated.
-	typed          *infer.Result
+	known          analysis
 	pulled         []uint32
 	stages         *pipeline.Stages
-	gathered       []bool
 	opsWithoutRule int
 }
 
-// complete shards every tensor and op, and adds the reshards between them.
+// complete shards every tensor and op, and lowers the graph.
 func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, error) {
 	known, err := g.analyse(work, file)
 	if err != nil {
@@ -106,7 +108,8 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 		return nil, err
 	}
 	staged, err := pipeline.Run(work, pipeline.Input{
-		Tensors: placed, Rules: typed.Rules, Mutations: flow.Mutations, Stated: stated, File: file,
+		Tensors: placed, Rules: typed.Rules, Mutations: flow.Mutations, InPlace: typed.InPlace,
+		Stated: stated, File: file,
 	})
 	if err != nil {
 		return nil, err
@@ -123,57 +126,97 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	if err != nil {
 		return nil, err
 	}
-	routed, err := route.Run(work, route.Input{
-		Graph: whole.Graph, Typed: typed, Mutations: flow.Mutations,
-		Solution: solution, Stages: staged.Stages, File: file,
-	})
+	code, err := lower.Run(work, lower.Input{Graph: whole.Graph, Typed: typed, Flow: flow, File: file})
 	if err != nil {
 		return nil, err
 	}
 	return &sharding{
-		program:        routed.Program,
+		program:        code.Program,
 		stated:         stated,
-		warnings:       slices.Concat(stated.Warnings, staged.Warnings, whole.Warnings, findings, routed.Warnings),
-		typed:          typed,
+		warnings:       slices.Concat(stated.Warnings, staged.Warnings, whole.Warnings, findings, code.Warnings),
+		known:          *known,
 		pulled:         solution.Pulled,
 		stages:         staged.Stages,
-		gathered:       solution.Gathered,
 		opsWithoutRule: whole.OpsWithoutRule,
 	}, nil
 }
 
-// finish adds the optimiser and lays out memory, for both kinds of plan.
-func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan, error) {
-	// Each pass that gives a program replaces the one before.
-	current, warnings := s.program, s.warnings
-	trained, err := optimizer.Run(work, optimizer.Input{Program: current, Typed: s.typed, Stages: s.stages, File: file})
+// A schedule is a program with all its communication.
+type schedule struct {
+	*bucket.Result
+	lacksBackward bool
+}
+
+// train adds the optimiser and a backward pass, if the plan file or backward asks
+// for them, and fuses collectives. inputs lists those that need a gradient too.
+func train(
+	work *budget.Meter, file *planfile.File, known analysis, code lowered.Program, backward bool, inputs []int32,
+) (*schedule, error) {
+	trained, err := optimizer.Run(work, optimizer.Input{Program: code, File: file, Anyway: backward})
 	if err != nil {
 		return nil, err
 	}
-	current = trained.Program
-	if err := sourcecheck.Run(work, current.Roster, file); err != nil {
+	code = trained.Program
+	if trained.LacksBackward {
+		code, err = grad.Run(work, grad.Input{Program: code, Typed: known.typed, Flow: known.flow, File: file, Inputs: inputs})
+	}
+	if err != nil {
 		return nil, err
 	}
-	fused := bucket.Run(work, bucket.Input{Program: current, Gathered: s.gathered, MaxBytes: file.Bucket})
-	current = fused.Program
+	fused := bucket.Run(work, bucket.Input{Program: code, Typed: known.typed, MaxBytes: file.Bucket})
+	return &schedule{fused, trained.LacksBackward}, nil
+}
+
+// finish adds the optimiser and lays out memory, for both kinds of plan.
+func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan, error) {
+	code, err := train(work, file, s.known, s.program, false, nil)
+	if err != nil {
+		return nil, err
+	}
+	if err := sourcecheck.Run(work, code.Program.Roster, file); err != nil {
+		return nil, err
+	}
 	laidOut, err := memory.Run(work, memory.Input{
-		Program: current, Buckets: fused.Buckets, Stated: s.stated, Typed: s.typed, Stages: s.stages, File: file,
+		Program: code.Program, Buckets: code.Buckets, Stated: s.stated, Typed: s.known.typed, Stages: s.stages, File: file,
 	})
 	if err != nil {
 		return nil, err
 	}
-	completed := s.typed != nil
+	listed, completed := code.Program.Sharded(work), s.known.typed != nil
 	return &frozen.Plan{
-		Program:   current,
+		Program:   listed,
 		Completed: completed,
-		Warnings:  warnings,
+		Warnings:  s.warnings,
 		Pulled:    s.pulled,
 		Regions:   laidOut.Regions(),
 		Summary: summary.New(work, summary.Input{
-			Program: &current, Memory: laidOut, File: file,
-			Completed: completed, LacksBackward: trained.LacksBackward, OpsWithoutRule: s.opsWithoutRule,
+			Program: &listed, Memory: laidOut, File: file, Completed: completed,
+			LacksBackward: code.lacksBackward, Derived: code.Program.Backward, OpsWithoutRule: s.opsWithoutRule,
 		}),
 	}, nil
+}
+
+// lowerAgain returns the code of a completed plan, with the moves of its inputs and results.
+func (p *Plan) lowerAgain(work *budget.Meter, backward bool, inputs []int32) (*local.Input, error) {
+	file, err := planfile.Check(work, p.frozen.Spec, p.Mesh())
+	if err != nil {
+		return nil, err
+	}
+	known, err := p.graph.analyse(work, file)
+	if err != nil {
+		return nil, err
+	}
+	code, err := lower.Run(work, lower.Input{
+		Graph: p.frozen.WithoutOptimizer(), Typed: known.typed, Flow: known.flow, File: file, WholePorts: true,
+	})
+	if err != nil {
+		return nil, err
+	}
+	trained, err := train(work, file, *known, code.Program, backward, inputs)
+	if err != nil {
+		return nil, err
+	}
+	return &local.Input{Program: &trained.Program, Typed: known.typed, File: file}, nil
 }
 
 // shardAsStated places the tensors as they are declared and stated, and infers nothing.
@@ -203,7 +246,7 @@ func (g *Graph) shardAsStated(work *budget.Meter, file *planfile.File) (*shardin
 		return nil, err
 	}
 	return &sharding{
-		program:  sharded.Program{Graph: sharded.Graph{Tensors: placed}},
+		program:  lowered.Program{Graph: sharded.Graph{Tensors: placed}},
 		stated:   stated,
 		warnings: slices.Concat(stated.Warnings, unchecked, findings),
 	}, nil

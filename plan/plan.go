@@ -13,15 +13,21 @@ import (
 
 // A Plan is a finished plan. It is immutable and safe for concurrent use.
 type Plan struct {
-	graph  *Graph
-	frozen *frozen.Plan
-	edits  func() *edits
+	graph        *Graph
+	frozen       *frozen.Plan
+	edits        func() *edits
+	reshardsByOp func() map[int32][]int
 	// inventory is made by the first caller whose budget covers it.
 	inventory atomic.Pointer[inventory.Inventory]
 }
 
 func newPlan(g *Graph, finished *frozen.Plan) *Plan {
-	return &Plan{graph: g, frozen: finished, edits: sync.OnceValue(func() *edits { return readEdits(finished) })}
+	return &Plan{
+		graph:        g,
+		frozen:       finished,
+		edits:        sync.OnceValue(func() *edits { return readEdits(finished) }),
+		reshardsByOp: sync.OnceValue(func() map[int32][]int { return indexReshards(finished) }),
+	}
 }
 
 // Graph returns the prepared program that p was made from.

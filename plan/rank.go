@@ -24,10 +24,9 @@ func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err erro
 	work := budget.Open(ctx)
 	defer work.Close(&err)
 	f := p.frozen
-	stage := f.StageOf(rank)
-	if stage < 0 {
-		return nil, fmt.Errorf("rank %d %w: the ranks of mesh %s are %.200s",
-			rank, ErrNotFound, p.Mesh().AxesText(), p.Mesh().IDsText())
+	stage, err := p.stageOf(rank)
+	if err != nil {
+		return nil, err
 	}
 	regions, figures := &f.Regions[stage], f.Summary.Stages[stage]
 	var ranges int64
@@ -58,6 +57,15 @@ func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err erro
 		p.describeShard(view.Tensors[i], v, shards[id])
 	}
 	return view, nil
+}
+
+func (p *Plan) stageOf(rank int) (int, error) {
+	stage := p.frozen.StageOf(rank)
+	if stage < 0 {
+		return 0, fmt.Errorf("rank %d %w: the ranks of mesh %s are %.200s",
+			rank, ErrNotFound, p.Mesh().AxesText(), p.Mesh().IDsText())
+	}
+	return stage, nil
 }
 
 func shardOf(work *budget.Meter, at *sharded.Place, rank int) *distattrv1.Shard {

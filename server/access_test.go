@@ -48,7 +48,8 @@ var allowed = map[string]string{
 	"Check": "-raw", "ServerReflectionInfo": "raw",
 
 	"GetHead": "raw", "ListPrograms": "raw", "ListVersions": "raw", "GetProgram": "raw", "DownloadProgram": "raw",
-	"GetPlan": "raw", "DownloadPlan": "raw", "GetAttrs": "raw", "GetRank": "raw", "Evaluate": "raw", "Explain": "raw",
+	"GetPlan": "raw", "DownloadPlan": "raw", "GetAttrs": "raw", "GetRank": "raw",
+	"GetRankProgram": "raw", "Evaluate": "raw", "Explain": "raw",
 	"Diff": "raw", "GetTransfers": "raw", "PlanReshard": "raw", "Watch": "raw", "WaitVersion": "raw", "GetStatus": "raw",
 	"Backup": "raw", "Verify": "raw", "ConvertPaddle": "raw",
 

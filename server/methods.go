@@ -61,6 +61,7 @@ var policies = map[string]policy{
 	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read, small: true, lasts: true},
 	rpc.ProgramServiceGetAttrsProcedure:        {role: Read},
 	rpc.ProgramServiceGetRankProcedure:         {role: Read},
+	rpc.ProgramServiceGetRankProgramProcedure:  {role: Read, plans: true},
 	rpc.ProgramServiceExplainProcedure:         {role: Read},
 	rpc.ProgramServiceGetTransfersProcedure:    {role: Read},
 	rpc.ProgramServiceDiffProcedure:            {role: Read, plans: true},

@@ -7,11 +7,8 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/jedib0t/go-pretty/v6/table"
 	"github.com/jedib0t/go-pretty/v6/text"
@@ -19,6 +16,8 @@ import (
 	"golang.org/x/term"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/distattr/distattrd/internal/escape"
 )
 
 func wantsJSON(cmd *cobra.Command) bool {
@@ -64,21 +63,12 @@ func show(cmd *cobra.Command, msg proto.Message, human func(w io.Writer)) error 
 	return nil
 }
 
-// plain escapes whatever a terminal would act on, so that users' text stays text.
-func plain(s string) string {
-	if utf8.ValidString(s) && !strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsGraphic(r) }) {
-		return s
-	}
-	quoted := strconv.QuoteToGraphic(s)
-	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
-}
-
-// printf writes one line, passed through plain.
+// printf writes one line, passed through escape.Text.
 func printf(w io.Writer, format string, args ...any) {
-	fmt.Fprintln(w, plain(fmt.Sprintf(format, args...)))
+	fmt.Fprintln(w, escape.Text(fmt.Sprintf(format, args...)))
 }
 
-// printTable writes aligned columns, each cell passed through plain. A heading
+// printTable writes aligned columns, each cell passed through escape.Text. A heading
 // that starts with ">" has its column aligned right.
 func printTable(w io.Writer, headings []string, rows [][]any) {
 	t := table.NewWriter()
@@ -102,7 +92,7 @@ func printTable(w io.Writer, headings []string, rows [][]any) {
 	for _, row := range rows {
 		cells := make(table.Row, len(row))
 		for i, cell := range row {
-			cells[i] = plain(fmt.Sprint(cell))
+			cells[i] = escape.Text(fmt.Sprint(cell))
 		}
 		t.AppendRow(cells)
 	}
@@ -124,7 +114,7 @@ func progress(cmd *cobra.Command, what string) (done func()) {
 		for {
 			select {
 			case <-tick.C:
-				fmt.Fprintf(f, "\r\x1b[K%s… %.1fs", plain(what), time.Since(start).Seconds())
+				fmt.Fprintf(f, "\r\x1b[K%s… %.1fs", escape.Text(what), time.Since(start).Seconds())
 			case <-stop:
 				fmt.Fprint(f, "\r\x1b[K")
 				return

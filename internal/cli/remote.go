@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/distattr/distattrd/client"
+	"github.com/distattr/distattrd/internal/escape"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -122,7 +123,7 @@ func (f *serverFlags) completeName(cmd *cobra.Command, args []string, _ string) 
 	heads, _ := c.List(ctx)
 	var names []string
 	for _, h := range heads {
-		names = append(names, plain(h.Name))
+		names = append(names, escape.Text(h.Name))
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp
 }

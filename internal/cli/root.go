@@ -14,6 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/distattr/distattrd/internal/escape"
 )
 
 // The exit statuses.
@@ -86,7 +88,7 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	lines := strings.Split(strings.TrimSpace(err.Error()), "\n")
 	for i, line := range lines {
-		lines[i] = plain(strings.ReplaceAll(line, "\t", "  "))
+		lines[i] = escape.Text(strings.ReplaceAll(line, "\t", "  "))
 	}
 	fmt.Fprintln(stderr, "distattrd:", strings.Join(lines, "\n  "))
 	if status.status == exitUsage {

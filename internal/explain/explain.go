@@ -57,24 +57,17 @@ func (x *Explainer) Collective(index int) (*distattrv1.Explanation, error) {
 
 func (x *Explainer) collective(c sharded.Collective) *distattrv1.Explanation {
 	p, step := x.Plan, c.Step()
-	e := &distattrv1.Explanation{Subject: step.Kind.String() + " of " + p.Name(c.Var)}
+	e := &distattrv1.Explanation{Subject: step.Kind.String() + " of " + p.TensorOf(c.Reshard)}
 	if len(step.Axes) > 0 {
 		e.Subject += " over " + strings.Join(step.Axes, ", ")
 	}
-	op, from, to := p.Flat.Title(c.Op), c.Route.FromText, c.Route.ToText
+	from, to := c.Route.FromText, c.Route.ToText
 	fromMesh, toMesh := p.Places[c.Route.From].Mesh, p.Places[c.Route.To].Mesh
 	if fromMesh != toMesh {
 		from = fmt.Sprintf("%s on ranks %.60s", from, p.IDsText(fromMesh))
 		to = fmt.Sprintf("%s on ranks %.60s", to, p.IDsText(toMesh))
 	}
-	switch {
-	case c.Op == sharded.OptimizerOp:
-		e.Reason = fmt.Sprintf("the optimizer has it as %s and needs it as %s", from, to)
-	case c.Output:
-		e.Reason = fmt.Sprintf("%s gives it as %s, but it must be %s", op, from, to)
-	default:
-		e.Reason = fmt.Sprintf("it lies as %s, but %s needs it as %s", from, op, to)
-	}
+	e.Reason = p.Reason(c.Reshard, from, to)
 	var axes uint32
 	for _, part := range step.Axes {
 		name, _, _ := strings.Cut(part, ":")

@@ -163,6 +163,14 @@ func (g *Graph) Title(i int32) string {
 	return title
 }
 
+// TitleIn is Title for an op or, if backward is set, for its derived backward pass.
+func (g *Graph) TitleIn(i int32, backward bool) string {
+	if backward && i >= 0 {
+		return "the backward pass of " + g.Title(i)
+	}
+	return g.Title(i)
+}
+
 // A NameIndex finds variables by pattern.
 type NameIndex struct {
 	index *glob.Index

@@ -40,7 +40,8 @@ func consistent(f *distattrv1.FrozenPlan, g *flat.Graph) bool {
 		ok = ok && within(0, len(f.Places), r.From, r.To) && r.Reshard != nil && len(r.Seconds) == len(r.Reshard.Steps)
 	}
 	for _, r := range f.Reshards {
-		ok = ok && namesOperand(r, g) && within(0, tensors, r.Var) && within(0, len(f.Routes), r.Route)
+		ok = ok && namesOperand(r, g) && within(0, tensors, r.Var) && within(0, len(f.Routes), r.Route) &&
+			within(0, int(sharded.Causes), r.Cause)
 	}
 	for _, s := range f.Stages {
 		ok = ok && consistentStage(s, len(f.Meshes), tensors)

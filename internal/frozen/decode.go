@@ -130,6 +130,7 @@ func decodeReshard(msg *distattrv1.FrozenReshard) sharded.Reshard {
 		Output:       msg.Output,
 		Var:          msg.Var,
 		Route:        msg.Route,
+		Cause:        sharded.Cause(msg.Cause),
 		Bucket:       msg.Bucket,
 		BucketOffset: msg.BucketOffset,
 	}

@@ -95,6 +95,7 @@ func encodeReshard(r sharded.Reshard) *distattrv1.FrozenReshard {
 		Output:       r.Output,
 		Var:          r.Var,
 		Route:        r.Route,
+		Cause:        int32(r.Cause),
 		Bucket:       r.Bucket,
 		BucketOffset: r.BucketOffset,
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -52,6 +53,20 @@ func (t Table) Define(opTypes string, b Builder) {
 	}
 }
 
+// Keeping says what the backward pass of each of the space-separated op types reads. They must be defined.
+func (t Table) Keeping(keeps rule.Keeps, opTypes string) {
+	for opType := range strings.FieldsSeq(opTypes) {
+		b := t[opType]
+		if b == nil {
+			panic("ops: " + opType + " is not defined")
+		}
+		t[opType] = func(c *Call) {
+			b(c)
+			c.Keeps = keeps
+		}
+	}
+}
+
 // A Control describes an op type that has bodies. It ends by calling one of
 // the flow's methods Branches, Loop, Inline and Opaque, which infer the bodies.
 type Control func(op *flat.Op, flow Flow) error
@@ -69,6 +84,9 @@ type Flow interface {
 	PassInput(k int)
 	// PassOutput says that only the bodies write output k, so that it may have any sharding.
 	PassOutput(k int)
+
+	// StopGradients says that no gradient passes through the op or its bodies.
+	StopGradients()
 
 	// Branches describes an op whose outputs are the results of one of its
 	// bodies. taken is the index of the body that runs, or -1 if that is not known.

@@ -22,11 +22,18 @@ func (c *Call) LookUp(dims ...Dim) {
 	c.LinearIn(0)
 }
 
+// IndexedBy says that input k holds indexes into a dim.
+func (c *Call) IndexedBy(d Dim, k int) *rule.Lookup {
+	c.Lookups = append(c.Lookups, rule.Lookup{Dim: d, Indices: k, Column: -1})
+	return &c.Lookups[len(c.Lookups)-1]
+}
+
 // Take describes picking whole slices along an axis, as numpy.take does.
 func (c *Call) Take(axis int) {
 	dims := c.BindNew(0)
 	indices := c.BindNew(1)
 	c.LookUp(dims[axis])
+	c.IndexedBy(dims[axis], 1)
 	c.Give(0, c.DType(0), slices.Concat(dims[:axis], indices, dims[axis+1:])...)
 	c.Fold(0, []int{0, 1}, func(index []int64) Num {
 		i := c.Inputs[1].At(index[axis : axis+len(indices)]).Int

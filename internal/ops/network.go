@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/rule"
 )
 
 // This file has the shared builders of a network's layers. Images are [N, C, ...].
@@ -38,11 +39,14 @@ func (w Window) OutputSizes(sizes []int64) []int64 {
 }
 
 // ConvDims holds the dims of a convolution's input and result.
-type ConvDims struct{ In, Out []Dim }
+type ConvDims struct {
+	In, Out []Dim
+	// Groups is the number of groups that a rank has.
+	Groups rule.Count
+}
 
 // BindConv binds input 0 to [N, C, ...], and input 1 to [M, C/groups, ...] or if
-// transposed to [C, M/groups, ...]. spatial holds the result's sizes. A rank
-// that has only some of the groups runs the op with that number.
+// transposed to [C, M/groups, ...]. spatial holds the result's sizes.
 func (c *Call) BindConv(groups int64, transposed bool, spatial []int64) ConvDims {
 	xs, ws := c.Shape(0), c.Shape(1)
 	if groups < 1 || xs[1]%groups != 0 || ws[0]%groups != 0 {
@@ -67,6 +71,10 @@ func (c *Call) BindConv(groups int64, transposed bool, spatial []int64) ConvDims
 	conv.In = append([]Dim{batch, slices.Concat(group, in)}, c.WholeDims(xs[2:])...)
 	weight = append(weight, c.WholeDims(ws[2:])...)
 	conv.Out = append([]Dim{batch, channels}, c.WholeDims(spatial)...)
+	conv.Groups = rule.Count{Dim: conv.In[1], To: xs[1], Per: in}
+	if transposed {
+		conv.Groups = rule.Count{Dim: channels, To: c.Size(channels), Per: weight[1]}
+	}
 	c.Bind(0, conv.In...)
 	c.Bind(1, weight...)
 	return conv
@@ -125,7 +133,7 @@ func (c *Call) BatchNorm(training bool, perChannel ...int) []Dim {
 	c.KeepNonEmpty(dims[1])
 	c.BindPerChannel(dims[1], perChannel...)
 	if training {
-		c.SyncStatsOver(Drop(dims, 1)...)
+		c.SyncStatsOver(rule.BatchNorm, Drop(dims, 1)...)
 	}
 	return dims
 }
@@ -133,6 +141,9 @@ func (c *Call) BatchNorm(training bool, perChannel ...int) []Dim {
 // BatchNormGrad has the inputs (x, the result's gradient, ...), and gives the gradients of x, scale and bias.
 func (c *Call) BatchNormGrad(training bool, perChannel ...int) {
 	dims := c.BatchNorm(training, perChannel...)
+	if training {
+		c.Stats = rule.BatchNormGradient
+	}
 	c.Bind(1, dims...)
 	c.Give(1, c.DType(0), dims[1])
 	c.Give(2, c.DType(0), dims[1])

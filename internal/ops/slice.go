@@ -39,7 +39,6 @@ func (c *Call) SliceRange(axis int, start, stop, step int64) Range {
 }
 
 // Slice describes taking the ranges of input 0, and then dropping some dims of size 1.
-// A rank runs it with the bounds of its own shard.
 func (c *Call) Slice(ranges []Range, dropped ...int) {
 	dims := c.BindNew(0)
 	for _, r := range ranges {
@@ -87,7 +86,7 @@ func sum(sizes []int64) (total int64) {
 	return total
 }
 
-// Split gives each output one segment of an axis. A rank runs it with the sizes of its own shard.
+// Split gives each output one segment of an axis.
 func (c *Call) Split(axis int, sizes []int64) {
 	if len(sizes) != len(c.Outputs) {
 		c.Fail("it has %d outputs for %d sizes", len(c.Outputs), len(sizes))

@@ -102,6 +102,18 @@ type Rule struct {
 	Converts bool
 	// Elementwise says that the first output may overwrite an input of its shape and width.
 	Elementwise bool
+	// Arguments lists what a rank changes in the op before it runs it on its shards.
+	Arguments []Argument
+	// Lookups lists the dims that other inputs index.
+	Lookups []Lookup
+	// Stats says what the op exchanges if a factor with the Impl GlobalStats is cut.
+	Stats *Stats
+	// Updates lists the inputs that the op writes into without returning them, as a batch norm does its statistics.
+	Updates []int
+	// Keeps says what the op's backward pass reads.
+	Keeps Keeps
+	// NoGradient says that no gradient passes through the op, or through its bodies.
+	NoGradient bool
 	// Flaw says what is wrong with an op whose outputs are nonetheless known,
 	// or is "". In it, {k} stands for the name of input k.
 	Flaw string

@@ -108,7 +108,19 @@ type Graph struct {
 	ImplTypes         []string
 }
 
-// A Program also has the reshards that take tensors between their places and those of the operands.
+// WithoutOptimizer returns the graph without the tensors that an optimiser added, which come last.
+func (g Graph) WithoutOptimizer() Graph {
+	extras := g.Extras
+	for len(extras) > 0 && extras[len(extras)-1].OfOptimizer() {
+		extras = extras[:len(extras)-1]
+	}
+	g.Roster = flat.NewRoster(g.Flat, slices.Clip(extras), g.Trains)
+	g.VarPlaces = slices.Clip(g.VarPlaces[:g.Count()])
+	g.Origins = slices.Clip(g.Origins[:g.Count()])
+	return g
+}
+
+// A Program also has the reshards of its lowered form, which are what reports read and what is stored.
 type Program struct {
 	Graph
 	// Reshards is in execution order, and the optimiser's come last.
@@ -124,10 +136,34 @@ type Reshard struct {
 	Op, Operand int32
 	Output      bool
 	Var, Route  int32
+	Cause       Cause
 	// Bucket numbers, from 1, the fused call that it is part of. It is 0 if it runs alone.
 	Bucket       int32
 	BucketOffset int64
 }
+
+// A Cause says why a tensor takes a route. Its numbers are stored.
+type Cause int32
+
+// The causes. Those from ForGradient on belong to a derived backward pass.
+const (
+	// ForOperand takes a tensor to or from the place in which an op, or the optimiser, has it.
+	ForOperand Cause = iota
+	// ForStatistics finishes a reduction inside the op.
+	ForStatistics
+	// ForWrite takes an input that the op has written into back to its tensor's place.
+	ForWrite
+	// ForGradient takes the tensor's gradient the other way.
+	ForGradient
+	// ForRegather brings back an input that FSDP freed after the op.
+	ForRegather
+	ForStatisticsGradient
+	// Causes is the number of causes.
+	Causes
+)
+
+// Backward reports whether the cause belongs to a derived backward pass.
+func (c Cause) Backward() bool { return c >= ForGradient }
 
 // A Collective is a step of a reshard that communicates.
 type Collective struct {
@@ -153,6 +189,41 @@ func (p *Program) Collectives(yield func(Collective) bool) {
 	}
 }
 
+// TensorOf names what a reshard moves: its tensor, or that tensor's gradient or statistics.
+func (g *Graph) TensorOf(r *Reshard) string {
+	switch name := g.Name(r.Var); r.Cause {
+	case ForStatistics:
+		return name + ".stats"
+	case ForStatisticsGradient:
+		return name + ".stats.grad"
+	case ForGradient:
+		return name + ".grad"
+	default:
+		return name
+	}
+}
+
+// Reason says why a reshard is needed, given its two ends as text.
+func (g *Graph) Reason(r *Reshard, from, to string) string {
+	op, it := g.Flat.TitleIn(r.Op, r.Cause.Backward()), "it"
+	if r.Cause == ForGradient {
+		it = "its gradient"
+	}
+	switch {
+	case r.Op == OptimizerOp:
+		return fmt.Sprintf("the optimizer has it as %s and needs it as %s", from, to)
+	case r.Cause == ForStatistics || r.Cause == ForStatisticsGradient:
+		return op + " reduces over elements that several ranks hold"
+	case r.Cause == ForWrite:
+		return fmt.Sprintf("%s wrote into it as %s, but it must be %s", op, from, to)
+	case r.Cause == ForRegather:
+		return fmt.Sprintf("FSDP keeps it as %s, but %s needs it as %s", from, op, to)
+	case r.Output != (r.Cause == ForGradient):
+		return fmt.Sprintf("%s gives %s as %s, but it must be %s", op, it, from, to)
+	}
+	return fmt.Sprintf("%s is %s, but %s needs it as %s", it, from, op, to)
+}
+
 // Time is counted in ticks, three for each op.
 const ticksPerOp = 3
 
@@ -164,6 +235,9 @@ func RunTick(i int32) int32 { return ticksPerOp*i + 1 }
 
 // OutputTick returns the tick in which op i reshards its outputs.
 func OutputTick(i int32) int32 { return ticksPerOp*i + 2 }
+
+// BackwardTick returns the tick in which a backward pass undoes a tick of a graph of so many ops, or the reverse.
+func BackwardTick(tick int32, ops int) int32 { return 2*InputTick(int32(ops)) - 1 - tick }
 
 // OpAt returns the op that a tick belongs to.
 func OpAt(tick int32) int32 { return tick / ticksPerOp }

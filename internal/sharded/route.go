@@ -7,6 +7,7 @@ import (
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/reshard"
 )
@@ -94,8 +95,10 @@ func newStep(work *budget.Meter, s reshard.Step, prices cost.Model) Step {
 func (b *Builder) Route(from, to int32) (int32, error) {
 	if b.routes == nil {
 		b.routes = make(map[[2]int32]int32, len(b.Routes))
-		for i := range b.Routes {
-			b.routes[[2]int32{b.Routes[i].From, b.Routes[i].To}] = int32(i)
+		for i, r := range b.Routes {
+			if r.From != r.To || len(r.Steps) == 0 {
+				b.routes[[2]int32{r.From, r.To}] = int32(i)
+			}
 		}
 	}
 	key := [2]int32{from, to}
@@ -112,6 +115,28 @@ func (b *Builder) Route(from, to int32) (int32, error) {
 	b.Routes = append(b.Routes, r)
 	b.routes[key] = id
 	return id, nil
+}
+
+// AddRound adds a route that starts and ends in one place, and returns its index. It sets
+// each step's sharding and time, and the step's axes from the digits of its group.
+func (b *Builder) AddRound(place int32, steps []Step, groups []digit.Set) int32 {
+	p, g := &b.Places[place], b.Grid(place)
+	r := Route{From: place, To: place, FromText: p.Text, ToText: p.Text, Steps: steps, PeakBytes: p.Bytes}
+	rates := b.prices.On(g.Mesh)
+	for i := range steps {
+		step := &steps[i]
+		step.Sharding = p.Text
+		step.GroupSize = int32(groups[i].Size())
+		for _, span := range groups[i] {
+			step.Axes = append(step.Axes, g.Part(span).Text(g.Mesh))
+			step.Seconds = max(step.Seconds, b.prices.Seconds(cost.Of(step.RecvBytes, rates.Of(span.Axis))))
+		}
+		r.RecvBytes += step.RecvBytes
+		r.PeakBytes = max(r.PeakBytes, step.LocalBytes)
+	}
+	b.work.Hold(budget.Reshards, 500+4*r.textBytes())
+	b.Routes = append(b.Routes, r)
+	return int32(len(b.Routes) - 1)
 }
 
 func (b *Builder) planRoute(from, to *Place) (Route, error) {

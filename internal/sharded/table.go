@@ -87,6 +87,7 @@ type Builder struct {
 	places map[placeKey]int32
 	routes map[[2]int32]int32
 	shared map[sharedKey]int32
+	usages map[int32]*digit.Usage
 }
 
 type placeKey struct {
@@ -145,6 +146,34 @@ func (b *Builder) Place(t flat.Type, m int32, s distattr.Sharding) (int32, error
 	b.Places = append(b.Places, p)
 	b.places[key] = id
 	return id, nil
+}
+
+// With returns the place that has the type and mesh of another, and the given sharding.
+func (b *Builder) With(id int32, s distattr.Sharding) (int32, error) {
+	return b.Place(b.Places[id].Type, b.Places[id].Mesh, s)
+}
+
+// Grid returns the algebra on the mesh of a place.
+func (b *Builder) Grid(id int32) digit.Grid {
+	return digit.Grid{Mesh: b.Meshes[b.Places[id].Mesh], Work: b.work}
+}
+
+// Usage returns what a place does with the digits of its mesh.
+func (b *Builder) Usage(id int32) *digit.Usage {
+	u := b.usages[id]
+	if u != nil {
+		return u
+	}
+	u = &digit.Usage{}
+	if p := &b.Places[id]; p.Layout != nil {
+		b.work.Hold(budget.Shardings, 200+100*metered.Terms(p.Sharding.Dims...))
+		u = b.Grid(id).Usage(p.Sharding, p.Shape)
+	}
+	if b.usages == nil {
+		b.usages = map[int32]*digit.Usage{}
+	}
+	b.usages[id] = u
+	return u
 }
 
 func (b *Builder) indexPlaces() {

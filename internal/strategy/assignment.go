@@ -81,6 +81,10 @@ func (a *assignment) offer(f int, cut digit.Dim) {
 	if factor.Even && least != most || factor.NonEmpty && least == 0 || g.Equal(cut, old, factor.Size) {
 		return
 	}
+	// A segment that several ranks hold would count twice in statistics, and its copies would draw different numbers.
+	if (factor.Impl == rule.GlobalStats || a.rule.Random) && cut.Odd != nil && !segmentsCutAlike(g, cut.Odd) {
+		return
+	}
 	a.factors[f] = cut
 	if !a.expressible() {
 		a.factors[f] = old

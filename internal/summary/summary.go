@@ -22,20 +22,21 @@ type Input struct {
 	File    *planfile.File
 	// Completed is false for a plan that is as stated.
 	Completed bool
-	// LacksBackward says that the program trains but has no backward pass.
-	LacksBackward  bool
-	OpsWithoutRule int
+	// LacksBackward says that the program trains but has no backward pass, and Derived that it was given one.
+	LacksBackward, Derived bool
+	OpsWithoutRule         int
 }
 
 // New returns the summary. Its figures for memory are those of the heaviest stage.
 func New(work *budget.Meter, in Input) *distattrv1.Summary {
 	s := &distattrv1.Summary{
-		Mesh:           in.File.Mesh.String(),
-		Ops:            int32(len(in.Program.Flat.Ops)),
-		OpsWithoutRule: int32(in.OpsWithoutRule),
-		MemoryBytes:    in.File.Memory,
-		ReserveBytes:   in.File.Reserve,
-		NotCounted:     notCounted(in),
+		Mesh:            in.File.Mesh.String(),
+		Ops:             int32(len(in.Program.Flat.Ops)),
+		OpsWithoutRule:  int32(in.OpsWithoutRule),
+		MemoryBytes:     in.File.Memory,
+		ReserveBytes:    in.File.Reserve,
+		NotCounted:      notCounted(in),
+		DerivedBackward: in.Derived,
 	}
 	for i := range in.Memory.Groups {
 		stage := newStage(work, in, &in.Memory.Groups[i])
@@ -69,7 +70,7 @@ func notCounted(in Input) (texts []string) {
 	if !in.Completed && len(in.Program.Flat.Ops) > 0 {
 		texts = append(texts, "activations and communication: the program is stored as stated")
 	}
-	if in.LacksBackward {
+	if in.LacksBackward && !in.Derived {
 		texts = append(texts, "what the backward pass keeps and exchanges: the graph has none")
 	}
 	if n := in.Memory.Unsized; n > 0 {
@@ -100,7 +101,7 @@ func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Sta
 		return stage
 	}
 	stage.PeakOpIndex = group.Peak.Op
-	stage.PeakOp = in.Program.Flat.Title(group.Peak.Op)
+	stage.PeakOp = in.Program.Flat.TitleIn(group.Peak.Op, group.Peak.Backward)
 	work.Hold(budget.Names, 4*len(stage.PeakOp))
 	stage.Largest = Buffers(in.Program.Roster, group.Peak.Largest)
 	for _, b := range stage.Largest {

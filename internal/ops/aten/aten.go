@@ -30,6 +30,7 @@ func newDialect() *ops.Dialect {
 	defineNorms(t)
 	defineAttention(t)
 	defineLosses(t)
+	defineKept(t)
 	return &ops.Dialect{
 		IsOriginOf: isExport,
 		Builders:   t.builders,
@@ -68,9 +69,22 @@ func (t table) resolve(opType string) ops.Builder {
 	return t.builders["aten."+strings.TrimSuffix(parts[1], "_")]
 }
 
-// inPlace reports whether an op's name ends in a single underscore, as that of "aten.add_.Tensor" does.
+// inPlace reports whether an op's name ends in a single underscore, as that of
+// "aten.add_.Tensor" does, or is that of an operator such as &=.
 func inPlace(opType string) bool {
-	return strings.HasPrefix(opType, "aten.") && strings.Contains(opType, "_.") && !strings.Contains(opType, "__.")
+	if strings.Contains(opType, "__.") {
+		return strings.HasPrefix(opType, "aten.__i") && !strings.HasPrefix(opType, "aten.__invert__")
+	}
+	return strings.HasPrefix(opType, "aten.") && strings.Contains(opType, "_.")
+}
+
+// localShape has a rank put the shape of its first output in whichever of the named arguments the op has.
+func localShape(c *ops.Call, names ...string) {
+	for _, name := range names {
+		if c.Op.Attrs[name] != nil {
+			c.SetAttr(name, c.LocalShape(0)...)
+		}
+	}
 }
 
 // symbolicArithmetic describes a Python function of symbolic sizes, which has no tensors to shard.

@@ -13,11 +13,19 @@ var controls = map[string]ops.Control{
 	"higher_order.tag_activation_checkpoint":  wrap,
 	"higher_order.wrap":                       wrap,
 	"higher_order.wrap_with_autocast":         wrap,
-	"higher_order.wrap_with_set_grad_enabled": wrap,
+	"higher_order.wrap_with_set_grad_enabled": setGradEnabled,
 }
 
 // wrap describes an op that runs its body once.
 func wrap(op *flat.Op, flow ops.Flow) error { return runOneBody(op, flow, 0) }
+
+// setGradEnabled is torch.no_grad if its first argument is false.
+func setGradEnabled(op *flat.Op, flow ops.Flow) error {
+	if op.Attrs["0"] == false {
+		flow.StopGradients()
+	}
+	return wrap(op, flow)
+}
 
 // cond runs one of two bodies. Its first input is the predicate, unless that is
 // an expression over sizes, in which case the input may have more than one element.

@@ -24,6 +24,7 @@ func defineFactories(t table) {
 func fill(c *ops.Call) {
 	c.IgnoreInputs()
 	c.Give(0, outType(c), c.NewDims(c.DeclaredShape(0))...)
+	localShape(c, "size")
 }
 
 func fillLike(c *ops.Call) {

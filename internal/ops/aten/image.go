@@ -24,7 +24,9 @@ func convolution(c *ops.Call) {
 	}
 	groups := c.AttrInt("groups", 1)
 	transposed := c.Flag("transposed") || strings.Contains(c.Op.Type, "transpose")
-	c.GiveConv(c.BindConv(groups, transposed, c.DeclaredShape(0)[2:]))
+	conv := c.BindConv(groups, transposed, c.DeclaredShape(0)[2:])
+	c.GiveConv(conv)
+	c.SetScalarAttr("groups", conv.Groups)
 }
 
 // convolutionBackward gives the gradients of the input, the weight and the bias.
@@ -32,6 +34,8 @@ func convolutionBackward(c *ops.Call) {
 	conv := c.BindConv(c.AttrInt("groups", 1), c.Flag("transposed"), c.Shape(2)[2:])
 	c.GiveGrads(conv.Out)
 	c.Give(2, c.DType(1), conv.Out[1])
+	c.SetScalarAttr("groups", conv.Groups)
+	c.SetAttr("bias_sizes", c.LocalSize(conv.Out[1]))
 	if len(c.Outputs) > 2 && c.Outputs[2] != nil {
 		// The bias's gradient is no sum over the input channels of a group, so those cannot be cut.
 		c.KeepWhole(conv.In[1][1:])
@@ -40,5 +44,8 @@ func convolutionBackward(c *ops.Call) {
 
 // spatial returns the builder of an op that works on the last n dims, as pooling and upsampling do.
 func spatial(n int) ops.Builder {
-	return func(c *ops.Call) { c.KeepNonEmpty(batchedOver(c, ops.Span(0, c.Rank(0)-n)...)...) }
+	return func(c *ops.Call) {
+		c.KeepNonEmpty(batchedOver(c, ops.Span(0, c.Rank(0)-n)...)...)
+		localShape(c, "input_size")
+	}
 }

@@ -9,7 +9,16 @@ import (
 )
 
 func defineIndexing(t table) {
-	t.define("embedding", func(c *ops.Call) { c.Take(0) })
+	t.define("embedding", func(c *ops.Call) {
+		c.Take(0)
+		c.Lookups[0].PaddingAttr = "padding_idx"
+		if c.Flag("scale_grad_by_freq") { // the gradient needs each row's count among all the indices
+			c.KeepWhole(c.Lookups[0].Dim)
+			for _, d := range c.In[1].Dims {
+				c.KeepWhole(d.Factors)
+			}
+		}
+	})
 	t.define("embedding_dense_backward", func(c *ops.Call) {
 		dims := c.BindNew(0)
 		indices := dims[:len(dims)-1]
@@ -45,6 +54,9 @@ func defineIndexing(t table) {
 	t.define("index _unsafe_index", func(c *ops.Call) {
 		x := bindAdvancedIndex(c, len(c.Inputs))
 		c.LookUp(x.indexed...)
+		for _, k := range c.Present()[1:] {
+			c.IndexedBy(x.data[k-1], k)
+		}
 		c.Give(0, c.DType(0), x.selection...)
 	})
 	t.define("index_put _unsafe_index_put", func(c *ops.Call) {

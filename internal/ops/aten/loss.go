@@ -66,7 +66,7 @@ func giveLoss(c *ops.Call, samples []ops.Dim, plainMean bool) {
 	case plainMean:
 		c.ReduceOver(distattr.Avg, samples...)
 	default:
-		c.SyncStatsOver(samples...)
+		c.SyncStatsOver(rule.MeanLoss, samples...)
 		c.GivePassive(0, outType(c))
 		c.GivePassive(1, outType(c))
 		return

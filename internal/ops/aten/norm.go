@@ -2,6 +2,7 @@ package aten
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
@@ -22,6 +23,9 @@ func defineNorms(t table) {
 // batchNorm gives statistics after its first output, which are empty outside training.
 func batchNorm(c *ops.Call) {
 	dims := c.BatchNorm(c.Flag("training"), 1, 2, 3, 4)
+	if c.Flag("training") && c.Has(3) && c.Has(4) && !strings.Contains(c.Op.Type, "_functional") {
+		c.Updates = []int{3, 4}
+	}
 	for k := 1; k < len(c.Outputs); k++ {
 		if c.Declared[k] != nil && digit.Product(c.DeclaredShape(k)) == 0 {
 			c.GivePassive(k, c.Declared[k].DType, c.WholeDims(c.DeclaredShape(k))...)
@@ -59,6 +63,9 @@ func layerNormBackward(c *ops.Call) {
 
 func groupNorm(c *ops.Call) {
 	batch := c.Normalize(1)[0]
+	if c.Op.Attrs["N"] != nil {
+		c.SetScalarAttr("N", c.LocalSize(batch))
+	}
 	for k := 1; k < len(c.Outputs); k++ {
 		c.Give(k, c.DType(0), batch, c.WholeDim(c.DeclaredShape(k)[1]))
 	}
@@ -66,6 +73,7 @@ func groupNorm(c *ops.Call) {
 
 func groupNormBackward(c *ops.Call) {
 	dims := c.Normalize(1, 1)
+	c.SetScalarAttr("N", c.LocalSize(dims[0]))
 	c.Bind(2, dims[0], c.WholeDim(c.Shape(2)[1]))
 	c.Bind(3, dims[0], c.WholeDim(c.Shape(3)[1]))
 	c.Give(1, c.DType(0), dims[1])

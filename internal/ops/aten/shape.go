@@ -8,14 +8,18 @@ import (
 )
 
 func defineShapes(t table) {
-	t.define("alias detach lift_fresh", (*ops.Call).Identity)
-	t.define("reshape flatten unflatten", func(c *ops.Call) { c.Reshape(c.DeclaredShape(0)) })
+	t.define("alias lift_fresh", (*ops.Call).Identity)
+	t.define("detach", func(c *ops.Call) {
+		c.Identity()
+		c.NoGradient = true
+	})
+	t.define("reshape flatten unflatten", reshape)
 	t.define("view _unsafe_view", func(c *ops.Call) {
 		if c.DType(0) != outType(c) {
 			batchedOver(c, ops.Span(0, c.Rank(0)-1)...)
 			return
 		}
-		c.Reshape(c.DeclaredShape(0))
+		reshape(c)
 		c.View = rule.Same // PyTorch has made sure that it needs no copy
 	})
 	t.define("view_as_real", func(c *ops.Call) { c.Give(0, outType(c), append(c.BindNew(0), c.WholeDim(2))...) })
@@ -33,7 +37,10 @@ func defineShapes(t table) {
 		c.Transpose(swapped(c.Rank(0), c.AttrDim("dim0", 0), c.AttrDim("dim1", 0)))
 	})
 	t.define("t", func(c *ops.Call) { c.Transpose(swapped(c.Rank(0), 0, 1)) })
-	t.define("expand broadcast_to", func(c *ops.Call) { c.Expand(c.DeclaredShape(0)) })
+	t.define("expand broadcast_to", func(c *ops.Call) {
+		c.Expand(c.DeclaredShape(0))
+		localShape(c, "size")
+	})
 	t.define("broadcast_tensors", func(c *ops.Call) {
 		dims := c.Pointwise(c.DType(0), c.Present()...)
 		for k := range c.Outputs {
@@ -44,6 +51,14 @@ func defineShapes(t table) {
 	t.define("repeat", repeat)
 	t.define("repeat_interleave", repeatInterleave)
 	t.define("pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d", pad)
+}
+
+// reshape runs as aten.reshape, since a shard may have strides that a view refuses.
+func reshape(c *ops.Call) {
+	c.Reshape(c.DeclaredShape(0))
+	c.RunAs("aten.reshape.default")
+	c.RemoveAttrs("size", "sizes", "dim", "start_dim", "end_dim", "dtype")
+	c.SetAttr("shape", c.LocalShape(0)...)
 }
 
 // swapped returns the order of dims in which a and b have changed places.
@@ -75,6 +90,7 @@ func repeatInterleave(c *ops.Call) {
 	axis := c.AttrDim("dim", 0)
 	repeated := slices.Concat(dims[axis], c.WholeDim(c.AttrInt("repeats", 1)))
 	c.GiveMoved(rule.Copies, ops.Replace(dims, axis, repeated))
+	c.RemoveAttrs("output_size")
 }
 
 // pad has a pair of sizes for each of the last dims, starting with the very last.

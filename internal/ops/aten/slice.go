@@ -17,17 +17,21 @@ func defineSlices(t table) {
 			return
 		}
 		start, end := c.AttrInt("start", 0), c.AttrInt("end", math.MaxInt64)
-		c.Slice([]ops.Range{c.SliceRange(axis, start, end, c.AttrInt("step", 1))})
+		r := c.SliceRange(axis, start, end, c.AttrInt("step", 1))
+		c.Slice([]ops.Range{r})
+		localBounds(c, r)
 	})
 	t.define("slice_backward", func(c *ops.Call) {
 		batchedOver(c, except(c.Rank(0), c.AttrDim("dim", 0))...)
 		c.LinearIn(0)
+		localShape(c, "input_sizes")
 	})
 	t.define("slice_scatter", sliceScatter)
 	t.define("select", func(c *ops.Call) { c.GiveMoved(rule.Strided, ops.Drop(c.BindNew(0), c.AttrDim("dim", 0))) })
 	t.define("select_backward", func(c *ops.Call) {
 		axis := c.Axis(c.AttrInt("dim", 0), c.Rank(0)+1)
 		c.GiveMoved(rule.Copies, slices.Insert(c.BindNew(0), axis, c.WholeDim(c.DeclaredShape(0)[axis])))
+		localShape(c, "input_sizes")
 	})
 	t.define("select_scatter", func(c *ops.Call) {
 		axis := c.AttrDim("dim", 0)
@@ -41,6 +45,9 @@ func defineSlices(t table) {
 			sizes[k] = c.DeclaredShape(k)[axis]
 		}
 		c.Split(axis, sizes)
+		c.RunAs("aten.split_with_sizes.default")
+		c.RemoveAttrs("split_size", "chunks")
+		c.SetAttr("split_sizes", c.LocalSegments(axis, sizes)...)
 	})
 	t.define("unbind", func(c *ops.Call) {
 		axis := c.AttrDim("dim", 0)
@@ -62,6 +69,15 @@ func defineSlices(t table) {
 	t.define("stack", func(c *ops.Call) { c.Stack(c.AttrInt("dim", 0)) })
 }
 
+// localBounds has a rank take its own part of a range of input 0.
+func localBounds(c *ops.Call, r ops.Range) {
+	if r.Step == 1 {
+		start, end := c.LocalBounds(r)
+		c.SetScalarAttr("start", start)
+		c.SetScalarAttr("end", end)
+	}
+}
+
 // hasSymbolicBounds reports whether a slice's start, end or step is an expression over sizes.
 func hasSymbolicBounds(c *ops.Call) bool {
 	return c.AttrText("start", "") != "" || c.AttrText("end", "") != "" || c.AttrText("step", "") != ""
@@ -80,4 +96,5 @@ func sliceScatter(c *ops.Call) {
 	c.Bind(1, ops.Replace(dims, axis, parts[1])...)
 	c.Give(0, c.DType(0), dims...)
 	c.Out[0].Dims = c.In[0].Dims
+	localBounds(c, r)
 }

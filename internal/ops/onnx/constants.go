@@ -19,6 +19,7 @@ func defineConstants(t ops.Table) {
 			fill = value
 		}
 		c.Give(0, fill.DType, c.NewDims(targetShape(c, 0))...)
+		c.SetInput(0, c.LocalShape(0)...)
 		if nums := ops.Decode(flat.Type{DType: fill.DType}, fill.Data); nums != nil {
 			c.Fold(0, nil, func([]int64) ops.Num { return nums[0] })
 		}

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/convert"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/program"
 )
@@ -13,10 +15,10 @@ import (
 func defineImages(t ops.Table) {
 	t.Define("Conv", func(c *ops.Call) {
 		groups := c.AttrInt("group", 1)
-		c.GiveConv(c.BindConv(groups, false, window(c, c.Shape(1)[2:]).OutputSizes(c.Shape(0)[2:])))
+		giveConv(c, c.BindConv(groups, false, window(c, c.Shape(1)[2:]).OutputSizes(c.Shape(0)[2:])))
 	})
 	t.Define("ConvTranspose", func(c *ops.Call) {
-		c.GiveConv(c.BindConv(c.AttrInt("group", 1), true, transposedSizes(c)))
+		giveConv(c, c.BindConv(c.AttrInt("group", 1), true, transposedSizes(c)))
 	})
 	t.Define("MaxPool AveragePool LpPool", func(c *ops.Call) {
 		dims := c.Pool(window(c, c.AttrInts("kernel_shape")).OutputSizes(c.Shape(0)[2:]))
@@ -51,6 +53,11 @@ func defineImages(t ops.Table) {
 		c.Bind(1, slices.Concat(dims[:1], points, c.WholeDims(grid[len(grid)-1:]))...)
 		c.Give(0, c.DType(0), slices.Concat(dims[:2], points)...)
 	})
+}
+
+func giveConv(c *ops.Call, conv ops.ConvDims) {
+	c.GiveConv(conv)
+	c.SetScalarAttr("group", conv.Groups)
 }
 
 func window(c *ops.Call, kernel []int64) ops.Window {
@@ -125,5 +132,9 @@ func resize(c *ops.Call, scales, sizes int) {
 			touched[axis] = true
 		}
 	}
-	c.KeepNonEmpty(c.Resize(shape, func(axis int) bool { return touched[axis] })...)
+	dims := c.Resize(shape, func(axis int) bool { return touched[axis] })
+	c.KeepNonEmpty(dims...)
+	if c.Has(sizes) && digit.Product(c.Shape(sizes)) > 0 && stretches {
+		c.SetInput(sizes, convert.Each(ops.Pick(dims, axes), c.LocalSize)...)
+	}
 }

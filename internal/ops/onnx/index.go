@@ -39,6 +39,9 @@ func gatherND(c *ops.Call) {
 	c.Bind(1, append(slices.Clone(indices), c.WholeDim(coordinates))...)
 	end := batch + int(coordinates)
 	c.LookUp(dims[batch:end]...)
+	for column, d := range dims[batch:end] {
+		c.IndexedBy(d, 1).Column = column
+	}
 	c.Give(0, c.DType(0), append(indices, dims[end:]...)...)
 }
 

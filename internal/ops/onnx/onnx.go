@@ -6,6 +6,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/onnxtype"
 	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -24,6 +25,10 @@ func newDialect() *ops.Dialect {
 	defineImages(t)
 	defineNorms(t)
 	defineSequenceModels(t)
+	t.Keeping(rule.KeepsOutput, "Exp LogSoftmax Reciprocal Relu Sigmoid Softmax Sqrt Tanh")
+	t.Keeping(rule.KeepsInputsAndOutput, "Attention")
+	t.Keeping(rule.KeepsNothing, "GlobalAveragePool Pad")
+	t.Keeping(rule.KeepsMask, "Dropout")
 	return &ops.Dialect{
 		IsOriginOf: func(p *program.Program) bool { return p.ONNXOpset > 0 },
 		Builders:   t,

@@ -13,7 +13,7 @@ func defineSequenceModels(t ops.Table) {
 }
 
 // attention has the inputs (Q, K, V, mask, past K, past V, lengths). Q, K and V are [batch, heads,
-// length, width], or packed as [batch, length, heads*width]. A rank runs it with its own numbers of heads.
+// length, width], or packed as [batch, length, heads*width].
 func attention(c *ops.Call) {
 	q, k, v := c.Shape(0), c.Shape(1), c.Shape(2)
 	packed := len(q) == 3
@@ -42,6 +42,10 @@ func attention(c *ops.Call) {
 	c.Bind(1, layout(h.KV, keys, keyWidth)...)
 	c.Bind(2, layout(h.KV, keys, valueWidth)...)
 	c.Give(0, c.DType(0), layout(h.Query, queries, valueWidth)...)
+	if packed {
+		localHeads(c, "q_num_heads", h.Query, keyWidth)
+		localHeads(c, "kv_num_heads", h.KV, keyWidth)
+	}
 	if c.Has(3) {
 		c.BindBroadcast(3, h.Batch, h.Query, queries, c.WholeDim(c.Shape(3)[c.Rank(3)-1]))
 	}
@@ -57,7 +61,14 @@ func attention(c *ops.Call) {
 	c.Give(3, c.DType(0), h.Batch, h.Query, queries, keys)
 }
 
-// rotaryEmbedding has the inputs (X, cos, sin, positions). A rank runs it with its own number of heads.
+// localHeads has a rank put in an attribute how many heads it holds of a dim that packs them.
+func localHeads(c *ops.Call, name string, heads, width ops.Dim) {
+	count := c.LocalSize(slices.Concat(heads, width))
+	count.Per = width
+	c.SetScalarAttr(name, count)
+}
+
+// rotaryEmbedding has the inputs (X, cos, sin, positions).
 func rotaryEmbedding(c *ops.Call) {
 	dims := c.Along(c.Rank(0) - 1)
 	batch, length := dims[0], dims[len(dims)-2]
@@ -65,6 +76,7 @@ func rotaryEmbedding(c *ops.Call) {
 	if len(dims) == 3 {
 		dims[2] = slices.Concat(c.NewDim(heads), c.UnitDim("head", c.Size(dims[2])/heads))
 		c.KeepNonEmpty(dims[2])
+		localHeads(c, "num_heads", dims[2][:1], dims[2][1:])
 		c.Bind(0, dims...)
 		c.Give(0, c.DType(0), dims...)
 	}

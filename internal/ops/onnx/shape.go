@@ -34,7 +34,10 @@ func defineShapes(t ops.Table) {
 		}
 		c.Transpose(order)
 	})
-	t.Define("Expand", func(c *ops.Call) { c.Expand(targetShape(c, 1)) })
+	t.Define("Expand", func(c *ops.Call) {
+		c.Expand(targetShape(c, 1))
+		c.SetInput(1, c.LocalShape(0)...)
+	})
 	t.Define("Tile", func(c *ops.Call) { c.Tile(c.Ints(1)) })
 	t.Define("Concat", func(c *ops.Call) { c.Concat(attrAxis(c, 1), c.Present()...) })
 	t.Define("Slice", slice)
@@ -49,7 +52,6 @@ func defineShapes(t ops.Table) {
 }
 
 // targetShape returns the output shape that input k holds, or the declared one if that is no constant.
-// Each rank replaces the input by the shape of its own shard.
 func targetShape(c *ops.Call, k int) []int64 {
 	if c.IsConstant(k) {
 		return c.Sizes(k)
@@ -61,6 +63,7 @@ func targetShape(c *ops.Call, k int) []int64 {
 func reshape(c *ops.Call) {
 	if !c.Has(1) {
 		c.Reshape(c.AttrInts("shape"))
+		c.SetAttr("shape", c.LocalShape(0)...)
 		return
 	}
 	shape := targetShape(c, 1)
@@ -70,6 +73,10 @@ func reshape(c *ops.Call) {
 		}
 	}
 	c.Reshape(shape)
+	c.SetInput(1, c.LocalShape(0)...)
+	if since(c, 14) {
+		c.SetScalarAttr("allowzero", ops.Fixed(1))
+	}
 }
 
 // slice has the inputs (data, starts, ends, axes, steps), of which old versions have the last four as attributes.
@@ -94,6 +101,14 @@ func slice(c *ops.Call) {
 		ranges = append(ranges, c.SliceRange(axis, starts[i], ends[i], ops.ItemOr(steps, i, 1)))
 	}
 	c.Slice(ranges)
+	localStarts, localEnds := c.LocalRanges(ranges, starts, ends)
+	if c.Has(1) {
+		c.SetInput(1, localStarts...)
+		c.SetInput(2, localEnds...)
+	} else {
+		c.SetAttr("starts", localStarts...)
+		c.SetAttr("ends", localEnds...)
+	}
 }
 
 func split(c *ops.Call) {
@@ -110,6 +125,12 @@ func split(c *ops.Call) {
 		}
 	}
 	c.Split(axis, sizes)
+	c.RemoveAttrs("num_outputs", "split")
+	if since(c, 13) || c.Has(1) {
+		c.SetInput(1, c.LocalSegments(axis, sizes)...)
+	} else {
+		c.SetAttr("split", c.LocalSegments(axis, sizes)...)
+	}
 }
 
 // splitToSequence gives a sequence the type and sharding of the tensor that it was split from.
@@ -129,6 +150,9 @@ func splitToSequence(c *ops.Call) {
 	c.GiveMoved(rule.Same, dims)
 	c.Out[0].Dims = c.In[0].Dims
 	c.Outputs[0].Sequence = seq
+	if c.Has(1) {
+		c.SetInput(1, c.LocalSegments(seq.Axis, seq.Sizes)...)
+	}
 	c.StaleShapes = true // the declared shape is that of one item
 }
 

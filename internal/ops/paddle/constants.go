@@ -15,14 +15,19 @@ func defineConstants(t table) {
 	t.definePIR("shape64", pirUnary, shapeOp(program.Int64))
 	t.define("fill_constant", "ValueTensor -> Out", "full", "none -> 0", func(c *ops.Call) {
 		fill(c, c.NewDims(intArray(c, "ShapeTensor", "ShapeTensorList", "shape")))
+		localArray(c, c.LocalShape(0), "none", "shape", "ShapeTensor", "ShapeTensorList")
 	})
-	t.definePIR("full_with_tensor", pirUnary, func(c *ops.Call) { fill(c, c.NewDims(intArray(c, "1"))) })
+	t.definePIR("full_with_tensor", pirUnary, func(c *ops.Call) {
+		fill(c, c.NewDims(intArray(c, "1")))
+		c.SetSlot("1", c.LocalShape(0)...)
+	})
 	t.defineDesc("fill_constant_batch_size_like", "none Input -> Out", func(c *ops.Call) {
 		shape, at := c.AttrInts("shape"), c.AttrInt("output_dim_idx", 0)
 		batch := c.BindNew(1)[c.AttrInt("input_dim_idx", 0)]
 		c.In[1].Use = rule.Shaped
 		shape[at] = 1 // it may be -1, and the batch takes its place
 		fill(c, ops.Replace(c.NewDims(shape), int(at), batch))
+		c.SetAttr("shape", c.LocalShape(0)...)
 	})
 	t.define("fill_any_like fill_zeros_like", descUnary, "full_like", pirUnary, func(c *ops.Call) {
 		c.Give(0, attrDType(c, "dtype", c.DType(0)), c.BindNew(0)...)

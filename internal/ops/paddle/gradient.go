@@ -59,7 +59,10 @@ func defineGradients(t table) {
 	t.defineGrad("conv2d depthwise_conv2d", "Input Filter Output@GRAD -> Input@GRAD Filter@GRAD",
 		anyLayout(func(c *ops.Call) { c.GiveGrads(bindConv(c).Out) }, 0, 2))
 	t.defineGrad("reshape2 squeeze2 unsqueeze2 flatten_contiguous_range", "Out@GRAD XShape -> X@GRAD",
-		func(c *ops.Call) { c.Reshape(c.Shape(1)[1:]) })
+		func(c *ops.Call) {
+			c.Reshape(c.Shape(1)[1:])
+			c.SetSlotShape("XShape", append([]rule.Count{ops.Fixed(0)}, c.LocalShape(0)...)...)
+		})
 	t.defineGrad("transpose2", "Out@GRAD -> X@GRAD", func(c *ops.Call) {
 		inverse := make([]int, c.Rank(0))
 		for i, a := range c.Axes(c.AttrInts("axis"), len(inverse)) {

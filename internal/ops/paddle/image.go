@@ -67,7 +67,9 @@ func window(c *ops.Call, kernel []int64) ops.Window {
 }
 
 func bindConv(c *ops.Call) ops.ConvDims {
-	return c.BindConv(c.AttrInt("groups", 1), false, window(c, c.Shape(1)[2:]).OutputSizes(c.Shape(0)[2:]))
+	conv := c.BindConv(c.AttrInt("groups", 1), false, window(c, c.Shape(1)[2:]).OutputSizes(c.Shape(0)[2:]))
+	c.SetScalarAttr("groups", conv.Groups)
+	return conv
 }
 
 func convolution(c *ops.Call) {

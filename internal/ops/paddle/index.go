@@ -33,6 +33,7 @@ func defineIndexing(t table) {
 func bindEmbedding(c *ops.Call) (weight, out []ops.Dim) {
 	weight = c.BindNew(0)
 	ids := c.BindNew(1)
+	c.IndexedBy(weight[0], 1).PaddingAttr = "padding_idx"
 	if !strings.Contains(c.Op.Type, "_v2") && !strings.HasPrefix(c.Op.Type, "pd_op.") {
 		ids = ids[:len(ids)-1] // the first version's ids end in a dim of 1
 	}

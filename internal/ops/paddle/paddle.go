@@ -34,6 +34,13 @@ func newDialect() *ops.Dialect {
 	defineSequenceModels(t)
 	defineGradients(t)
 	defineOptimizers(t)
+	for _, form := range []string{"", "pd_op."} {
+		for name := range strings.FieldsSeq("exp log_softmax reciprocal relu rsqrt sigmoid softmax sqrt tanh") {
+			t.builders.Keeping(rule.KeepsOutput, form+name)
+		}
+		t.builders.Keeping(rule.KeepsNothing, form+"scale")
+		t.builders.Keeping(rule.KeepsMask, form+"dropout")
+	}
 	return &ops.Dialect{IsOriginOf: isPaddle, Builders: t.builders, Controls: controls}
 }
 
@@ -117,6 +124,17 @@ func intArray(c *ops.Call, names ...string) []int64 {
 		}
 	}
 	return nil
+}
+
+// localArray has a rank put sizes in an intArray: in PIR's slot if the op has
+// that, and otherwise in the attribute, without the slots that would overrule it.
+func localArray(c *ops.Call, sizes []rule.Count, pirSlot, attr string, descSlots ...string) {
+	if len(ops.Operands(c.Op.Inputs, pirSlot+"*")) > 0 {
+		c.SetSlot(pirSlot, sizes...)
+		return
+	}
+	c.RemoveSlots(descSlots...)
+	c.SetAttr(attr, sizes...)
 }
 
 // axisArgument returns the dim of input 0 that an intArray names, which is 0 by default.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -64,7 +65,8 @@ func bindCrossEntropy(c *ops.Call) (dims, loss []ops.Dim) {
 		c.Bind(1, dims...)
 		return dims, loss
 	}
-	c.SyncStatsOver(dims[axis])
+	c.SyncStatsOver(rule.Softmax, dims[axis])
+	c.IndexedBy(dims[axis], 1)
 	if c.Rank(1) < len(dims) {
 		c.Bind(1, ops.Drop(dims, axis)...)
 	} else {

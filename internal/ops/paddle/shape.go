@@ -25,6 +25,7 @@ func defineShapes(t table) {
 			}
 		}
 		c.Expand(shape)
+		localArray(c, c.LocalShape(0), "1", "shape", "Shape", "expand_shapes_tensor")
 	})
 	t.define("tile", descUnary, "tile", pirUnary, func(c *ops.Call) {
 		repeats := intArray(c, "RepeatTimes", "repeat_times_tensor", "1", "repeat_times")
@@ -51,6 +52,7 @@ func reshape(c *ops.Call) {
 		}
 	}
 	c.Reshape(shape)
+	localArray(c, c.LocalShape(0), "1", "shape", "ShapeTensor", "Shape")
 }
 
 func squeeze(c *ops.Call) {

@@ -33,6 +33,17 @@ func split(axisSlot, sizesSlot string) ops.Builder {
 			sizes[free] = n
 		}
 		c.Split(axis, sizes)
+		if c.Op.Type == "pd_op.split_with_num" { // a rank's pieces may differ in size
+			c.RunAs("pd_op.split")
+			c.RemoveAttrs("num")
+			c.SetSlot("1", c.LocalSegments(axis, sizes)...)
+			c.SetSlot("2", ops.Fixed(int64(axis)))
+			return
+		}
+		localArray(c, c.LocalSegments(axis, sizes), sizesSlot, "sections", "SectionsTensorList")
+		if c.Op.Attrs["num"] != nil {
+			c.SetScalarAttr("num", ops.Fixed(0))
+		}
 	}
 }
 
@@ -45,6 +56,9 @@ func slice(c *ops.Call) {
 	}
 	dropped := c.Axes(c.AttrInts("decrease_axis"), c.Rank(0))
 	c.Slice(ranges, dropped...)
+	localStarts, localEnds := c.LocalRanges(ranges, starts, ends)
+	localArray(c, localStarts, "1", "starts", "StartsTensor", "StartsTensorList")
+	localArray(c, localEnds, "2", "ends", "EndsTensor", "EndsTensorList")
 	if len(dropped) > 0 {
 		keepOneElement(c)
 	}

@@ -53,6 +53,11 @@ func Run(work *budget.Meter, g *flat.Graph, typed *infer.Result) *Result {
 	return r
 }
 
+// Gathers reports whether FSDP, if an op's mesh has it, gathers the op's input v for that op alone.
+func (r *Result) Gathers(op *flat.Op, of *rule.Rule, v int32) bool {
+	return r.Weight[v] && !of.ViewOrCast() && op.Phase != program.Optimizer
+}
+
 // joinClasses is a union-find, in which the lowest variable stands for a class.
 func (r *Result) joinClasses(ties [][2]int32) {
 	for v := range r.Class {

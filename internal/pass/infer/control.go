@@ -50,6 +50,8 @@ func (f *flow) PassInput(k int) { f.rule.In[k].Use = rule.Any }
 
 func (f *flow) PassOutput(k int) { f.rule.Out[k].Use = rule.Any }
 
+func (f *flow) StopGradients() { f.rule.NoGradient = true }
+
 // yield is PassOutput for an output that also gets a value, unless that is nil or its shape is not known.
 func (f *flow) yield(k int, val *value) {
 	f.PassOutput(k)

@@ -34,6 +34,10 @@ type Result struct {
 	Whole []int32
 	// Loops lists the ops whose bodies may run more than once.
 	Loops []int32
+	// InPlace has the ops that write into their first input, and return it under a new name.
+	InPlace map[int32]Write
+	// Sequences has the variables that are lists of tensors. The type of each is that of their concatenation.
+	Sequences map[int32]*ops.Sequence
 }
 
 // Type returns the type of variable v.
@@ -136,6 +140,7 @@ func (n *inferrer) dropStaleRules() {
 func (n *inferrer) listTypes() {
 	n.TypeOf = make([]int32, len(n.graph.Vars))
 	n.Static = make([]bool, len(n.graph.Vars))
+	n.Sequences = map[int32]*ops.Sequence{}
 	index := map[*value]int32{}
 	for v := range n.graph.Vars {
 		val := n.value(int32(v))
@@ -147,5 +152,8 @@ func (n *inferrer) listTypes() {
 		}
 		n.TypeOf[v] = i
 		n.Static[v] = val.Elements != nil
+		if val.Sequence != nil {
+			n.Sequences[int32(v)] = val.Sequence
+		}
 	}
 }

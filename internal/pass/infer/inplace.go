@@ -8,6 +8,14 @@ import (
 	"github.com/distattr/distattrd/internal/rule"
 )
 
+// A Write is an op's write into its first input.
+type Write struct {
+	// Seen says that the write can be seen under another name than the op's output, or after the program.
+	Seen bool
+	// Aliases lists the variables that share the input's memory by then, the input included.
+	Aliases []int32
+}
+
 // A storage is the variables that share memory: a tensor, its views, and the results of in-place ops on them.
 type storage struct {
 	vars  []int32
@@ -22,7 +30,9 @@ func (n *inferrer) guardInPlaceOps() {
 	if !slices.ContainsFunc(g.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {
 		return
 	}
+	n.InPlace = map[int32]Write{}
 	lastRead := lastReads(g)
+	live := func(v int32, op int) bool { return lastRead[v] > op || g.Vars[v].Result || g.Vars[v].Writes == 0 }
 	storageOf := map[int32]*storage{}
 	// firstName maps a variable to the name that its tensor had before any in-place op.
 	firstName := map[int32]int32{}
@@ -47,9 +57,10 @@ func (n *inferrer) guardInPlaceOps() {
 		if inPlace {
 			n.work.Spend(budget.Program, 30*len(s.vars))
 			s.whole = s.whole || slices.ContainsFunc(s.vars, func(v int32) bool {
-				live := lastRead[v] > i || g.Vars[v].Result || g.Vars[v].Writes == 0
-				return live && firstName[v] != firstName[in]
+				return live(v, i) && firstName[v] != firstName[in]
 			})
+			seen := slices.ContainsFunc(s.vars, func(v int32) bool { return live(v, i) })
+			n.InPlace[int32(i)] = Write{Seen: seen, Aliases: slices.Clip(s.vars)}
 			firstName[out] = firstName[in]
 			if n.sameType(in, out) {
 				n.Ties = append(n.Ties, [2]int32{in, out})
@@ -70,7 +81,12 @@ func lastReads(g *flat.Graph) []int {
 	for i, op := range g.Ops {
 		for _, v := range op.In {
 			if v >= 0 {
-				last[v] = i
+				last[v] = max(last[v], i)
+			}
+		}
+		for _, body := range op.Bodies {
+			for _, v := range body.Out {
+				last[v] = max(last[v], int(body.End))
 			}
 		}
 	}

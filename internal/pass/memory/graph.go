@@ -66,27 +66,33 @@ func (l *planner) savedForBackward(buffers []Buffer) (saved int64, ok bool) {
 	if l.Stages == nil {
 		return 0, false
 	}
-	for i, op := range l.graph.Ops {
-		if op.Phase != program.Backward || l.Stages.WeightOnly[i] {
-			continue
+	first := len(l.graph.Ops)
+	for i, op := range slices.Backward(l.graph.Ops) {
+		if op.Phase == program.Backward && !l.Stages.WeightOnly[i] {
+			first = i
 		}
-		tick := sharded.InputTick(int32(i))
-		for _, b := range buffers {
-			if b.Start < tick && tick < b.End {
-				saved += b.aligned()
-			}
-		}
-		return saved, true
 	}
-	return 0, false
+	if first == len(l.graph.Ops) && !l.Program.Backward {
+		return 0, false
+	}
+	tick := sharded.InputTick(int32(first))
+	for _, b := range buffers {
+		if b.Start < tick && tick < b.End {
+			saved += b.aligned()
+		}
+	}
+	return saved, true
 }
 
 // peak describes the first tick in which the most is alive, for one microbatch.
 func (l *planner) peak(buffers []Buffer) Peak {
 	tick := fullestTick(buffers)
 	peak := Peak{Op: sharded.OpAt(tick)}
-	if int(peak.Op) >= len(l.graph.Ops) {
+	switch {
+	case tick >= l.endOfCode():
 		peak.Op = sharded.OptimizerOp
+	case int(peak.Op) >= len(l.graph.Ops):
+		peak = Peak{Op: sharded.OpAt(sharded.BackwardTick(tick, len(l.graph.Ops))), Backward: true}
 	}
 	var alive []Buffer
 	for _, b := range buffers {
@@ -94,7 +100,7 @@ func (l *planner) peak(buffers []Buffer) Peak {
 			continue
 		}
 		alive = append(alive, b)
-		if b.Kind == Activation {
+		if b.Kind == Activation || b.Kind == Gradient {
 			peak.ActivationBytes += b.Bytes
 		} else {
 			peak.CommunicationBytes += b.Bytes
@@ -103,6 +109,14 @@ func (l *planner) peak(buffers []Buffer) Peak {
 	slices.SortStableFunc(alive, func(a, b Buffer) int { return cmp.Compare(b.Bytes, a.Bytes) })
 	peak.Largest = alive[:min(len(alive), largestListed)]
 	return peak
+}
+
+// endOfCode returns the tick after the last op's, or after its backward pass's.
+func (l *planner) endOfCode() int32 {
+	if l.Program.Backward {
+		return sharded.BackwardTick(-1, len(l.graph.Ops))
+	}
+	return sharded.InputTick(int32(len(l.graph.Ops)))
 }
 
 func fullestTick(buffers []Buffer) (fullest int32) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/bucket"
 	"github.com/distattr/distattrd/internal/pass/infer"
@@ -24,7 +25,7 @@ var errOverflow = errors.New("the tensors of one rank overflow the limit of 2^60
 
 // An Input is a finished program, with what earlier passes know of it.
 type Input struct {
-	Program sharded.Program
+	Program lowered.Program
 	Buckets []*bucket.Bucket
 	Stated  *annotate.Result
 	// Typed is nil for a plan that is as stated, whose activations are not counted.
@@ -86,7 +87,9 @@ type Held struct{ Parameter, Constant, State, Gradient, Optimizer int64 }
 // A Peak describes the tick in which most of the graph region is alive.
 type Peak struct {
 	Op int32 // sharded.OptimizerOp after the last
-	// CommunicationBytes counts every buffer that is not an activation.
+	// Backward says that the tick is in the op's derived backward pass.
+	Backward bool
+	// CommunicationBytes counts every buffer that is neither an activation nor its gradient.
 	ActivationBytes, CommunicationBytes int64
 	Largest                             []Buffer
 }

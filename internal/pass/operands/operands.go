@@ -68,10 +68,6 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 	out.Table = p.table.Table
 	r := &Result{Graph: out, Findings: p.findings}
 	r.OpsWithoutRule, r.Warnings = p.missingRules()
-	if slices.Contains(out.ImplTypes, rule.GlobalStats) {
-		r.Warnings = append(r.Warnings, "ops with impl_type "+rule.GlobalStats+
-			" exchange statistics themselves; those bytes are not among the collectives")
-	}
 	return r, nil
 }
 

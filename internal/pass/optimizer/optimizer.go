@@ -1,6 +1,6 @@
 // Package optimizer adds what training needs and the graph lacks: each trained
 // parameter's optimiser state, its gradient if the graph has no backward pass,
-// and the reshards before and after the step.
+// and its update.
 package optimizer
 
 import (
@@ -11,9 +11,8 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/metered"
-	"github.com/distattr/distattrd/internal/pass/infer"
-	"github.com/distattr/distattrd/internal/pass/pipeline"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/program"
@@ -21,49 +20,50 @@ import (
 
 // An Input is a program to train.
 type Input struct {
-	Program sharded.Program
-	// Typed is nil for a plan that is as stated, and Stages without a pipeline.
-	Typed  *infer.Result
-	Stages *pipeline.Stages
-	File   *planfile.File
+	Program lowered.Program
+	File    *planfile.File
+	// Anyway asks for the updates even if the plan file has no optimiser. No tensor is then added.
+	Anyway bool
 }
 
-// A Result is the program with the optimiser's tensors and reshards.
+// A Result is the program with the optimiser's tensors and updates.
 type Result struct {
-	Program sharded.Program
-	// LacksBackward says that the program trains but has no backward pass, which is thus not counted.
+	Program lowered.Program
+	// LacksBackward says that the program trains, and has no backward pass of its own.
 	LacksBackward bool
 }
 
 // Run adds the optimiser. If the plan file has none, it gives the program back as it is.
 func Run(work *budget.Meter, in Input) (*Result, error) {
-	if in.File.Optimizer == nil {
+	if in.File.Optimizer == nil && !in.Anyway {
 		return &Result{Program: in.Program}, nil
 	}
 	g := in.Program.Flat
 	g.Charge(work)
-	hasGradient := map[int32]bool{}
-	for _, v := range g.Vars {
-		if parameter, ok := g.Names[v.GradientOf]; ok {
-			hasGradient[parameter] = true
+	gradients := map[int32]int32{} // by parameter
+	for v, source := range g.Vars {
+		if parameter, ok := g.Names[source.GradientOf]; ok {
+			gradients[parameter] = int32(v)
 		}
 	}
-	t := newTrainer(work, in)
-	t.lacksBackward = len(hasGradient) == 0
-	dataAxes := findDataAxes(work, in)
+	t := &trainer{work: work, settings: in.File.Optimizer, table: in.Program.Extend(work, in.File.Prices), out: in.Program}
+	t.out.Tensors = in.Program.Clone()
 	// Gradients become ready in about the reverse of the parameters' order.
 	for _, v := range slices.Backward(in.Program.Persistent()) {
-		if !trainable(&in.Program.Tensors, v) || !t.lacksBackward && !hasGradient[v] {
+		gradient, hasGradient := gradients[v]
+		if !trainable(&in.Program.Tensors, v) || len(gradients) > 0 && !hasGradient {
 			continue
 		}
-		if err := t.train(v, dataAxes[v]); err != nil {
+		if !hasGradient {
+			gradient = -1
+		}
+		if err := t.train(v, gradient); err != nil {
 			err = fmt.Errorf("parameter %q: %w", in.Program.Name(v), err)
 			return nil, in.File.At("optimizer", planfile.Whole, err)
 		}
 	}
 	t.out.Table = t.table.Table
-	t.out.Reshards = slices.Concat(in.Program.Reshards, t.beforeStep, t.afterStep)
-	return &Result{Program: t.out, LacksBackward: t.lacksBackward}, nil
+	return &Result{Program: t.out, LacksBackward: len(gradients) == 0}, nil
 }
 
 func trainable(t *sharded.Tensors, v int32) bool {
@@ -72,62 +72,72 @@ func trainable(t *sharded.Tensors, v int32) bool {
 }
 
 type trainer struct {
-	work          *budget.Meter
-	settings      *planfile.Optimizer
-	lacksBackward bool
-	table         *sharded.Builder
-	out           sharded.Program
-	// Gradients are reduced before the step, and parameters gathered after it.
-	beforeStep, afterStep []sharded.Reshard
+	work *budget.Meter
+	// settings is nil if the plan file has no optimiser.
+	settings *planfile.Optimizer
+	table    *sharded.Builder
+	out      lowered.Program
 }
 
-func newTrainer(work *budget.Meter, in Input) *trainer {
-	out := in.Program
-	out.Tensors = in.Program.Clone()
-	return &trainer{work: work, settings: in.File.Optimizer, table: out.Extend(work, in.File.Prices), out: out}
-}
-
-// train adds what parameter v needs. Ranks that differ along dataAxes use it on different data.
-func (t *trainer) train(v int32, dataAxes []digit.Span) error {
-	p := t.out.PlaceOf(v)
-	grid := digit.Grid{Mesh: t.table.Meshes[p.Mesh], Work: t.work}
-	ofState := distattr.Sharding{Dims: p.Sharding.Dims}
-	for _, name := range t.settings.Shard {
-		if axis, err := grid.Index(name); err == nil && digit.AxesOf(ofState)&(1<<axis) == 0 {
-			ofState = cutFurther(grid, p.Shape, ofState, axis)
-			// Cutting the state over an axis says that the batch is spread over it.
-			dataAxes = append(dataAxes, grid.Span(distattr.Part{Axis: axis}))
-		}
-	}
+// train adds what parameter v needs. gradient is the graph's own, or -1.
+func (t *trainer) train(v, gradient int32) error {
+	t.work.Spend(budget.Reshards, 2000)
+	t.work.Hold(budget.Reshards, 200)
+	ofState, spread := t.stateSharding(v)
 	// The step updates the part of the parameter whose state a rank holds.
-	stepped, err := t.table.Place(p.Type, p.Mesh, ofState)
+	stepped, err := t.table.With(t.out.VarPlaces[v], ofState)
 	if err != nil {
 		return err
 	}
-	if t.lacksBackward {
-		if err := t.addGradient(v, unreduced(grid, p, dataAxes), stepped); err != nil {
-			return err
-		}
-	}
-	if err := t.addState(v, ofState); err != nil {
+	u := lowered.Update{Gradient: gradient, Spread: spread}
+	u.Reshard = sharded.Reshard{Op: sharded.OptimizerOp, Var: v}
+	u.Route, err = t.table.Route(stepped, t.out.VarPlaces[v])
+	if err != nil {
 		return err
 	}
-	t.afterStep, err = t.appendReshard(t.afterStep, v, stepped, t.out.VarPlaces[v])
-	return err
+	if gradient >= 0 {
+		err = t.useGradient(&u, stepped)
+	} else if t.settings != nil {
+		p := t.out.PlaceOf(v)
+		u.Gradient, err = t.addTensor(v, "grad", flat.RoleGradient, p.DType, distattr.Sharding{Dims: p.Sharding.Dims})
+	}
+	t.out.Updates = append(t.out.Updates, u)
+	if err != nil || t.settings == nil {
+		return err
+	}
+	return t.addState(v, ofState)
 }
 
-// addGradient adds v's gradient, which each rank computes as local and the step needs in place stepped.
-func (t *trainer) addGradient(v int32, local distattr.Sharding, stepped int32) error {
-	p := t.out.PlaceOf(v)
-	gradient, err := t.addTensor(v, "grad", flat.RoleGradient, p.DType, distattr.Sharding{Dims: p.Sharding.Dims})
+// stateSharding returns the sharding of parameter v's state, and the axes that cut that further than v.
+func (t *trainer) stateSharding(v int32) (s distattr.Sharding, further digit.Set) {
+	p, grid := t.out.PlaceOf(v), t.table.Grid(t.out.VarPlaces[v])
+	s = distattr.Sharding{Dims: p.Sharding.Dims}
+	if t.settings == nil {
+		return s, nil
+	}
+	for _, name := range t.settings.Shard {
+		if axis, err := grid.Index(name); err == nil && digit.AxesOf(s)&(1<<axis) == 0 {
+			s = cutFurther(grid, p.Shape, s, axis)
+			further = further.Plus(digit.Cover(grid.Span(distattr.Part{Axis: axis})))
+		}
+	}
+	return s, further
+}
+
+// useGradient has an update take the graph's own gradient to the part that a rank updates.
+func (t *trainer) useGradient(u *lowered.Update, stepped int32) error {
+	from, own := t.out.VarPlaces[u.Gradient], t.out.PlaceOf(u.Gradient)
+	part := t.table.Places[stepped]
+	if !own.Known() || !slices.Equal(own.Shape, part.Shape) {
+		return nil
+	}
+	to, err := t.table.Place(own.Type, part.Mesh, part.Sharding)
 	if err != nil {
 		return err
 	}
-	computed, err := t.table.Place(p.Type, p.Mesh, local)
-	if err != nil {
-		return err
-	}
-	t.beforeStep, err = t.appendReshard(t.beforeStep, gradient, computed, stepped)
+	route, err := t.table.Route(from, to)
+	u.Differentiated = true
+	u.Back = []lowered.Leg{{Kind: lowered.Routed, From: from, To: to, Route: route}}
 	return err
 }
 
@@ -157,16 +167,6 @@ func (t *trainer) addTensor(v int32, suffix, role string, dtype program.DType, s
 	return t.out.Add(t.work, extra, id)
 }
 
-// appendReshard appends the reshard of v between two places, if it communicates.
-func (t *trainer) appendReshard(list []sharded.Reshard, v, from, to int32) ([]sharded.Reshard, error) {
-	id, err := t.table.Route(from, to)
-	if err != nil || !t.table.Routes[id].Moves() {
-		return list, err
-	}
-	t.work.Spend(budget.Reshards, 1000)
-	return append(list, sharded.Reshard{Op: sharded.OptimizerOp, Var: v, Route: id}), nil
-}
-
 // cutFurther adds a cut by an axis to the first dim where it leaves a rank the least.
 func cutFurther(g digit.Grid, shape []int64, s distattr.Sharding, axis int) distattr.Sharding {
 	best, least := s, int64(-1)
@@ -191,23 +191,4 @@ func cutFurther(g digit.Grid, shape []int64, s distattr.Sharding, axis int) dist
 		}
 	}
 	return best
-}
-
-// unreduced returns the sharding of a parameter's gradient before it is summed over the spans.
-func unreduced(g digit.Grid, p *sharded.Place, spans []digit.Span) distattr.Sharding {
-	var s distattr.Sharding
-	for _, span := range spans {
-		s.Partial = append(s.Partial, distattr.Partial{Part: g.Part(span)})
-	}
-	s.Partial = g.Partials(s.Partial)
-	for i, dim := range p.Sharding.Dims {
-		cut := g.Of(dim, p.Shape[i])
-		for _, span := range spans {
-			if digit.AnyOverlap(g.Spans(cut), []digit.Span{span}) {
-				cut = g.Without(cut, p.Shape[i], 1<<span.Axis)
-			}
-		}
-		s.Dims = append(s.Dims, g.Dim(cut, p.Shape[i]))
-	}
-	return s
 }

@@ -81,8 +81,18 @@ func (s *stager) findWeightOnlyOps() {
 			s.parameters[v] = []int32{int32(v)}
 		}
 	}
+	// A write into one stage's copy of an activation would not reach the others'.
+	overwritten := map[int32]bool{}
+	for _, write := range s.InPlace {
+		if write.Seen {
+			s.work.Spend(budget.Program, 30*len(write.Aliases))
+			for _, v := range write.Aliases {
+				overwritten[v] = !g.Vars[write.Aliases[0]].Role.Persistent()
+			}
+		}
+	}
 	for i := int32(0); int(i) < len(g.Ops); i = g.Ops[i].End {
-		weightOnly := s.repeatable(i)
+		weightOnly := s.repeatable(i) && !overwritten[g.Ops[i].Out[0]]
 		var parameters []int32
 		s.eachInput(i, func(v int32) {
 			weightOnly = weightOnly && constant[v]

@@ -14,6 +14,7 @@ import (
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/sharded"
@@ -26,8 +27,10 @@ type Input struct {
 	// Rules holds each op's rule.
 	Rules     []*rule.Rule
 	Mutations []dataflow.Mutation
-	Stated    *annotate.Result
-	File      *planfile.File
+	// InPlace is infer.Result's.
+	InPlace map[int32]infer.Write
+	Stated  *annotate.Result
+	File    *planfile.File
 }
 
 // A Result is the tensors on their stages.

@@ -7,7 +7,6 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/strategy"
-	"github.com/distattr/distattrd/program"
 )
 
 // An attempt is one go at a whole solution.
@@ -135,8 +134,7 @@ func (a *attempt) meshOf(i int32) int32 {
 
 // gathers reports whether FSDP gathers variable v for op i alone, which runs on mesh m.
 func (p *problem) gathers(i, m, v int32) bool {
-	return p.flow.Weight[v] && p.fsdp[m] != 0 &&
-		!p.typed.Rules[i].ViewOrCast() && p.graph.Ops[i].Phase != program.Optimizer
+	return p.fsdp[m] != 0 && p.flow.Gathers(&p.graph.Ops[i], p.typed.Rules[i], v)
 }
 
 // visit decides how op i runs, and gives its outputs their layouts.

@@ -38,7 +38,6 @@ func (a *attempt) result() *Result {
 	r := &Result{
 		Vars:     make([]int32, len(g.Vars)),
 		Operands: make([]int32, 0, g.Operands),
-		Gathered: make([]bool, g.Operands),
 		OpMeshes: make([]int32, len(g.Ops)),
 		Impls:    make([]string, len(g.Ops)),
 		Pulled:   a.pulled,
@@ -61,9 +60,6 @@ func (a *attempt) addOp(r *Result, i int32) {
 	op, d := &a.graph.Ops[i], a.decided[i]
 	r.OpMeshes[i] = d.Mesh()
 	r.Impls[i] = d.Impl
-	for k, v := range op.In {
-		r.Gathered[op.InputIndex(k)] = v >= 0 && a.gathers(i, d.Mesh(), v)
-	}
 	for k, l := range d.Operands {
 		if l == nil && op.Operand(k) >= 0 {
 			l = a.unconstrainedLayout(i, k)

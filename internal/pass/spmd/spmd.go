@@ -47,9 +47,7 @@ type Result struct {
 	OpMeshes []int32
 	Impls    []string
 	// Pulled holds, per variable, a bit for each axis that it got from its readers and not from its writer.
-	Pulled []uint32
-	// Gathered marks the operands that are weights which FSDP gathers for that op alone.
-	Gathered []bool
+	Pulled   []uint32
 	Findings []Finding
 }
 

@@ -412,13 +412,15 @@ func (x *FrozenRoute) GetSeconds() []float64 {
 type FrozenReshard struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// -1 for the optimiser.
-	Op            int32 `protobuf:"zigzag32,1,opt,name=op,proto3" json:"op,omitempty"`
-	Operand       int32 `protobuf:"varint,2,opt,name=operand,proto3" json:"operand,omitempty"`
-	Output        bool  `protobuf:"varint,3,opt,name=output,proto3" json:"output,omitempty"`
-	Var           int32 `protobuf:"varint,4,opt,name=var,proto3" json:"var,omitempty"`
-	Route         int32 `protobuf:"varint,5,opt,name=route,proto3" json:"route,omitempty"`
-	Bucket        int32 `protobuf:"varint,6,opt,name=bucket,proto3" json:"bucket,omitempty"`
-	BucketOffset  int64 `protobuf:"varint,7,opt,name=bucket_offset,json=bucketOffset,proto3" json:"bucket_offset,omitempty"`
+	Op           int32 `protobuf:"zigzag32,1,opt,name=op,proto3" json:"op,omitempty"`
+	Operand      int32 `protobuf:"varint,2,opt,name=operand,proto3" json:"operand,omitempty"`
+	Output       bool  `protobuf:"varint,3,opt,name=output,proto3" json:"output,omitempty"`
+	Var          int32 `protobuf:"varint,4,opt,name=var,proto3" json:"var,omitempty"`
+	Route        int32 `protobuf:"varint,5,opt,name=route,proto3" json:"route,omitempty"`
+	Bucket       int32 `protobuf:"varint,6,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	BucketOffset int64 `protobuf:"varint,7,opt,name=bucket_offset,json=bucketOffset,proto3" json:"bucket_offset,omitempty"`
+	// 0 an operand, 1 statistics, 2 a write, 3 a gradient, 4 gathering again, 5 the gradient of statistics.
+	Cause         int32 `protobuf:"varint,8,opt,name=cause,proto3" json:"cause,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -498,6 +500,13 @@ func (x *FrozenReshard) GetBucket() int32 {
 func (x *FrozenReshard) GetBucketOffset() int64 {
 	if x != nil {
 		return x.BucketOffset
+	}
+	return 0
+}
+
+func (x *FrozenReshard) GetCause() int32 {
+	if x != nil {
+		return x.Cause
 	}
 	return 0
 }
@@ -656,7 +665,7 @@ const file_distattr_v1_frozen_proto_rawDesc = "" +
 	"\x04from\x18\x01 \x01(\x05R\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x05R\x02to\x12.\n" +
 	"\areshard\x18\x03 \x01(\v2\x14.distattr.v1.ReshardR\areshard\x12\x18\n" +
-	"\aseconds\x18\x04 \x03(\x01R\aseconds\"\xb6\x01\n" +
+	"\aseconds\x18\x04 \x03(\x01R\aseconds\"\xcc\x01\n" +
 	"\rFrozenReshard\x12\x0e\n" +
 	"\x02op\x18\x01 \x01(\x11R\x02op\x12\x18\n" +
 	"\aoperand\x18\x02 \x01(\x05R\aoperand\x12\x16\n" +
@@ -664,7 +673,8 @@ const file_distattr_v1_frozen_proto_rawDesc = "" +
 	"\x03var\x18\x04 \x01(\x05R\x03var\x12\x14\n" +
 	"\x05route\x18\x05 \x01(\x05R\x05route\x12\x16\n" +
 	"\x06bucket\x18\x06 \x01(\x05R\x06bucket\x12#\n" +
-	"\rbucket_offset\x18\a \x01(\x03R\fbucketOffset\"\xb1\x02\n" +
+	"\rbucket_offset\x18\a \x01(\x03R\fbucketOffset\x12\x14\n" +
+	"\x05cause\x18\b \x01(\x05R\x05cause\"\xb1\x02\n" +
 	"\vFrozenStage\x12\x16\n" +
 	"\x06meshes\x18\x01 \x03(\x05R\x06meshes\x12\x12\n" +
 	"\x04vars\x18\x02 \x03(\x05R\x04vars\x12\x18\n" +

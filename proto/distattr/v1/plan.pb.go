@@ -40,7 +40,7 @@ type Summary struct {
 	Fits string `protobuf:"bytes,9,opt,name=fits,proto3" json:"fits,omitempty"`
 	// What the figures leave out.
 	NotCounted []string `protobuf:"bytes,10,rep,name=not_counted,json=notCounted,proto3" json:"not_counted,omitempty"`
-	// Over all stages, for one pass of the graph.
+	// Over all stages, for one microbatch and one step of the optimiser.
 	Collectives []*CollectiveTotal `protobuf:"bytes,11,rep,name=collectives,proto3" json:"collectives,omitempty"`
 	// The device's size; 0 if not given.
 	MemoryBytes int64 `protobuf:"varint,12,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
@@ -48,11 +48,13 @@ type Summary struct {
 	OverBytes int64    `protobuf:"varint,13,opt,name=over_bytes,json=overBytes,proto3" json:"over_bytes,omitempty"`
 	Stages    []*Stage `protobuf:"bytes,14,rep,name=stages,proto3" json:"stages,omitempty"`
 	// The collectives' bytes, and the time they take one after another (0 without bandwidths).
-	RecvBytes     int64   `protobuf:"varint,15,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
-	CommSeconds   float64 `protobuf:"fixed64,16,opt,name=comm_seconds,json=commSeconds,proto3" json:"comm_seconds,omitempty"`
-	ReserveBytes  int64   `protobuf:"varint,17,opt,name=reserve_bytes,json=reserveBytes,proto3" json:"reserve_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	RecvBytes    int64   `protobuf:"varint,15,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
+	CommSeconds  float64 `protobuf:"fixed64,16,opt,name=comm_seconds,json=commSeconds,proto3" json:"comm_seconds,omitempty"`
+	ReserveBytes int64   `protobuf:"varint,17,opt,name=reserve_bytes,json=reserveBytes,proto3" json:"reserve_bytes,omitempty"`
+	// Whether the figures include a backward pass that was derived from a forward graph.
+	DerivedBackward bool `protobuf:"varint,18,opt,name=derived_backward,json=derivedBackward,proto3" json:"derived_backward,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Summary) Reset() {
@@ -202,6 +204,13 @@ func (x *Summary) GetReserveBytes() int64 {
 		return x.ReserveBytes
 	}
 	return 0
+}
+
+func (x *Summary) GetDerivedBackward() bool {
+	if x != nil {
+		return x.DerivedBackward
+	}
+	return false
 }
 
 type CollectiveTotal struct {
@@ -456,12 +465,13 @@ type Buffer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The tensor that first occupies it.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// "activation", "copy" (a resharded operand), "scratch" or "bucket".
+	// "activation", "copy" (a resharded operand), "scratch", "bucket" or "gradient".
 	Kind   string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
 	Offset int64  `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
 	Bytes  int64  `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// Alive over the half-open interval [start, end) of ticks. Op i reshards its
-	// inputs in tick 3i, runs in 3i+1 and reshards its outputs in 3i+2.
+	// inputs in tick 3i, runs in 3i+1 and reshards its outputs in 3i+2. A
+	// derived backward pass of n ops mirrors that: tick t is undone in tick 6n-1-t.
 	Start         int32 `protobuf:"varint,5,opt,name=start,proto3" json:"start,omitempty"`
 	End           int32 `protobuf:"varint,6,opt,name=end,proto3" json:"end,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1836,7 +1846,9 @@ type Collective struct {
 	// Collectives with the same number, from 1, are one call. 0 is on its own.
 	Bucket int32 `protobuf:"varint,8,opt,name=bucket,proto3" json:"bucket,omitempty"`
 	// Where its input lies in the bucket's buffer.
-	BucketOffset  int64 `protobuf:"varint,9,opt,name=bucket_offset,json=bucketOffset,proto3" json:"bucket_offset,omitempty"`
+	BucketOffset int64 `protobuf:"varint,9,opt,name=bucket_offset,json=bucketOffset,proto3" json:"bucket_offset,omitempty"`
+	// Whether it belongs to a derived backward pass.
+	Backward      bool `protobuf:"varint,10,opt,name=backward,proto3" json:"backward,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1932,6 +1944,13 @@ func (x *Collective) GetBucketOffset() int64 {
 		return x.BucketOffset
 	}
 	return 0
+}
+
+func (x *Collective) GetBackward() bool {
+	if x != nil {
+		return x.Backward
+	}
+	return false
 }
 
 // Why a tensor is sharded as it is, or why a collective is needed.
@@ -2579,7 +2598,7 @@ var File_distattr_v1_plan_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\xe2\x04\n" +
+	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\x8d\x05\n" +
 	"\aSummary\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x14\n" +
 	"\x05ranks\x18\x02 \x01(\x05R\x05ranks\x12\x10\n" +
@@ -2602,7 +2621,8 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\n" +
 	"recv_bytes\x18\x0f \x01(\x03R\trecvBytes\x12!\n" +
 	"\fcomm_seconds\x18\x10 \x01(\x01R\vcommSeconds\x12#\n" +
-	"\rreserve_bytes\x18\x11 \x01(\x03R\freserveBytes\"\x8a\x01\n" +
+	"\rreserve_bytes\x18\x11 \x01(\x03R\freserveBytes\x12)\n" +
+	"\x10derived_backward\x18\x12 \x01(\bR\x0fderivedBackward\"\x8a\x01\n" +
 	"\x0fCollectiveTotal\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x1d\n" +
@@ -2755,7 +2775,7 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\fsource_dtype\x18\x04 \x01(\tR\vsourceDtype\x12\x1f\n" +
 	"\vsource_dims\x18\x05 \x03(\x05R\n" +
 	"sourceDims\x123\n" +
-	"\ttransfers\x18\x06 \x03(\v2\x15.distattr.v1.TransferR\ttransfers\"\xf7\x01\n" +
+	"\ttransfers\x18\x06 \x03(\v2\x15.distattr.v1.TransferR\ttransfers\"\x93\x02\n" +
 	"\n" +
 	"Collective\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x16\n" +
@@ -2766,7 +2786,9 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\x04step\x18\x06 \x01(\v2\x11.distattr.v1.StepR\x04step\x12\x18\n" +
 	"\aseconds\x18\a \x01(\x01R\aseconds\x12\x16\n" +
 	"\x06bucket\x18\b \x01(\x05R\x06bucket\x12#\n" +
-	"\rbucket_offset\x18\t \x01(\x03R\fbucketOffset\"k\n" +
+	"\rbucket_offset\x18\t \x01(\x03R\fbucketOffset\x12\x1a\n" +
+	"\bbackward\x18\n" +
+	" \x01(\bR\bbackward\"k\n" +
 	"\vExplanation\x12\x18\n" +
 	"\asubject\x18\x01 \x01(\tR\asubject\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12*\n" +

@@ -1,0 +1,271 @@
+// Package listing writes a rank's program for a person to read.
+package listing
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/convert"
+	"github.com/distattr/distattrd/internal/escape"
+	"github.com/distattr/distattrd/internal/units"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// maxListed is how many ranks or pieces a line names.
+const maxListed = 8
+
+// Text returns the listing, in which nothing is left that a terminal would act on.
+func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
+	l := &lister{RankProgram: p, work: work, values: map[string]*distattrv1.LocalValue{}, gathers: map[string]*distattrv1.Move{}}
+	for _, v := range p.Values {
+		l.values[v.Name] = v
+	}
+	l.add("rank %d of mesh %s receives %s in a step", p.Rank, p.Mesh, units.Bytes(p.RecvBytes))
+	if p.Microbatches > 1 {
+		l.add("a step has %d microbatches", p.Microbatches)
+	}
+	l.section("tensors", len(p.Tensors) > 0, func() {
+		for _, t := range p.Tensors {
+			l.add("%s %s%s", t.Role, l.declaration(t.Value), l.ranges(t.Value))
+		}
+	})
+	l.ports("inputs", p.Inputs)
+	l.section("forward", true, func() { l.forward(p.Instructions) })
+	l.ports("outputs", p.Outputs)
+	l.section("backward", p.Backward, func() { l.backward(p.Instructions) })
+	l.section("step", len(p.Updates) > 0, l.updates)
+	l.section("warnings", len(p.Warnings) > 0, func() {
+		for _, warning := range p.Warnings {
+			l.add("%s", warning)
+		}
+	})
+	return l.text.String()
+}
+
+type lister struct {
+	*distattrv1.RankProgram
+	work   *budget.Meter
+	values map[string]*distattrv1.LocalValue
+	// gathers holds, by output, the moves that the backward pass makes again.
+	gathers map[string]*distattrv1.Move
+	text    strings.Builder
+	depth   int
+}
+
+func (l *lister) add(format string, args ...any) {
+	line := strings.Repeat("  ", l.depth) + escape.Text(fmt.Sprintf(format, args...))
+	l.work.Hold(budget.Answer, 32+3*len(line))
+	l.work.Spend(budget.Answer, 500+5*len(line))
+	l.text.WriteString(line + "\n")
+}
+
+func (l *lister) indent(write func()) {
+	l.depth++
+	write()
+	l.depth--
+}
+
+func (l *lister) section(title string, present bool, write func()) {
+	if present {
+		l.add("")
+		l.add("%s", title)
+		l.indent(write)
+	}
+}
+
+func (l *lister) ports(title string, ports []*distattrv1.LocalPort) {
+	l.section(title, len(ports) > 0, func() {
+		for _, port := range ports {
+			if port.Value == "" {
+				l.add("%s is on other ranks", port.Name)
+			} else {
+				l.add("%s%s", l.declaration(port.Value), l.ranges(port.Value))
+			}
+		}
+	})
+}
+
+func (l *lister) forward(instructions []*distattrv1.Instruction) {
+	for _, in := range instructions {
+		switch move, assignment := in.GetMove(), in.GetAssignment(); {
+		case move != nil:
+			if move.Regather {
+				l.gathers[move.Output] = move
+			}
+			l.move(move.Output, move.Input, move.Route, move.Bucket, move.Cause)
+		case assignment != nil && assignment.Output != "":
+			l.add("%s = %s, overwritten by %s", assignment.Output, assignment.Target, assignment.Source)
+		case assignment != nil:
+			l.add("%s is overwritten by %s", assignment.Target, assignment.Source)
+		default:
+			l.op(in.GetOp())
+		}
+	}
+}
+
+func (l *lister) backward(instructions []*distattrv1.Instruction) {
+	for _, in := range slices.Backward(instructions) {
+		if move := in.GetMove(); move != nil && move.Backward != nil {
+			cause := move.Cause
+			if len(l.Routes[move.Route].Steps) > 0 {
+				cause = "forwards, " + cause
+			}
+			l.move(gradient(move.Input), gradient(move.Output), *move.Backward, move.BackwardBucket, cause)
+		}
+		if op := in.GetOp(); op.GetDifferentiated() {
+			l.backwardOp(op)
+		}
+	}
+}
+
+func (l *lister) backwardOp(op *distattrv1.LocalOp) {
+	for _, name := range op.Keeps {
+		if move := l.gathers[name]; move != nil {
+			l.move(move.Output, move.Input, move.Route, move.RegatherBucket, "FSDP freed it")
+		}
+	}
+	reads := ""
+	if len(op.Keeps) > 0 {
+		reads = ", which reads " + strings.Join(op.Keeps, ", ")
+	}
+	l.add("back through %s #%d%s", op.Op.Type, op.Index, reads)
+	l.indent(func() {
+		for _, s := range op.GetStatistics().GetReductions() {
+			if s.Differentiated {
+				l.steps(s.Route, "the gradient of "+s.Name+": ")
+			}
+		}
+		for _, block := range op.Blocks {
+			l.add("%s:", block.Name)
+			l.indent(func() { l.backward(block.Instructions) })
+		}
+	})
+}
+
+func (l *lister) updates() {
+	for _, u := range l.Updates {
+		if m := u.Move; m.Backward != nil && len(l.Routes[*m.Backward].Steps) > 0 {
+			name := cmp.Or(u.Gradient, gradient(u.Value))
+			l.move(name, name, *m.Backward, m.BackwardBucket, "the optimizer needs it")
+		}
+	}
+	l.add("the optimizer updates %d parameter(s)", len(l.Updates))
+	for _, u := range l.Updates {
+		if m := u.Move; len(l.Routes[m.Route].Steps) > 0 {
+			l.move(u.Value, u.Value, m.Route, m.Bucket, m.Cause)
+		}
+	}
+}
+
+func gradient(name string) string {
+	if name == "" {
+		return ""
+	}
+	return name + ".grad"
+}
+
+func (l *lister) move(output, input string, route, bucket int32, cause string) {
+	if bucket > 0 {
+		cause += fmt.Sprintf("; in bucket %d", bucket)
+	}
+	switch {
+	case output == "":
+		l.add("send %s  # %s", input, cause)
+	case input == "":
+		l.add("%s = receive  # %s", output, cause)
+	case len(l.Routes[route].Steps) == 0:
+		l.add("%s = %s", output, input)
+	default:
+		l.add("%s = move %s  # %s", output, input, cause)
+	}
+	l.indent(func() { l.steps(route, "") })
+}
+
+func (l *lister) steps(route int32, prefix string) {
+	for _, s := range l.Routes[route].Steps {
+		l.add("%s%s", prefix, stepText(s, l.Rank))
+	}
+}
+
+func (l *lister) op(op *distattrv1.LocalOp) {
+	var outputs []string
+	for _, slot := range op.Op.Outputs {
+		outputs = append(outputs, convert.Each(slot.Vars, l.declaration)...)
+	}
+	call := fmt.Sprintf("%s(%s)  #%d", op.Op.Type, strings.Join(l.arguments(op.Op), ", "), op.Index)
+	if len(outputs) > 0 {
+		call = strings.Join(outputs, ", ") + " = " + call
+	}
+	l.add("%s", call)
+	l.indent(func() {
+		for _, lookup := range op.Lookups {
+			l.add("input %d counts in all %d of dim %d, of which the rank has %s; the others give zeros",
+				lookup.Indices, lookup.Size, lookup.Dim, rangesText(lookup.Held))
+		}
+		for _, s := range op.GetStatistics().GetReductions() {
+			l.steps(s.Route, s.Name+": ")
+		}
+		if op.RandomStream != nil {
+			l.add("draws from stream %d", *op.RandomStream)
+		}
+		if op.Scale != nil {
+			l.add("times %g", *op.Scale)
+		}
+		for _, block := range op.Blocks {
+			l.add("%s(%s) -> %s:", block.Name, strings.Join(block.Inputs, ", "), strings.Join(block.Outputs, ", "))
+			l.indent(func() { l.forward(block.Instructions) })
+		}
+	})
+}
+
+func (l *lister) arguments(op *distattrv1.Op) (texts []string) {
+	for _, slot := range op.Inputs {
+		text := strings.Join(convert.Each(slot.Vars, l.operand), ", ")
+		switch {
+		case len(slot.Vars) == 0:
+			continue
+		case slot.Name != "" && len(slot.Vars) > 1:
+			text = slot.Name + "=(" + text + ")"
+		case slot.Name != "":
+			text = slot.Name + "=" + text
+		}
+		texts = append(texts, text)
+	}
+	for _, name := range slices.Sorted(maps.Keys(op.Attrs)) {
+		texts = append(texts, name+"="+attrText(op.Attrs[name]))
+	}
+	return texts
+}
+
+func (l *lister) operand(name string) string {
+	switch v := l.values[name]; {
+	case v == nil:
+		return "none"
+	case v.Constant != nil:
+		return listText(v.Constant.Values)
+	case v.StandIn:
+		return "any " + typeText(l.Types[v.Type])
+	}
+	return name
+}
+
+func (l *lister) declaration(name string) string {
+	v := l.values[name]
+	if v == nil {
+		return "_"
+	}
+	return name + ": " + typeText(l.Types[v.Type])
+}
+
+// ranges says which part of the whole tensor a value is, or is "" if it is all of it.
+func (l *lister) ranges(name string) string {
+	t := l.Types[l.values[name].Type]
+	if slices.Equal(t.Shape, t.WholeShape) {
+		return ""
+	}
+	return fmt.Sprintf(", which is %s of %s", boxText(t.Dims), listText(t.WholeShape))
+}

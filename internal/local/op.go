@@ -1,0 +1,243 @@
+package local
+
+import (
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/convert"
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/rule"
+	"github.com/distattr/distattrd/program"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
+)
+
+// This file makes an op local, as its rule says.
+
+// run returns the instruction that runs an op, or nil if the rank does not, and the code after the op's bodies.
+func (b *builder) run(in *lowered.Instruction, code []lowered.Instruction) (*distattrv1.Instruction, []lowered.Instruction) {
+	op := &b.graph.Ops[in.Op]
+	if !b.onMesh[b.Program.OpMeshes[in.Op]] {
+		for len(code) > 0 && in.Op < code[0].Op && code[0].Op < op.End {
+			code = code[1:]
+		}
+		return nil, code
+	}
+	b.work.Hold(budget.Answer, 450+40*op.Operands()+200*len(op.Attrs))
+	msg := &distattrv1.LocalOp{Index: in.Op, Op: b.localOp(in).Proto(nil), Lookups: b.lookups(in.Op)}
+	b.describeEffects(msg, in)
+	for _, body := range op.Bodies {
+		block := &distattrv1.LocalBlock{Name: body.Name, Inputs: convert.Each(body.In, b.name)}
+		block.Instructions, code = b.block(code, body)
+		block.Outputs = convert.Each(body.Out, b.name)
+		msg.Blocks = append(msg.Blocks, block)
+	}
+	return &distattrv1.Instruction{Kind: &distattrv1.Instruction_Op{Op: msg}}, code
+}
+
+// operandPlace returns the place of operand k of op i, counting outputs after inputs, or -1.
+func (b *builder) operandPlace(i int32, k int) int32 {
+	return b.Program.OperandPlaces[b.graph.Ops[i].InputIndex(k)]
+}
+
+// localOp returns the op with the names of its values, and with the rank's own sizes.
+func (b *builder) localOp(in *lowered.Instruction) *program.Op {
+	op, r := &b.graph.Ops[in.Op], b.Typed.Rules[in.Op]
+	inputs := make([]string, len(in.In))
+	for k, value := range in.In {
+		if b.wantsStandIn(in, k) {
+			inputs[k] = b.standIn(value)
+		} else {
+			inputs[k] = b.name(value)
+		}
+	}
+	local := &program.Op{
+		Name:    op.Name,
+		Type:    op.Type,
+		Inputs:  fillSlots(op.Inputs, inputs),
+		Outputs: fillSlots(op.Outputs, convert.Each(in.Out, b.name)),
+		Attrs:   op.Attrs,
+		Scope:   op.Scope,
+		Phase:   op.Phase,
+	}
+	// A view of a tensor that is written in place is whole, and has to stay a view.
+	if len(r.Arguments)+len(r.Lookups) == 0 || r.View != rule.Copies && b.isOverwritten(op.Out[0]) && !b.isCut(in.Op) {
+		return local
+	}
+	local.Attrs = make(map[string]any, len(op.Attrs)+1)
+	maps.Copy(local.Attrs, op.Attrs)
+	for _, argument := range r.Arguments {
+		b.apply(local, argument, in.Op)
+	}
+	for _, lookup := range r.Lookups {
+		b.localPadding(local, lookup, in.Op)
+	}
+	return local
+}
+
+// wantsStandIn reports whether the op reads only the type of input k, and the rank's own tensor would not do for that.
+func (b *builder) wantsStandIn(in *lowered.Instruction, k int) bool {
+	r := b.Typed.Rules[in.Op]
+	if in.In[k] < 0 || r.In[k].Use != rule.Any || len(b.graph.Ops[in.Op].Bodies) > 0 {
+		return false
+	}
+	place := b.Program.Values[in.In[k]].Place
+	return !b.holds(place) || r.Impl == rule.GlobalShape && len(b.table.Usage(place).Cut) > 0
+}
+
+func (b *builder) isOverwritten(v int32) bool {
+	if b.overwritten == nil {
+		b.overwritten = map[int32]bool{}
+		for _, write := range b.Typed.InPlace {
+			b.work.Spend(budget.Program, 30*len(write.Aliases))
+			for _, alias := range write.Aliases {
+				b.overwritten[alias] = b.overwritten[alias] || write.Seen
+			}
+		}
+	}
+	return b.overwritten[v]
+}
+
+func (b *builder) isCut(i int32) bool {
+	for k := range b.graph.Ops[i].Operands() {
+		if place := b.operandPlace(i, k); place >= 0 && len(b.table.Usage(place).Cut) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+func fillSlots(slots []program.Slot, names []string) []program.Slot {
+	return convert.Each(slots, func(s program.Slot) program.Slot {
+		n := len(s.Vars)
+		s.Vars, names = names[:n:n], names[n:]
+		return s
+	})
+}
+
+// held returns the indexes that the rank holds of a dim of op i, and false if it holds them all for want of such a dim.
+func (b *builder) held(i int32, factors []int) ([]distattr.Range, bool) {
+	b.work.Spend(budget.Program, 20+10*b.graph.Ops[i].Operands())
+	k, dim, found := b.Typed.Rules[i].Find(factors)
+	if !found || b.table.Places[b.operandPlace(i, k)].Layout == nil {
+		return nil, false
+	}
+	return b.shard(b.operandPlace(i, k)).Dims[dim], true
+}
+
+func (b *builder) evaluate(c rule.Count, i int32) int64 {
+	n := c.To - c.From
+	if held, found := b.held(i, c.Dim); found {
+		n = b.countBetween(held, c.From, c.To)
+	}
+	if held, found := b.held(i, c.Per); found {
+		return n / max(b.countBetween(held, 0, math.MaxInt64), 1)
+	}
+	for _, f := range c.Per {
+		n /= max(b.Typed.Rules[i].Factors[f].Size, 1)
+	}
+	return n
+}
+
+func (b *builder) apply(op *program.Op, a rule.Argument, i int32) {
+	b.work.Hold(budget.Answer, 100+8*len(a.Sizes))
+	sizes := make([]int64, len(a.Sizes))
+	for k, c := range a.Sizes {
+		sizes[k] = b.evaluate(c, i)
+	}
+	switch a.Change {
+	case rule.SetAttr:
+		op.Attrs[a.Name] = sizes
+	case rule.SetScalarAttr:
+		op.Attrs[a.Name] = sizes[0]
+	case rule.RemoveAttr:
+		delete(op.Attrs, a.Name)
+	case rule.SetInput:
+		setInput(op, a.Input, b.constant(sizes))
+	case rule.SetSlot:
+		setSlot(op, a.Name, b.constant(sizes))
+	case rule.SetSlotShape:
+		dtype := b.table.Places[b.operandPlace(i, len(b.graph.Ops[i].In))].DType
+		setSlot(op, a.Name, b.declareStandIn(flat.Type{DType: dtype, Shape: sizes}))
+	case rule.RemoveSlot:
+		op.Inputs = slices.DeleteFunc(op.Inputs, func(s program.Slot) bool { return s.Name == a.Name })
+	case rule.SetType:
+		op.Type = a.Name
+	}
+}
+
+// setInput names input k, counted across the slots. One past the last is added.
+func setInput(op *program.Op, k int, name string) {
+	for _, s := range op.Inputs {
+		if k < len(s.Vars) {
+			s.Vars[k] = name
+			return
+		}
+		k -= len(s.Vars)
+	}
+	last := &op.Inputs[len(op.Inputs)-1]
+	last.Vars = append(last.Vars, name)
+}
+
+func setSlot(op *program.Op, slot, name string) {
+	if i := slices.IndexFunc(op.Inputs, func(s program.Slot) bool { return s.Name == slot }); i >= 0 {
+		op.Inputs[i].Vars = []string{name}
+		return
+	}
+	op.In(slot, name)
+}
+
+// describeEffects fills in all that an op does besides giving its outputs.
+func (b *builder) describeEffects(msg *distattrv1.LocalOp, in *lowered.Instruction) {
+	op, r := &b.graph.Ops[in.Op], b.Typed.Rules[in.Op]
+	msg.Writes = int32s(r.Updates)
+	if _, inPlace := b.Typed.InPlace[in.Op]; inPlace {
+		msg.Writes = append(msg.Writes, 0)
+	}
+	if in.Derivative != nil {
+		msg.Differentiated = true
+		msg.Keeps = convert.Each(in.Derivative.Keeps, b.name)
+	}
+	if stats := b.Program.Statistics[in.Op]; stats != nil {
+		msg.Statistics = b.statistics(stats, in)
+	}
+	if len(op.Out) == 0 || op.Out[0] < 0 {
+		return
+	}
+	place := b.operandPlace(in.Op, len(op.In))
+	output := &b.table.Places[place]
+	if r.Random {
+		msg.RandomStream = new(b.table.Usage(place).Used().Index(b.coords[output.Mesh]))
+	}
+	// Such an op divides by the number of elements that it is given, where it should by that of the whole.
+	dividesBySize := slices.ContainsFunc(r.Factors, func(f rule.Factor) bool { return f.Impl == rule.GlobalShape })
+	if dividesBySize && len(b.table.Usage(place).Cut) > 0 {
+		msg.Scale = new(float64(elements(b.shard(place).Dims)) / float64(digit.Product(output.Shape)))
+	}
+}
+
+func (b *builder) statistics(stats *lowered.Statistics, in *lowered.Instruction) *distattrv1.Statistics {
+	b.work.Hold(budget.Answer, 500)
+	msg := &distattrv1.Statistics{Kind: stats.Kind, Input: int32(stats.Input), Dims: int32s(stats.Dims), Count: 1}
+	for _, d := range stats.Dims {
+		msg.Count *= b.table.Places[b.operandPlace(in.Op, stats.Input)].Shape[d]
+	}
+	for k, route := range stats.Routes {
+		reduction := &distattrv1.Statistic{
+			Name:           stats.Reductions[k].Name,
+			Type:           b.typeOf(b.table.Routes[route].To),
+			Route:          b.route(route),
+			Differentiated: stats.Reductions[k].Differentiated && in.Derivative != nil,
+		}
+		b.count(reduction.Route)
+		if reduction.Differentiated {
+			b.count(reduction.Route)
+		}
+		msg.Reductions = append(msg.Reductions, reduction)
+	}
+	return msg
+}

@@ -1,0 +1,175 @@
+// Package lowered is a plan as it runs: local ops and the moves between them, in
+// order, and the same for every rank. All that a plan reports of communication
+// and memory is read from it, and so is each rank's program.
+//
+// A backward pass is not written out. It is the code in reverse, in which each op
+// gives the gradients of its local inputs, and each move takes its Back legs.
+package lowered
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/rule"
+	"github.com/distattr/distattrd/internal/sharded"
+)
+
+// A Program is a sharded graph with its code. That of a plan which is as stated has only Updates.
+type Program struct {
+	sharded.Graph
+	// Values starts with the graph's variables, under their own numbers.
+	Values []Value
+	// Code is in execution order. The instructions of a body follow the one that runs its op.
+	Code []Instruction
+	// Inputs and Results hold the program's, in its order.
+	Inputs, Results []Port
+	// Updates holds the optimiser's step for each trained parameter.
+	Updates []Update
+	// Statistics holds, by op, the reductions inside it.
+	Statistics map[int32]*Statistics
+	// Backward says that a backward pass has been derived.
+	Backward bool
+	// Flaw, unless nil, says why the code cannot be run, although it can be counted.
+	Flaw error
+}
+
+// A Value is a local tensor: a variable, or a copy of one in some place.
+type Value struct{ Var, Place int32 }
+
+// A Port is one of the program's inputs or results.
+type Port struct {
+	Value int32
+	// Differentiated says that it gets a gradient, or gives one. That is whole: no sum is pending on it.
+	Differentiated bool
+	// Whole, unless nil, takes the whole input to the value, or the value to the whole result.
+	Whole *Move
+}
+
+// A Kind is a kind of instruction.
+type Kind uint8
+
+// The kinds.
+const (
+	// Run runs an op on the values In, and gives Out. -1 is an omitted operand.
+	Run Kind = iota
+	// Transfer takes In[0] to Out[0], as its Move says.
+	Transfer
+	// Assign copies In[0] into In[1]. Out[0], if there is one, is then another name for In[1].
+	Assign
+)
+
+// An Instruction is one step of the code.
+type Instruction struct {
+	Kind Kind
+	// Op is the op that it runs or stands beside, whose block it is in.
+	Op, Tick int32
+	In, Out  []int32
+	Move     *Move
+	// Derivative is set on a Run that the backward pass goes through.
+	Derivative *Derivative
+}
+
+// A Move takes a value along a route, and its gradient back.
+type Move struct {
+	sharded.Reshard
+	// Copies asks for a result with memory of its own, even if the route has no steps.
+	Copies bool
+	// Gathered marks a weight that FSDP gathers for one op. Regather says
+	// that the op's backward pass needs it, and takes the route again.
+	Gathered, Regather bool
+	// Differentiated says that a gradient passes, along the legs of Back.
+	Differentiated bool
+	Back           []Leg
+	// BackBucket and BackOffset are to Back what Bucket and BucketOffset are to the route, and so for gathering again.
+	BackBucket, RegatherBucket int32
+	BackOffset, RegatherOffset int64
+}
+
+// A Derivative is what an op's backward pass needs.
+type Derivative struct {
+	// Inputs lists the inputs, by index, that get a gradient.
+	Inputs []int
+	// Keeps lists the values that it reads.
+	Keeps []int32
+}
+
+// An Update is the optimiser's step for one parameter.
+type Update struct {
+	// Move takes the part of the parameter that a rank updates to the parameter's
+	// place. Its Back takes the gradient from where the code leaves it to that part.
+	Move
+	// Gradient is the tensor that holds the gradient, or -1.
+	Gradient int32
+	// Spread holds the digits over which the gradient is summed if there is no code to tell.
+	Spread digit.Set
+}
+
+// Statistics are the reductions inside an op.
+type Statistics struct {
+	*rule.Stats
+	// Input is the one that is reduced, over Dims, which are cut by Over.
+	Input int
+	Dims  []int
+	Over  digit.Set
+	// Routes has one for each reduction.
+	Routes []int32
+}
+
+// A LegKind says what a Leg does to a gradient.
+type LegKind uint8
+
+// The kinds of legs.
+const (
+	// Routed follows a route.
+	Routed LegKind = iota
+	// Padded undoes a slice. The elements that the rank did not hold become zeros.
+	Padded
+	// Shared zeroes each element of a copied segment on all its holders but the first.
+	Shared
+	// Summed is the inverse of Shared: it adds up each copied segment over its holders.
+	Summed
+	// Scaled multiplies by a number.
+	Scaled
+	// Weighed gathers the terms of a maximum, minimum or product, and multiplies by the derivative for the rank's own.
+	Weighed
+)
+
+// A Leg takes a gradient from one place to another.
+type Leg struct {
+	Kind     LegKind
+	From, To int32
+	// Route holds the steps of a leg that is Routed, Summed or Weighed, and is otherwise -1.
+	Route int32
+	Scale float64
+}
+
+// PlaceOfValue returns a value's place.
+func (p *Program) PlaceOfValue(value int32) *sharded.Place { return &p.Places[p.Values[value].Place] }
+
+// IsVar reports whether a value is one of the graph's variables, and no copy.
+func (p *Program) IsVar(value int32) bool { return int(value) < len(p.Flat.Vars) }
+
+// AddValue appends a copy of variable v in a place, and returns it. p.Values must be p's own.
+func (p *Program) AddValue(v, place int32) int32 {
+	p.Values = append(p.Values, Value{v, place})
+	return int32(len(p.Values) - 1)
+}
+
+// NewTransfer returns the instruction that moves one value to another, beside an op.
+func NewTransfer(op, tick, from, to int32, move *Move) Instruction {
+	values := []int32{from, to}
+	return Instruction{Kind: Transfer, Op: op, Tick: tick, In: values[:1:1], Out: values[1:], Move: move}
+}
+
+// Definitions returns, per value, the index of the last instruction that writes it, or -1.
+func (p *Program) Definitions() []int32 {
+	defined := slices.Repeat([]int32{-1}, len(p.Values))
+	for i := range p.Code {
+		for _, value := range p.Code[i].Out {
+			if value >= 0 {
+				defined[value] = int32(i)
+			}
+		}
+	}
+	return defined
+}

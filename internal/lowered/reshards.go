@@ -1,0 +1,98 @@
+package lowered
+
+import (
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/sharded"
+)
+
+// Sharded returns the graph with the list of its reshards, in execution order.
+func (p *Program) Sharded(work *budget.Meter) sharded.Program {
+	work.Spend(budget.Reshards, 20*len(p.Code)+100*len(p.Updates))
+	l := &lister{Program: p}
+	for i := range p.Code {
+		l.addForward(&p.Code[i])
+	}
+	if p.Backward {
+		l.defined = p.Definitions()
+		for i := len(p.Code) - 1; i >= 0; i-- {
+			l.addBackward(&p.Code[i])
+		}
+	}
+	// Gradients are reduced before the optimiser's step, and parameters gathered after it.
+	for _, u := range p.Updates {
+		u.Var = u.Gradient
+		l.addBack(&u.Move, sharded.ForOperand)
+	}
+	for _, u := range p.Updates {
+		if p.Routes[u.Route].Moves() {
+			l.reshards = append(l.reshards, u.Reshard)
+		}
+	}
+	return sharded.Program{Graph: p.Graph, Reshards: l.reshards}
+}
+
+type lister struct {
+	*Program
+	defined  []int32
+	reshards []sharded.Reshard
+}
+
+func (l *lister) addForward(in *Instruction) {
+	switch in.Kind {
+	case Run:
+		l.addStatistics(in.Op, sharded.ForStatistics)
+	case Transfer:
+		// A route with no steps is listed if it says that an op reads an earlier copy.
+		readsCopy := !in.Move.Output && !l.IsVar(in.In[0]) && in.Move.Cause == sharded.ForOperand && !in.Move.Copies
+		if len(l.Routes[in.Move.Route].Steps) > 0 || readsCopy {
+			l.reshards = append(l.reshards, in.Move.Reshard)
+		}
+	}
+}
+
+func (l *lister) addBackward(in *Instruction) {
+	switch {
+	case in.Kind == Transfer:
+		l.addBack(in.Move, sharded.ForGradient)
+	case in.Derivative != nil:
+		for _, gather := range l.Regathers(in, l.defined) {
+			r := gather.Move.Reshard
+			r.Cause, r.Bucket, r.BucketOffset = sharded.ForRegather, gather.Move.RegatherBucket, gather.Move.RegatherOffset
+			l.reshards = append(l.reshards, r)
+		}
+		l.addStatistics(in.Op, sharded.ForStatisticsGradient)
+	}
+}
+
+// Regathers lists the transfers that an op's backward pass makes again. defined is what Definitions gives.
+func (p *Program) Regathers(run *Instruction, defined []int32) (gathers []*Instruction) {
+	for _, value := range run.Derivative.Keeps {
+		if i := defined[value]; i >= 0 && p.Code[i].Kind == Transfer && p.Code[i].Move.Regather {
+			gathers = append(gathers, &p.Code[i])
+		}
+	}
+	return gathers
+}
+
+func (l *lister) addStatistics(op int32, cause sharded.Cause) {
+	stats := l.Statistics[op]
+	if stats == nil {
+		return
+	}
+	for i, route := range stats.Routes {
+		if !cause.Backward() || stats.Reductions[i].Differentiated {
+			v := l.Flat.Ops[op].In[stats.Input]
+			l.reshards = append(l.reshards, sharded.Reshard{Op: op, Operand: int32(stats.Input), Var: v, Route: route, Cause: cause})
+		}
+	}
+}
+
+func (l *lister) addBack(m *Move, cause sharded.Cause) {
+	for _, leg := range m.Back {
+		if leg.Route >= 0 && l.Routes[leg.Route].Moves() {
+			r := m.Reshard
+			r.Cause, r.Route, r.Bucket, r.BucketOffset = cause, leg.Route, m.BackBucket, m.BackOffset
+			l.reshards = append(l.reshards, r)
+		}
+	}
+}

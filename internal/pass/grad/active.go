@@ -1,0 +1,179 @@
+package grad
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/rule"
+	"github.com/distattr/distattrd/program"
+)
+
+// This file finds the values that get a gradient: those that depend on a
+// trained parameter, and on which a result depends.
+
+// An edge says that a value depends on another.
+type edge struct{ from, to int32 }
+
+func (d *deriver) findActive() {
+	edges := d.dependencies()
+	var sources, results []int32
+	for _, u := range d.Program.Updates {
+		if d.Program.IsVar(u.Var) {
+			sources = append(sources, u.Var)
+		}
+	}
+	for _, port := range d.Program.Results {
+		results = append(results, port.Value)
+	}
+	d.active = reach(len(d.Program.Values), edges, append(sources, d.Inputs...))
+	for i, e := range edges {
+		edges[i] = edge{e.to, e.from}
+	}
+	for value, needed := range reach(len(d.Program.Values), edges, results) {
+		d.active[value] = d.active[value] && needed
+	}
+}
+
+// reach marks, of so many nodes, those that the edges lead to from the starts.
+func reach(nodes int, edges []edge, starts []int32) []bool {
+	// first and next chain each node's edges, counted from 1.
+	first, next := make([]int32, nodes), make([]int32, len(edges)+1)
+	for i, e := range edges {
+		next[i+1] = first[e.from]
+		first[e.from] = int32(i + 1)
+	}
+	reached := make([]bool, nodes)
+	for stack := slices.Clone(starts); len(stack) > 0; {
+		node := stack[len(stack)-1]
+		stack = stack[:len(stack)-1]
+		if reached[node] {
+			continue
+		}
+		reached[node] = true
+		for i := first[node]; i > 0; i = next[i] {
+			stack = append(stack, edges[i-1].to)
+		}
+	}
+	return reached
+}
+
+// continuous reports whether a value's type may have a gradient. An unknown type may.
+func (d *deriver) continuous(value int32) bool {
+	if value < 0 {
+		return false
+	}
+	t := d.Program.PlaceOfValue(value).DType
+	return t == "" || t.IsFloat() || strings.HasPrefix(string(t), "complex")
+}
+
+// passesGradient reports whether an op's outputs depend on the elements of its input k.
+func (d *deriver) passesGradient(run *lowered.Instruction, k int) bool {
+	r, op := d.Typed.Rules[run.Op], &d.graph.Ops[run.Op]
+	if r.NoGradient || slices.Contains(r.Updates, k) {
+		return false
+	}
+	// A body with no arguments reads the op's inputs under their own names.
+	handsOn := slices.ContainsFunc(op.Bodies, func(b flat.Block) bool { return len(b.In) > 0 })
+	return r.In[k].Use == rule.Data || handsOn
+}
+
+func (d *deriver) dependencies() []edge {
+	edges := make([]edge, 0, d.graph.Operands)
+	add := func(from []int32, to []int32) {
+		d.work.Hold(budget.Program, 12*len(from)*len(to))
+		for _, a := range from {
+			for _, b := range to {
+				if d.continuous(a) && d.continuous(b) {
+					edges = append(edges, edge{a, b})
+				}
+			}
+		}
+	}
+	var inputs []int32
+	stoppedUntil := int32(0)
+	for i := range d.Program.Code {
+		in := &d.Program.Code[i]
+		if in.Op < stoppedUntil {
+			continue
+		}
+		if in.Kind != lowered.Run {
+			add(in.In, in.Out)
+			continue
+		}
+		op := &d.graph.Ops[in.Op]
+		if d.Typed.Rules[in.Op].NoGradient {
+			stoppedUntil = op.End
+			continue
+		}
+		inputs = inputs[:0]
+		for k, value := range in.In {
+			if d.passesGradient(in, k) {
+				inputs = append(inputs, value)
+			}
+		}
+		add(inputs, in.Out)
+		for _, body := range op.Bodies {
+			if len(body.In) == 0 && len(body.Out) == len(in.Out) {
+				for k := range body.Out {
+					add(body.Out[k:k+1], in.Out[k:k+1])
+				}
+				continue
+			}
+			add(slices.Concat(inputs, body.Out), slices.Concat(in.Out, body.In))
+		}
+		// Every name of a tensor that is written in place sees what was written.
+		if write := d.Typed.InPlace[in.Op]; write.Seen {
+			add(op.Out[:1], write.Aliases)
+		}
+	}
+	return edges
+}
+
+// findPinned marks the values that stand for one tensor under several names, or for several
+// over time. Their gradients are added up without any move, so all must be of one kind.
+func (d *deriver) findPinned() {
+	d.pinned = make([]bool, len(d.Program.Values))
+	pin := func(values ...int32) {
+		for _, value := range values {
+			if value >= 0 {
+				d.pinned[value] = true
+			}
+		}
+	}
+	for v, source := range d.graph.Vars {
+		readFirst := source.Writer >= 0 && d.graph.Ops[source.Writer].Owner >= 0 &&
+			slices.ContainsFunc(d.graph.Readers(int32(v)), func(reader int32) bool { return reader <= source.Writer })
+		rewritten := source.Writes > 1 || source.Writes == 1 && source.Role != program.Activation
+		d.pinned[v] = readFirst || rewritten || d.Flow.Replicated[d.Flow.Class[v]]
+	}
+	for i := range d.Program.Code {
+		in := &d.Program.Code[i]
+		op := &d.graph.Ops[in.Op]
+		if in.Kind == lowered.Assign {
+			pin(in.In...)
+			pin(in.Out...)
+		}
+		if in.Kind != lowered.Run {
+			continue
+		}
+		if len(op.Bodies) > 0 {
+			pin(in.Out...)
+			for k, value := range in.In {
+				if d.passesGradient(in, k) {
+					pin(value)
+				}
+			}
+		}
+		for _, body := range op.Bodies {
+			pin(body.In...)
+			pin(body.Out...)
+		}
+		if write := d.Typed.InPlace[in.Op]; write.Seen {
+			pin(write.Aliases...)
+			pin(op.Out[0])
+		}
+	}
+}

@@ -1,0 +1,177 @@
+package grad
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/sharded"
+)
+
+// This file writes the code again, with a move wherever a gradient has to change its form.
+
+func (d *deriver) rewrite() {
+	d.out.Code = make([]lowered.Instruction, 0, len(d.Program.Code)+len(d.Program.Code)/8)
+	d.out.Inputs = slices.Clone(d.out.Inputs)
+	d.out.Results = slices.Clone(d.out.Results)
+	for i := range d.out.Inputs {
+		d.rewriteInput(&d.out.Inputs[i])
+	}
+	defined := d.Program.Definitions()
+	// at holds where each instruction is in the new code.
+	at := make([]int, len(d.Program.Code))
+	for i, in := range d.Program.Code {
+		at[i] = len(d.out.Code)
+		switch {
+		case !d.differentiated(&in) || in.Kind == lowered.Assign:
+			d.out.Code = append(d.out.Code, in)
+		case in.Kind == lowered.Transfer:
+			d.rewriteTransfer(in)
+		default:
+			for _, value := range d.rewriteRun(in, d.spread[i]) {
+				if j := defined[value]; j >= 0 && d.Program.Code[j].Kind == lowered.Transfer {
+					d.regather(&d.out.Code[at[j]])
+				}
+			}
+		}
+	}
+	for i := range d.out.Results {
+		d.rewriteResult(&d.out.Results[i])
+	}
+}
+
+// regather has a weight that FSDP gathered be gathered again for the backward pass, in place of being kept.
+func (d *deriver) regather(in *lowered.Instruction) {
+	if in.Move.Gathered {
+		move := *in.Move
+		move.Regather = true
+		in.Move = &move
+	}
+}
+
+// formOf returns the form of a value's gradient, taken to be in a place that holds the same as the value's own.
+func (d *deriver) formOf(value, place int32) form {
+	return form{place: place, pending: d.pending[value]}
+}
+
+// relay returns a move that leaves a value as it is, and takes its gradient along some legs.
+func (d *deriver) relay(reshard sharded.Reshard, place int32, back []lowered.Leg) *lowered.Move {
+	d.work.Hold(budget.Reshards, 250)
+	reshard.Route = d.route(place, place)
+	reshard.Cause = sharded.ForGradient
+	return &lowered.Move{Reshard: reshard, Differentiated: true, Back: back}
+}
+
+func (d *deriver) rewriteTransfer(in lowered.Instruction) {
+	move, route := *in.Move, d.table.Routes[in.Move.Route]
+	if d.active[in.In[0]] {
+		move.Differentiated = true
+		move.Back = d.convert(d.formOf(in.Out[0], route.To), d.formOf(in.In[0], route.From), move.Route)
+	}
+	in.Move = &move
+	d.out.Code = append(d.out.Code, in)
+}
+
+// rewriteRun adds an op between the moves that its gradients need, and returns the inputs that its backward pass reads.
+func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) (kept []int32) {
+	op, r, old := &d.graph.Ops[run.Op], d.Typed.Rules[run.Op], run
+	run.Derivative = &lowered.Derivative{}
+	for k := range run.In {
+		if d.takesGradient(&old, k) {
+			run.Derivative.Inputs = append(run.Derivative.Inputs, k)
+		}
+	}
+	if len(op.Bodies) > 0 { // all that passes in and out of a body is pinned
+		d.out.Code = append(d.out.Code, run)
+		return nil
+	}
+	d.work.Spend(budget.Program, len(run.In)*len(run.Derivative.Inputs)*(2+len(r.Linear)))
+	for j, value := range run.In {
+		if value >= 0 && slices.ContainsFunc(run.Derivative.Inputs, func(k int) bool { return r.GradientNeeds(k, j) }) {
+			kept = append(kept, value)
+		}
+	}
+	run.In, run.Out = slices.Clone(run.In), slices.Clone(run.Out)
+	for _, k := range run.Derivative.Inputs {
+		place, value := d.operandPlace(&run, k), run.In[k]
+		given := form{place: place, pending: spread.Minus(d.table.Usage(place).Used())}
+		if back := d.convert(given, d.formOf(value, place), -1); len(back) > 0 {
+			run.In[k] = d.out.AddValue(op.In[k], place)
+			move := d.relay(sharded.Reshard{Op: run.Op, Operand: int32(k), Var: op.In[k]}, place, back)
+			d.out.Code = append(d.out.Code, lowered.NewTransfer(run.Op, sharded.InputTick(run.Op), value, run.In[k], move))
+		}
+	}
+	after := d.relayOutputs(&run, spread)
+	run.Derivative.Keeps = kept
+	if r.KeepsOutput() && run.Out[0] >= 0 {
+		run.Derivative.Keeps = append(slices.Clip(kept), run.Out[0])
+	}
+	d.out.Code = append(append(d.out.Code, run), after...)
+	return kept
+}
+
+// relayOutputs returns the moves that bring the gradients of an op's outputs into the form that it needs.
+func (d *deriver) relayOutputs(run *lowered.Instruction, spread digit.Set) (moves []lowered.Instruction) {
+	// A rank works out its own share of the gradient of a mean or a softmax, from the whole gradient of that.
+	if stats := d.Program.Statistics[run.Op]; stats != nil && !stats.Reductions[0].Differentiated {
+		spread = spread.Minus(stats.Over)
+	}
+	for k, value := range run.Out {
+		if !d.isActive(value) {
+			continue
+		}
+		v, place := d.graph.Ops[run.Op].Out[k], d.operandPlace(run, len(run.In)+k)
+		needed := form{place: place, pending: spread.Minus(d.table.Usage(place).Used())}
+		if back := d.convert(d.formOf(value, place), needed, -1); len(back) > 0 {
+			run.Out[k] = d.out.AddValue(v, place)
+			move := d.relay(sharded.Reshard{Op: run.Op, Operand: int32(k), Output: true, Var: v}, place, back)
+			moves = append(moves, lowered.NewTransfer(run.Op, sharded.OutputTick(run.Op), run.Out[k], value, move))
+		}
+	}
+	return moves
+}
+
+// rewriteInput makes an input's gradient whole.
+func (d *deriver) rewriteInput(port *lowered.Port) {
+	v := port.Value
+	if !d.active[v] {
+		return
+	}
+	place := d.Program.VarPlaces[v]
+	if back := d.convert(d.formOf(v, place), form{place: place, summed: true}, -1); len(back) > 0 {
+		port.Value = d.out.AddValue(v, place)
+		move := d.relay(sharded.Reshard{Op: sharded.OptimizerOp, Var: v}, place, back)
+		d.out.Code = append(d.out.Code, lowered.NewTransfer(0, 0, port.Value, v, move))
+	}
+	d.differentiatePort(port)
+}
+
+// rewriteResult takes the whole gradient of a result into the form that its other readers leave.
+func (d *deriver) rewriteResult(port *lowered.Port) {
+	v := port.Value
+	if !d.active[v] {
+		return
+	}
+	place := d.Program.VarPlaces[v]
+	if back := d.convert(form{place: place, summed: true}, d.formOf(v, place), -1); len(back) > 0 {
+		port.Value = d.out.AddValue(v, place)
+		move := d.relay(sharded.Reshard{Op: sharded.OptimizerOp, Output: true, Var: v}, place, back)
+		last := int32(len(d.graph.Ops) - 1)
+		end := lowered.NewTransfer(d.graph.Outermost(last), sharded.OutputTick(last), v, port.Value, move)
+		d.out.Code = append(d.out.Code, end)
+	}
+	d.differentiatePort(port)
+}
+
+func (d *deriver) differentiatePort(port *lowered.Port) {
+	port.Differentiated = true
+	if port.Whole == nil {
+		return
+	}
+	move := *port.Whole
+	route := d.table.Routes[move.Route]
+	move.Differentiated = true
+	move.Back = d.convert(form{place: route.To, summed: true}, form{place: route.From, summed: true}, move.Route)
+	port.Whole = &move
+}
