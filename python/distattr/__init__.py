@@ -2,6 +2,7 @@
 
 `Client` calls the service, and `attach` maps a rank's weights from the agent on
 this machine. `publish`, `apply` and `reshard` work on PyTorch's DTensors.
+`parallelize` runs a PyTorch model under a plan.
 PyTorch is imported only when one of its tensors is needed.
 """
 
@@ -9,6 +10,7 @@ from ._apply import apply
 from ._attach import Attachment, attach
 from ._client import ACTIVE, LATEST, Client
 from ._errors import AttachError, Conflict, Error, InvalidArgument, LayoutError, NotFound, Unavailable
+from ._parallelize import parallelize
 from ._publish import publish
 from ._reshard import reshard
 from ._views import Head, RankView, Ref, TensorView
@@ -31,6 +33,7 @@ __all__ = [
     "Unavailable",
     "apply",
     "attach",
+    "parallelize",
     "publish",
     "reshard",
 ]

@@ -86,6 +86,21 @@ def _rank(rank, size, store, body):
     dist.destroy_process_group()
 
 
+@pytest.fixture(scope="session")
+def rank_pool(server, tmp_path_factory):
+    from ranks import Pool
+
+    pool = Pool(tmp_path_factory.mktemp("ranks"), {"DISTATTRD": DISTATTRD, "DISTATTR_SERVER": server, "GLOO_SOCKET_IFNAME": "lo"})
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture
+def ranks(rank_pool):
+    """Runs body(*args) on four gloo ranks that tests share, and returns each one's result."""
+    return rank_pool.run
+
+
 @pytest.fixture
 def spawn(tmp_path):
     """Runs body(rank) in so many processes over gloo."""

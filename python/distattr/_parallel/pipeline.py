@@ -1,0 +1,189 @@
+"""Runs a batch through a pipeline, behind the same `forward` and `backward` as any module.
+
+If the model returns its loss, `forward` runs both passes of every microbatch on a schedule, and
+`backward` hands over the gradients. Otherwise all microbatches go forwards, and autograd takes them back.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._errors import InvalidArgument
+from . import code
+from .code import around_compiled, uncompiled
+from .moves import Frame
+from .runner import Runner
+from .schedule import Schedule
+
+Weight = torch.Tensor | float
+
+
+class Pipeline:
+    def __init__(self, runner: Runner, batched: Sequence[bool]) -> None:
+        """`batched` marks the inputs that are cut into microbatches."""
+        self.runner, self.batched = runner, batched
+        self.count: int = runner.program.message["microbatches"]
+        numbers = [k for k, (port, join) in enumerate(zip(runner.outputs, runner.joins, strict=True)) if port.differentiated and join.dim is None]
+        #: The output that a schedule differentiates.
+        self.loss = numbers[0] if numbers and self.count > 1 and runner.program.stages else None
+        self._schedule: Schedule | None = None
+
+    @around_compiled
+    def call(self, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> Any:
+        batch = _Batch(self, tensors, inputs, seed)
+        if batch.is_scheduled:
+            self._scheduled().run(batch.microbatch)
+        else:
+            for index in range(self.count):
+                batch.microbatch(index)
+        return batch.finish()
+
+    @uncompiled
+    def _scheduled(self) -> Schedule:
+        program = self.runner.program
+        self._schedule = self._schedule or Schedule(self.runner.world, program.stages, self.count, program.device)
+        return self._schedule
+
+
+class _Batch:
+    """One call."""
+
+    @uncompiled
+    def __init__(self, pipeline: Pipeline, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> None:
+        self.pipeline, self.runner, self.seed = pipeline, pipeline.runner, seed
+        count = pipeline.count
+        self.inputs = [t.tensor_split(count) if cut and t is not None else [t] * count for t, cut in zip(inputs, pipeline.batched, strict=True)]
+        self.start, reductions = self.runner.start(tensors)
+        self.anchor = reductions.anchor
+        self.parameters = {key: value for key, value in self.start.items() if isinstance(value, torch.Tensor) and value.requires_grad}
+        self.is_scheduled = pipeline.loss is not None and self.anchor is not None
+        if self.is_scheduled:
+            # The microbatches' gradients add up on leaves of their own, and are reduced once.
+            self.start.update({key: value.detach().requires_grad_() for key, value in self.parameters.items()})
+        self.shards: list[list[torch.Tensor | None]] = []
+        self.frames: list[Frame] = []
+
+    @around_compiled
+    def microbatch(self, index: int) -> list[torch.Tensor]:
+        frame, inputs = self._begin(index)
+        shards, _ = self.runner.run(self.start, frame, inputs)
+        return self._end(frame, shards)
+
+    @uncompiled
+    def _begin(self, index: int) -> tuple[Frame, list[torch.Tensor]]:
+        anchor = self.anchor
+        if self.is_scheduled and anchor is not None:
+            anchor = anchor.detach().requires_grad_()
+        return Frame(hash((self.seed, index)), anchor), [parts[index] for parts in self.inputs]
+
+    @uncompiled
+    def _end(self, frame: Frame, shards: list[torch.Tensor | None]) -> list[torch.Tensor]:
+        """Keeps a microbatch's outputs, and returns where its backward pass starts on a schedule."""
+        if not self.is_scheduled:
+            self.frames.append(frame)
+            self.shards.append(shards)
+            return []
+        assert self.pipeline.loss is not None
+        self.frames.append(dataclasses.replace(frame, tokens=[]))
+        self.shards.append([None if shard is None else shard.detach() for shard in shards])
+        loss, port, join = (each[self.pipeline.loss] for each in (shards, self.runner.outputs, self.runner.joins))
+        if loss is None or not loss.requires_grad:
+            return frame.tokens
+        return [*frame.tokens, self.runner.gathered(port, loss) * join.weight(frame.weights)]
+
+    @uncompiled
+    def finish(self) -> Any:
+        outputs, divisors = zip(*[self._output(k) for k in range(len(self.runner.outputs))], strict=True)
+        self.runner.world.flush()
+        results = list(outputs)
+        if self.anchor is not None:
+            differentiated = [k for k, port in enumerate(self.runner.outputs) if port.differentiated]
+            behind = [self.anchor, *self.parameters.values()]
+            if self.is_scheduled:
+                assert self.pipeline.loss is not None
+                names = [self.runner.outputs[k].name for k in differentiated]
+                gradients = [self.start[key].grad for key in self.parameters]
+                delivery = _Delivery(names, differentiated.index(self.pipeline.loss), divisors[self.pipeline.loss], gradients)
+                tied = _Deliver.apply(delivery, [results[k] for k in differentiated], *behind)
+            else:
+                tokens = [token for frame in self.frames for token in frame.tokens]
+                tied = _Tie.apply(len(differentiated), *[results[k] for k in differentiated], *tokens, *behind)
+            for k, result in zip(differentiated, tied, strict=True):
+                results[k] = result
+        return self.runner.nested(results, [])
+
+    def _output(self, k: int) -> tuple[torch.Tensor, Weight]:
+        """Returns an output as the caller gets it, and for a number the sum of its microbatches' weights."""
+        port, join = self.runner.outputs[k], self.runner.joins[k]
+        shards = [shards[k] for shards in self.shards]
+        if join.dim is not None:
+            parts = [self.runner.hand_over(port, shard) for shard in shards]
+            return join.join(parts, []) if self.runner.is_whole(port) or port.value else parts[0], 1.0
+        number, divisor = None, 1.0
+        if port.value:
+            weights = [join.weight(frame.weights) for frame in self.frames]
+            number = join.join([self.runner.gathered(port, shard) for shard in shards if shard is not None], weights)
+            divisor = join.divisor(weights)
+        if join.weighed_by is not None and self.is_scheduled and k == self.pipeline.loss:
+            divisor = self._from_its_stage(divisor if port.value else None)
+        elif not port.value:
+            divisor = join.divisor([1.0] * len(shards))
+        return self.runner.broadcast(port, number), divisor
+
+    def _from_its_stage(self, weight: Weight | None) -> torch.Tensor:
+        """Returns, on every stage, the weight of the labels that one of them has counted."""
+        program = self.runner.program
+        total = torch.as_tensor(weight or 0.0, dtype=torch.float32, device=program.device).clone()
+        torch.distributed.all_reduce(total, torch.distributed.ReduceOp.MAX, self.runner.world.group(tuple(sorted(program.stages))))
+        return total
+
+
+@dataclasses.dataclass(frozen=True)
+class _Delivery:
+    """The gradients that a schedule has left, which are those of the loss times a divisor."""
+
+    outputs: Sequence[str]
+    loss: int
+    divisor: Weight
+    gradients: Sequence[torch.Tensor | None]
+
+
+class _Deliver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, delivery: _Delivery, outputs: Sequence[torch.Tensor], *behind: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.delivery = delivery
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *of_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        delivery, ctx.delivery = ctx.delivery, None
+        if delivery is None:
+            raise InvalidArgument("a pipeline's gradients can be taken only once for each call")
+        for k, gradient in enumerate(of_outputs):
+            if gradient is not None and k != delivery.loss:
+                loss, other = delivery.outputs[delivery.loss], delivery.outputs[k]
+                raise InvalidArgument(f"the pipeline has differentiated {loss!r}, and cannot also {other!r}; return the whole loss first")
+        of_loss = of_outputs[delivery.loss]
+        assert of_loss is not None
+        scale = (of_loss.double() / delivery.divisor).nan_to_num(posinf=0, neginf=0).reshape(())
+        return None, None, of_loss.new_empty(0), *[None if gradient is None else gradient.mul_(scale) for gradient in delivery.gradients]
+
+
+class _Tie(torch.autograd.Function):
+    """Makes a backward pass from any of the outputs reach the other tensors too, on every stage alike."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.others = len(tensors) - outputs
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors[:outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients, *[None] * ctx.others

@@ -1,0 +1,69 @@
+"""Gets a rank's program from the command."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import _model
+from .._errors import Error, InvalidArgument
+from .moves import Move
+from .pieces import LocalType, Message
+from .steps import Step
+from .world import World
+
+
+def find_command() -> str:
+    """Returns the command that $DISTATTRD names, or else the wheel's, or else the one on PATH."""
+    named = os.environ.get("DISTATTRD")
+    found = shutil.which(named) if named else shutil.which("distattrd", path=Path(__file__).parents[1] / "bin") or shutil.which("distattrd")
+    if named and not found:
+        raise Error(f"DISTATTRD is {named!r}, which is no program")
+    if not found:
+        raise Error("the distattrd command plans the model: put it on PATH, or set DISTATTRD to it")
+    return os.path.abspath(found)
+
+
+def lower(exported: ExportedProgram, plan: bytes, rank: int, input_gradients: Sequence[str]) -> Message:
+    """Plans a graph, and returns one rank's program."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.pt2").write_bytes(_model.packed(exported))
+        Path(folder, "plan").write_bytes(plan)
+        flags = ["--spec=plan", f"--rank={rank}", "--backward", "--json", *(f"--input-gradient={name}" for name in input_gradients)]
+        done = subprocess.run([find_command(), "lower", "model.pt2", *flags], cwd=folder, capture_output=True, check=False)
+    if done.returncode:
+        raise InvalidArgument(done.stderr.decode(errors="replace").strip().removeprefix("distattrd: "))
+    message: Message = json.loads(done.stdout)
+    return message
+
+
+class RankProgram:
+    """The message, with its types and routes read."""
+
+    def __init__(self, message: Message, world: World, device: torch.device) -> None:
+        self.message, self.device = message, device
+        self.values: dict[str, Message] = {value["name"]: value for value in message["values"]}
+        self.types = [LocalType.of(own) for own in message["types"]]
+        self.routes = [[Step(step, world, device) for step in route["steps"]] for route in message["routes"]]
+        #: This rank's counterpart in each stage. It is empty without a pipeline of several stages.
+        self.stages: list[int] = message["pipelineRanks"] if len(message["pipelineRanks"]) > 1 else []
+
+    def type_of(self, value: str) -> LocalType:
+        own: LocalType = self.types[self.values[value]["type"]]
+        return own
+
+    def move(self, message: Message) -> Move:
+        return Move.of(message, self.routes)
+
+    def groups(self) -> list[tuple[int, ...]]:
+        """Returns the ranks of each group that the program needs."""
+        groups = [step.group for route in self.routes for step in route if step.group]
+        return [*groups, tuple(sorted(self.stages))] if self.stages else groups

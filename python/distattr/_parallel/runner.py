@@ -1,0 +1,223 @@
+"""Runs one export of a model: one mode, under one setting of autocast."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from .._errors import InvalidArgument, LayoutError
+from . import code
+from .code import Call, Item, around_compiled, uncompiled
+from .microbatches import Join
+from .moves import Frame, Move, Route, follow, move_all
+from .pieces import LocalType, Message
+from .program import RankProgram
+from .translate import FRAME, Translator, holds_tensor
+from .updates import Reductions, Update, in_buckets
+from .world import World
+
+#: The key under which the values hold the call's Reductions.
+_REDUCTIONS = object()
+#: Stands for an output among the results.
+_TENSOR = object()
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. Its value is empty, and it has no type or move, if this rank holds none of it."""
+
+    name: str
+    value: str
+    type: LocalType | None
+    move: Move | None
+    broadcast: Route | None
+    differentiated: bool
+    is_number: bool
+
+    @staticmethod
+    def of(message: Message, program: RankProgram) -> Port:
+        value, broadcast = message["value"], message.get("broadcast")
+        route = None if broadcast is None or not program.stages else program.routes[broadcast]
+        shape = program.type_of(value).whole_shape if value else route[-1].shape if route else (0,)
+        return Port(
+            message["name"],
+            value,
+            program.type_of(value) if value else None,
+            program.move(message["move"]) if value else None,
+            route,
+            message["differentiated"],
+            all(size == 1 for size in shape),
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    local_inputs: bool
+    local_outputs: bool
+
+
+def results_of(exported: ExportedProgram) -> list[Any]:
+    """Returns the nodes, or the constants, that a graph returns."""
+    return list(exported.graph.find_nodes(op="output")[0].args[0])
+
+
+class Runner:
+    """Runs a batch, or under a pipeline one microbatch."""
+
+    def __init__(self, world: World, program: RankProgram, exported: ExportedProgram, joins: Sequence[Join], options: Options) -> None:
+        self.world, self.program, self.joins, self.options = world, program, joins, options
+        self.inputs = [Port.of(port, program) for port in program.message["inputs"]]
+        self.outputs = [Port.of(port, program) for port in program.message["outputs"]]
+        self.is_pipelined = bool(program.stages) or program.message["microbatches"] > 1
+        self._structure = exported.call_spec.out_spec
+        # A result is one of the outputs, a number that the graph computes, or a constant.
+        self._results = [_TENSOR if holds_tensor(result) else result for result in results_of(exported)]
+        self._numbers = [result for result in self._results if isinstance(result, fx.Node)]
+        if not self.outputs or self._numbers and self.is_pipelined:
+            raise InvalidArgument("the model must return a tensor, and under a pipeline no Python number that depends on data")
+        #: By value, the name in the model of each parameter and buffer that this rank holds.
+        self.names: dict[str, str] = {}
+        translator = Translator(program, exported.graph, [join.weighed_by for join in joins if join.weighed_by])
+        self._constants = translator.constants
+        self._read_tensors(exported)
+        self.updates = self._read_updates()
+        self._buckets = in_buckets(self.updates)
+        items = translator.items(program.message["instructions"])
+        self.is_random = translator.is_random
+        self._overwrites = _overwrites(program.message["instructions"])
+        results = [*(port.value for port in self.outputs if port.value), *self._numbers]
+        self._calls = code.assemble(items if self.is_pipelined else self._entering(items, results), results)
+
+    def _read_tensors(self, exported: ExportedProgram) -> None:
+        signature = exported.graph_signature
+        # The plan knows a tensor by its placeholder if an op's result has its own name.
+        names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers, **signature.inputs_to_lifted_tensor_constants}
+        constants = set(signature.inputs_to_lifted_tensor_constants.values())
+        for tensor in self.program.message["tensors"]:
+            value, own = tensor["value"], self.program.type_of(tensor["value"])
+            name = tensor["name"] if tensor["name"] in names.values() else names[tensor["name"]]
+            if own.partial:
+                raise LayoutError(f"the plan makes {name!r} partial, which no weight can be")
+            if name not in constants:
+                self.names[value] = name
+                continue
+            whole = exported.constants[name]
+            assert isinstance(whole, torch.Tensor)
+            if whole.is_meta:
+                raise InvalidArgument(f"the model's attribute {name!r} is on the meta device; make it a buffer, or give it its values")
+            self._constants[value] = own.held.take(whole.detach()).to(self.program.device if whole.ndim else whole.device)
+
+    def _read_updates(self) -> list[Update]:
+        """Returns the updates that have something to do. The other parameters are read as they are."""
+        others = set(self.program.stages) - {self.world.rank}
+        moves = {update["value"]: self.program.move(update["move"]) for update in self.program.message["updates"]}
+        return [
+            Update(value, move, any(others.intersection(step.group) for step in move.backward or ()))
+            for value, move in moves.items()
+            if move.route or move.backward
+        ]
+
+    def stored_types(self) -> dict[str, LocalType]:
+        """Returns, by name in the model, what this rank keeps between steps. Of a parameter that is the part which it updates."""
+        updated = {update["value"]: self.program.types[update["type"]] for update in self.program.message["updates"]}
+        return {name: updated.get(value) or self.program.type_of(value) for value, name in self.names.items()}
+
+    def _entering(self, items: Sequence[Item], results: Sequence[Hashable]) -> list[Item]:
+        """Returns the items with a call that enters each bucket of parameters, just before the first of them is read."""
+        waiting: dict[Hashable, list[Update]] = {update.value: bucket for bucket in self._buckets for update in bucket}
+        entering: list[Item] = []
+
+        def enter(keys: Sequence[Hashable]) -> None:
+            for key in keys:
+                if bucket := waiting.get(key):
+                    values = [update.value for update in bucket]
+                    entering.append(Call(uncompiled(lambda reductions, bucket=bucket: reductions.enter(bucket)), [_REDUCTIONS], values))
+                    for value in values:
+                        del waiting[value]
+
+        for item in items:
+            enter(item.reads)
+            entering.append(item)
+        enter(results)
+        return entering
+
+    @uncompiled
+    def start(self, tensors: Mapping[str, torch.Tensor]) -> tuple[code.Values, Reductions]:
+        """Returns the values that all microbatches of a call start from, given this rank's parameters and buffers by name."""
+        values = {value: tensors[name] for value, name in self.names.items()}
+        reductions = Reductions(self.world, self.updates, values, bool(self.program.stages))
+        for update in self.updates:
+            del values[update.value]
+        if self.is_pipelined:
+            for bucket in reversed(self._buckets):
+                values.update(zip([update.value for update in bucket], reductions.enter(bucket), strict=True))
+        return {**self._constants, **values, _REDUCTIONS: reductions}, reductions
+
+    @around_compiled
+    def run(self, start: code.Values, frame: Frame, inputs: Sequence[Any]) -> tuple[list[torch.Tensor | None], list[Any]]:
+        """Returns this rank's shard of each output or None, and the numbers among the results."""
+        values = self._with_inputs(start, frame, inputs)
+        code.run(self._calls, values)
+        return self._results_in(values)
+
+    @uncompiled
+    def _with_inputs(self, start: code.Values, frame: Frame, inputs: Sequence[Any]) -> code.Values:
+        values = {**start, FRAME: frame}
+        for port, tensor in zip(self.inputs, inputs, strict=True):
+            if port.move is None:
+                continue
+            if port.move.route and not self.options.local_inputs:
+                (tensor,) = move_all([port.move], tensor.to(self.program.device) if tensor.requires_grad else tensor)
+            # A write into an input would reach only some of the caller's elements, so it reaches none.
+            values[port.value] = tensor.to(self.program.device, copy=self._overwrites)
+        return values
+
+    @uncompiled
+    def _results_in(self, values: code.Values) -> tuple[list[torch.Tensor | None], list[Any]]:
+        return [values.get(port.value) for port in self.outputs], [values[node] for node in self._numbers]
+
+    def is_whole(self, port: Port) -> bool:
+        """Whether the caller gets all of an output. A single number is whole even if the others are local."""
+        return not self.options.local_outputs or port.is_number
+
+    def gathered(self, port: Port, shard: torch.Tensor) -> torch.Tensor:
+        """Returns the whole of an output that this stage holds."""
+        return move_all([port.move], shard)[0] if port.move and port.move.route else shard
+
+    def broadcast(self, port: Port, whole: torch.Tensor | None) -> torch.Tensor:
+        """Returns an output on every stage, given it on its own. What comes from another has no gradient."""
+        received = follow(port.broadcast or (), None if whole is None else whole.detach())
+        return received if whole is None else whole
+
+    @uncompiled
+    def hand_over(self, port: Port, shard: torch.Tensor | None) -> torch.Tensor:
+        """Returns an output as the caller gets it. A local one that is on another stage is empty."""
+        if not self.is_whole(port):
+            return torch.empty(0, device=self.program.device) if shard is None else shard
+        return self.broadcast(port, None if shard is None else self.gathered(port, shard))
+
+    @uncompiled
+    def nested(self, outputs: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Any:
+        """Returns the results as the model's forward does."""
+        tensors, computed = iter(outputs), iter(numbers)
+        leaves = [next(tensors) if r is _TENSOR else next(computed) if isinstance(r, fx.Node) else r for r in self._results]
+        return pytree.tree_unflatten(leaves, self._structure)
+
+    @around_compiled
+    def call(self, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> Any:
+        """Runs a batch, with no pipeline."""
+        start, _ = self.start(tensors)
+        shards, numbers = self.run(start, Frame(seed, None), inputs)
+        return self.nested(list(map(self.hand_over, self.outputs, shards)), numbers)
+
+
+def _overwrites(instructions: Sequence[Message]) -> bool:
+    """Whether any op writes in place."""
+    ops = [instruction["op"] for instruction in instructions if instruction.get("op")]
+    return any(op["writes"] or any(_overwrites(block["instructions"]) for block in op["blocks"]) for op in ops)

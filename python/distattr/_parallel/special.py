@@ -1,0 +1,105 @@
+"""What an op needs around it to run on shards: masks for a lookup, statistics, and a seed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._views import Ranges
+from .moves import Frame, Move, move_all
+from .pieces import indexes
+
+#: A loss's argument `reduction`.
+NONE, MEAN, SUM = range(3)
+
+
+def positions(size: int, held: Ranges, device: torch.device) -> torch.Tensor:
+    """Returns where each index of a dim is among the held ones, or -1."""
+    table, own = torch.full((size,), -1, device=device), indexes(held, device)
+    table[own] = torch.arange(len(own), device=device)
+    return table
+
+
+def locate(table: torch.Tensor, index: torch.Tensor, from_the_end: bool) -> torch.Tensor:
+    """Looks indexes up in a table of positions. One that is out of range fails, as it would in the op."""
+    return table[index] if from_the_end else table.index_select(0, index.reshape(-1)).view(index.shape)
+
+
+def with_a_row(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """Gives a table of which the rank holds nothing a row of zeros, for the op to select."""
+    return torch.cat([tensor, tensor.new_zeros((*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :]))], dim)
+
+
+def masked(result: torch.Tensor, located: torch.Tensor, output_dims: Sequence[int]) -> torch.Tensor:
+    """Zeroes what the indexes selected that the rank does not hold."""
+    shape = [1] * result.ndim
+    for size, dim in zip(located.shape, output_dims, strict=True):
+        if dim >= 0:
+            shape[dim] = size
+    return result.masked_fill((located < 0).reshape(shape), 0)
+
+
+def seeded(function: Callable[..., Any], key: tuple[int, ...], device: torch.device, frame: Frame, *args: Any) -> Any:
+    """Runs an op with generators that only the frame and the key decide, and leaves the process's own as they were."""
+    seed = hash((frame.seed, *key)) % 2**63
+    on_host = device.type == "cpu"
+    with torch.random.fork_rng([] if on_host else [device], device_type="cuda" if on_host else device.type):
+        torch.default_generator.manual_seed(seed)
+        if not on_host:
+            torch.get_device_module(device).default_generators[device.index].manual_seed(seed)
+        return function(*args)
+
+
+def mean_loss(op: Callable[..., Any], name: str, move: Move | None, microbatch: bool, frame: Frame, arguments: Mapping[str, Any]) -> Any:
+    """Runs a loss over classes whose mean counts the labels of all ranks. Under that name, the frame gets their weight."""
+    result = op(**{**arguments, "reduction": SUM})
+    total = result[0] if isinstance(result, tuple) else result
+    sums = torch.stack([_wide(total), _weight_of_labels(arguments).to(_wide(total).dtype)])
+    if move:
+        (sums,) = move_all([move], sums)
+    weight = frame.weights[name] = sums[1].detach()
+    # A microbatch with no labels adds nothing to the batch's mean, where it would on its own be 0/0.
+    mean = (sums[0] / (weight.masked_fill(weight == 0, 1) if microbatch else weight)).to(total.dtype)
+    return (mean, weight.to(total.dtype)) if isinstance(result, tuple) else mean
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _weight_of_labels(arguments: Mapping[str, Any]) -> torch.Tensor:
+    scores, target, weights = arguments["self"], arguments["target"], arguments.get("weight")
+    if target.is_floating_point():  # each sample has probabilities, and counts once
+        return scores.new_full((), scores.numel() // scores.shape[min(1, scores.ndim - 1)], dtype=torch.int64)
+    counted: torch.Tensor = target != arguments.get("ignore_index", -100)
+    return counted.sum() if weights is None else _wide(weights.detach()[target * counted] * counted).sum()
+
+
+def batch_norm(move: Move, count: int, outputs: int, arguments: Mapping[str, Any]) -> Any:
+    """Runs a batch norm in training with the statistics of all ranks' `count` elements of each channel."""
+    x = arguments["input"]
+    dims, wide = [0, *range(2, x.ndim)], _wide(x)
+    # Each rank's variance is taken about its own mean, so only the sum over ranks needs the width of float64.
+    variance, mean = (moment.double() for moment in torch.var_mean(wide, dims, correction=0))
+    held = math.prod(x.shape[dim] for dim in dims)
+    (sums,) = move_all([move], torch.stack([mean, variance + mean * mean]) * held)
+    mean = sums[0] / count
+    variance = (sums[1] / count - mean * mean).clamp_min(0)
+    with torch.no_grad():
+        for name, value in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
+            if (running := arguments.get(name)) is not None:
+                running.lerp_(value.to(running.dtype), arguments["momentum"])
+
+    def per_channel(values: torch.Tensor) -> torch.Tensor:
+        return values.to(wide.dtype).view(-1, *[1] * (x.ndim - 2))
+
+    inverse = (variance + arguments["eps"]).rsqrt()
+    scale = inverse if arguments.get("weight") is None else inverse * arguments["weight"]
+    result = (wide - per_channel(mean)) * per_channel(scale)
+    if arguments.get("bias") is not None:
+        result = result + per_channel(arguments["bias"])
+    saved = mean.detach().to(wide.dtype), inverse.detach().to(wide.dtype)
+    return result.to(x.dtype) if outputs == 1 else (result.to(x.dtype), *saved)

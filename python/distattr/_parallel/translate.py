@@ -1,0 +1,294 @@
+"""Turns a rank's instructions into calls.
+
+The rank's program decides each op's type, tensors and sizes. Its other arguments, such as a
+dtype or a number that depends on data, come from the node of the exported graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+
+from .._errors import LayoutError
+from .._views import ints
+from . import code, moves, special
+from .code import BREAK, Call, Item, Plain, Ref, around_compiled, uncompiled
+from .moves import Move
+from .pieces import Message, ranges_from
+from .program import RankProgram
+
+#: The key under which the values hold their Frame.
+FRAME = object()
+
+_PROBABILITIES = ("p", "dropout_p", "dropout")
+
+
+def _is_op(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target is not operator.getitem
+
+
+def _bodies(node: fx.Node) -> list[fx.GraphModule]:
+    attributes = [_attribute(arg) for arg in node.args if isinstance(arg, fx.Node) and arg.op == "get_attr"]
+    return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
+
+
+def _attribute(node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def _numbered(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Yields the nodes in the order of the ops' indexes."""
+    for node in filter(_is_op, graph.nodes):
+        yield node
+        for body in _bodies(node):
+            yield from _numbered(body.graph)
+
+
+def holds_tensor(arg: Any) -> bool:
+    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("val"), torch.Tensor)
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    assert isinstance(node.target, OpOverload)
+    return {**dict(zip([argument.name for argument in node.target._schema.arguments], node.args, strict=False)), **node.kwargs}
+
+
+def _is_sizes(value: Any) -> bool:
+    return type(value) is int or isinstance(value, (list, tuple)) and all(type(size) is int for size in value)
+
+
+def _names(slots: Sequence[Message]) -> list[str]:
+    return [name for slot in slots for name in slot["vars"]]
+
+
+class Translator:
+    def __init__(self, program: RankProgram, graph: fx.Graph, weighed: Collection[fx.Node]) -> None:
+        """`weighed` holds the mean losses whose microbatches are weighed by their labels."""
+        self._program, self._weighed = program, weighed
+        self._nodes = list(_numbered(graph))
+        #: Values that the calls read and nothing writes.
+        self.constants: code.Values = {}
+        #: Whether any op draws random numbers.
+        self.is_random = False
+        # A body's placeholders stand for its op's last operands.
+        self._outer: dict[fx.Node, Any] = {}
+        # The results of moves that have memory of their own, and those that the backward pass gathers again.
+        self._copies: set[str] = set()
+        self._regathered: dict[str, tuple[Move, str]] = {}
+        for name, value in program.values.items():
+            if value["standIn"]:
+                own = program.type_of(name)
+                self.constants[name] = torch.empty((), dtype=own.dtype, device=program.device).expand([abs(size) for size in own.shape])
+
+    def items(self, instructions: Sequence[Message]) -> list[Item]:
+        items: list[Item] = []
+        for bucket, run in itertools.groupby(instructions, lambda instruction: (instruction.get("move") or {}).get("bucket")):
+            if bucket:
+                items.append(self._moves([instruction["move"] for instruction in run]))
+                continue
+            for instruction in run:
+                if instruction.get("op"):
+                    items += self._op(instruction["op"])
+                elif instruction.get("move"):
+                    items.append(self._moves([instruction["move"]]))
+                else:
+                    source, target, output = operator.itemgetter("source", "target", "output")(instruction["assignment"])
+                    items.append(Plain(torch.ops.aten.copy_.default, (Ref(target), Ref(source)), {}, output or object()))
+        return items
+
+    def _moves(self, messages: Sequence[Message]) -> Call:
+        made = [self._program.move(message) for message in messages]
+        inputs, outputs = [message["input"] for message in messages], [message["output"] for message in messages]
+        for move, message in zip(made, messages, strict=True):
+            if move.route:
+                self._copies.add(message["output"])
+            if message["regather"]:
+                self._regathered[message["output"]] = move, message["input"]
+        if not outputs[0]:
+            return Call(uncompiled(functools.partial(moves.send, made[0])), [FRAME, *inputs], [])
+        if not inputs[0]:
+            return Call(uncompiled(functools.partial(moves.receive, made[0])), [FRAME], outputs)
+        return Call(uncompiled(functools.partial(moves.move_all, made)), inputs, outputs)
+
+    def _op(self, local: Message) -> list[Item]:
+        op, node = local["op"], self._nodes[local["index"]]
+        if holds_tensor(node) and not op["name"].endswith(node.name) and not isinstance(node.target, HigherOrderOperator):
+            raise LayoutError(f"op {local['index']} is {op['name']!r} in the plan, but {node.name!r} in the export")
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            return []
+        if isinstance(node.target, HigherOrderOperator) and not any(block["inputs"] for block in local["blocks"]):
+            return [self._bodies(local, node)]
+        outputs = [name for name in _names(op["outputs"]) if name]
+        # What is no single tensor, such as a number or a list, is kept under the node.
+        key: Hashable = outputs[0] if holds_tensor(node) else node
+        items = self._aten(local, node, key) if isinstance(node.target, OpOverload) else [self._as_exported(op, node, key)]
+        if isinstance(results := node.meta.get("val"), (list, tuple)):
+            positions = [i for i, result in enumerate(results) if isinstance(result, torch.Tensor)]
+            items += [Plain(operator.getitem, (Ref(node), i), {}, name) for i, name in zip(positions, outputs, strict=True)]
+        return self._free_gathered(local["keeps"], outputs, items)
+
+    def _scalar(self, arg: Any) -> Any:
+        """Returns an argument of the exported node, with a reference for each number that another node gives."""
+        return fx.node.map_arg(arg, lambda node: self._scalar(self._outer[node]) if node in self._outer else Ref(node))
+
+    def _as_exported(self, op: Message, node: fx.Node, key: Hashable) -> Plain:
+        """Returns a function of sizes, or a loop or another op with bodies of its own, all of whose tensors are whole."""
+        tensors = iter(_names(op["inputs"]))
+
+        def argument(arg: fx.Node) -> Any:
+            if arg.op == "get_attr":
+                self.constants[arg] = _attribute(arg)
+            return Ref(next(tensors)) if holds_tensor(arg) else self._scalar(arg)
+
+        assert callable(node.target)
+        return Plain(node.target, fx.node.map_arg(node.args, argument), dict(fx.node.map_arg(node.kwargs, argument)), key)
+
+    def _arguments(self, op: Message, target: OpOverload[..., Any], node: fx.Node) -> dict[str, Any]:
+        exported, slots = named_arguments(node), {slot["name"]: slot["vars"] for slot in op["inputs"]}
+        arguments: dict[str, Any] = {}
+        for argument in target._schema.arguments:
+            name, attribute = argument.name, op["attrs"].get(argument.name, {})
+            value = exported.get(name)
+            if name in slots:
+                refs = [Ref(operand) if operand else None for operand in slots[name]]
+                arguments[name] = refs if isinstance(value, (list, tuple)) else refs[0]
+            elif (value is None or _is_sizes(value)) and attribute.keys() & {"int", "ints"}:
+                arguments[name] = int(attribute["int"]) if "int" in attribute else list(ints(attribute["ints"]["values"]))
+            elif name in exported and (attribute or not _is_sizes(value) or not argument.has_default_value()):
+                arguments[name] = self._scalar(value)
+        if "sparse" in arguments:  # collectives take dense gradients
+            arguments["sparse"] = False
+        return arguments
+
+    def _aten(self, local: Message, node: fx.Node, key: Hashable) -> list[Item]:
+        op = local["op"]
+        target = operator.attrgetter(op["type"])(torch.ops)
+        arguments = self._arguments(op, target, node)
+        self._check_writes(local, target)
+        if local.get("statistics") or node in self._weighed:
+            return [self._with_statistics(local, target, node, arguments, key)]
+        if local["lookups"]:
+            return self._looked_up(local, target, arguments, key)
+        call = _call(target, arguments, key)
+        if not _is_random(target, arguments):
+            return [call]
+        self.is_random = True
+        (graph,) = code.assemble([call], [key])
+        stream = local["index"], int(local.get("randomStream") or 0)
+        seeded = functools.partial(special.seeded, graph.function, stream, self._program.device)
+        return [Call(uncompiled(seeded), [FRAME, *graph.reads], [key])]
+
+    def _check_writes(self, local: Message, target: OpOverload[..., Any]) -> None:
+        written = {argument.name for argument in target._schema.arguments if argument.alias_info and argument.alias_info.is_write}
+        operands = [(slot["name"], name) for slot in local["op"]["inputs"] for name in slot["vars"]]
+        for k, (slot, name) in enumerate(operands):
+            if slot in written and name in self._copies and k not in local["writes"]:
+                tensor = name.partition("~")[0]
+                raise LayoutError(f"{target} writes into its argument {slot!r}, which it has to reshard; keep {tensor!r} whole, on its stage")
+
+    def _with_statistics(self, local: Message, target: OpOverload[..., Any], node: fx.Node, arguments: dict[str, Any], key: Hashable) -> Call:
+        statistics = local.get("statistics")
+        move = None
+        if statistics:
+            reduction = statistics["reductions"][0]
+            route = self._program.routes[reduction["route"]]
+            move = Move(route, route if reduction["differentiated"] else ())
+        tensors = {name: value.key for name, value in arguments.items() if isinstance(value, Ref)}
+
+        def call(frame: moves.Frame, *values: torch.Tensor) -> tuple[Any]:
+            given = {**arguments, **dict(zip(tensors, values, strict=True))}
+            if statistics and statistics["kind"] == "batch_norm":
+                assert move
+                return (special.batch_norm(move, int(statistics["count"]), len(target._schema.returns), given),)
+            return (special.mean_loss(target, node.name, move, node in self._weighed, frame, given),)
+
+        if statistics and (statistics["kind"] not in ("batch_norm", "mean_loss") or len(target._schema.returns) > 3):
+            raise LayoutError(f"{target} cannot be run with its statistics cut; keep the dims {statistics['dims']} of its input whole")
+        return Call(uncompiled(call), [FRAME, *tensors.values()], [key])
+
+    def _looked_up(self, local: Message, target: OpOverload[..., Any], arguments: dict[str, Any], key: Hashable) -> list[Item]:
+        operands: list[Hashable] = list(_names(local["op"]["inputs"]))
+        before: list[Item] = []
+        after: list[Item] = []
+        for lookup in local["lookups"]:
+            table, located, index = object(), object(), object()
+            self.constants[table] = special.positions(int(lookup["size"]), ranges_from(lookup["held"]), self._program.device)
+            from_the_end = target.overloadpacket not in (torch.ops.aten.embedding, torch.ops.aten.index_select)
+            before.append(Plain(special.locate, (Ref(table), Ref(operands[lookup["indices"]]), from_the_end), {}, located))
+            before.append(Plain(torch.ops.aten.clamp_min.default, (Ref(located), 0), {}, index))
+            operands[lookup["indices"]] = index
+            if not lookup["held"]:
+                padded = object()
+                before.append(Plain(special.with_a_row, (Ref(operands[lookup["table"]]), lookup["dim"]), {}, padded))
+                operands[lookup["table"]] = padded
+            after.append(Plain(special.masked, (Ref(key), Ref(located), tuple(lookup["outputDims"])), {}, key))
+        replacements = iter(operand for operand in operands if operand != "")
+        local_arguments = fx.node.map_aggregate(arguments, lambda arg: Ref(next(replacements)) if isinstance(arg, Ref) else arg)
+        return [*before, _call(target, dict(local_arguments), key), *after]
+
+    def _free_gathered(self, kept: Sequence[str], outputs: Sequence[str], items: list[Item]) -> list[Item]:
+        gathered = [name for name in kept if name in self._regathered]
+        if not gathered:
+            return items
+        made, shards = zip(*[self._regathered.pop(name) for name in gathered], strict=True)
+        free = Call(uncompiled(functools.partial(moves.free_gathered, made)), [*shards, *gathered, *outputs], outputs)
+        # In a graph of its own, the op's backward pass runs only after the weights are back.
+        return [BREAK, *items, free]
+
+    def _bodies(self, local: Message, node: fx.Node) -> Call:
+        """Returns an op whose bodies read the values around it: a branch, or a region such as no_grad."""
+        operands = node.args[-1] if isinstance(node.args[-1], (list, tuple)) else node.args
+        for body in _bodies(node):
+            placeholders = body.graph.find_nodes(op="placeholder")
+            self._outer.update(zip(placeholders, operands[len(operands) - len(placeholders) :], strict=True))
+        blocks = [(self.items(block["instructions"]), block["outputs"]) for block in local["blocks"]]
+        is_branch = node.target is torch.ops.higher_order.cond
+        condition: list[Hashable] = []
+        if is_branch:
+            condition = [_names(local["op"]["inputs"])[0] if holds_tensor(node.args[0]) else self._scalar(node.args[0]).key]
+        reads = list(dict.fromkeys([*condition, *(key for items, outputs in blocks for key in code.inputs_of(items, outputs))]))
+        bodies = [(code.assemble(items, outputs), outputs) for items, outputs in blocks]
+        region = _region(node)
+
+        @around_compiled
+        def call(*args: Any) -> tuple[Any, ...]:
+            calls, outputs = bodies[1 if is_branch and not args[0] else 0]
+            values = dict(zip(reads, args, strict=True))
+            with region():
+                code.run(calls, values)
+            return tuple(map(values.__getitem__, outputs))
+
+        return Call(call, reads, _names(local["op"]["outputs"]))
+
+
+def _call(target: OpOverload[..., Any], arguments: dict[str, Any], key: Hashable) -> Plain:
+    """Passes the leading arguments by position, since some have names that are keywords in Python."""
+    leading = itertools.takewhile(lambda argument: argument.name in arguments and not argument.kwarg_only, target._schema.arguments)
+    names = [argument.name for argument in leading]
+    return Plain(target, [arguments[name] for name in names], {name: arguments[name] for name in arguments if name not in names}, key)
+
+
+def _is_random(target: OpOverload[..., Any], arguments: dict[str, Any]) -> bool:
+    """Whether an op may draw random numbers. One from outside PyTorch need not say so."""
+    if target.namespace != "aten":
+        return True
+    if torch.Tag.nondeterministic_seeded not in target.tags or arguments.get("train") is False:
+        return False
+    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    return all(arguments.get(name, defaults.get(name)) != 0 for name in _PROBABILITIES)
+
+
+def _region(node: fx.Node) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
+        return torch.no_grad
+    if node.target is torch.ops.higher_order.wrap_with_autocast:
+        return functools.partial(torch.autocast, *node.args[:4])
+    return contextlib.nullcontext

@@ -1,0 +1,140 @@
+"""Exports and plans a model once for each way in which it is called."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from .._errors import InvalidArgument, LayoutError
+from . import microbatches
+from .export import Arguments, Skeleton
+from .microbatches import Join
+from .pieces import Message
+from .pipeline import Pipeline
+from .program import RankProgram, lower
+from .runner import Options, Runner, results_of
+from .translate import holds_tensor
+from .world import World
+
+
+class Mode(NamedTuple):
+    """All that an export bakes in, besides the example."""
+
+    #: Each module's.
+    training: tuple[bool, ...]
+    autocast: torch.dtype | None
+    #: The arguments that need a gradient.
+    input_gradients: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    runner: Runner
+    #: What takes a whole batch.
+    caller: Runner | Pipeline
+    #: The shape in which the caller gives each input. It is None for a local one that this stage does not read.
+    input_shapes: list[tuple[int, ...] | None]
+    #: Whether any stage draws random numbers.
+    is_random: bool = False
+
+
+class Variants:
+    def __init__(self, world: World, skeleton: Skeleton, example: Arguments, plan: bytes, options: Options) -> None:
+        self.world, self.skeleton, self.example, self.options = world, skeleton, example, options
+        self._plan = plan
+        self._made: dict[Mode, Variant] = {}
+        self._first: Runner | None = None
+
+    def mode(self, modules: Sequence[torch.nn.Module], inputs: Mapping[str, torch.Tensor]) -> Mode:
+        kind = self.skeleton.device.type
+        return Mode(
+            tuple([module.training for module in modules]),
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+            tuple([name for name, tensor in inputs.items() if tensor.requires_grad and torch.is_grad_enabled()]),
+        )
+
+    def get(self, mode: Mode) -> Variant:
+        """All ranks must ask for the same mode, since a new one is made together."""
+        if mode not in self._made:
+            with torch.inference_mode(False):
+                self._made[mode] = self._make(mode)
+        return self._made[mode]
+
+    def _make(self, mode: Mode) -> Variant:
+        for (_, module), training in zip(self.skeleton.model.named_modules(remove_duplicate=False), mode.training, strict=True):
+            module.training = training
+        exported = self.world.together(lambda: self.skeleton.export(self.example))
+        message = self.world.together(lambda: self._lower(exported, mode))
+        self._check_agreement(exported, message)
+        variant = self.world.together(lambda: self._variant(exported, message, mode))
+        program = variant.runner.program
+        self.world.open_groups(program.groups(), bool(program.stages))
+        if self._first is None:
+            self._first = variant.runner
+            self._plan = self._pinned(program)
+            for text in program.message["warnings"] if self.world.rank == 0 else ():
+                warnings.warn(f"the plan: {text}", stacklevel=5)
+        return dataclasses.replace(variant, is_random=any(self.world.gather(variant.runner.is_random)))
+
+    def _lower(self, exported: ExportedProgram, mode: Mode) -> Message:
+        placeholders = [name for name in exported.graph_signature.user_inputs if isinstance(name, str)]
+        tensors = [node.name for node in exported.graph.find_nodes(op="placeholder") if node.name in placeholders and holds_tensor(node)]
+        gradients = [planned for planned, name in zip(tensors, self.example.tensors(), strict=True) if name in mode.input_gradients]
+        message = lower(exported, self._plan, self.world.rank, gradients)
+        if message["ranks"] != self.world.size:
+            raise LayoutError(f"the plan's mesh {message['mesh']} has {message['ranks']} rank(s), but the process group has {self.world.size}")
+        return message
+
+    def _check_agreement(self, exported: ExportedProgram, message: Message) -> None:
+        nodes = [f"{node.name} {node.target} {getattr(node.meta.get('val'), 'shape', '')}" for node in exported.graph.nodes]
+        own = {**message["spec"], "model": hashlib.sha256("\n".join(nodes).encode()).hexdigest(), "options": repr(self.options)}
+        first, *others = self.world.gather(own)
+        for rank, other in enumerate(others, 1):
+            differing = sorted(key for key in first.keys() | other.keys() if first.get(key) != other.get(key))
+            if differing == ["model"]:
+                raise InvalidArgument(f"ranks 0 and {rank} were given different models, or examples of different shapes")
+            if differing:
+                raise InvalidArgument(f"ranks 0 and {rank} were given different plans: they differ in {', '.join(differing)}")
+
+    def _variant(self, exported: ExportedProgram, message: Message, mode: Mode) -> Variant:
+        count, device = message["microbatches"], self.skeleton.device
+        if mode.input_gradients and (count > 1 or len(message["pipelineRanks"]) > 1):
+            raise InvalidArgument(f"a pipeline gives its inputs no gradient, but {mode.input_gradients[0]!r} requires one")
+        outputs = [result for result in results_of(exported) if holds_tensor(result)]
+        batched, joins = [False] * len(self.example.tensors()), [Join(dim=0)] * len(outputs)
+        if count > 1:
+            batched = microbatches.batched_inputs(self.example, count)
+            exported = self.skeleton.export(microbatches.one_microbatch(self.example, batched, count))
+            message = self._lower(exported, mode)
+            parts = [result for result in results_of(exported) if holds_tensor(result)]
+            joins = [Join.of(part, whole.meta["val"].shape, count) for part, whole in zip(parts, outputs, strict=True)]
+        runner = Runner(self.world, RankProgram(message, self.world, device), exported, joins, self.options)
+        self._check_shards(runner)
+        shapes: list[tuple[int, ...] | None] = [tuple(tensor.shape) for tensor in self.example.tensors().values()]
+        if self.options.local_inputs:
+            local = [port.type and port.type.shape for port in runner.inputs]
+            shapes = [(shape[0] * count, *shape[1:]) if shape and cut else shape for shape, cut in zip(local, batched, strict=True)]
+        return Variant(runner, Pipeline(runner, batched) if runner.is_pipelined else runner, shapes)
+
+    def _pinned(self, program: RankProgram) -> bytes:
+        """Returns the plan file with every weight's sharding stated, so that the model's other modes use the same shards."""
+        own = {tensor["name"]: program.type_of(tensor["value"]).sharding for tensor in program.message["tensors"] if tensor["role"] != "constant"}
+        shardings = {name: text for stage in self.world.gather(own) for name, text in stage.items()}
+        spec = program.message["spec"]
+        edits = [{"tensor": name, "tensorAttr": {"sharding": text}} for name, text in shardings.items()]
+        return json.dumps({**spec, "overrides": [edit for edit in spec["overrides"] if edit["tensor"] not in shardings] + edits}).encode()
+
+    def _check_shards(self, runner: Runner) -> None:
+        if self._first is None:
+            return
+        held = self._first.stored_types()
+        for name, own in runner.stored_types().items():
+            if name not in held or held[name].held.dims != own.held.dims:
+                raise LayoutError(f"in this mode the plan needs other shards of {name!r} than the module has; name each stage's split_before")

@@ -1,0 +1,96 @@
+"""The process groups of a plan, and agreement between all its ranks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .. import _errors
+from .._group import Group
+
+T = TypeVar("T")
+
+_worlds: weakref.WeakKeyDictionary[dist.ProcessGroup, World] = weakref.WeakKeyDictionary()
+
+
+class World:
+    """All ranks of the default process group. Modules share it, so that each group is made once."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.device = Group(None).device
+        self._groups: dict[Hashable, dist.ProcessGroup | None] = {tuple(range(self.size)): None}
+        # Agreeing through the host does not make it wait for the GPU.
+        self._control = None if self.device.type == "cpu" or not dist.is_gloo_available() else dist.new_group(backend="gloo")
+        self._control_device = Group(self._control).device
+        self._sending: list[tuple[dist.Work, torch.Tensor]] = []
+
+    @staticmethod
+    def current() -> World:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise _errors.InvalidArgument("parallelize needs a process group: call torch.distributed.init_process_group first")
+        assert dist.group.WORLD is not None
+        if dist.group.WORLD not in _worlds:
+            _worlds[dist.group.WORLD] = World()
+        return _worlds[dist.group.WORLD]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value. They travel as JSON."""
+        return Group(self._control).gather(value)
+
+    def largest(self, values: Sequence[int]) -> list[int]:
+        """Returns the largest of all ranks' 32-bit values at each position."""
+        tensor = torch.tensor(values, dtype=torch.int32, device=self._control_device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._control)
+        return tensor.tolist()
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Returns what `work` does here. If it fails anywhere, every rank raises the error of the first on which it did."""
+        try:
+            result = work()
+        except Exception as error:
+            self.largest([1])
+            raise self.first_error(error) from error
+        if self.largest([0])[0]:
+            raise self.first_error(None)
+        return result
+
+    def first_error(self, own: Exception | None) -> _errors.Error:
+        """Returns the first rank's error. Every rank calls this, once some rank is known to have one."""
+        known = isinstance(own, _errors.Error)
+        reports = self.gather(own and [type(own).__name__ if known else "Error", str(own) if known else repr(own)])
+        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+        everywhere = all(report == reports[rank] for report in reports)
+        error: _errors.Error = getattr(_errors, kind)(message if everywhere else f"rank {rank}: {message}")
+        return error
+
+    def open_groups(self, needed: Iterable[tuple[int, ...]], links: bool) -> None:
+        """Makes the groups that any rank needs. PyTorch has every rank take part in making each, in one order."""
+        for ranks in sorted({tuple(ranks) for listed in self.gather(sorted(set(needed))) for ranks in listed}):
+            if ranks not in self._groups:
+                self._groups[ranks] = dist.new_group(list(ranks))
+        # NCCL runs the messages between two ranks in order, so each direction between stages needs a group of its own.
+        for direction in ("forward", "backward") if links else ():
+            if direction not in self._groups:
+                self._groups[direction] = dist.new_group()
+
+    def group(self, key: Hashable) -> dist.ProcessGroup | None:
+        """Returns the group of some ranks, or the link "forward" or "backward". None is the default group."""
+        return self._groups[key]
+
+    def send(self, tensor: torch.Tensor, peer: int, direction: str) -> None:
+        """Starts a send. Nothing waits for it until `flush`, since the peer may first need something else of this rank."""
+        work = dist.isend(tensor, peer, self._groups[direction])
+        assert work is not None
+        self._sending = [(earlier, data) for earlier, data in self._sending if not earlier.is_completed()]
+        self._sending.append((work, tensor))
+
+    def flush(self) -> None:
+        """Waits for every send."""
+        sending, self._sending = self._sending, []
+        for work, _ in sending:
+            work.wait()
