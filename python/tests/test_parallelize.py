@@ -37,5 +37,5 @@ def plans(name):
 @pytest.mark.parametrize("kind", plans("llama"))
 @pytest.mark.parametrize("name", TENSOR)
 def test_five_steps(ranks, name, kind):
-    for received, calls, planned in ranks(training.check_plan, name, plans(name)[kind]):
-        print(received, calls, planned)
+    for received, planned in ranks(training.check_plan, name, plans(name)[kind]):
+        assert received == planned

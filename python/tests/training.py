@@ -15,6 +15,11 @@ import distattr
 TOLERANCE = {"rtol": 2e-5, "atol": 2e-6}
 
 
+def ring(size, ranks):
+    """Returns what a rank receives in an all-reduce."""
+    return 2 * (size - size // ranks)
+
+
 @contextlib.contextmanager
 def traffic():
     """Yields a list with the bytes that this rank receives in each call of torch.distributed. A reduction counts as a ring does."""
@@ -24,7 +29,7 @@ def traffic():
         return size - size // dist.get_world_size(arguments.get("group"))
 
     counts = {
-        "all_reduce": lambda a: 2 * others(a["tensor"].nbytes, a),
+        "all_reduce": lambda a: ring(a["tensor"].nbytes, dist.get_world_size(a.get("group"))),
         "all_gather_into_tensor": lambda a: others(a["output_tensor"].nbytes, a),
         "reduce_scatter_tensor": lambda a: others(a["input"].nbytes, a),
         "all_to_all_single": lambda a: a["output"].nbytes,
@@ -73,11 +78,22 @@ def train_both(parallel, model, batches, steps=5):
     return received
 
 
+def one_step(module, batch):
+    loss = module(*batch)
+    module.zero_grad()
+    loss.backward()
+    torch.optim.SGD(module.parameters(), lr=0.5).step()
+    return loss.detach()
+
+
 def check_plan(name, plan, settings=None):
     """Trains a model for five steps, and returns the bytes that this rank received in one, and those that its program gives."""
     model, batches = models.make(name, **(settings or {}))
     parallel = distattr.parallelize(model, batches(0), plan)
     received = train_both(parallel, copy.deepcopy(model), batches)
     program = program_of(parallel)
-    # The first call agrees on the arguments, in three words. After it, only the loss goes to the other stages.
-    return sum(received[1:]), len(received), int(program["recvBytes"])
+    # A step also has three words in which the ranks agree on the call. A pipeline then tells its other stages the loss and its weight.
+    besides = ring(12, 4)
+    if stages := len(program["pipelineRanks"]):
+        besides += 8 * (not program["outputs"][0]["value"]) + ring(4, stages) * (program["microbatches"] > 1)
+    return sum(received) - besides, int(program["recvBytes"])

@@ -16,7 +16,11 @@ func defineElementwise(t table) {
 		logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum mish mish_backward
 		nan_to_num native_dropout_backward ne polar pow reciprocal relu relu6 remainder round rsqrt rsub selu sgn
 		sigmoid sigmoid_backward sign signbit silu silu_backward sin sinh softplus softplus_backward softshrink sqrt
-		square tan tanh tanh_backward threshold threshold_backward trunc xlogy fill copy`, pointwise)
+		square tan tanh tanh_backward threshold threshold_backward trunc xlogy`, pointwise)
+	t.define("fill copy", func(c *ops.Call) {
+		pointwise(c)
+		c.In[0].Use = rule.Shaped
+	})
 	t.define("add sub", func(c *ops.Call) {
 		pointwise(c)
 		if len(c.Inputs) == 2 { // adding a number is not linear
