@@ -20,7 +20,13 @@ const maxListed = 8
 
 // Text returns the listing, in which nothing is left that a terminal would act on.
 func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
-	l := &lister{RankProgram: p, work: work, values: map[string]*distattrv1.LocalValue{}, gathers: map[string]*distattrv1.Move{}}
+	l := &lister{
+		RankProgram: p,
+		work:        work,
+		values:      map[string]*distattrv1.LocalValue{},
+		gathers:     map[string]*distattrv1.Move{},
+		regathered:  map[int32][]*distattrv1.Move{},
+	}
 	for _, v := range p.Values {
 		l.values[v.Name] = v
 	}
@@ -50,10 +56,11 @@ type lister struct {
 	*distattrv1.RankProgram
 	work   *budget.Meter
 	values map[string]*distattrv1.LocalValue
-	// gathers holds, by output, the moves that the backward pass makes again.
-	gathers map[string]*distattrv1.Move
-	text    strings.Builder
-	depth   int
+	// gathers and regathered hold, by output and by bucket, the moves that the backward pass makes again.
+	gathers    map[string]*distattrv1.Move
+	regathered map[int32][]*distattrv1.Move
+	text       strings.Builder
+	depth      int
 }
 
 func (l *lister) add(format string, args ...any) {
@@ -95,6 +102,7 @@ func (l *lister) forward(instructions []*distattrv1.Instruction) {
 		case move != nil:
 			if move.Regather {
 				l.gathers[move.Output] = move
+				l.regathered[move.RegatherBucket] = append(l.regathered[move.RegatherBucket], move)
 			}
 			l.move(move.Output, move.Input, move.Route, move.Bucket, move.Cause)
 		case assignment != nil && assignment.Output != "":
@@ -124,7 +132,16 @@ func (l *lister) backward(instructions []*distattrv1.Instruction) {
 
 func (l *lister) backwardOp(op *distattrv1.LocalOp) {
 	for _, name := range op.Keeps {
-		if move := l.gathers[name]; move != nil {
+		first := l.gathers[name]
+		if first == nil {
+			continue
+		}
+		moves := []*distattrv1.Move{first}
+		if first.RegatherBucket > 0 {
+			moves = l.regathered[first.RegatherBucket]
+			delete(l.regathered, first.RegatherBucket)
+		}
+		for _, move := range moves {
 			l.move(move.Output, move.Input, move.Route, move.RegatherBucket, "FSDP freed it")
 		}
 	}

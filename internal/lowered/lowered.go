@@ -89,8 +89,8 @@ type Move struct {
 type Derivative struct {
 	// Inputs lists the inputs, by index, that get a gradient.
 	Inputs []int
-	// Keeps lists the values that it reads.
-	Keeps []int32
+	// Keeps lists the values that it reads, and Regathers those that are gathered again just before it.
+	Keeps, Regathers []int32
 }
 
 // An Update is the optimiser's step for one parameter.

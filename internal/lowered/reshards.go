@@ -55,23 +55,14 @@ func (l *lister) addBackward(in *Instruction) {
 	case in.Kind == Transfer:
 		l.addBack(in.Move, sharded.ForGradient)
 	case in.Derivative != nil:
-		for _, gather := range l.Regathers(in, l.defined) {
-			r := gather.Move.Reshard
-			r.Cause, r.Bucket, r.BucketOffset = sharded.ForRegather, gather.Move.RegatherBucket, gather.Move.RegatherOffset
+		for _, value := range in.Derivative.Regathers {
+			gather := l.Code[l.defined[value]].Move
+			r := gather.Reshard
+			r.Cause, r.Bucket, r.BucketOffset = sharded.ForRegather, gather.RegatherBucket, gather.RegatherOffset
 			l.reshards = append(l.reshards, r)
 		}
 		l.addStatistics(in.Op, sharded.ForStatisticsGradient)
 	}
-}
-
-// Regathers lists the transfers that an op's backward pass makes again. defined is what Definitions gives.
-func (p *Program) Regathers(run *Instruction, defined []int32) (gathers []*Instruction) {
-	for _, value := range run.Derivative.Keeps {
-		if i := defined[value]; i >= 0 && p.Code[i].Kind == Transfer && p.Code[i].Move.Regather {
-			gathers = append(gathers, &p.Code[i])
-		}
-	}
-	return gathers
 }
 
 func (l *lister) addStatistics(op int32, cause sharded.Cause) {

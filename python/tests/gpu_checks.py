@@ -163,6 +163,22 @@ def check_nccl_with_one_rank(node):
         dist.destroy_process_group()
 
 
+def check_the_training_example_over_nccl(node):
+    """Runs it on every GPU, and then on the host. Both start from the same weights, so their losses agree."""
+    torch = node.torch()
+    here = Path(__file__).resolve().parent
+    script = next(path for path in (here / "train.py", here.parents[1] / "examples/train/train.py") if path.exists())
+
+    def losses(ranks, environment):
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        done = subprocess.run([*launch, script], env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True, timeout=300)
+        return [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
+
+    on_device = losses(torch.cuda.device_count() if node.device == "cuda" else 2, {})
+    assert len(on_device) == 10 and on_device[-1] < on_device[0] / 2, on_device
+    torch.testing.assert_close(on_device, losses(1, {"CUDA_VISIBLE_DEVICES": ""}), rtol=0.02, atol=0.002)
+
+
 def run(check, node):
     """Prints a check's outcome, and returns whether it failed."""
     try:

@@ -76,3 +76,4 @@ def test_checks_on_host_memory(tmp_path):
         gpu_checks.check_tensors(node)
         gpu_checks.check_distributed_checkpoint(node)
         gpu_checks.check_nccl_with_one_rank(node)
+        gpu_checks.check_the_training_example_over_nccl(node)

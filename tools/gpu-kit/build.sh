@@ -12,9 +12,10 @@ rm -f "$archive"
 
 tools/gpu-kit/test-binaries.sh "$kit/bin"
 CGO_ENABLED=1 go build -ldflags "-s -w $LDFLAGS" -o "$kit/bin/distattrd" ./cmd/distattrd
-mkdir -p "$kit/python/distattr" "$kit/stand-in"
+mkdir -p "$kit/python/distattr/_parallel" "$kit/stand-in"
 cp python/distattr/*.py "$kit/python/distattr"
-cp python/tests/gpu_checks.py "$kit/python"
+cp python/distattr/_parallel/*.py "$kit/python/distattr/_parallel"
+cp python/tests/gpu_checks.py examples/train/train.py "$kit/python"
 ${CC:-cc} -std=gnu11 -O2 -shared -fPIC -pthread -o "$kit/stand-in/libcuda.so.1" gpu/gputest/testdata/standin.c -ldl
 cp tools/gpu-kit/run.sh LICENSE "$kit"
 echo "$VERSION $(go env GOOS)/$(go env GOARCH)" >"$kit/VERSION"

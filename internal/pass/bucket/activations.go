@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/program"
@@ -12,17 +11,11 @@ import (
 
 // fuseActivations fuses the moves of activations. Each bucket's call is made as soon as its last input is ready.
 func (f *fuser) fuseActivations() {
-	overwritten := map[int32]bool{}
-	if f.Typed != nil {
-		for i := range f.Typed.InPlace {
-			overwritten[f.out.Flat.Ops[i].In[0]] = true
-		}
-	}
 	var members []member
 	var indexes []int
 	for i := range f.out.Code {
 		in := &f.out.Code[i]
-		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || overwritten[in.Move.Var] {
+		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || f.overwritten[in.Move.Var] {
 			continue
 		}
 		if ready, due := f.window(in); ready < due {
@@ -33,27 +26,19 @@ func (f *fuser) fuseActivations() {
 	if len(members) < 2 {
 		return
 	}
-	f.own(members, indexes)
-	slices.SortStableFunc(members, func(a, b member) int { return cmp.Compare(a.ready, b.ready) })
-	f.reorder(f.fuse(members))
-}
-
-// own gives the output its own code, and points each member to its own copy of the move at an index.
-func (f *fuser) own(members []member, indexes []int) {
-	f.work.Hold(budget.Program, 100*len(f.out.Code))
-	f.out.Code = slices.Clone(f.out.Code)
+	f.own(indexes)
 	for k, i := range indexes {
 		in := &f.out.Code[i]
-		in.Move = new(*in.Move)
 		members[k].instruction, members[k].bucket, members[k].offset = in, &in.Move.Bucket, &in.Move.BucketOffset
 	}
+	slices.SortStableFunc(members, func(a, b member) int { return cmp.Compare(a.ready, b.ready) })
+	f.reorder(f.fuse(members))
 }
 
 // window returns the ticks between which a transfer may run. They are equal if it must stay where it is.
 func (f *fuser) window(in *lowered.Instruction) (ready, due int32) {
 	p, g, move := &f.out, f.out.Flat, in.Move
 	source := g.Vars[move.Var]
-	// A weight is gathered as late as can be, since saving its memory is why it is cut.
 	if source.Writes != 1 || source.Role != program.Activation || move.Gathered || move.Cause != sharded.ForOperand {
 		return 0, 0
 	}

@@ -61,9 +61,18 @@ type member struct {
 // Run fuses the collectives.
 func Run(work *budget.Meter, in Input) *Result {
 	in.Program.Flat.Charge(work)
-	f := &fuser{Input: in, work: work, out: in.Program, sorts: map[int32]string{}}
+	f := &fuser{Input: in, work: work, out: in.Program, sorts: map[int32]string{}, overwritten: map[int32]bool{}}
 	f.out.Updates = slices.Clone(f.out.Updates)
+	if in.Typed != nil {
+		for _, write := range in.Typed.InPlace {
+			work.Spend(budget.Program, 30*len(write.Aliases))
+			for _, v := range write.Aliases {
+				f.overwritten[v] = true
+			}
+		}
+	}
 	f.fuseActivations()
+	f.fuseWeights()
 	f.fuseUpdates()
 	return &Result{Program: f.out, Buckets: f.buckets}
 }
@@ -73,8 +82,36 @@ type fuser struct {
 	work    *budget.Meter
 	out     lowered.Program
 	buckets []*Bucket
-	// sorts holds, by route, a text that is equal for those that can share a call.
+	// sorts remembers sortOf.
 	sorts map[int32]string
+	// overwritten marks the variables whose memory some op writes into, so that when they are read matters.
+	overwritten map[int32]bool
+}
+
+// sortOf returns a text that is equal for routes that can share a call.
+func (f *fuser) sortOf(route int32) string {
+	if f.sorts[route] == "" {
+		step, from := &f.out.Routes[route].Steps[0], &f.out.Places[f.out.Routes[route].From]
+		f.sorts[route] = fmt.Sprint(step.Kind, step.Axes, step.Reduce, " ", from.DType, " ", from.Mesh)
+	}
+	return f.sorts[route]
+}
+
+// fusableBack returns the route of a move's gradient, and whether that can share a call.
+func (f *fuser) fusableBack(m *lowered.Move) (route int32, ok bool) {
+	if len(m.Back) != 1 || m.Back[0].Kind != lowered.Routed {
+		return 0, false
+	}
+	return m.Back[0].Route, f.canFuse(m.Back[0].Route)
+}
+
+// own gives the output its own code, and its own copy of the moves at some indexes.
+func (f *fuser) own(indexes []int) {
+	f.work.Hold(budget.Program, 200*len(f.out.Code))
+	f.out.Code = slices.Clone(f.out.Code)
+	for _, i := range indexes {
+		f.out.Code[i].Move = new(*f.out.Code[i].Move)
+	}
 }
 
 // canFuse reports whether a route is one small collective of a kind that can share a call.
@@ -89,14 +126,11 @@ func (f *fuser) fuse(members []member) (buckets []*Bucket) {
 	open := map[string]*Bucket{}
 	for _, m := range members {
 		f.work.Spend(budget.Reshards, 200)
-		step, from := &f.out.Routes[m.route].Steps[0], &f.out.Places[f.out.Routes[m.route].From]
-		if f.sorts[m.route] == "" {
-			f.sorts[m.route] = fmt.Sprint(step.Kind, step.Axes, step.Reduce, " ", from.DType, " ", from.Mesh)
-		}
-		b, size := open[f.sorts[m.route]], sharded.Align(from.Bytes, fieldAlignment)
+		sort, from := f.sortOf(m.route), &f.out.Places[f.out.Routes[m.route].From]
+		b, size := open[sort], sharded.Align(from.Bytes, fieldAlignment)
 		if b == nil || m.ready >= b.due || b.Bytes+size > f.MaxBytes {
 			b = &Bucket{Var: m.tensor, Mesh: from.Mesh, due: m.due}
-			open[f.sorts[m.route]] = b
+			open[sort] = b
 			buckets = append(buckets, b)
 		}
 		*m.offset = b.Bytes
@@ -120,9 +154,9 @@ func (f *fuser) fuseUpdates() {
 	var before, after []member
 	for i := range f.out.Updates {
 		u := &f.out.Updates[i]
-		if len(u.Back) == 1 && u.Back[0].Kind == lowered.Routed && f.canFuse(u.Back[0].Route) {
+		if route, ok := f.fusableBack(&u.Move); ok {
 			tensor := max(u.Gradient, u.Var)
-			before = append(before, member{route: u.Back[0].Route, tensor: tensor, ready: -1, bucket: &u.BackBucket, offset: &u.BackOffset})
+			before = append(before, member{route: route, tensor: tensor, ready: -1, bucket: &u.BackBucket, offset: &u.BackOffset})
 		}
 		if f.canFuse(u.Route) {
 			after = append(after, member{route: u.Route, tensor: u.Var, ready: -1, bucket: &u.Bucket, offset: &u.BucketOffset})

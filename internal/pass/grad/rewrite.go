@@ -29,9 +29,14 @@ func (d *deriver) rewrite() {
 		case in.Kind == lowered.Transfer:
 			d.rewriteTransfer(in)
 		default:
-			for _, value := range d.rewriteRun(in, d.spread[i]) {
-				if j := defined[value]; j >= 0 && d.Program.Code[j].Kind == lowered.Transfer {
-					d.regather(&d.out.Code[at[j]])
+			derivative := d.rewriteRun(in, d.spread[i])
+			for _, value := range in.In {
+				// A weight that FSDP gathered is gathered again, in place of being kept.
+				if slices.Contains(derivative.Keeps, value) && isGathered(d.Program.Code, defined[value]) {
+					gather := &d.out.Code[at[defined[value]]]
+					gather.Move = new(*gather.Move)
+					gather.Move.Regather = true
+					derivative.Regathers = append(derivative.Regathers, value)
 				}
 			}
 		}
@@ -41,13 +46,9 @@ func (d *deriver) rewrite() {
 	}
 }
 
-// regather has a weight that FSDP gathered be gathered again for the backward pass, in place of being kept.
-func (d *deriver) regather(in *lowered.Instruction) {
-	if in.Move.Gathered {
-		move := *in.Move
-		move.Regather = true
-		in.Move = &move
-	}
+// isGathered reports whether the instruction with an index, which may be -1, gathers a weight for FSDP.
+func isGathered(code []lowered.Instruction, i int32) bool {
+	return i >= 0 && code[i].Kind == lowered.Transfer && code[i].Move.Gathered
 }
 
 // formOf returns the form of a value's gradient, taken to be in a place that holds the same as the value's own.
@@ -73,8 +74,8 @@ func (d *deriver) rewriteTransfer(in lowered.Instruction) {
 	d.out.Code = append(d.out.Code, in)
 }
 
-// rewriteRun adds an op between the moves that its gradients need, and returns the inputs that its backward pass reads.
-func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) (kept []int32) {
+// rewriteRun adds an op between the moves that its gradients need.
+func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) *lowered.Derivative {
 	op, r, old := &d.graph.Ops[run.Op], d.Typed.Rules[run.Op], run
 	run.Derivative = &lowered.Derivative{}
 	for k := range run.In {
@@ -84,12 +85,12 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) (kept []
 	}
 	if len(op.Bodies) > 0 { // all that passes in and out of a body is pinned
 		d.out.Code = append(d.out.Code, run)
-		return nil
+		return run.Derivative
 	}
-	d.work.Spend(budget.Program, len(run.In)*len(run.Derivative.Inputs)*(2+len(r.Linear)))
+	d.work.Spend(budget.Program, len(run.In)*(len(run.In)+len(run.Derivative.Inputs)*(2+len(r.Linear))))
 	for j, value := range run.In {
 		if value >= 0 && slices.ContainsFunc(run.Derivative.Inputs, func(k int) bool { return r.GradientNeeds(k, j) }) {
-			kept = append(kept, value)
+			run.Derivative.Keeps = append(run.Derivative.Keeps, value)
 		}
 	}
 	run.In, run.Out = slices.Clone(run.In), slices.Clone(run.Out)
@@ -103,12 +104,11 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) (kept []
 		}
 	}
 	after := d.relayOutputs(&run, spread)
-	run.Derivative.Keeps = kept
 	if r.KeepsOutput() && run.Out[0] >= 0 {
-		run.Derivative.Keeps = append(slices.Clip(kept), run.Out[0])
+		run.Derivative.Keeps = append(run.Derivative.Keeps, run.Out[0])
 	}
 	d.out.Code = append(append(d.out.Code, run), after...)
-	return kept
+	return run.Derivative
 }
 
 // relayOutputs returns the moves that bring the gradients of an op's outputs into the form that it needs.

@@ -66,16 +66,14 @@ func (b *backwardTracer) accumulate(value int32, term location, tick int32) {
 
 // keepForBackward keeps alive what an op's backward pass reads.
 func (b *backwardTracer) keepForBackward(run *lowered.Instruction, tick int32) {
-	gathers := b.Program.Regathers(run, b.defined)
-	for _, gather := range gathers {
+	for _, value := range run.Derivative.Regathers {
+		gather := &b.Program.Code[b.defined[value]]
 		b.keep(b.values[gather.In[0]], tick)
 		b.addScratch(gather.Move.Var, gather.Move.Route, tick-1)
-		b.keep(b.allocate(gather.Move.Var, Copy, b.Program.Routes[gather.Move.Route].To, tick-1), tick+1)
+		b.values[value] = b.allocate(gather.Move.Var, Copy, b.Program.Values[value].Place, tick-1)
 	}
 	for _, value := range run.Derivative.Keeps {
-		if !slices.ContainsFunc(gathers, func(gather *lowered.Instruction) bool { return gather.Out[0] == value }) {
-			b.keep(b.values[value], tick+1)
-		}
+		b.keep(b.values[value], tick+1)
 	}
 	if b.Typed.Rules[run.Op].Keeps == rule.KeepsMask && run.Out[0] >= 0 {
 		value, place := b.Program.Values[run.Out[0]], b.Program.PlaceOfValue(run.Out[0])

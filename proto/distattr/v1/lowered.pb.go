@@ -1156,7 +1156,8 @@ type Move struct {
 	Regather bool `protobuf:"varint,5,opt,name=regather,proto3" json:"regather,omitempty"`
 	// Moves with the same number, from 1, follow each other, and their routes can be one call. 0 is on its own.
 	Bucket int32 `protobuf:"varint,6,opt,name=bucket,proto3" json:"bucket,omitempty"`
-	// The same for their backward routes, and for gathering again.
+	// The same for their backward routes. Those of one regather_bucket are all gathered
+	// again, in one call, when the backward pass first needs any of them.
 	BackwardBucket int32 `protobuf:"varint,7,opt,name=backward_bucket,json=backwardBucket,proto3" json:"backward_bucket,omitempty"`
 	RegatherBucket int32 `protobuf:"varint,8,opt,name=regather_bucket,json=regatherBucket,proto3" json:"regather_bucket,omitempty"`
 	// Why it is needed, in words.

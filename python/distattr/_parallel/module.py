@@ -155,8 +155,10 @@ class ParallelModule(torch.nn.Module):
             total = total.pow(norm_type).sum()
             dist.all_reduce(total)
             total = total.pow(1 / norm_type)
-        torch.nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, total.float())
-        return total.float()
+        if all(weight.dtype != torch.float64 for weight in self._weights):
+            total = total.float()
+        torch.nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, total)
+        return total
 
     @torch.no_grad()
     def full_state_dict(self) -> dict[str, torch.Tensor]:

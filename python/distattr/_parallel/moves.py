@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,15 @@ class Move:
         return Move(routes[message["route"]], backward, message["bucket"], message["backwardBucket"], message["regatherBucket"])
 
 
+class Freed(NamedTuple):
+    """A gathered weight whose memory has been given back, although autograd still has the tensor."""
+
+    move: Move
+    shard: torch.Tensor
+    weight: torch.Tensor
+    nbytes: int
+
+
 @dataclass
 class Frame:
     """What one run of the instructions needs besides their values."""
@@ -47,6 +56,8 @@ class Frame:
     tokens: list[torch.Tensor] = field(default_factory=list)
     #: The weight of the labels of each mean loss, by its op's name.
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    #: By bucket, the weights that the backward pass has to gather again.
+    freed: dict[int, list[Freed]] = field(default_factory=dict)
 
 
 def follow(route: Route, tensor: torch.Tensor | None, direction: str = "forward", term: torch.Tensor | None = None) -> torch.Tensor:
@@ -183,34 +194,36 @@ class _Regather(torch.autograd.Function):
     """Stands behind an op whose gathered weights have been freed, and fills them again before its backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, freed: list[tuple[Move, torch.Tensor, torch.Tensor]], *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.freed = freed
+    def forward(ctx: Any, buckets: list[list[Freed]], *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.buckets = buckets
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        # From here on only autograd refers to each weight, and lets go of it after the op.
-        freed, ctx.freed = ctx.freed, []
-        for move, shard, weight in freed:
-            gathered = follow(move.route, shard)
-            weight.untyped_storage().resize_((weight.storage_offset() + weight.numel()) * weight.itemsize)
-            weight.copy_(gathered)
+        for bucket in filter(None, ctx.buckets):
+            moves, shards, weights, sizes = zip(*bucket, strict=True)
+            # From here on only autograd refers to each weight, and lets go of it after its op.
+            bucket.clear()
+            for weight, size, gathered in zip(weights, sizes, _forward(moves, shards), strict=True):
+                weight.untyped_storage().resize_(size)
+                weight.copy_(gathered)
         return None, *gradients
 
 
-def free_gathered(moves: Sequence[Move], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Frees the weights that were gathered for an op. It takes each move's input and result, and then the op's outputs, and returns those."""
+def free_gathered(moves: Sequence[Move], frame: Frame, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Frees the weights that were gathered for an op. It takes the moves' inputs and results, then the op's outputs, and returns those."""
     shards, weights, outputs = tensors[: len(moves)], tensors[len(moves) : 2 * len(moves)], list(tensors[2 * len(moves) :])
     differentiated = [i for i, output in enumerate(outputs) if output.requires_grad]
     if not differentiated:
         return tuple(outputs)
-    freed = []
+    buckets = []
     for move, shard, weight in zip(moves, shards, weights, strict=True):
         storage = weight.untyped_storage()
-        if all(tensor.untyped_storage() is not storage for tensor in (shard, *outputs)) and weight.is_contiguous():
-            freed.append((move, shard.detach(), weight.data))
+        if all(output.untyped_storage() is not storage for output in outputs):  # an op with no rule may return a view
+            buckets.append(frame.freed.setdefault(move.regather_bucket, []) if move.regather_bucket else [])
+            buckets[-1].append(Freed(move, shard.detach(), weight.data, storage.nbytes()))
             storage.resize_(0)
-    for i, output in zip(differentiated, _Regather.apply(freed, *[outputs[i] for i in differentiated]), strict=True):
+    for i, output in zip(differentiated, _Regather.apply(buckets, *[outputs[i] for i in differentiated]), strict=True):
         outputs[i] = output
     return tuple(outputs)

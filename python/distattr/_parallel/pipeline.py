@@ -88,7 +88,7 @@ class _Batch:
             self.shards.append(shards)
             return []
         assert self.pipeline.loss is not None
-        self.frames.append(dataclasses.replace(frame, tokens=[]))
+        self.frames.append(Frame(frame.seed, None, weights=frame.weights))
         self.shards.append([None if shard is None else shard.detach() for shard in shards])
         loss, port, join = (each[self.pipeline.loss] for each in (shards, self.runner.outputs, self.runner.joins))
         if loss is None or not loss.requires_grad:

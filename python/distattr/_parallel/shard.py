@@ -43,8 +43,8 @@ class Shard(torch.Tensor):
         first = args[0]
         if func in (aten.detach.default, aten.clone.default, aten._to_copy.default, aten.empty_like.default, aten.zeros_like.default):
             return Shard(func(first.local, **(kwargs or {})), first.shape, first.ranges, first.owned)
-        if func is aten.new_empty.default and not args[1]:  # how PyTorch starts a copy, whose attributes it then fills in
-            return Shard(func(first.local, [], **(kwargs or {})), [], (), None)
+        if func is aten.new_empty.default and tuple(args[1]) == first.shape:  # how async_save starts its copy
+            return Shard(func(first.local, first.local.shape, **(kwargs or {})), first.shape, first.ranges, first.owned)
         if func is aten.copy_.default and all(isinstance(arg, Shard) for arg in args[:2]) and first.ranges == args[1].ranges:
             first.local.copy_(args[1].local)
             return first

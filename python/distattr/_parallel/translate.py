@@ -239,7 +239,7 @@ class Translator:
         if not gathered:
             return items
         made, shards = zip(*[self._regathered.pop(name) for name in gathered], strict=True)
-        free = Call(uncompiled(functools.partial(moves.free_gathered, made)), [*shards, *gathered, *outputs], outputs)
+        free = Call(uncompiled(functools.partial(moves.free_gathered, made)), [FRAME, *shards, *gathered, *outputs], outputs)
         # In a graph of its own, the op's backward pass runs only after the weights are back.
         return [BREAK, *items, free]
 
