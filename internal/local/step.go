@@ -212,6 +212,9 @@ func (x *exchange) send() {
 
 // sendWhole sends a tensor whose shape is known only when it runs. Its pieces have no dims.
 func (x *exchange) sendWhole() {
+	if !slices.Contains(x.msg.Shape, -1) { // it would pass for a scalar, or for a tensor of known size
+		x.msg.Shape = []int64{-1}
+	}
 	x.eachPair(func(source, receiver, _ int) {
 		x.work.Hold(budget.Answer, 100)
 		if source == x.rank {
