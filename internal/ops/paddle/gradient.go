@@ -43,6 +43,7 @@ func defineGradients(t table) {
 	})
 	t.defineGrad("softmax_with_cross_entropy", "Softmax Label Loss@GRAD -> Logits@GRAD", func(c *ops.Call) {
 		dims, loss := bindCrossEntropy(c)
+		c.NeedImpl(rule.Masked, dims[c.AttrDim("axis", -1)]) // it has the finished softmax, and so needs no statistics
 		c.Bind(2, loss...)
 		c.Give(0, c.DType(0), dims...)
 	})

@@ -51,6 +51,9 @@ func softmax(c *ops.Call) []ops.Dim {
 
 func crossEntropy(c *ops.Call) {
 	dims, loss := bindCrossEntropy(c)
+	if !c.Flag("soft_label") {
+		c.SyncStatsOver(rule.Softmax, dims[c.AttrDim("axis", -1)])
+	}
 	c.Give(0, c.DType(0), dims...)
 	c.GivePassive(1, c.DType(0), loss...)
 }
@@ -65,7 +68,6 @@ func bindCrossEntropy(c *ops.Call) (dims, loss []ops.Dim) {
 		c.Bind(1, dims...)
 		return dims, loss
 	}
-	c.SyncStatsOver(rule.Softmax, dims[axis])
 	c.IndexedBy(dims[axis], 1)
 	if c.Rank(1) < len(dims) {
 		c.Bind(1, ops.Drop(dims, axis)...)

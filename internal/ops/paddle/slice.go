@@ -3,6 +3,7 @@ package paddle
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
 )
 
@@ -68,6 +69,9 @@ func slice(c *ops.Call) {
 func setValue(c *ops.Call) {
 	dims := c.Along(c.Axes(c.AttrInts("axes"), c.Rank(0))...)
 	if !c.Has(1) {
+		if digit.Product(c.AttrInts("shape")) > 1 { // every rank has all the values of an attribute
+			c.KeepWhole(dims...)
+		}
 		return
 	}
 	// The value is broadcast to the slice, from which some dims may be gone.
