@@ -189,8 +189,9 @@ func (p *problem) readTargets() error {
 				p.graph.Vars[statedBy[class]].Name, name, p.layouts.Text(old.Layout), p.layouts.Text(target.Layout))
 		}
 		if p.flow.Replicated[class] && p.isCut(int32(v), target, stated.Sharding) {
-			return fmt.Errorf("tensor %q must stay whole: "+
-				"its shape is not known, or it steers or leaves a body in a way that no rule covers", name)
+			return fmt.Errorf("tensor %q must stay whole: its shape is not known, "+
+				"or an op writes into it in place while another view of it is in use, "+
+				"or it steers or leaves a body in a way that no rule covers", name)
 		}
 		p.targets[class] = target
 		if p.flow.Rewritten[class] {
