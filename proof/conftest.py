@@ -1,11 +1,22 @@
+import base64
+import http.client
+import itertools
 import json
 import os
 import pathlib
 import subprocess
 
 import pytest
+import whole
+from notation import Mesh
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
+BINARY = os.environ.get("DISTATTRD", ROOT / "bin" / "distattrd")
+PROVED = pytest.StashKey[int]()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.write_line(f"{config.stash.get(PROVED, 0)} plans proved")
 
 
 @pytest.fixture(scope="session")
@@ -16,10 +27,9 @@ def testdata():
 @pytest.fixture(scope="session")
 def distattrd():
     """Runs the built binary, and returns the JSON that it prints."""
-    binary = os.environ.get("DISTATTRD", ROOT / "bin" / "distattrd")
 
     def run(*args):
-        done = subprocess.run([binary, *map(str, args), "--json"], capture_output=True, text=True, check=False)
+        done = subprocess.run([BINARY, *map(str, args), "--json"], capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(done.stderr)
         return json.loads(done.stdout)
@@ -27,14 +37,55 @@ def distattrd():
     return run
 
 
-@pytest.fixture
-def complete(distattrd, tmp_path):
-    """Plans a model file, and returns the completed program and the plan's report."""
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """Calls a method of a server of the tests' own, which is far cheaper than starting the command for each rank."""
+    command = [BINARY, "serve", "--json", "--listen", "127.0.0.1:0", "--etcd-listen", "", "--data-dir", tmp_path_factory.mktemp("etcd")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
 
-    def run(model, spec, report=True):
-        path = tmp_path / "plan.json"
-        path.write_text(json.dumps(spec))
-        program = distattrd("export", model, "--spec", path, "--format", "json")
-        return program, distattrd("plan", model, "--spec", path) if report else None
+        def call(method, **request):
+            connection = http.client.HTTPConnection(address)
+            connection.request("POST", f"/distattr.v1.ProgramService/{method}", json.dumps(request), {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                answer = json.load(response)
+            connection.close()
+            if response.status != 200:
+                raise RuntimeError(answer["message"])
+            return answer
+
+        try:
+            address = json.loads(process.stdout.readline())["url"].removeprefix("http://")
+            yield call
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="session")
+def lower(service):
+    """Plans a model. Returns the plan's summary, and the ranks' programs in the order of the mesh."""
+    names = (f"p{n}" for n in itertools.count())
+
+    def run(model, spec):
+        name = next(names)
+        stored = service("PutProgram", name=name, modelFile=base64.b64encode(model.file).decode(), planFile=json.dumps(spec), complete=True)
+        ids = spec.get("process_ids", range(len(Mesh(spec["mesh"]).ranks)))
+        return stored["summary"], [service("GetRankProgram", name=name, rank=rank)["program"] for rank in ids]
+
+    return run
+
+
+@pytest.fixture
+def prove(lower, pytestconfig):
+    """Proves a model under a plan file, and returns the run, with the plan's summary."""
+
+    def run(model, spec):
+        summary, programs = lower(model, spec)
+        try:
+            done = whole.prove(model, spec["mesh"], programs)
+        except Exception as error:
+            raise AssertionError(f"{json.dumps(spec)}: {error!r}") from error
+        done.summary = summary
+        pytestconfig.stash[PROVED] = pytestconfig.stash.get(PROVED, 0) + 1
+        return done
 
     return run

@@ -83,27 +83,18 @@ class Sharding:
         return result
 
     def shard(self, whole, rank):
-        return whole[np.ix_(*self.indexes(whole.shape, rank))] if whole.ndim and self.is_cut else whole
+        return whole[np.ix_(*self.indexes(whole.shape, rank))] if self.is_cut and whole.ndim else whole
 
     def scatter(self, whole, rng):
-        """Each rank's local tensor. The terms of a partial value are random."""
-        if not self.is_cut:
-            return [whole] * len(self.mesh.ranks)
-        count = self.mesh.number(self.partial, self.mesh.ranks[0])[1]
-        terms = [whole]
-        if count > 1:
-            noise = [rng.integers(0, 3, whole.shape).astype(whole.dtype) for _ in range(count - 1)]
-            if self.reduce in ("sum", "avg"):
-                terms = [whole * (count if self.reduce == "avg" else 1) - sum(noise), *noise]
-            else:
-                terms = [whole] + [np.ones_like(whole) if self.reduce == "product" else whole] * (count - 1)
-        terms = [np.asarray(term).astype(whole.dtype) for term in terms]
+        """Each rank's local tensor of a partial value."""
+        terms = random_terms(whole, self.reduce, self.mesh.number(self.partial, self.mesh.ranks[0])[1], rng)
         return [self.shard(terms[self.mesh.number(self.partial, rank)[0]], rank) for rank in self.mesh.ranks]
 
     def check(self, local, whole, tolerance):
-        """Asserts that the ranks' tensors, once reduced, are their shards of the whole."""
+        """Asserts that tensors, given by their ranks' positions, are once reduced their shards of the whole."""
         groups = {}
-        for rank, tensor in zip(self.mesh.ranks, local, strict=True):
+        for position, tensor in local.items():
+            rank = self.mesh.ranks[position]
             others = dict(rank)
             for part in self.partial:
                 name, *factors = part.split(":")
@@ -111,30 +102,66 @@ class Sharding:
                 others[name] -= self.mesh.digit(part, rank)[0] * below
             groups.setdefault(tuple(others.values()), (rank, []))[1].append(tensor)
         for rank, terms in groups.values():
-            want = self.shard(whole, rank)
-            assert all(term.shape == want.shape for term in terms), f"local shapes {[t.shape for t in terms]}, not {want.shape}"
-            if want.dtype.kind in "OUS":
-                assert (terms[0] == want).all()
-                continue
-            got = COMBINE[self.reduce]([term.astype(np.float64) for term in terms]) if self.partial else terms[0]
-            np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol=tolerance, atol=tolerance)
+            if self.partial:
+                assert len(terms) == self.mesh.number(self.partial, rank)[1] and len({term.shape for term in terms}) == 1
+                terms = [COMBINE[self.reduce]([term.astype(np.float64) for term in terms])]
+            assert_close(terms[0], self.shard(whole, rank), tolerance, f"at {rank}")
 
 
-def entries(op, side, mesh):
-    """The sharding of each of a completed op's inputs or outputs; None for an omitted one."""
-    names = [name for slot in op.get(side, []) for name in slot.get("vars", [])]
-    stated = {(e["name"], e.get("operand")): e["attr"]["sharding"] for e in op["distAttr"].get(side, [])}
-    return [Sharding(stated.get((name, k), stated.get((name, None))), mesh) if name else None for k, name in enumerate(names)]
+def assert_close(got, want, tolerance, where):
+    if isinstance(want, list):
+        for got_item, item in zip(got, want, strict=True):
+            assert_close(got_item, item, tolerance, where)
+        return
+    got, want = np.asarray(got), np.asarray(want)
+    assert got.shape == want.shape, f"{where} the shape is {got.shape}, not {want.shape}"
+    if want.dtype.kind in "OUS":
+        assert (got == want).all(), where
+        return
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    assert np.allclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=True), f"{where} it is off by {np.abs(got - want).max()}"
+
+
+def random_terms(whole, reduce, count, rng):
+    """Terms that reduce to exactly the whole, so that a later rounding or comparison is not upset."""
+    usable = np.where(np.isfinite(whole), whole, 0)
+    if reduce in ("sum", "avg"):
+        terms = [whole if reduce == "avg" or k == 0 else np.zeros_like(whole) for k in range(count)]
+        shift = usable * rng.integers(-1, 2, whole.shape)
+        terms[0] = terms[0] + shift
+        terms[-1] = terms[-1] - shift
+    else:
+        loser = {"max": whole - np.abs(usable) - 1, "min": whole + np.abs(usable) + 1, "product": 1}[reduce]
+        winner = rng.integers(0, count, whole.shape)
+        terms = [np.where(winner == k, whole, loser) for k in range(count)]
+    return [np.asarray(term).astype(whole.dtype) for term in terms]
+
+
+def random_cuts(axes, rng):
+    options = ["", "", "", "(balanced)", "(blocks=2)", "(unit=2)"]
+    return "/".join(axis + rng.choice(options) for axis in axes) or "_"
+
+
+def random_dim(size, axes, rng):
+    if not axes or size < 2 or rng.random() < 0.8:
+        return random_cuts(axes, rng)
+    edge = rng.integers(1, size)
+    segments = [random_cuts(axes, rng), random_cuts(axes[: rng.integers(len(axes) + 1)], rng)]
+    first, second = rng.permutation(segments)
+    return f"{edge}@{first} + {size - edge}@{second}"
 
 
 def random_sharding(shape, mesh, rng, partial=False):
-    """Any of the notation's kinds of cut, even or not."""
+    """Any of the notation's kinds of cut, even or not, by axes or their parts."""
+    parts = []
+    for axis, size in mesh.sizes.items():
+        parts += [f"{axis}:2", f"{axis}:2:{size // 2}"] if size in (4, 6) and rng.random() < 0.6 else [axis]
     dims, unreduced = [[] for _ in shape], []
-    for axis in rng.permutation(list(mesh.sizes)):
+    for part in rng.permutation(parts):
         if partial and rng.random() < 0.25:
-            unreduced.append(axis)
+            unreduced.append(part)
         elif shape and rng.random() < 0.8:
-            option = rng.choice(["", "", "", "(balanced)", "(blocks=2)", "(unit=2)"])
-            dims[rng.integers(len(shape))].append(axis + option)
-    text = "[" + ", ".join("/".join(cuts) or "_" for cuts in dims) + "]"
-    return text + (f" partial({' '.join(unreduced)})" if unreduced else "")
+            dims[rng.integers(len(shape))].append(part)
+    text = "[" + ", ".join(random_dim(size, axes, rng) for size, axes in zip(shape, dims, strict=True)) + "]"
+    reduce = rng.choice(["", "", "", "", "=avg", "=max", "=min", "=product"])
+    return text + (f" partial({' '.join(part + reduce for part in unreduced)})" if unreduced else "")

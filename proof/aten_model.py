@@ -1,0 +1,167 @@
+"""A torch.export graph under PyTorch's own ops: whole, and op by op for the simulator."""
+
+import collections
+import gzip
+import io
+import json
+import zipfile
+
+import aten_statistics
+import numpy as np
+import torch
+from simulator import attribute
+
+DTYPES = {5: torch.int64, 7: torch.float32, 8: torch.float64, 12: torch.bool}
+FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
+
+
+def argument(arg, tensor):
+    ((kind, value),) = arg.items()
+    readers = {
+        "as_tensor": lambda: tensor(value["name"]),
+        "as_tensors": lambda: [tensor(t["name"]) for t in value],
+        "as_optional_tensors": lambda: [argument(t, tensor) for t in value],
+        "as_none": lambda: None,
+        "as_float": lambda: float(value),
+        "as_scalar_type": lambda: DTYPES[value],
+        "as_memory_format": lambda: FORMATS[value],
+        "as_layout": lambda: torch.strided,
+        "as_device": lambda: torch.device("cpu"),
+    }
+    return readers.get(kind, lambda: value)()
+
+
+def find_op(op_type):
+    space, name, overload = op_type.removeprefix("torch.ops.").split(".")
+    return getattr(getattr(getattr(torch.ops, space), name), overload)
+
+
+def call(op_type, args):
+    result = find_op(op_type)(**args)
+    if "empty" in op_type:  # its elements are anything
+        result.zero_()
+    return list(result) if isinstance(result, (list, tuple)) else [] if result is None else [result]
+
+
+def names(args):
+    """The tensors among some arguments, in the order of the op's operands."""
+    found = [argument(a, str) if next(iter(a)) in ("as_tensor", "as_tensors", "as_optional_tensors") else [] for a in args]
+    return [name for item in found for name in (item if isinstance(item, list) else [item])]
+
+
+def outputs(node):
+    return [name for o in node["outputs"] for name in (names([o]) or [None])] if node["outputs"] != [{"as_none": True}] else []
+
+
+def feeds(graph, rng):
+    values = {}
+    for name in names(graph["inputs"]):
+        meta = graph["tensor_values"][name]
+        shape = [size["as_int"] for size in meta["sizes"]]
+        data = rng.integers(0, 4, shape) if meta["dtype"] == 5 else rng.normal(0, 0.2, shape)
+        values[name] = torch.tensor(np.abs(data) if "var" in name else data, dtype=DTYPES[meta["dtype"]])
+    return values
+
+
+def step(node, values):
+    results = call(node["target"], {i["name"]: argument(i["arg"], values.get) for i in node["inputs"]})
+    values.update({name: value for name, value in zip(outputs(node), results, strict=True) if name})
+
+
+def chosen_body(op_type, bodies, inputs):
+    return bodies[1] if op_type.endswith(".cond") and not inputs[0].item() else bodies[0]
+
+
+def run_whole(graph, values, history, prefix=""):
+    """Returns a graph's results, and notes each node's outputs under the names that a program gives them."""
+    for node in graph["nodes"]:
+        args = [i["arg"] for i in node["inputs"]]
+        if bodies := [arg["as_graph"] for arg in args if "as_graph" in arg]:
+            inputs = [values[name] for name in names(args)]
+            body = chosen_body(node["target"], bodies, inputs)
+            parameters = names(body["graph"]["inputs"])
+            inner = dict(zip(parameters, inputs[len(inputs) - len(parameters) :], strict=True))
+            values.update(zip(outputs(node), run_whole(body["graph"], inner, history, f"{prefix}{body['name']}."), strict=True))
+        else:
+            step(node, values)
+        for name in filter(None, outputs(node)):
+            history[prefix + name].append(values[name].numpy().copy())
+    return [values[name] for name in names(graph["outputs"])]
+
+
+def read_module(file):
+    """Reads an archive, or the gzipped JSON out of one."""
+    if not zipfile.is_zipfile(io.BytesIO(file)):
+        return json.loads(gzip.decompress(file))["graph_module"]
+    with zipfile.ZipFile(io.BytesIO(file)) as archive:
+        return json.loads(archive.read(next(n for n in archive.namelist() if n.endswith("models/model.json"))))["graph_module"]
+
+
+def module_names(signature):
+    """The names that the graph's parameters, buffers and constants have in the module."""
+    specs = [spec for entry in signature["input_specs"] for spec in entry.values()]
+    return {spec["arg"]["name"]: spec[key] for spec in specs for key in spec if key.endswith("_name")}
+
+
+def local_arguments(op, inputs):
+    """A program leaves out the arguments that are None, and spells a dtype as text."""
+    remaining = iter(inputs)
+    slots = {slot["name"]: [next(remaining) for _ in slot["vars"]] for slot in op["inputs"]}
+    attrs = {name: attribute(value) for name, value in op["attrs"].items()}
+    args = {}
+    for formal in find_op(op["type"])._schema.arguments:
+        name, kind = formal.name, str(formal.real_type)
+        if name in slots:
+            args[name] = slots.pop(name) if "List" in kind else slots.pop(name)[0]
+        elif name not in attrs:
+            args[name] = formal.default_value
+        elif "ScalarType" in kind:
+            args[name] = getattr(torch, attrs.pop(name))
+        elif "MemoryFormat" in kind:
+            args[name] = FORMATS[attrs.pop(name)]
+        else:
+            args[name] = attrs.pop(name)
+    assert not slots and not attrs, f"{op['type']} takes no {[*slots, *attrs]}"
+    return args
+
+
+class AtenModel:
+    tolerance = 2e-4
+
+    def __init__(self, file, rng):
+        self.file = file
+        module = read_module(file)
+        values = feeds(module["graph"], rng)
+        renamed = module_names(module["signature"])
+        inputs = {renamed.get(name, name): tensor.numpy() for name, tensor in values.items()}
+        self.given = {name: array.copy() for name, array in inputs.items()}
+        self.history = collections.defaultdict(list)
+        run_whole(module["graph"], values, self.history)
+        # What the inputs, parameters and buffers that are written in place hold at the end.
+        self.written = {name: array for name, array in inputs.items() if (array != self.given[name]).any()}
+        self.results = {name: values[name].numpy() for name in names(module["graph"]["outputs"])}
+
+    array = staticmethod(torch.Tensor.numpy)
+
+    @staticmethod
+    def tensor(array):
+        return torch.tensor(array).contiguous()
+
+    def run(self, local, inputs):
+        if "randomStream" in local:
+            torch.manual_seed(1000 * local["index"] + int(local["randomStream"]))
+        versions = [t._version if t is not None else 0 for t in inputs]
+        results = call(local["op"]["type"], local_arguments(local["op"], inputs))
+        changed = any(t is not None and t._version != version for t, version in zip(inputs, versions, strict=True))
+        assert not changed or local["writes"], f"{local['op']['type']} writes into an input, and the program does not say so"
+        return results
+
+    def run_bodies(self, local, inputs, rank):
+        return (yield from rank.call(chosen_body(local["op"]["type"], local["blocks"], inputs), []))
+
+    def run_with_statistics(self, local, inputs, rank):
+        op, statistics = local["op"], local["statistics"]
+        args = local_arguments(op, inputs)
+        rows, finish = getattr(aten_statistics, statistics["kind"])(find_op(op["type"]), args, statistics)
+        totals = yield from rank.reduce_statistics(local, torch.stack(rows))
+        return finish(*totals)

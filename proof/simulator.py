@@ -1,0 +1,199 @@
+"""Runs the forward pass of a RankProgram as docs/lowering.md says. It knows nothing of shardings.
+
+A framework supplies the ops. It has array and tensor, which convert its tensors to and from numpy; run, for a plain op;
+and the generators run_bodies and run_with_statistics.
+"""
+
+import collections
+
+import numpy as np
+from steps import indexes, numpy_dtype, sizes, take_step
+
+
+def operands(op, side):
+    return [name for slot in op[side] for name in slot["vars"]]
+
+
+def attribute(value):
+    ((kind, content),) = value.items()
+    read = {"int": int, "float": float, "string": str, "bool": bool}
+    if kind in read:
+        return read[kind](content)
+    return [read[kind[:-1]](item) for item in content["values"]]
+
+
+def join(items, sequence):
+    return (np.stack if sequence["dropsAxis"] else np.concatenate)(items, sequence["axis"])
+
+
+def split(array, sequence):
+    axis = sequence["axis"]
+    items = np.split(array, np.cumsum(sizes(sequence["sizes"]))[:-1], axis)
+    return [item.squeeze(axis) for item in items] if sequence["dropsAxis"] else items
+
+
+class Rank:
+    def __init__(self, program, framework):
+        self.program = program
+        self.framework = framework
+        self.id = program["rank"]
+        self.declared = {value["name"]: value for value in program["values"]}
+        self.values = {}
+        # Each value as it was when it was given, once for each round of a loop.
+        self.history = collections.defaultdict(list)
+        self.ops_run = []
+        self.steps_taken = []
+        for name, value in self.declared.items():
+            if "constant" in value:
+                self.values[name] = framework.tensor(np.array(sizes(value["constant"]["values"]), dtype=np.int64))
+            elif value["standIn"]:
+                self.values[name] = self.zeros(name)
+
+    def type_of(self, name):
+        return self.program["types"][self.declared[name]["type"]]
+
+    def shape_of(self, name):
+        """None if it is known only when the program runs."""
+        declared = self.type_of(name)
+        shape = sizes(declared["shape"])
+        return shape if declared["dtype"] and not declared["unranked"] and -1 not in shape else None
+
+    def zeros(self, name):
+        return self.from_array(name, np.zeros(self.shape_of(name), numpy_dtype(self.type_of(name)["dtype"])))
+
+    def from_array(self, name, array):
+        sequence = self.declared[name].get("sequence")
+        return split(array, sequence) if sequence else self.framework.tensor(array)
+
+    def array(self, name):
+        return self.joined(name, self.framework.array(self.values[name]))
+
+    def joined(self, name, value):
+        sequence = self.declared[name].get("sequence")
+        return join(value, sequence) if sequence else value
+
+    def give(self, name, value):
+        self.values[name] = value
+        array = self.array(name)
+        if sequence := self.declared[name].get("sequence"):
+            assert [item.shape for item in value] == [item.shape for item in split(array, sequence)], f"the items of {name}"
+        if isinstance(array, np.ndarray):
+            assert self.shape_of(name) in (None, array.shape), f"rank {self.id} has {name} as {array.shape}, not {self.shape_of(name)}"
+            array = array.copy()
+        self.history[name].append(array)
+
+    def load(self, name, whole):
+        """Takes the rank's part of a persistent tensor."""
+        dims = [indexes(dim["ranges"]) for dim in self.type_of(name)["dims"]]
+        self.give(name, self.framework.tensor(whole[np.ix_(*dims)] if dims else whole.copy()))
+
+    def follow(self, route, array, has_result=True):
+        steps = self.program["routes"][route]["steps"]
+        for step in steps:
+            self.steps_taken.append(step)
+            array = yield from take_step(step, self.id, array, has_result or step["kind"] != "send")
+        return array
+
+    def feed(self, wholes):
+        for port in self.program["inputs"]:
+            if port["value"]:
+                array = yield from self.follow(port["move"]["route"], wholes[port["name"]].copy())
+                self.give(port["value"], self.from_array(port["value"], array))
+
+    def fetch(self):
+        """Returns the whole of each result."""
+        wholes = {}
+        for port in self.program["outputs"]:
+            array = None
+            if port["value"]:
+                array = yield from self.follow(port["move"]["route"], self.array(port["value"]))
+            if "broadcast" in port:
+                array = yield from self.follow(port["broadcast"], array)
+            wholes[port["name"]] = array
+        return wholes
+
+    def run(self, block):
+        """Runs the instructions of a body, or of the program."""
+        for instruction in block["instructions"]:
+            if "op" in instruction:
+                yield from self.run_op(instruction["op"])
+            elif "move" in instruction:
+                yield from self.move(instruction["move"])
+            else:
+                self.assign(instruction["assignment"])
+
+    def call(self, block, arguments):
+        for name, value in zip(block["inputs"], arguments, strict=True):
+            self.give(name, value)
+        yield from self.run(block)
+        return [self.values[name] for name in block["outputs"]]
+
+    def move(self, move):
+        source, target, route = move["input"], move["output"], move["route"]
+        if source and target and not self.program["routes"][route]["steps"]:
+            self.give(target, self.values[source])
+            return
+        array = yield from self.follow(route, self.array(source) if source else None, bool(target))
+        if target:
+            self.give(target, self.from_array(target, array))
+
+    def assign(self, assignment):
+        target = self.values[assignment["target"]]
+        target[...] = self.values[assignment["source"]]
+        if assignment["output"]:
+            self.give(assignment["output"], target)
+
+    def run_op(self, local):
+        inputs = [self.values[name] if name else None for name in operands(local["op"], "inputs")]
+        names = operands(local["op"], "outputs")
+        self.ops_run.append(local)
+        if local["blocks"]:
+            outputs = yield from self.framework.run_bodies(local, inputs, self)
+        elif "statistics" in local:
+            outputs = yield from self.framework.run_with_statistics(local, inputs, self)
+        elif names and all(0 in (self.shape_of(name) or ()) for name in names if name):
+            outputs = [self.zeros(name) if name else None for name in names]
+        elif local["lookups"]:
+            outputs = [self.look_up(local, inputs, names[0])]
+        else:
+            outputs = self.framework.run(local, inputs)
+        for name, value in zip(names, outputs[: len(names)], strict=True):
+            if name:
+                self.give(name, value)
+
+    def look_up(self, local, inputs, output):
+        shape = self.shape_of(output)
+        found = np.ones(shape, dtype=bool)
+        for lookup in local["lookups"]:
+            held = indexes(lookup["held"])
+            positions = np.full(int(lookup["size"]), -1)
+            positions[held] = range(len(held))
+            k = lookup["indices"]
+            indices = self.framework.array(inputs[k]).copy()
+            column = (..., lookup["column"]) if "column" in lookup else ...
+            places = positions[indices[column]]
+            indices[column] = np.maximum(places, 0)
+            inputs[k] = self.framework.tensor(indices)
+            found &= spread(places >= 0, lookup["outputDims"][: places.ndim], len(shape))
+        if not found.any():
+            return self.zeros(output)
+        result = self.framework.array(self.framework.run(local, inputs)[0]).copy()
+        result[~found] = 0
+        return self.framework.tensor(result)
+
+    def reduce_statistics(self, local, rows):
+        """Takes the rows of an op's one reduction along its route."""
+        (reduction,) = local["statistics"]["reductions"]
+        declared = self.program["types"][reduction["type"]]
+        array = self.framework.array(rows).astype(declared["dtype"])
+        assert array.shape == sizes(declared["shape"])
+        return self.framework.tensor((yield from self.follow(reduction["route"], array)))
+
+
+def spread(mask, dims, rank):
+    """Reshapes a mask so that each of its dims lies along the given one of a result."""
+    shape = [1] * rank
+    for size, dim in zip(np.shape(mask), dims, strict=True):
+        if dim >= 0:
+            shape[dim] = size
+    return np.reshape(mask, shape)
