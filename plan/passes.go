@@ -51,6 +51,7 @@ func (g *Graph) runPasses(work *budget.Meter, file *planfile.File, completing bo
 type analysis struct {
 	typed *infer.Result
 	flow  *dataflow.Result
+	dims  map[string]int64
 }
 
 func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, error) {
@@ -67,7 +68,7 @@ func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, err
 		if err != nil {
 			return nil, err
 		}
-		return &analysis{typed, dataflow.Run(work, g.flat, typed)}, nil
+		return &analysis{typed, dataflow.Run(work, g.flat, typed), bound.Dims}, nil
 	})
 }
 
@@ -216,7 +217,7 @@ func (p *Plan) lowerAgain(work *budget.Meter, backward bool, inputs []int32) (*l
 	if err != nil {
 		return nil, err
 	}
-	return &local.Input{Program: &trained.Program, Typed: known.typed, File: file}, nil
+	return &local.Input{Program: &trained.Program, Typed: known.typed, File: file, Dims: known.dims}, nil
 }
 
 // shardAsStated places the tensors as they are declared and stated, and infers nothing.

@@ -21,6 +21,8 @@ type Input struct {
 	Program *lowered.Program
 	Typed   *infer.Result
 	File    *planfile.File
+	// Dims holds the values of the symbolic dims.
+	Dims map[string]int64
 }
 
 // Program returns the program of a rank, which must be on one of the meshes.

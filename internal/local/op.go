@@ -2,14 +2,11 @@ package local
 
 import (
 	"maps"
-	"math"
 	"slices"
 
-	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/digit"
-	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
@@ -60,7 +57,7 @@ func (b *builder) localOp(in *lowered.Instruction) *program.Op {
 		Type:    op.Type,
 		Inputs:  fillSlots(op.Inputs, inputs),
 		Outputs: fillSlots(op.Outputs, convert.Each(in.Out, b.name)),
-		Attrs:   op.Attrs,
+		Attrs:   b.withDims(op.Attrs),
 		Scope:   op.Scope,
 		Phase:   op.Phase,
 	}
@@ -68,8 +65,9 @@ func (b *builder) localOp(in *lowered.Instruction) *program.Op {
 	if len(r.Arguments)+len(r.Lookups) == 0 || r.View != rule.Copies && b.isOverwritten(op.Out[0]) && !b.isCut(in.Op) {
 		return local
 	}
-	local.Attrs = make(map[string]any, len(op.Attrs)+1)
-	maps.Copy(local.Attrs, op.Attrs)
+	attrs := make(map[string]any, len(op.Attrs)+1)
+	maps.Copy(attrs, local.Attrs)
+	local.Attrs = attrs
 	for _, argument := range r.Arguments {
 		b.apply(local, argument, in.Op)
 	}
@@ -117,78 +115,6 @@ func fillSlots(slots []program.Slot, names []string) []program.Slot {
 		s.Vars, names = names[:n:n], names[n:]
 		return s
 	})
-}
-
-// held returns the indexes that the rank holds of a dim of op i, and false if it holds them all for want of such a dim.
-func (b *builder) held(i int32, factors []int) ([]distattr.Range, bool) {
-	b.work.Spend(budget.Program, 20+10*b.graph.Ops[i].Operands())
-	k, dim, found := b.Typed.Rules[i].Find(factors)
-	if !found || b.table.Places[b.operandPlace(i, k)].Layout == nil {
-		return nil, false
-	}
-	return b.shard(b.operandPlace(i, k)).Dims[dim], true
-}
-
-func (b *builder) evaluate(c rule.Count, i int32) int64 {
-	n := c.To - c.From
-	if held, found := b.held(i, c.Dim); found {
-		n = b.countBetween(held, c.From, c.To)
-	}
-	if held, found := b.held(i, c.Per); found {
-		return n / max(b.countBetween(held, 0, math.MaxInt64), 1)
-	}
-	for _, f := range c.Per {
-		n /= max(b.Typed.Rules[i].Factors[f].Size, 1)
-	}
-	return n
-}
-
-func (b *builder) apply(op *program.Op, a rule.Argument, i int32) {
-	b.work.Hold(budget.Answer, 100+8*len(a.Sizes))
-	sizes := make([]int64, len(a.Sizes))
-	for k, c := range a.Sizes {
-		sizes[k] = b.evaluate(c, i)
-	}
-	switch a.Change {
-	case rule.SetAttr:
-		op.Attrs[a.Name] = sizes
-	case rule.SetScalarAttr:
-		op.Attrs[a.Name] = sizes[0]
-	case rule.RemoveAttr:
-		delete(op.Attrs, a.Name)
-	case rule.SetInput:
-		setInput(op, a.Input, b.constant(sizes))
-	case rule.SetSlot:
-		setSlot(op, a.Name, b.constant(sizes))
-	case rule.SetSlotShape:
-		dtype := b.table.Places[b.operandPlace(i, len(b.graph.Ops[i].In))].DType
-		setSlot(op, a.Name, b.declareStandIn(flat.Type{DType: dtype, Shape: sizes}))
-	case rule.RemoveSlot:
-		op.Inputs = slices.DeleteFunc(op.Inputs, func(s program.Slot) bool { return s.Name == a.Name })
-	case rule.SetType:
-		op.Type = a.Name
-	}
-}
-
-// setInput names input k, counted across the slots. One past the last is added.
-func setInput(op *program.Op, k int, name string) {
-	for _, s := range op.Inputs {
-		if k < len(s.Vars) {
-			s.Vars[k] = name
-			return
-		}
-		k -= len(s.Vars)
-	}
-	last := &op.Inputs[len(op.Inputs)-1]
-	last.Vars = append(last.Vars, name)
-}
-
-func setSlot(op *program.Op, slot, name string) {
-	if i := slices.IndexFunc(op.Inputs, func(s program.Slot) bool { return s.Name == slot }); i >= 0 {
-		op.Inputs[i].Vars = []string{name}
-		return
-	}
-	op.In(slot, name)
 }
 
 // describeEffects fills in all that an op does besides giving its outputs.

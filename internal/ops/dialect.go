@@ -25,6 +25,8 @@ type Dialect struct {
 	Resolve func(opType string) Builder
 	// Controls has the op types with bodies: branches and loops.
 	Controls map[string]Control
+	// SizeExpressions says that an attribute's text may be an expression over symbolic dims, such as "Mul(2, s0)".
+	SizeExpressions bool
 	// InPlace, unless nil, reports whether an op writes into its first input and returns that under a new name.
 	InPlace func(opType string) bool
 }

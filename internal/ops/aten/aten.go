@@ -32,11 +32,12 @@ func newDialect() *ops.Dialect {
 	defineLosses(t)
 	defineKept(t)
 	return &ops.Dialect{
-		IsOriginOf: isExport,
-		Builders:   t.builders,
-		Resolve:    t.resolve,
-		Controls:   controls,
-		InPlace:    inPlace,
+		IsOriginOf:      isExport,
+		Builders:        t.builders,
+		Resolve:         t.resolve,
+		Controls:        controls,
+		InPlace:         inPlace,
+		SizeExpressions: true,
 	}
 }
 

@@ -23,10 +23,10 @@ type Result struct {
 	Types []flat.Type
 	// Rules holds the plan file's rules by op type.
 	Rules map[string]*ops.Custom
+	// Dims holds the values of symbolic dims: those under dims, and those that shapes imply.
+	Dims map[string]int64
 
 	graph *flat.Graph
-	// dims holds the values of symbolic dims: those under dims, and those that shapes imply.
-	dims map[string]int64
 }
 
 // Type returns variable v's type.
@@ -39,7 +39,7 @@ func Run(work *budget.Meter, g *flat.Graph, file *planfile.File) (*Result, error
 	if err != nil {
 		return nil, err
 	}
-	r := &Result{Rules: rules, graph: g, dims: dimValues(g, file)}
+	r := &Result{Rules: rules, graph: g, Dims: dimValues(g, file)}
 	r.Types = r.declaredTypes(work)
 	for i, s := range file.Shapes {
 		if err := r.setShape(work, s); err != nil {
@@ -114,7 +114,7 @@ func (r *Result) declaredTypes(work *budget.Meter) []flat.Type {
 // evaluate returns the size that an expression such as "2*seq" stands for, or -1.
 func (r *Result) evaluate(work *budget.Meter, expression string) int64 {
 	work.Spend(budget.Names, 2000+1000*min(len(expression), 1024))
-	size, ok := dimexpr.Eval(expression, r.dims)
+	size, ok := dimexpr.Eval(expression, r.Dims)
 	if !ok {
 		return -1
 	}
@@ -163,7 +163,7 @@ func (r *Result) whatIsMissing(work *budget.Meter, v int32) string {
 	for dim, text := range source.DimNames {
 		work.Spend(budget.Names, (1000+10*len(missing))*min(len(text), 1024))
 		for _, name := range dimexpr.Names(text) {
-			_, bound := r.dims[name]
+			_, bound := r.Dims[name]
 			if !bound && name != "" && shape[dim] < 0 && !slices.Contains(missing, name+": N") {
 				missing = append(missing, name+": N")
 			}

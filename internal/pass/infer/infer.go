@@ -36,6 +36,8 @@ type Result struct {
 	Loops []int32
 	// InPlace has the ops that write into their first input, and return it under a new name.
 	InPlace map[int32]Write
+	// SizeExpressions is that of the dialect which the program comes from.
+	SizeExpressions bool
 	// Sequences has the variables that are lists of tensors. The type of each is that of their concatenation.
 	Sequences map[int32]*ops.Sequence
 }
@@ -61,6 +63,7 @@ func Run(work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[str
 		outcomes:   map[string]*outcome{},
 		visitsLeft: 8*len(g.Ops) + 1000,
 	}
+	n.SizeExpressions = n.dialects[0].SizeExpressions
 	for v, t := range declared {
 		n.declared[v] = n.intern(ops.Value{Type: t})
 		if source := g.Vars[v]; len(source.Value) > 0 && source.Writes == 0 && source.Role == program.Const {

@@ -22,6 +22,9 @@ type use struct {
 	crossing int64
 }
 
+// forbidden counts as the bytes that cross a split with which the plan could not be run.
+const forbidden = 1 << 40
+
 func (s *stager) parameterUses() []use {
 	g := s.graph
 	var uses []use
@@ -62,6 +65,13 @@ func (s *stager) findStarts(uses []use, made, lastRead []int32) {
 			bytes := s.Tensors.PlaceOf(int32(v)).Bytes
 			change[i+1] += bytes
 			change[lastRead[v]+1] -= bytes
+		}
+	}
+	// No stage can start between a tensor and a write into it that is seen under another name.
+	for i, write := range s.InPlace {
+		if first := made[write.Aliases[0]]; write.Seen && first >= 0 {
+			change[first+1] += forbidden
+			change[i+1] -= forbidden
 		}
 	}
 	var crossing int64
