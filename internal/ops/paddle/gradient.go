@@ -43,6 +43,7 @@ func defineGradients(t table) {
 	})
 	t.defineGrad("softmax_with_cross_entropy", "Softmax Label Loss@GRAD -> Logits@GRAD", func(c *ops.Call) {
 		dims, loss := bindCrossEntropy(c)
+		c.Stats = nil // it is given the finished softmax
 		c.Bind(2, loss...)
 		c.Give(0, c.DType(0), dims...)
 	})
