@@ -77,7 +77,11 @@ func (x *Explainer) collective(c sharded.Collective) *distattrv1.Explanation {
 			}
 		}
 	}
-	e.Chains = x.chains(axes, c.Var, c.Op)
+	through := c.Op
+	if c.Cause == sharded.ForGradient && c.Output {
+		through = -1 // an output's gradient comes from its readers, not from the op
+	}
+	e.Chains = x.chains(axes, c.Var, through)
 	return e
 }
 
