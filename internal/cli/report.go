@@ -114,7 +114,11 @@ func printStages(w io.Writer, s *plan.Summary) {
 	if len(heaviest.GetLargest()) > 0 {
 		var alive []string
 		for _, b := range heaviest.Largest[:min(3, len(heaviest.Largest))] {
-			alive = append(alive, b.Name+" "+units.Bytes(b.Bytes))
+			name := b.Name
+			if b.Kind == "gradient" {
+				name += ".grad"
+			}
+			alive = append(alive, name+" "+units.Bytes(b.Bytes))
 		}
 		printf(w, "peak at %s; largest then: %s", heaviest.PeakOp, strings.Join(alive, ", "))
 	}
