@@ -8,7 +8,9 @@ import (
 
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/frozen"
+	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/plantest"
+	"github.com/distattr/distattrd/internal/sharded"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -44,7 +46,8 @@ func TestDamageIsRefused(t *testing.T) {
 		"a reshard's operand": func(m *message) { m.Reshards[0].Operand = 2 },
 		"a slot":              func(m *message) { m.Stages[0].Offsets = nil },
 		"a buffer's tensor":   func(m *message) { m.Stages[0].BufferVars[1] = -100 },
-		"a buffer's kind":     func(m *message) { m.Stages[0].BufferKinds[0] = 4 },
+		"a buffer's kind":     func(m *message) { m.Stages[0].BufferKinds[0] = int32(memory.Kinds) },
+		"a reshard's cause":   func(m *message) { m.Reshards[0].Cause = int32(sharded.Causes) },
 	} {
 		msg := proto.CloneOf(sound)
 		damage(msg)

@@ -13,22 +13,14 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-func TestUsesFollowFromAStoredProgram(t *testing.T) {
-	model := &program.Program{}
-	for _, name := range []string{"x", "a", "b"} {
-		model.AddVar(name, program.Activation, program.Float32, 4, 4)
-	}
-	model.Var("x").Role = program.Input
-	model.AddOp("Softmax").In("", "x").Out("", "a")
-	model.AddOp("LogSoftmax").In("", "x").Out("", "b")
-	p := plantest.Finished(t, model, "{mesh: tp=2, shard: {x: [_, tp], a: [_, _], b: [_, _]}}").Program
-	// The second op uses the copy that the first gathered.
-	if got, want := fmt.Sprint(*p.Uses(nil)), "{[0 -1 1 -1] [-1 0]}"; got != want {
+func TestWithoutOptimizerKeepsDeclaredTensors(t *testing.T) {
+	g := plantest.Finished(t, plantest.MLP(), `{mesh: tp=2, optimizer: sgd, tensors: {cache: "buffer f32[4]"}}`).Graph
+	bare := g.WithoutOptimizer()
+	_, hasCache := bare.Find("cache")
+	_, hasGradient := bare.Find("up.grad")
+	// The program has six variables, and each of its two weights gets a gradient and a momentum.
+	if got, want := fmt.Sprint(g.Count(), bare.Count(), len(bare.VarPlaces), hasCache, hasGradient), "11 7 7 true false"; got != want {
 		t.Errorf("got %s, want %s", got, want)
-	}
-	p.Reshards = p.Reshards[1:]
-	if got, want := fmt.Sprint(*p.Uses(nil)), "{[-1 -1 0 -1] [-1]}"; got != want {
-		t.Errorf("without the first reshard: got %s, want %s", got, want)
 	}
 }
 
