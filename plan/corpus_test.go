@@ -131,6 +131,36 @@ func BenchmarkPlan(b *testing.B) {
 	b.ReportMetric(float64(len(model.Ops)), "ops")
 }
 
+// BenchmarkPlanTraining also derives a backward pass, and packs its memory.
+func BenchmarkPlanTraining(b *testing.B) {
+	model, spec := corpusModel(b, "llama-3.1-405b.onnx.gz"), must(plan.ParseSpec([]byte(corpusSpec(b, "llama")+"optimizer: adamw")))
+	for b.Loop() {
+		must(plan.New(b.Context(), model, spec))
+	}
+}
+
+// BenchmarkLower makes one rank's program of BenchmarkPlan's plan. A restored plan has to work out its graph's types first.
+func BenchmarkLower(b *testing.B) {
+	fresh := complete(b, corpusModel(b, "llama-3.1-405b.onnx.gz"), corpusSpec(b, "llama"))
+	parts := must(fresh.Parts())
+	for _, backward := range []bool{false, true} {
+		options := plan.LowerOptions{Backward: backward}
+		b.Run(fmt.Sprint("fresh/backward=", backward), func(b *testing.B) {
+			for b.Loop() {
+				must(fresh.LowerContext(b.Context(), 3, options))
+			}
+		})
+		b.Run(fmt.Sprint("restored/backward=", backward), func(b *testing.B) {
+			for b.Loop() {
+				b.StopTimer()
+				restored := must(plan.FromParts(parts))
+				b.StartTimer()
+				must(restored.LowerContext(b.Context(), 3, options))
+			}
+		})
+	}
+}
+
 // BenchmarkRanks plans a batch that both meshes divide.
 func BenchmarkRanks(b *testing.B) {
 	model, spec := corpusModel(b, "llama-3.2-1b.dynamic.onnx.gz"), must(plan.ParseSpec([]byte(corpusSpec(b, "llama"))))

@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"flag"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -95,14 +94,18 @@ func outcome(t *testing.T, p *plan.Plan, err error) string {
 	return got
 }
 
-func TestDigestsOfRandomPlans(t *testing.T) {
-	var models []*program.Program
+func tinyModels() (models []*program.Program) {
 	for _, name := range []string{"onnx", "opt.onnx", "opset23.onnx", "joint.json"} {
 		models = append(models, must(format.ReadFile("../testdata/tiny-llama."+name+".gz")))
 	}
+	return models
+}
+
+func TestDigestsOfRandomPlans(t *testing.T) {
+	models := tinyModels()
 	var lines []string
 	for seed := range *digestSeeds {
-		d := drawer{rand.New(rand.NewPCG(uint64(seed), 13))}
+		d := newDrawer(seed)
 		g, spec := d.job(t, models)
 		build := g.Plan
 		if d.oneIn(8) {
@@ -119,21 +122,28 @@ func TestDigestsOfRandomPlans(t *testing.T) {
 	checkDigests(t, "random.digests", lines)
 }
 
-// TestDigestsOfTheCorpus tries every plan file on every model of its folder.
-func TestDigestsOfTheCorpus(t *testing.T) {
+// A corpusSet is the paths of some models, and of the plan files to try on each.
+type corpusSet struct{ models, specs []string }
+
+func corpusSets(t *testing.T) []corpusSet {
 	glob := func(folder string, patterns ...string) (paths []string) {
 		for _, pattern := range patterns {
 			paths = append(paths, must(filepath.Glob(corpus.Path(t, folder, pattern)))...)
 		}
 		return paths
 	}
-	var lines []string
-	for _, set := range []struct{ models, specs []string }{
+	return []corpusSet{
 		{glob("models", "*.onnx*", "*.json.gz", "*.pt2", "*.safetensors"), glob("specs", "*.yaml")},
 		{glob("torch", "*.json.gz"), glob("torch", "*.yaml")},
 		{glob("others", "*.onnx", "*inference.json", "*.pdmodel"), glob("others", "*.plan.json")},
 		{glob("paddle", "*.pdmodel", "ifelse.json", "*_rec.json"), nil},
-	} {
+	}
+}
+
+// TestDigestsOfTheCorpus tries every plan file on every model of its folder.
+func TestDigestsOfTheCorpus(t *testing.T) {
+	var lines []string
+	for _, set := range corpusSets(t) {
 		for _, path := range set.models {
 			lines = append(lines, digestModel(t, path, set.specs)...)
 		}

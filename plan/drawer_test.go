@@ -17,6 +17,8 @@ import (
 // A drawer makes random programs and plan files, which between them use every key and every pass.
 type drawer struct{ *rand.Rand }
 
+func newDrawer(seed int) drawer { return drawer{rand.New(rand.NewPCG(uint64(seed), 13))} }
+
 func (d drawer) oneIn(n int) bool { return d.IntN(n) == 0 }
 
 func (d drawer) pick(options ...string) string { return options[d.IntN(len(options))] }

@@ -109,7 +109,7 @@ func TestGradientsAreReducedInBuckets(t *testing.T) {
 	const spec = "mesh: dp=4\nmemory: 1GiB\noptimizer: adam\nshard: {h0: [dp, _]}\n"
 	p := complete(t, layers(8).Program, spec+"bucket: 3MiB")
 	total := p.Summary().Collectives[0]
-	expect(t, totals(p), "8 all_reduce", total.Calls, 3, p.Summary().Fits, "unknown", len(p.Summary().NotCounted), 1,
+	expect(t, totals(p), "8 all_reduce", total.Calls, 3, p.Summary().Fits, "yes", len(p.Summary().NotCounted), 0,
 		complete(t, layers(8).Program, spec+"bucket: 0").Summary().Collectives[0].Calls, 8)
 
 	// A bucket's fields have the offsets that gpu.LayOutFields gives.
@@ -157,19 +157,21 @@ func TestSweep(t *testing.T) {
 
 func TestEveryGradientThatRanksShareIsReduced(t *testing.T) {
 	const spec = "{mesh: dp=2, optimizer: sgd, shard: {%s}}"
-	// Only what is made of the weight meets the batch, as with a table of positions.
+	// Only what is made of the weight meets the batch, as with a table of positions. Its two rows are less to sum than all eight.
 	g := newGraph().input("x", 4, 2, 16).weight("w", 8, 16).ints("at", 0, 1).op("rows = Gather w at").op("y = Add x rows")
-	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [dp, _, _]"))), "all_reduce w.grad")
+	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [dp, _, _]"))), "all_reduce rows.grad")
+	// Each rank uses a slice of the weight, and has all of that slice's gradient.
 	g = newGraph().input("x", 4, 16).weight("w", 16).op("y = Mul x w")
-	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [_, dp], w: [_]"))), "all_reduce w.grad",
+	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [_, dp], w: [_]"))), "all_gather w.grad",
 		communication(complete(t, g.Program, fmt.Sprintf(spec, "x: [_, dp]"))), "")
-	// Under tensor parallelism it is the activation's gradient that is reduced.
+	// The product leaves y's gradient pending. Only w needs it, and is a quarter of its size.
 	g.weight("m", 16, 16).op("z = MatMul y m")
-	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "m: [_, dp]"))), "")
+	expect(t, communication(complete(t, g.Program, fmt.Sprintf(spec, "m: [_, dp]"))), "all_reduce w.grad")
 
 	g = layers(3).op("t = Transpose layers.0.w").op("y = MatMul h3 t")
 	p := complete(t, g.Program, "{mesh: pp=3, optimizer: sgd, pipeline: {axis: pp, split_before: [layers.1.*, layers.2.*]}}")
-	expect(t, communication(p), "send h1; send h2; all_reduce layers.0.w.grad", p.Collectives()[2].Step.GroupSize, 2)
+	expect(t, communication(p), "send h1; send h2; send h2.grad; send h1.grad; all_reduce layers.0.w.grad",
+		p.Collectives()[4].Step.GroupSize, 2)
 }
 
 func TestAnInputThatIsWrittenLaterIsReadInTime(t *testing.T) {
@@ -194,7 +196,8 @@ func lifetime(p *plan.Plan, name string) string {
 
 func TestResultsOutlastTheOptimizer(t *testing.T) {
 	p := complete(t, layers(2).Program, "{mesh: dp=2, optimizer: sgd, reuse_inputs: false, shard: {h0: [dp, _]}}")
-	expect(t, lifetime(p, "h2"), "10-13", lifetime(p, "layers.1.w.grad"), "12-13")
+	// Four ops take 12 ticks, and their backward pass 12 more. The gradients' bucket follows.
+	expect(t, lifetime(p, "h2"), "10-25", lifetime(p, "layers.1.w.grad"), "24-25")
 }
 
 func TestWhatALaterRoundNeedsLastsThroughTheLoop(t *testing.T) {
@@ -245,18 +248,27 @@ func TestAWriteInPlaceMustReachEveryStagesCopy(t *testing.T) {
 	refused(t, g.Program, spec, `writes into "cache" on stage [1]`, "stages [0 1]")
 }
 
-func TestAWriteToAReshardedCopyIsReported(t *testing.T) {
+func TestAWriteToAReshardedCopyIsCopiedBack(t *testing.T) {
 	g := layers(1)
 	g.AddVar("cache", program.State, program.Float32, 8, 512)
 	g.AddVar("written", program.Activation, program.Float32, 8, 512)
 	addOp(&g.Block, "written = aten.cumsum_.default cache").Attrs = map[string]any{"dim": int64(0)}
-	warnings := func(sharding string) string {
-		return strings.Join(complete(t, g.Program, "{mesh: tp=2, shard: {cache: "+sharding+"}}").Warnings(), "; ")
+	p := complete(t, g.Program, "{mesh: tp=2, shard: {cache: [_, tp]}}")
+	expect(t, p.Warnings(), "[]", communication(p), "", assignments(must(p.Lower(0))), "[]")
+	// The sum runs along the cut dim, so it is taken of a gathered copy, of which each rank slices its part.
+	p = complete(t, g.Program, "{mesh: tp=2, shard: {cache: [tp, _]}}")
+	expect(t, p.Warnings(), "[]", steps(must(p.Lower(0)), "forward"), "all_gather[8 512]; copy[8 512]; slice[4 512]",
+		assignments(must(p.Lower(0))), "[cache]")
+}
+
+// assignments lists the values that a rank copies others into.
+func assignments(own *plan.RankProgram) (targets []string) {
+	for _, in := range own.Instructions {
+		if assignment := in.GetAssignment(); assignment != nil {
+			targets = append(targets, assignment.Target)
+		}
 	}
-	expect(t, warnings("[_, tp]"), "")
-	if got := warnings("[tp, _]"); !strings.Contains(got, `a resharded copy of "cache"; copy "written" back`) {
-		t.Errorf("the warnings are %q", got)
-	}
+	return targets
 }
 
 func TestABranchReturnsOnlyWhatItsStageHas(t *testing.T) {
