@@ -61,6 +61,8 @@ func TestBadInputStoresNothing(t *testing.T) {
 		{"Prune", `{"name": "mul"}`, "invalid_argument", "at least 1"},
 		{"GetRank", `{"name": "mul", "rank": 8}`, "not_found", "0-7"},
 		{"GetRank", `{"name": "mul", "version": -2}`, "invalid_argument", "-1 for the latest"},
+		{"GetRankProgram", `{"name": "mul"}`, "invalid_argument", "stored as stated"},
+		{"GetRankProgram", `{"name": "other"}`, "not_found", `no program "other"`},
 		{"WaitVersion", `{"name": "mul", "timeoutSeconds": 601}`, "invalid_argument", "600"},
 		{"ClaimRanks", `{"name": "mul", "agent": "a"}`, "invalid_argument", "at least one rank"},
 		{"Report", `{"name": "mul", "agent": "a", "report": {"state": "ready"}}`, "not_found", "no claim"},

@@ -317,6 +317,7 @@ func (c *fuzzCase) run(planFile string) {
 	lookups := c.upTo("lookups", 2, 16000)
 	calls := []func() bool{
 		func() bool { return c.call("GetRank", &pb.GetRankRequest{Name: c.name, Rank: rank}) },
+		func() bool { return c.call("GetRankProgram", c.rankProgramRequest(c.name, rank)) },
 		func() bool {
 			return c.call("GetPlan", &pb.GetPlanRequest{Name: c.name, Tensors: true, Collectives: true})
 		},

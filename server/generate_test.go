@@ -282,6 +282,15 @@ func (g *generator) op(same *[]string, shape []int64) *pb.Op {
 	return op
 }
 
+// rankProgramRequest may ask for the gradient of the program's input, which is the first tensor, many times over.
+func (g *generator) rankProgramRequest(name string, rank int32) *pb.GetRankProgramRequest {
+	req := &pb.GetRankProgramRequest{Name: name, Rank: rank, Backward: g.chance(2), Listing: g.chance(2)}
+	if input := g.tensors[0].Name; g.chance(3) {
+		req.InputGradients = slices.Repeat([]string{input}, min(g.upTo("lookups", 2, 16000), 1<<22/len(input)))
+	}
+	return req
+}
+
 // pattern matches the name, and perhaps much more.
 func (g *generator) pattern(name string) string {
 	if len(name) > 1000 {

@@ -64,7 +64,10 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 			ok(rpc.Diff(ctx, &pb.DiffRequest{From: from, To: to}))
 			ok(rpc.GetTransfers(ctx, &pb.GetTransfersRequest{From: from, To: to, Rank: new(int32(0))}))
 			ok(rpc.Evaluate(ctx, &pb.EvaluateRequest{Name: name, PlanFiles: row[1:]}))
-			for _, call := range [][2]string{{"GetRank", ""}, {"GetProgram", ""}, {"GetPlan", `, "tensors": true, "collectives": true`}} {
+			for _, call := range [][2]string{
+				{"GetRank", ""}, {"GetProgram", ""}, {"GetPlan", `, "tensors": true, "collectives": true`},
+				{"GetRankProgram", `, "backward": true`}, {"GetRankProgram", `, "backward": true, "listing": true`},
+			} {
 				if status, body := fetch(s.URL()+route+call[0], fmt.Sprintf(`{"name": %q, "version": 1%s}`, name, call[1])); status != 200 {
 					t.Errorf("%s: %s", call[0], body)
 				}
