@@ -13,6 +13,8 @@ import (
 
 	"github.com/distattr/distattrd/internal/cli"
 	"github.com/distattr/distattrd/internal/corpus"
+	"github.com/distattr/distattrd/internal/plantest"
+	"github.com/distattr/distattrd/plan"
 )
 
 func TestReportByKeyboard(t *testing.T) {
@@ -137,6 +139,52 @@ bandwidth: {pp: 50GB/s, dp: 50GB/s, tp: 450GB/s}`)
 	b.sees("h2", "By time")
 	b.sees("summary", "send")
 	b.shoot("pipeline-collectives")
+}
+
+func TestDerivedBackwardPass(t *testing.T) {
+	spec, err := plan.ParseSpec([]byte(`{mesh: dp=2, fsdp: [dp], optimizer: sgd, shard: {x: [dp, _], down: [dp, _], up: [_, _]}}`))
+	check(t, err)
+	p, err := plan.New(t.Context(), plantest.MLP(), spec)
+	check(t, err)
+	b := newTab(t)
+	b.open("backward", p)
+	b.sees(".figure", "Received forwards and back5 KiB")
+	b.press("2")
+	b.sees(".alive", "at the peak, during the backward pass of op 2 MatMul")
+	// The first product keeps x, and Relu's backward pass is the last to read the gradient of a.
+	b.sees("td", "gradient", "0–back 0", "back 2–back 1")
+	// Three ops have the ticks 0 to 8, and undo them in 9 to 17.
+	for _, c := range []struct {
+		tick int
+		want string
+	}{
+		{8, "after op 2 MatMul"}, {9, "before the backward pass of op 2 MatMul"},
+		{13, "during the backward pass of op 1 Relu"}, {17, "after the backward pass of op 0 MatMul"},
+	} {
+		b.text(fmt.Sprintf(`((e) => { e.value = %d; e.dispatchEvent(new Event("input")); })(document.querySelector("[type=range]"))`, c.tick))
+		b.sees(".alive", c.want)
+	}
+	b.press("3")
+	// down is gathered in both passes and its gradient scattered, 1 KiB each time. All 2 KiB of up's gradient are summed.
+	b.sees("tr", "forward11 KiB", "backward22 KiB", "optimizer12 KiB")
+	b.sees("summary", "reduce_scatter backward over dp of down.grad for the backward pass of MatMul")
+}
+
+func TestTrainedLlama(t *testing.T) {
+	const model, planFile = "../../examples/llama/llama-3-8b.onnx.gz", "../../examples/llama/plan.yaml"
+	b, p := newTab(t), planOf(t, model, readFile(t, planFile)+"optimizer: {kind: adamw, shard: dp}")
+	b.open("trained", p)
+	b.press("2")
+	b.sees(".alive", fmt.Sprintf("the backward pass of op %d ", p.Summary().Stages[0].PeakOpIndex))
+	b.painted()
+	b.shoot("trained-memory")
+	b.do(chromedp.Focus(chromedp.CSS("[type=range]")))
+	b.press(kb.End)
+	b.sees(".alive", "in the optimizer's step")
+	b.sees("td", "optimizer–optimizer")
+	b.press("3")
+	b.sees("h2", "By pass")
+	b.shoot("trained-collectives")
 }
 
 func TestNamesStayText(t *testing.T) {

@@ -60,6 +60,7 @@ type tensorGroup struct {
 type collectiveGroup struct {
 	Label     string   `json:"label"`
 	Op        string   `json:"op"`
+	Pass      string   `json:"pass"`
 	Kind      string   `json:"kind"`
 	Axes      string   `json:"axes"`
 	From      string   `json:"from"`
@@ -178,9 +179,9 @@ func (v *view) addTensors(p *plan.Plan) error {
 
 func (v *view) addCollectives(p *plan.Plan) error {
 	type key struct {
-		tensor, writer, op, kind, axes, from, to string
-		size                                     int32
-		bytes                                    int64
+		tensor, writer, op, pass, kind, axes, from, to string
+		size                                           int32
+		bytes                                          int64
 	}
 	groups := map[key]*collectiveGroup{}
 	for _, c := range p.Collectives() {
@@ -190,6 +191,7 @@ func (v *view) addCollectives(p *plan.Plan) error {
 			tensor: pattern(c.Tensor),
 			writer: pattern(v.writers[c.Tensor]),
 			op:     pattern(c.Op),
+			pass:   passOf(c),
 			kind:   s.Kind,
 			axes:   strings.Join(s.Axes, ", "),
 			from:   c.From,
@@ -200,6 +202,7 @@ func (v *view) addCollectives(p *plan.Plan) error {
 		g := groups[k]
 		if g == nil {
 			g = &collectiveGroup{
+				Pass:      k.pass,
 				Kind:      k.kind,
 				Axes:      k.axes,
 				From:      k.from,
@@ -229,6 +232,17 @@ func (v *view) addCollectives(p *plan.Plan) error {
 		}
 	}
 	return nil
+}
+
+// passOf names the part of a step that a collective is in. A graph's own backward ops count as forward.
+func passOf(c *plan.Collective) string {
+	switch {
+	case c.Backward:
+		return "backward"
+	case c.OpIndex < 0:
+		return "optimizer"
+	}
+	return "forward"
 }
 
 func (v *view) addMemory(p *plan.Plan) error {

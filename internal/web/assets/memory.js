@@ -14,9 +14,18 @@ function stageBar(stage, summary) {
     device > 0 && h("span.limit", { title: `device: ${bytes(device)}`, style: { left: percent(device, scale) } }));
 }
 
+// Each op has three ticks. A derived backward pass mirrors them, and the optimizer's calls come last.
+function moment(summary, tick) {
+  const forward = 3 * summary.ops, end = summary.derivedBackward ? 2 * forward : forward;
+  if (tick >= end) return { short: "optimizer", axis: "optimizer", long: "in the optimizer's step" };
+  const when = ["before", "during", "after"][tick % 3], op = Math.floor(Math.min(tick, 2 * forward - 1 - tick) / 3);
+  if (tick < forward) return { op, short: `${op}`, axis: `op ${op}`, long: `${when} op ${op}` };
+  return { op, short: `back ${op}`, axis: `back through op ${op}`, long: `${when} the backward pass of op ${op}` };
+}
+
 function timeline(plan, stage, buffers) {
   if (!buffers.names) return note("This stage has no graph region: it has no ops, or the program is stored as stated.");
-  const all = buffers.names.map((_, i) => i), { starts, ticks } = buffers;
+  const all = buffers.names.map((_, i) => i), { starts, ticks } = buffers, at = (tick) => moment(plan.summary, tick);
   const first = starts.reduce((a, b) => Math.min(a, b)), last = all.reduce((end, i) => Math.max(end, starts[i] + ticks[i]), first + 1);
   const changes = new Array(last - first + 1).fill(0);
   for (const i of all) {
@@ -40,7 +49,7 @@ function timeline(plan, stage, buffers) {
       c.fillStyle = theme("line");
       c.fillRect(LEFT, Math.round(y((top * i) / 4)), w, 1);
       write(c, bytes((top * i) / 4), LEFT - 8, y((top * i) / 4), muted, "right");
-      write(c, `op ${Math.floor((first + from + ((span - 1) * i) / 4) / 3)}`, LEFT + (w * i) / 4, height - 8, muted, ["left", "center", "center", "center", "right"][i]);
+      write(c, at(first + from + Math.floor(((span - 1) * i) / 4)).axis, LEFT + (w * i) / 4, height - 8, muted, ["left", "center", "center", "center", "right"][i]);
     }
     // A column shows the most of its ticks, so that no peak falls between pixels.
     c.fillStyle = theme("graph");
@@ -60,14 +69,14 @@ function timeline(plan, stage, buffers) {
   };
 
   function go(t) {
-    const [from, span] = inView(), tick = first + t, op = Math.floor(tick / 3);
+    const [from, span] = inView(), tick = first + t, { op, long } = at(tick);
     if (t < from || t >= from + span) centre = t;
     slider.value = now = t;
     const here = all.filter((i) => starts[i] <= tick && tick < starts[i] + ticks[i]).sort((a, b) => buffers.bytes[b] - buffers.bytes[a]);
     fill(list,
-      h("h3.alive", null, `${bytes(alive[t])} alive${alive[t] === alive[peak] ? " at the peak," : ""} ${op < plan.summary.ops ? `${["before", "during", "after"][tick % 3]} op ${op}` : "after the last op"} `, code(plan.ops?.[op] ?? "")),
+      h("h3.alive", null, `${bytes(alive[t])} alive${alive[t] === alive[peak] ? " at the peak," : ""} ${long} `, code(plan.ops?.[op] ?? "")),
       table(["Buffer", "Kind", "#Size", "#Offset", "#Alive for ops"], here, (i) => [code(buffers.names[i]), buffers.kinds[i], bytes(buffers.bytes[i]),
-        count(buffers.offsets[i]), `${Math.floor(starts[i] / 3)}–${Math.floor((starts[i] + ticks[i] - 1) / 3)}`], 20));
+        count(buffers.offsets[i]), `${at(starts[i]).short}–${at(starts[i] + ticks[i] - 1).short}`], 20));
     chart.redraw();
   }
 

@@ -10,7 +10,7 @@ function figures({ summary: s }) {
     figure("Mesh", s.mesh || "none", `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
     figure(["Peak on a rank ", badge(verdict, s.fits)], bytes(s.peakBytes) + (s.memoryBytes > 0 ? ` of ${bytes(s.memoryBytes)}` : ""), heaviest && stageBar(heaviest, s)),
     figure("Parameters on a rank", bytes(s.parameterBytes), `and ${bytes(s.activationBytes)} of activations`),
-    figure("Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${seconds(s.commSeconds)}`));
+    figure(s.derivedBackward ? "Received forwards and back" : "Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${seconds(s.commSeconds)}`));
 }
 
 // planView shows a plan. state outlives it, so that another version opens at the same place.
