@@ -42,8 +42,10 @@ func (d *deriver) rewrite() {
 }
 
 // regather has a weight that FSDP gathered be gathered again for the backward pass, in place of being kept.
+// One from another mesh is kept: its senders do not run the op, and so would not know when to send it again.
 func (d *deriver) regather(in *lowered.Instruction) {
-	if in.Move.Gathered {
+	route := &d.table.Routes[in.Move.Route]
+	if in.Move.Gathered && d.table.Places[route.From].Mesh == d.table.Places[route.To].Mesh {
 		move := *in.Move
 		move.Regather = true
 		in.Move = &move
