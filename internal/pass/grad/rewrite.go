@@ -88,12 +88,7 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) (kept []
 		d.out.Code = append(d.out.Code, run)
 		return nil
 	}
-	d.work.Spend(budget.Program, len(run.In)*len(run.Derivative.Inputs)*(2+len(r.Linear)))
-	for j, value := range run.In {
-		if value >= 0 && slices.ContainsFunc(run.Derivative.Inputs, func(k int) bool { return r.GradientNeeds(k, j) }) {
-			kept = append(kept, value)
-		}
-	}
+	kept = d.keptInputs(&run)
 	run.In, run.Out = slices.Clone(run.In), slices.Clone(run.Out)
 	for _, k := range run.Derivative.Inputs {
 		place, value := d.operandPlace(&run, k), run.In[k]
@@ -110,6 +105,31 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) (kept []
 		run.Derivative.Keeps = append(slices.Clip(kept), run.Out[0])
 	}
 	d.out.Code = append(append(d.out.Code, run), after...)
+	return kept
+}
+
+// keptInputs returns the inputs of an op that its backward pass reads.
+func (d *deriver) keptInputs(run *lowered.Instruction) (kept []int32) {
+	r, differentiated := d.Typed.Rules[run.Op], run.Derivative.Inputs
+	// No input of a linear group that has all the differentiated ones is read. That settles a long sum at once.
+	var needless []int
+	linear := 0
+	for _, group := range r.Linear {
+		d.work.Spend(budget.Program, 2*len(run.In)*len(group))
+		linear += len(group)
+		if !slices.ContainsFunc(differentiated, func(k int) bool { return !slices.Contains(group, k) }) {
+			needless = append(needless, group...)
+		}
+	}
+	for j, value := range run.In {
+		needs := func(k int) bool {
+			d.work.Spend(budget.Program, 10+2*linear)
+			return r.GradientNeeds(k, j)
+		}
+		if value >= 0 && !slices.Contains(needless, j) && slices.ContainsFunc(differentiated, needs) {
+			kept = append(kept, value)
+		}
+	}
 	return kept
 }
 
