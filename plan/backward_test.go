@@ -112,6 +112,23 @@ func TestFSDPGathersAgainOnlyWhatIsKept(t *testing.T) {
 		"all_gather[32 16]; reduce_scatter[16 16]; all_gather[16 32]; reduce_scatter[8 32]")
 }
 
+// The ranks that send it do not run the op, so nothing in their backward pass would send it again.
+func TestAWeightFromOtherRanksIsKept(t *testing.T) {
+	g := graph{plantest.MLP()}
+	g.on("down", "dp=2@8-9", "[dp, _]")
+	p, programs := train(t, g.Program, "mesh: dp=2, fsdp: [dp], shard: {x: [dp, _], y: [dp, _]}")
+	expect(t, p.Ranks(), "[0 1 8 9]", kept(programs[0]), "0: x; 1: a; 2: a down~")
+	for _, c := range p.Collectives() {
+		expect(t, c.Backward && c.Tensor == "down", false)
+	}
+}
+
+func TestALongSumKeepsNothing(t *testing.T) {
+	g := newGraph().input("x", 4).weight("w", 4).op("y = Sum x" + strings.Repeat(" w", 3000)).op("z = Max y" + strings.Repeat(" w", 2))
+	_, programs := train(t, g.Program, "mesh: dp=2")
+	expect(t, kept(programs[0]), "0:; 1: y w w")
+}
+
 func TestZeRO(t *testing.T) {
 	const spec = "{mesh: dp=2, optimizer: {kind: adam, shard: dp}, shard: {%s}}"
 	p := complete(t, plantest.MLP(), fmt.Sprintf(spec, "x: [dp, _]"))

@@ -42,7 +42,8 @@ func constantIn(own *plan.RankProgram, op *distattrv1.LocalOp, slot string) []in
 func TestTheReshapesOfAPaddleRecogniserAreLocal(t *testing.T) {
 	lower := func(file string) *plan.RankProgram {
 		model := must(format.ReadFile(corpus.Path(t, "paddle", file)))
-		return lowerAll(t, complete(t, model, "{mesh: dp=4, shapes: {x: [8, 3, 48, 320]}, shard: {x: [dp, _, _, _]}}"), plan.LowerOptions{})[3]
+		p := complete(t, model, "{mesh: dp=4, shapes: {x: [8, 3, 48, 320]}, shard: {x: [dp, _, _, _]}}")
+		return lowerAll(t, p, plan.LowerOptions{})[3]
 	}
 	const want = "[[2 40 3 8 15] [2 40 120] [2 40 3 8 15] [2 40 120] [2 1 40 120]]"
 	var shapes [][]int64

@@ -20,9 +20,10 @@ func cannotBeRun(p *plan.Plan) bool {
 
 func TestRandomPlansLower(t *testing.T) {
 	models := tinyModels()
-	var lowered, even int
+	var tried, lowered, even int
 	for seed := range *lowerSeeds {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			tried++
 			g, spec := newDrawer(seed).job(t, models)
 			p, err := g.Plan(t.Context(), spec)
 			if err != nil {
@@ -50,7 +51,7 @@ func TestRandomPlansLower(t *testing.T) {
 				proto.Equal(must(restored.LowerContext(t.Context(), rank, options)), trained[i]), true)
 		})
 	}
-	if lowered < *lowerSeeds/2 || even < *lowerSeeds/20 {
+	if lowered < tried/2 || even < tried/20 {
 		t.Errorf("only %d plans were lowered, %d of them with even cuts", lowered, even)
 	}
 }
@@ -63,9 +64,10 @@ func checkBytes(t *testing.T, p *plan.Plan, programs []*plan.RankProgram) (even 
 	}
 	want := p.Summary().RecvBytes
 	// A rank's program has no updates for the tensors that only the plan file declares.
-	even = want > 0 && len(p.Spec().Tensors) == 0 && !slices.ContainsFunc(p.Collectives(), isUneven)
+	even = want > 0 && len(p.Spec().Tensors) == 0 && len(p.Summary().Stages) == 1 &&
+		!slices.ContainsFunc(p.Collectives(), isUneven)
 	for _, own := range programs {
-		even = even && !slices.ContainsFunc(callsOf(own), func(c call) bool { return slices.Contains(c.Shape, 0) })
+		even = even && slices.EqualFunc(callsOf(own), callsOf(programs[0]), func(a, b call) bool { return slices.Equal(a.Shape, b.Shape) })
 	}
 	for _, own := range programs {
 		if own.RecvBytes > want || even && own.RecvBytes != want {

@@ -44,6 +44,8 @@ func FuzzRequests(f *testing.F) {
 	for seed := range uint64(150) {
 		f.Add(seed, "", []byte(nil))
 	}
+	// This one trains sums of thousands of operands.
+	f.Add(uint64(237), "", []byte(nil))
 	for _, text := range hostilePlanFiles() {
 		if len(text) <= smallRequest {
 			f.Add(uint64(0), text, []byte(nil))
