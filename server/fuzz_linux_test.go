@@ -44,6 +44,8 @@ func FuzzRequests(f *testing.F) {
 	for seed := range uint64(150) {
 		f.Add(seed, "", []byte(nil))
 	}
+	// This one trains sums of thousands of operands.
+	f.Add(uint64(237), "", []byte(nil))
 	for _, text := range hostilePlanFiles() {
 		if len(text) <= smallRequest {
 			f.Add(uint64(0), text, []byte(nil))
@@ -317,6 +319,7 @@ func (c *fuzzCase) run(planFile string) {
 	lookups := c.upTo("lookups", 2, 16000)
 	calls := []func() bool{
 		func() bool { return c.call("GetRank", &pb.GetRankRequest{Name: c.name, Rank: rank}) },
+		func() bool { return c.call("GetRankProgram", c.rankProgramRequest(c.name, rank)) },
 		func() bool {
 			return c.call("GetPlan", &pb.GetPlanRequest{Name: c.name, Tensors: true, Collectives: true})
 		},

@@ -32,7 +32,7 @@ func (d *deriver) rewrite() {
 			derivative := d.rewriteRun(in, d.spread[i])
 			for _, value := range in.In {
 				// A weight that FSDP gathered is gathered again, in place of being kept.
-				if slices.Contains(derivative.Keeps, value) && isGathered(d.Program.Code, defined[value]) {
+				if value >= 0 && d.canRegather(defined[value]) && slices.Contains(derivative.Keeps, value) {
 					gather := &d.out.Code[at[defined[value]]]
 					gather.Move = new(*gather.Move)
 					gather.Move.Regather = true
@@ -46,9 +46,15 @@ func (d *deriver) rewrite() {
 	}
 }
 
-// isGathered reports whether the instruction with an index, which may be -1, gathers a weight for FSDP.
-func isGathered(code []lowered.Instruction, i int32) bool {
-	return i >= 0 && code[i].Kind == lowered.Transfer && code[i].Move.Gathered
+// canRegather reports whether the instruction with an index, which may be -1, gathers a weight for FSDP within
+// one mesh. The ranks of another do not run the op, and so would not know when to send the weight again.
+func (d *deriver) canRegather(i int32) bool {
+	if i < 0 || d.Program.Code[i].Kind != lowered.Transfer {
+		return false
+	}
+	move := d.Program.Code[i].Move
+	route := &d.table.Routes[move.Route]
+	return move.Gathered && d.table.Places[route.From].Mesh == d.table.Places[route.To].Mesh
 }
 
 // formOf returns the form of a value's gradient, taken to be in a place that holds the same as the value's own.
@@ -87,12 +93,7 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) *lowered
 		d.out.Code = append(d.out.Code, run)
 		return run.Derivative
 	}
-	d.work.Spend(budget.Program, len(run.In)*(len(run.In)+len(run.Derivative.Inputs)*(2+len(r.Linear))))
-	for j, value := range run.In {
-		if value >= 0 && slices.ContainsFunc(run.Derivative.Inputs, func(k int) bool { return r.GradientNeeds(k, j) }) {
-			run.Derivative.Keeps = append(run.Derivative.Keeps, value)
-		}
-	}
+	run.Derivative.Keeps = d.keptInputs(&run)
 	run.In, run.Out = slices.Clone(run.In), slices.Clone(run.Out)
 	for _, k := range run.Derivative.Inputs {
 		place, value := d.operandPlace(&run, k), run.In[k]
@@ -109,6 +110,31 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) *lowered
 	}
 	d.out.Code = append(append(d.out.Code, run), after...)
 	return run.Derivative
+}
+
+// keptInputs returns the inputs of an op that its backward pass reads.
+func (d *deriver) keptInputs(run *lowered.Instruction) (kept []int32) {
+	r, differentiated := d.Typed.Rules[run.Op], run.Derivative.Inputs
+	// No input of a linear group that has all the differentiated ones is read. That settles a long sum at once.
+	var needless []int
+	linear := 0
+	for _, group := range r.Linear {
+		d.work.Spend(budget.Program, 2*len(run.In)*len(group))
+		linear += len(group)
+		if !slices.ContainsFunc(differentiated, func(k int) bool { return !slices.Contains(group, k) }) {
+			needless = append(needless, group...)
+		}
+	}
+	for j, value := range run.In {
+		needs := func(k int) bool {
+			d.work.Spend(budget.Program, 10+2*linear)
+			return r.GradientNeeds(k, j)
+		}
+		if value >= 0 && !slices.Contains(needless, j) && slices.ContainsFunc(differentiated, needs) {
+			kept = append(kept, value)
+		}
+	}
+	return kept
 }
 
 // relayOutputs returns the moves that bring the gradients of an op's outputs into the form that it needs.
