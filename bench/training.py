@@ -77,7 +77,10 @@ def compare(hidden: int, tokens: int, plan: dict[str, Any], shard: Callable[[Lla
     torch.manual_seed(0)
     model, batch = Llama(hidden), torch.randint(VOCABULARY, (2, BATCH, tokens))
     ours, peer = distattr.parallelize(model, tuple(batch), plan), copy.deepcopy(model)
-    sides = [(loss_of, torch.optim.SGD(module.parameters(), lr=0.001)) for loss_of, module in [(ours, ours), (shard(peer), peer)]]
+    sides: list[tuple[Loss, torch.optim.Optimizer]] = [
+        (ours, torch.optim.SGD(ours.parameters(), lr=0.001)),
+        (shard(peer), torch.optim.SGD(peer.parameters(), lr=0.001)),
+    ]
     rounds = [[timed_step(loss_of, optimizer, batch) for loss_of, optimizer in sides] for _ in range(WARM_UP + STEPS)]
     (_, our_loss), (_, their_loss) = rounds[-1]
     assert abs(our_loss - their_loss) < 1e-3, (our_loss, their_loss)
@@ -99,4 +102,4 @@ def main(rank: int, store: str) -> None:
 if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(main, (os.path.join(folder, "store"),), RANKS)
+        torch.multiprocessing.spawn(main, (os.path.join(folder, "store"),), RANKS)  # type: ignore[attr-defined, no-untyped-call]

@@ -29,7 +29,8 @@ func (p *Plan) LowerContext(ctx context.Context, rank int, o LowerOptions) (_ *R
 	work := budget.Open(ctx)
 	defer work.Close(&err)
 	if !p.Completed() {
-		return nil, errors.New("the program is stored as stated, so nothing says how its ops run; push it with a plan file")
+		return nil, errors.New("the program is stored as stated, so nothing says how its ops run; " +
+			"push it with a plan file")
 	}
 	if _, err := p.stageOf(rank); err != nil {
 		return nil, err

@@ -159,7 +159,9 @@ func train(
 	}
 	code = trained.Program
 	if trained.LacksBackward {
-		code, err = grad.Run(work, grad.Input{Program: code, Typed: known.typed, Flow: known.flow, File: file, Inputs: inputs})
+		code, err = grad.Run(work, grad.Input{
+			Program: code, Typed: known.typed, Flow: known.flow, File: file, Inputs: inputs,
+		})
 	}
 	if err != nil {
 		return nil, err
@@ -178,7 +180,8 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 		return nil, err
 	}
 	laidOut, err := memory.Run(work, memory.Input{
-		Program: code.Program, Buckets: code.Buckets, Stated: s.stated, Typed: s.known.typed, Stages: s.stages, File: file,
+		Program: code.Program, Buckets: code.Buckets, Stated: s.stated,
+		Typed: s.known.typed, Stages: s.stages, File: file,
 	})
 	if err != nil {
 		return nil, err

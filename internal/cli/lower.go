@@ -23,8 +23,9 @@ func newLowerCommand() *cobra.Command {
 		Args: cobra.MaximumNArgs(1),
 	}
 	cmd.Flags().IntVar(&rank, "rank", 0, "the process `id`")
-	cmd.Flags().BoolVar(&options.Backward, "backward", false, "derive a backward pass even if the plan file has no optimizer")
-	cmd.Flags().StringArrayVar(&options.InputGradients, "input-gradient", nil, "an input that needs a gradient too, by `name`")
+	cmd.Flags().BoolVar(&options.Backward, "backward", false, "derive a backward pass even without an optimizer")
+	cmd.Flags().StringArrayVar(&options.InputGradients, "input-gradient", nil,
+		"an input that needs a gradient too, by `name`")
 	withPlan(cmd, func(p *plan.Plan, _ []string) error {
 		if !cmd.Flags().Changed("rank") {
 			return usageError("give --rank; the ranks of mesh %s are %.200s", p.Mesh().AxesText(), p.Mesh().IDsText())

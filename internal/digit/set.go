@@ -162,7 +162,8 @@ func (g Grid) Usage(s distattr.Sharding, shape []int64) *Usage {
 			own := g.Of(distattr.Dim{Cuts: segment.Cuts}, segment.Size)
 			if along := u.Dims[i].Minus(Cover(g.Spans(own)...)); len(along) > 0 {
 				_, most := g.Bounds(own, segment.Size)
-				u.Copied = append(u.Copied, Copied{i, distattr.Range{Start: start, Stop: start + segment.Size}, along, most})
+				indexes := distattr.Range{Start: start, Stop: start + segment.Size}
+				u.Copied = append(u.Copied, Copied{i, indexes, along, most})
 			}
 			start += segment.Size
 		}

@@ -40,11 +40,13 @@ func typeText(t *distattrv1.LocalType) string {
 }
 
 func rangesText(ranges []*distattrv1.Range) string {
-	return cmp.Or(someOf(ranges, func(r *distattrv1.Range) string { return fmt.Sprintf("%d:%d", r.Start, r.Stop) }, "+"), "nothing")
+	text := func(r *distattrv1.Range) string { return fmt.Sprintf("%d:%d", r.Start, r.Stop) }
+	return cmp.Or(someOf(ranges, text, "+"), "nothing")
 }
 
 func boxText(dims []*distattrv1.DimRanges) string {
-	return "[" + strings.Join(convert.Each(dims, func(d *distattrv1.DimRanges) string { return rangesText(d.Ranges) }), ", ") + "]"
+	text := func(d *distattrv1.DimRanges) string { return rangesText(d.Ranges) }
+	return "[" + strings.Join(convert.Each(dims, text), ", ") + "]"
 }
 
 func stepText(s *distattrv1.LocalStep, rank int32) string {

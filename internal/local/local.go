@@ -143,7 +143,11 @@ func (b *builder) addUpdates() {
 		if !b.Program.IsVar(u.Var) || !b.holds(b.Program.VarPlaces[u.Var]) {
 			continue
 		}
-		update := &distattrv1.LocalUpdate{Value: b.name(u.Var), Type: b.typeOf(b.table.Routes[u.Route].From), Move: b.move(&u.Move)}
+		update := &distattrv1.LocalUpdate{
+			Value: b.name(u.Var),
+			Type:  b.typeOf(b.table.Routes[u.Route].From),
+			Move:  b.move(&u.Move),
+		}
 		if u.Gradient >= 0 && b.Program.IsVar(u.Gradient) {
 			update.Gradient = b.name(u.Gradient)
 		}
@@ -179,7 +183,9 @@ func (b *builder) output(port lowered.Port) *distattrv1.LocalPort {
 }
 
 // block returns the rank's instructions of a block, with which the code starts, and the rest of the code.
-func (b *builder) block(code []lowered.Instruction, block flat.Block) (out []*distattrv1.Instruction, rest []lowered.Instruction) {
+func (b *builder) block(
+	code []lowered.Instruction, block flat.Block,
+) (out []*distattrv1.Instruction, rest []lowered.Instruction) {
 	for len(code) > 0 && block.Start <= code[0].Op && code[0].Op < block.End && b.err == nil {
 		in := &code[0]
 		code = code[1:]

@@ -16,7 +16,9 @@ import (
 // This file makes an op local, as its rule says.
 
 // run returns the instruction that runs an op, or nil if the rank does not, and the code after the op's bodies.
-func (b *builder) run(in *lowered.Instruction, code []lowered.Instruction) (*distattrv1.Instruction, []lowered.Instruction) {
+func (b *builder) run(
+	in *lowered.Instruction, code []lowered.Instruction,
+) (*distattrv1.Instruction, []lowered.Instruction) {
 	op := &b.graph.Ops[in.Op]
 	if !b.onMesh[b.Program.OpMeshes[in.Op]] {
 		for len(code) > 0 && in.Op < code[0].Op && code[0].Op < op.End {

@@ -62,7 +62,8 @@ func (b *builder) legs(legs []lowered.Leg, place int32) int32 {
 	if len(legs) == 0 {
 		return b.intern(routeKey{place: place}, place, place, func() []*distattrv1.LocalStep { return nil })
 	}
-	return b.intern(routeKey{legs: &legs[0]}, legs[0].From, legs[len(legs)-1].To, func() (steps []*distattrv1.LocalStep) {
+	from, to := legs[0].From, legs[len(legs)-1].To
+	return b.intern(routeKey{legs: &legs[0]}, from, to, func() (steps []*distattrv1.LocalStep) {
 		for _, leg := range legs {
 			steps = append(steps, b.legSteps(leg)...)
 		}

@@ -67,7 +67,8 @@ func (b *builder) step(s sharded.Step, from, to int32) *distattrv1.LocalStep {
 		x.within(b.group(grid, digits.Plus(x.usage.Cut.Minus(b.table.Usage(to).Cut))))
 	}
 	if b.holds(to) && x.filled != terms*digit.Product(x.msg.Shape) {
-		b.fail(fmt.Errorf("internal error: the %s from %s to %s does not fill rank %d's shard", s.Kind, x.from.Text, x.to.Text, b.rank))
+		b.fail(fmt.Errorf("internal error: the %s from %s to %s does not fill rank %d's shard",
+			s.Kind, x.from.Text, x.to.Text, b.rank))
 	}
 	return x.msg
 }

@@ -114,7 +114,9 @@ func (b *builder) typeOf(place int32) int32 {
 		return id
 	}
 	p := b.table.Places[place]
-	msg := &distattrv1.LocalType{Dtype: string(p.DType), Shape: p.Shape, WholeShape: p.Shape, Unranked: p.Unranked, Sharding: p.Text}
+	msg := &distattrv1.LocalType{
+		Dtype: string(p.DType), Shape: p.Shape, WholeShape: p.Shape, Unranked: p.Unranked, Sharding: p.Text,
+	}
 	b.work.Hold(budget.Answer, 300+len(p.Text))
 	if p.Layout != nil {
 		shard, usage := b.shard(place), b.table.Usage(place)
@@ -155,7 +157,8 @@ func (b *builder) shard(place int32) distattr.Shard {
 func (b *builder) shardOf(l *distattr.Layout, rank int) distattr.Shard {
 	ranges := l.RangeBound()
 	if ranges > sharded.MaxRanges {
-		b.fail(fmt.Errorf("%w: a shard of %.200s has more than the limit of %d ranges", sharded.ErrTooLarge, l, sharded.MaxRanges))
+		b.fail(fmt.Errorf("%w: a shard of %.200s has more than the limit of %d ranges",
+			sharded.ErrTooLarge, l, sharded.MaxRanges))
 		return distattr.Shard{Rank: rank, Dims: make([][]distattr.Range, len(l.Shape()))}
 	}
 	b.work.Spend(budget.Shardings, 500+50*int(ranges)*min(metered.Terms(l.Sharding().Dims...), 64))

@@ -73,7 +73,8 @@ func (l *lister) addStatistics(op int32, cause sharded.Cause) {
 	for i, route := range stats.Routes {
 		if !cause.Backward() || stats.Reductions[i].Differentiated {
 			v := l.Flat.Ops[op].In[stats.Input]
-			l.reshards = append(l.reshards, sharded.Reshard{Op: op, Operand: int32(stats.Input), Var: v, Route: route, Cause: cause})
+			r := sharded.Reshard{Op: op, Operand: int32(stats.Input), Var: v, Route: route, Cause: cause}
+			l.reshards = append(l.reshards, r)
 		}
 	}
 }

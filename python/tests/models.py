@@ -98,7 +98,12 @@ class Odd(nn.Module):
         halves[..., :5] = mixed[..., 7:].tanh()
         halves[..., 5:] = x[..., :7]
         extremes = mixed.amax(-1, keepdim=True) - mixed.amin(1, keepdim=True) + (1 + 0.1 * x.sin()).prod(-1, keepdim=True)
-        y = (halves + extremes) * self.scale + mixed.mean(1, keepdim=True) + torch.sinc(x) + x.detach()[:, torch.tensor([7, 0, 1, 2, 3, 4, 5, -2])]
+        y = (
+            (halves + extremes) * self.scale
+            + mixed.mean(1, keepdim=True)
+            + torch.sinc(x)
+            + x.detach()[:, torch.tensor([7, 0, 1, 2, 3, 4, 5, -2])]
+        )
         return F.cross_entropy(self.head(y).transpose(1, 2), labels, label_smoothing=0.1)
 
 

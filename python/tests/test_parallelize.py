@@ -7,11 +7,20 @@ DATA = {"{input_ids,labels}": "[dp, _]"}
 TENSOR = {
     "llama": {"*.{q,k,v,gate,up}_proj.weight": "[tp, _]", "*.{o,down}_proj.weight": "[_, tp]", "*embed_tokens.weight": "[tp, _]"},
     "gpt2": {"*c_attn.weight": "[_, tp(blocks=3)]", "*c_fc.weight": "[_, tp]", "*c_proj.weight": "[tp, _]", "*wte.weight": "[tp, _]"},
-    "bert": {"*.{query,key,value,intermediate.dense}.weight": "[tp, _]", "*.output.dense.weight": "[_, tp]", "*word_embeddings.weight": "[tp, _]"},
+    "bert": {
+        "*.{query,key,value,intermediate.dense}.weight": "[tp, _]",
+        "*.output.dense.weight": "[_, tp]",
+        "*word_embeddings.weight": "[tp, _]",
+    },
     "cnn": {"{stem.0,block.0,grouped}.weight": "[tp, _, _, _]", "block.3.weight": "[_, tp, _, _]", "head.weight": "[_, tp]"},
 }
 # The residual stream, or for images their rows.
-SEQUENCE = {"llama": {"embedding": "[_, tp, _]"}, "gpt2": {"embedding": "[_, tp, _]"}, "bert": {"embedding": "[_, tp, _]"}, "cnn": {"conv2d": "[_, _, tp, _]"}}
+SEQUENCE = {
+    "llama": {"embedding": "[_, tp, _]"},
+    "gpt2": {"embedding": "[_, tp, _]"},
+    "bert": {"embedding": "[_, tp, _]"},
+    "cnn": {"conv2d": "[_, _, tp, _]"},
+}
 
 
 def plans(name):
@@ -27,7 +36,11 @@ def plans(name):
         "sequence": {"mesh": "tp=4", "shard": {**SEQUENCE[name], **tensor}},
         "pipeline": {"mesh": "pp=4", "pipeline": pipeline},
         "fsdp": {"mesh": "dp=4", "fsdp": ["dp"], "shard": {**data, **every_weight}},
-        "data and tensor, with cut state": {"mesh": "dp=2,tp=2", "shard": {**data, **tensor}, "optimizer": {"kind": "sgd", "shard": ["dp"]}},
+        "data and tensor, with cut state": {
+            "mesh": "dp=2,tp=2",
+            "shard": {**data, **tensor},
+            "optimizer": {"kind": "sgd", "shard": ["dp"]},
+        },
         "fsdp and sequence": {"mesh": "dp=2,tp=2", "fsdp": ["dp"], "shard": {**data, **sequence, **both}},
         "pipeline and tensor": {"mesh": "pp=2,tp=2", "pipeline": pipeline, "shard": tensor},
         "fsdp and pipeline": {"mesh": "dp=2,pp=2", "pipeline": pipeline, "fsdp": ["dp"], "shard": {**data, **every_weight}},

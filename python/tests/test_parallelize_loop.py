@@ -280,7 +280,9 @@ def cube(x: torch.Tensor) -> torch.Tensor:
 
 
 cube.register_fake(torch.empty_like)
-cube.register_autograd(lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+cube.register_autograd(
+    lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
 
 
 class Dynamic(Mlp):
@@ -305,7 +307,9 @@ def test_branches_shapes_that_depend_on_data_and_ops_with_no_rule(ranks):
 
 def freed_weights():
     model, batches = models.make("llama", layers=1, tied=False)
-    parallel = distattr.parallelize(model, batches(0), {"mesh": "dp=4", "fsdp": ["dp"], "shard": {"{input_ids,labels,*.weight}": "P('dp')"}})
+    parallel = distattr.parallelize(
+        model, batches(0), {"mesh": "dp=4", "fsdp": ["dp"], "shard": {"{input_ids,labels,*.weight}": "P('dp')"}}
+    )
     first = weakref.ref(model.lm.lm_head.weight)
     del model
     gc.collect()

@@ -49,7 +49,11 @@ def tensors_of(name):
     model, batches = models.make(name, **SETTINGS[name])
     exported = torch.export.export(model, batches(0))
     values = {node.name: node.meta.get("val") for node in exported.graph.nodes}
-    given = {**{name: values[name] for name in exported.graph_signature.user_inputs}, **dict(model.named_parameters()), **dict(model.named_buffers())}
+    given = {
+        **{name: values[name] for name in exported.graph_signature.user_inputs},
+        **dict(model.named_parameters()),
+        **dict(model.named_buffers()),
+    }
     made = {node.name: values[node.name] for node in exported.graph.nodes if node.op == "call_function"}
     return given, {name: value for name, value in made.items() if isinstance(value, torch.Tensor) and value.ndim}
 

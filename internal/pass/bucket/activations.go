@@ -62,7 +62,7 @@ func (f *fuser) window(in *lowered.Instruction) (ready, due int32) {
 	return ready, in.Tick
 }
 
-// endOfOps returns the tick after the last op's. The moves that a backward pass adds to the results stay behind every bucket.
+// endOfOps returns the tick after the last op's.
 func (f *fuser) endOfOps() int32 { return sharded.InputTick(int32(len(f.out.Flat.Ops))) }
 
 // reorder puts the members of each bucket together, after all else that happens in its tick.
@@ -89,6 +89,7 @@ func (f *fuser) reorder(buckets []*Bucket) {
 	}
 	for i := range f.out.Code {
 		in := &f.out.Code[i]
+		// The moves that a backward pass adds to the results stay behind every bucket.
 		if in.Kind == lowered.Transfer && in.Move.Op == sharded.OptimizerOp && in.Move.Output {
 			callBefore(f.endOfOps())
 		}

@@ -4,6 +4,7 @@ package bucket
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
@@ -56,6 +57,11 @@ type member struct {
 	offset *int64
 	// instruction is nil unless it has to move in the code.
 	instruction *lowered.Instruction
+}
+
+// waiting returns a member that can wait for any other.
+func waiting(route, tensor, ready int32, bucket *int32, offset *int64) member {
+	return member{route: route, tensor: tensor, ready: ready, due: math.MaxInt32, bucket: bucket, offset: offset}
 }
 
 // Run fuses the collectives.
@@ -118,7 +124,8 @@ func (f *fuser) own(indexes []int) {
 func (f *fuser) canFuse(route int32) bool {
 	r := &f.out.Routes[route]
 	bytes := f.out.Places[r.From].Bytes
-	return len(r.Steps) == 1 && r.From != r.To && bytes > 0 && bytes <= f.MaxBytes && slices.Contains(fusable, r.Steps[0].Kind)
+	small := bytes > 0 && bytes <= f.MaxBytes
+	return small && len(r.Steps) == 1 && r.From != r.To && slices.Contains(fusable, r.Steps[0].Kind)
 }
 
 // fuse puts members, which are in the order in which they become ready, into buckets. It returns those of several.
@@ -156,10 +163,10 @@ func (f *fuser) fuseUpdates() {
 		u := &f.out.Updates[i]
 		if route, ok := f.fusableBack(&u.Move); ok {
 			tensor := max(u.Gradient, u.Var)
-			before = append(before, member{route: route, tensor: tensor, ready: -1, bucket: &u.BackBucket, offset: &u.BackOffset})
+			before = append(before, waiting(route, tensor, -1, &u.BackBucket, &u.BackOffset))
 		}
 		if f.canFuse(u.Route) {
-			after = append(after, member{route: u.Route, tensor: u.Var, ready: -1, bucket: &u.Bucket, offset: &u.BucketOffset})
+			after = append(after, waiting(u.Route, u.Var, -1, &u.Bucket, &u.BucketOffset))
 		}
 	}
 	f.fuse(before)

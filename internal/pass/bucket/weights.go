@@ -2,7 +2,6 @@ package bucket
 
 import (
 	"cmp"
-	"math"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/lowered"
@@ -13,7 +12,7 @@ import (
 // This file fuses the gathers of small weights under FSDP. A bucket is gathered for the first op
 // that needs any of it, and its gradients are scattered together after that op's backward pass.
 
-// weightShares is into how many buckets the gathered weights go at least, so that even a small model is never whole.
+// A bucket is full once it has a share of all that is gathered, so that even a small model is never whole.
 const weightShares = 4
 
 func (f *fuser) fuseWeights() {
@@ -33,7 +32,7 @@ func (f *fuser) fuseWeights() {
 	f.own(indexes)
 	// together holds, by the index of its first member, each bucket's. Later members have a nil entry.
 	together := map[int][]int{}
-	for _, group := range f.groupWeights(indexes, min(f.MaxBytes, total/weightShares)) {
+	for _, group := range f.groupWeights(indexes, total/weightShares) {
 		for _, i := range group {
 			together[i] = nil
 		}
@@ -62,16 +61,16 @@ func (f *fuser) canGatherEarly(in *lowered.Instruction) bool {
 	return unchanged && f.out.IsVar(in.In[0]) && g.Ops[in.Op].Owner < 0 && f.canFuse(move.Route)
 }
 
-// groupWeights returns the runs of several gathers that can share a call, and whose results take at most so many bytes.
-func (f *fuser) groupWeights(indexes []int, most int64) (groups [][]int) {
+// groupWeights returns the runs of several gathers that can share a call. Sizes are those of their results.
+func (f *fuser) groupWeights(indexes []int, share int64) (groups [][]int) {
 	open, filled := map[string]int{}, map[string]int64{}
 	for _, i := range indexes {
 		in := &f.out.Code[i]
 		sort, bytes := f.sortOf(in.Move.Route), sharded.Align(f.out.PlaceOfValue(in.Out[0]).Bytes, fieldAlignment)
-		if bytes > most {
+		if bytes > min(share, f.MaxBytes) {
 			continue
 		}
-		if _, started := open[sort]; !started || filled[sort]+bytes > most {
+		if _, started := open[sort]; !started || filled[sort] >= share || filled[sort]+bytes > f.MaxBytes {
 			open[sort], filled[sort] = len(groups), 0
 			groups = append(groups, nil)
 		}
@@ -86,17 +85,16 @@ func (f *fuser) fuseGroup(group []int) {
 	ops := len(f.out.Flat.Ops)
 	first := f.out.Code[group[0]].Tick
 	var gathers, gradients, regathers []member
-	add := func(list *[]member, m *lowered.Move, route, tick int32, bucket *int32, offset *int64) {
-		*list = append(*list, member{route: route, tensor: m.Var, ready: tick, due: math.MaxInt32, bucket: bucket, offset: offset})
-	}
 	for _, i := range group {
 		m := f.out.Code[i].Move
-		add(&gathers, m, m.Route, first, &m.Bucket, &m.BucketOffset)
+		gathers = append(gathers, waiting(m.Route, m.Var, first, &m.Bucket, &m.BucketOffset))
 		if route, ok := f.fusableBack(m); ok {
-			add(&gradients, m, route, sharded.BackwardTick(first, ops), &m.BackBucket, &m.BackOffset)
+			tick := sharded.BackwardTick(first, ops)
+			gradients = append(gradients, waiting(route, m.Var, tick, &m.BackBucket, &m.BackOffset))
 		}
 		if m.Regather {
-			add(&regathers, m, m.Route, sharded.BackwardTick(sharded.OutputTick(m.Op), ops), &m.RegatherBucket, &m.RegatherOffset)
+			tick := sharded.BackwardTick(sharded.OutputTick(m.Op), ops)
+			regathers = append(regathers, waiting(m.Route, m.Var, tick, &m.RegatherBucket, &m.RegatherOffset))
 		}
 	}
 	f.fuse(gathers)
@@ -104,7 +102,7 @@ func (f *fuser) fuseGroup(group []int) {
 	f.fuse(regathers)
 }
 
-// regatherTogether has the last op that reads a bucket's weights, whose backward pass comes first, gather them all again.
+// regatherTogether has a bucket's weights gathered again for the last op that reads one, whose backward pass is first.
 func (f *fuser) regatherTogether() {
 	defined := f.out.Definitions()
 	takers := map[int32]*lowered.Derivative{} // by bucket

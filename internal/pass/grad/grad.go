@@ -127,7 +127,9 @@ func (d *deriver) finishUpdates() {
 		}
 		return d.graph.FirstRead(u.Var)
 	}
-	slices.SortStableFunc(d.out.Updates, func(a, b lowered.Update) int { return cmp.Compare(firstRead(b), firstRead(a)) })
+	slices.SortStableFunc(d.out.Updates, func(a, b lowered.Update) int {
+		return cmp.Compare(firstRead(b), firstRead(a))
+	})
 }
 
 // stagesOf returns the digit along which the stages differ that hold a place. Each computes a term of its gradient.

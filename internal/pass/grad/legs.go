@@ -56,9 +56,10 @@ func (d *deriver) placeOf(like int32, pending digit.Set) int32 {
 	if ok {
 		return id
 	}
-	s := distattr.Sharding{Dims: d.table.Places[like].Sharding.Dims, Partial: d.table.Grid(like).Pending(pending, distattr.Sum)}
+	p := &d.table.Places[like]
+	s := distattr.Sharding{Dims: p.Sharding.Dims, Partial: d.table.Grid(like).Pending(pending, distattr.Sum)}
 	// A cut of an empty dim leaves no trace, so its axis may be among the pending ones.
-	if d.table.Places[like].Sized() && d.table.Places[like].Bytes == 0 {
+	if p.Sized() && p.Bytes == 0 {
 		s = distattr.Replicated(len(s.Dims))
 	}
 	id, err := d.table.With(like, s)
@@ -131,7 +132,8 @@ func (d *deriver) findLegs(from, to form, forward int32) []lowered.Leg {
 		j.at = d.placeOf(from.place, from.pending.Plus(kept))
 		j.goTo(d.placeOf(from.place, from.pending.Plus(source.Nonlinear)))
 	}
-	cutAlike := d.placeOf(from.place, nil) == d.placeOf(to.place, nil) || forward >= 0 && len(d.table.Routes[forward].Steps) == 0
+	stays := forward >= 0 && len(d.table.Routes[forward].Steps) == 0
+	cutAlike := stays || d.placeOf(from.place, nil) == d.placeOf(to.place, nil)
 	if len(source.Copied) > 0 && !from.summed && (to.summed || !cutAlike) {
 		j.add(lowered.Summed, j.at, d.sumOfCopies(j.at))
 	}

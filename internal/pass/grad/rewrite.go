@@ -101,7 +101,8 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) *lowered
 		if back := d.convert(given, d.formOf(value, place), -1); len(back) > 0 {
 			run.In[k] = d.out.AddValue(op.In[k], place)
 			move := d.relay(sharded.Reshard{Op: run.Op, Operand: int32(k), Var: op.In[k]}, place, back)
-			d.out.Code = append(d.out.Code, lowered.NewTransfer(run.Op, sharded.InputTick(run.Op), value, run.In[k], move))
+			before := lowered.NewTransfer(run.Op, sharded.InputTick(run.Op), value, run.In[k], move)
+			d.out.Code = append(d.out.Code, before)
 		}
 	}
 	after := d.relayOutputs(&run, spread)

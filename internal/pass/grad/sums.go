@@ -17,7 +17,7 @@ import (
 // twice those, and a reduce-scatter or an all-gather about once.
 const allReduceCost = 2
 
-// parameterDiscount breaks a tie in favour of summing at a parameter, which can share a bucket and need not be waited for.
+// parameterDiscount breaks a tie in favour of summing at a parameter, which can share a bucket and run meanwhile.
 const parameterDiscount = 1 - 1e-6
 
 // A sumPlanner holds the costs, per value and axis.
@@ -136,7 +136,8 @@ func (s *sumPlanner) costThrough(in *lowered.Instruction, axis int) float64 {
 	return s.costAt(in.In[0], axis)
 }
 
-// leave notes that a reader leaves a value's gradient pending over some digits. Other readers' gradients are then made so too.
+// leave notes that a reader leaves a value's gradient pending over some digits.
+// The other readers' gradients are then made so too.
 func (s *sumPlanner) leave(value int32, digits digit.Set) {
 	if len(digits) == 0 || s.pinned[value] {
 		return

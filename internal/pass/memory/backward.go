@@ -38,7 +38,8 @@ func (t *tracer) traceBackward() {
 	}
 }
 
-// seed gives the results their gradients. If one of them is a single number, that is taken to be the loss, and the only one.
+// seed gives the results their gradients. If one is a single number, that is taken to be the loss,
+// and the only one that has a gradient.
 func (b *backwardTracer) seed() {
 	p := &b.Program
 	isLoss := func(r lowered.Port) bool {
@@ -116,7 +117,8 @@ func (b *backwardTracer) undoTransfer(in *lowered.Instruction, tick int32) {
 		}
 		if leg.Kind == lowered.Weighed {
 			b.keep(b.values[in.In[0]], tick+1)
-			terms := Buffer{Var: in.Move.Var, Kind: Scratch, Start: tick, End: tick + 1, Bytes: b.Program.Routes[leg.Route].PeakBytes}
+			bytes := b.Program.Routes[leg.Route].PeakBytes
+			terms := Buffer{Var: in.Move.Var, Kind: Scratch, Start: tick, End: tick + 1, Bytes: bytes}
 			b.add(terms, b.Program.Places[leg.To].Mesh)
 		}
 		gradient = b.allocate(in.Move.Var, Gradient, leg.To, tick)

@@ -43,7 +43,8 @@ func (t *tracer) traceForward() {
 // read returns the location of a value that an instruction reads, and keeps it alive until then.
 func (t *tracer) read(in *lowered.Instruction, value int32) location {
 	at := t.values[value]
-	if t.graph.Ops[in.Op].Owner >= 0 && t.Program.IsVar(value) && t.graph.Vars[value].Writer >= in.Op && at.buffer == 0 {
+	writtenLater := t.Program.IsVar(value) && t.graph.Vars[value].Writer >= in.Op
+	if writtenLater && at.buffer == 0 && t.graph.Ops[in.Op].Owner >= 0 {
 		t.loopCarried[value] = true
 	}
 	t.use(in.Op, at, in.Tick)

@@ -46,7 +46,8 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 			gradients[parameter] = int32(v)
 		}
 	}
-	t := &trainer{work: work, settings: in.File.Optimizer, table: in.Program.Extend(work, in.File.Prices), out: in.Program}
+	t := &trainer{work: work, settings: in.File.Optimizer, out: in.Program}
+	t.table = in.Program.Extend(work, in.File.Prices)
 	t.out.Tensors = in.Program.Clone()
 	// Gradients become ready in about the reverse of the parameters' order.
 	for _, v := range slices.Backward(in.Program.Persistent()) {

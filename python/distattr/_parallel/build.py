@@ -53,7 +53,7 @@ def build(
     first = variants.get(variants.mode(modules, variants.example.tensors()))
     if any(other != list(sources) for other in world.gather(sources)):
         raise InvalidArgument("the ranks differ in whether they were given weights, or in which tensors are on the meta device")
-    world.together(lambda: stored and _check_stored(first.runner, stored))
+    world.together(lambda: _check_stored(first.runner, stored) if stored else None)
     weights = list_weights(model, first.runner.stored_types())
     return ParallelModule(variants, first, weights, first_values(world, model, weights, source, variants.skeleton.device))
 
@@ -73,7 +73,9 @@ def _example(skeleton: Skeleton, args: Any, kwargs: Mapping[str, Any] | None) ->
     example = Arguments.of(skeleton.signature, args if isinstance(args, (tuple, list)) else (args,), kwargs or {})
     return example.with_leaves(
         [
-            torch.empty(leaf.shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf
+            torch.empty(leaf.shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad)
+            if isinstance(leaf, torch.Tensor)
+            else leaf
             for leaf in example.leaves
         ]
     )
@@ -85,7 +87,11 @@ def _read_plan(plan: Plan, client: Client | None, rank: int) -> tuple[bytes, Ran
         return json.dumps(dict(plan), ensure_ascii=False).encode(), None
     if isinstance(plan, str) and re.search(r":\s|^\s*\{", plan):
         return plan.encode(), None
-    if isinstance(plan, os.PathLike) or isinstance(plan, str) and (os.path.isfile(plan) or plan.lower().endswith((".yaml", ".yml", ".json"))):
+    if (
+        isinstance(plan, os.PathLike)
+        or isinstance(plan, str)
+        and (os.path.isfile(plan) or plan.lower().endswith((".yaml", ".yml", ".json")))
+    ):
         try:
             return Path(plan).read_bytes(), None
         except OSError as error:

@@ -39,7 +39,9 @@ def batched_inputs(example: Arguments, count: int) -> list[bool]:
 
 def one_microbatch(example: Arguments, batched: Sequence[bool], count: int) -> Arguments:
     marks = iter(batched)
-    return example.with_leaves([leaf.chunk(count)[0] if isinstance(leaf, torch.Tensor) and next(marks) else leaf for leaf in example.leaves])
+    return example.with_leaves(
+        [leaf.chunk(count)[0] if isinstance(leaf, torch.Tensor) and next(marks) else leaf for leaf in example.leaves]
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Join:
             return Join(dim=grown[0])
         if shape != whole or shape.numel() != 1:
             shapes = f"shape {list(whole)} for the batch and {list(shape)} for a microbatch"
-            raise InvalidArgument(f"the output {node.name!r} has {shapes}, so those cannot be joined; do not return it, or use one microbatch")
+            raise InvalidArgument(
+                f"the output {node.name!r} has {shapes}, so those cannot be joined; do not return it, or use one microbatch"
+            )
         terms = _terms(node)
         if len(terms) == 1 and isinstance(terms[0], fx.Node):
             return Join(weighed_by=terms[0])

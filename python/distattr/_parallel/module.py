@@ -40,9 +40,11 @@ class ParallelModule(torch.nn.Module):
         for weight in weights:
             if weight.type:
                 shard = shards[weight.names[0]]
-                self._register(weight, torch.nn.Parameter(shard, originals[weight.names[0]].requires_grad) if weight.is_parameter else shard)
-        self.register_state_dict_post_hook(_wrap_shards)
-        self.register_load_state_dict_pre_hook(_unwrap_shards)
+                self._register(
+                    weight, torch.nn.Parameter(shard, originals[weight.names[0]].requires_grad) if weight.is_parameter else shard
+                )
+        self.register_state_dict_post_hook(_wrap_shards)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_unwrap_shards)  # type: ignore[no-untyped-call]
 
     def _mirror(self, model: torch.nn.Module) -> list[torch.nn.Module]:
         """Adds a module for each of the model's, and returns them in its order."""
@@ -78,7 +80,7 @@ class ParallelModule(torch.nn.Module):
             probe = torch.empty(0, dtype=weight.dtype, device=self._variants.skeleton.device)
             if ((changed := fn(probe)).dtype, changed.device) != (probe.dtype, probe.device):
                 raise InvalidArgument("the plan is made for one type and device: convert the model before parallelize, or pass it device=")
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     @around_compiled
@@ -127,9 +129,9 @@ class ParallelModule(torch.nn.Module):
         return given.tensors()
 
     def ranges(self, name: str) -> tuple[Ranges, ...] | None:
-        """Returns, for each dim of a parameter, a buffer or an input, the half-open ranges that this rank holds. None is for another stage's.
+        """Returns, for each dim of a parameter, a buffer or an input, the half-open ranges that this rank holds.
 
-        Under a pipeline, an input's are those of one microbatch.
+        Under a pipeline it is None for another stage's tensor, and an input's are those of one microbatch.
         """
         inputs = dict(zip(self._variants.example.tensors(), self._first.runner.inputs, strict=True))
         weight = next((weight for weight in self._weights if name in weight.names), None)
@@ -140,7 +142,7 @@ class ParallelModule(torch.nn.Module):
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Does what torch.nn.utils.clip_grad_norm_ would do to the whole model, and returns the norm. That function sees only one rank's."""
+        """Does what torch.nn.utils.clip_grad_norm_ would do to the whole model, and returns the norm. That function sees only one rank."""
         world, norms = self._variants.world, []
         for name, parameter in self.named_parameters():
             own = self._held[name].type
@@ -188,12 +190,14 @@ class ParallelModule(torch.nn.Module):
                 if weight.type and value.shape == weight.type.shape:
                     state[key] = weight.wrap(value)
                 elif weight.is_cut:
-                    raise LayoutError(f"the optimiser's {field!r} of {name!r} is not shaped like its shard, so it has no place in the whole")
+                    raise LayoutError(
+                        f"the optimiser's {field!r} of {name!r} is not shaped like its shard, so it has no place in the whole"
+                    )
         return state
 
     def load_optimizer_state_dict(self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
         """Is the inverse of `optimizer_state_dict`."""
-        local = {key: value.local if isinstance(value, Shard) else value for key, value in state.items()}
+        local: dict[str, Any] = {key: value.local if isinstance(value, Shard) else value for key, value in state.items()}
         dcp_state.set_optimizer_state_dict(self, optimizer, local, options=_FLAT)
 
 

@@ -7,13 +7,14 @@ the same ones, whatever their shards hold, so their backward collectives meet.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from . import steps
+from .node import Node
 from .pieces import Message
 from .steps import Pending, Step
 
@@ -35,15 +36,6 @@ class Move:
         return Move(routes[message["route"]], backward, message["bucket"], message["backwardBucket"], message["regatherBucket"])
 
 
-class Freed(NamedTuple):
-    """A gathered weight whose memory has been given back, although autograd still has the tensor."""
-
-    move: Move
-    shard: torch.Tensor
-    weight: torch.Tensor
-    nbytes: int
-
-
 @dataclass
 class Frame:
     """What one run of the instructions needs besides their values."""
@@ -57,7 +49,7 @@ class Frame:
     #: The weight of the labels of each mean loss, by its op's name.
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     #: By bucket, the weights that the backward pass has to gather again.
-    freed: dict[int, list[Freed]] = field(default_factory=dict)
+    freed: dict[int, Any] = field(default_factory=dict)
 
 
 def follow(route: Route, tensor: torch.Tensor | None, direction: str = "forward", term: torch.Tensor | None = None) -> torch.Tensor:
@@ -97,7 +89,7 @@ def _own(route: Route, result: torch.Tensor) -> torch.Tensor:
     return result.data if route and route[-1].group else result.detach()
 
 
-class _Moves(torch.autograd.Function):
+class _Moves(Node):
     """The moves of one bucket, or a single move."""
 
     @staticmethod
@@ -113,25 +105,39 @@ class _Moves(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        results: list[torch.Tensor | None] = [None] * len(gradients)
-        fused: dict[int, torch.Tensor] = {}
-        for i, (move, gradient, term) in reversed(list(enumerate(zip(ctx.moves, gradients, ctx.saved_tensors, strict=True)))):
-            if gradient is not None and move.backward_bucket:
-                fused[i] = gradient
-            elif gradient is not None and move.backward is not None:
-                results[i] = follow(move.backward, gradient, "backward", term)
-        moves = [ctx.moves[i] for i in fused]
-        summed = start_all([move.backward for move in moves], [move.backward_bucket for move in moves], list(fused.values()))()
-        for i, result in zip(fused, summed, strict=True):
+        return None, *start_backward(ctx.moves, gradients, ctx.saved_tensors)()
+
+
+def start_backward(
+    moves: Sequence[Move], gradients: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor | None]
+) -> Callable[[], list[torch.Tensor | None]]:
+    """Starts the backward routes of some moves, last first. Those in a bucket are not waited for."""
+    results: list[torch.Tensor | None] = [None] * len(moves)
+    fused: dict[int, tuple[Route, torch.Tensor]] = {}
+    for i, (move, gradient, term) in reversed(list(enumerate(zip(moves, gradients, terms, strict=True)))):
+        if gradient is None or move.backward is None:
+            continue
+        if move.backward_bucket:
+            fused[i] = move.backward, gradient
+        else:
+            results[i] = follow(move.backward, gradient, "backward", term)
+    indexes = list(fused)
+    pending = start_all([route for route, _ in fused.values()], [moves[i].backward_bucket for i in fused], [g for _, g in fused.values()])
+
+    def finish() -> list[torch.Tensor | None]:
+        for i, result in zip(indexes, pending(), strict=True):
             results[i] = result
-        return None, *results
+        return results
+
+    return finish
 
 
 def _weighs(move: Move) -> bool:
-    return bool(move.backward) and any(step.kind == "weigh" for step in move.backward or ())
+    return any(step.kind == "weigh" for step in move.backward or ())
 
 
 def _forward(moves: Sequence[Move], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Makes the moves of one bucket, or a single move, without autograd."""
     if len(moves) == 1:
         return (_own(moves[0].route, follow(moves[0].route, tensors[0])),)
     results = steps.start([move.route[0] for move in moves], tensors)()
@@ -141,12 +147,12 @@ def _forward(moves: Sequence[Move], tensors: Sequence[torch.Tensor]) -> tuple[to
 def move_all(moves: Sequence[Move], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Makes the moves of one bucket, or a single move, within a stage."""
     if torch.is_grad_enabled() and any(move.backward is not None and t.requires_grad for move, t in zip(moves, tensors, strict=True)):
-        results: tuple[torch.Tensor, ...] = _Moves.apply(moves, *tensors)
+        results: tuple[torch.Tensor, ...] = _Moves.record(moves, *tensors)
         return results
     return _forward(moves, [tensor.detach() for tensor in tensors])
 
 
-class _Send(torch.autograd.Function):
+class _Send(Node):
     @staticmethod
     def forward(ctx: Any, move: Move, anchor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         ctx.move = move
@@ -160,7 +166,7 @@ class _Send(torch.autograd.Function):
         return None, token, follow(ctx.move.backward, None, "backward", *ctx.saved_tensors)
 
 
-class _Receive(torch.autograd.Function):
+class _Receive(Node):
     @staticmethod
     def forward(ctx: Any, move: Move, anchor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.move = move
@@ -178,52 +184,13 @@ def send(move: Move, frame: Frame, tensor: torch.Tensor) -> tuple[()]:
     if move.backward is None or frame.anchor is None:
         follow(move.route, tensor.detach())
     else:
-        frame.tokens.append(_Send.apply(move, frame.anchor, tensor))
+        frame.tokens.append(_Send.record(move, frame.anchor, tensor))
     return ()
 
 
 def receive(move: Move, frame: Frame) -> tuple[torch.Tensor]:
     if move.backward is None or frame.anchor is None:
         return (follow(move.route, None),)
-    tensor, token = _Receive.apply(move, frame.anchor)
+    tensor, token = _Receive.record(move, frame.anchor)
     frame.tokens.append(token)
     return (tensor,)
-
-
-class _Regather(torch.autograd.Function):
-    """Stands behind an op whose gathered weights have been freed, and fills them again before its backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, buckets: list[list[Freed]], *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.buckets = buckets
-        ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        for bucket in filter(None, ctx.buckets):
-            moves, shards, weights, sizes = zip(*bucket, strict=True)
-            # From here on only autograd refers to each weight, and lets go of it after its op.
-            bucket.clear()
-            for weight, size, gathered in zip(weights, sizes, _forward(moves, shards), strict=True):
-                weight.untyped_storage().resize_(size)
-                weight.copy_(gathered)
-        return None, *gradients
-
-
-def free_gathered(moves: Sequence[Move], frame: Frame, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Frees the weights that were gathered for an op. It takes the moves' inputs and results, then the op's outputs, and returns those."""
-    shards, weights, outputs = tensors[: len(moves)], tensors[len(moves) : 2 * len(moves)], list(tensors[2 * len(moves) :])
-    differentiated = [i for i, output in enumerate(outputs) if output.requires_grad]
-    if not differentiated:
-        return tuple(outputs)
-    buckets = []
-    for move, shard, weight in zip(moves, shards, weights, strict=True):
-        storage = weight.untyped_storage()
-        if all(output.untyped_storage() is not storage for output in outputs):  # an op with no rule may return a view
-            buckets.append(frame.freed.setdefault(move.regather_bucket, []) if move.regather_bucket else [])
-            buckets[-1].append(Freed(move, shard.detach(), weight.data, storage.nbytes()))
-            storage.resize_(0)
-    for i, output in zip(differentiated, _Regather.apply(buckets, *[outputs[i] for i in differentiated]), strict=True):
-        outputs[i] = output
-    return tuple(outputs)

@@ -57,7 +57,9 @@ class Piece:
 
     def put(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         """Writes the piece, from values of its shape or a flat list of them."""
-        window, values = tensor[self._window], values.reshape(self.shape)
+        window = tensor if tensor.shape == self.shape else tensor[self._window]
+        if values.shape != self.shape:
+            values = values.view(self.shape)
         if not self._scattered:
             window.copy_(values)
             return

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from .._errors import InvalidArgument
-from . import code
 from .code import around_compiled, uncompiled
 from .moves import Frame
+from .node import Node
 from .runner import Runner
 from .schedule import Schedule
 
@@ -27,7 +27,9 @@ class Pipeline:
         """`batched` marks the inputs that are cut into microbatches."""
         self.runner, self.batched = runner, batched
         self.count: int = runner.program.message["microbatches"]
-        numbers = [k for k, (port, join) in enumerate(zip(runner.outputs, runner.joins, strict=True)) if port.differentiated and join.dim is None]
+        numbers = [
+            k for k, (port, join) in enumerate(zip(runner.outputs, runner.joins, strict=True)) if port.differentiated and join.dim is None
+        ]
         #: The output that a schedule differentiates.
         self.loss = numbers[0] if numbers and self.count > 1 and runner.program.stages else None
         self._schedule: Schedule | None = None
@@ -56,7 +58,9 @@ class _Batch:
     def __init__(self, pipeline: Pipeline, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> None:
         self.pipeline, self.runner, self.seed = pipeline, pipeline.runner, seed
         count = pipeline.count
-        self.inputs = [t.tensor_split(count) if cut and t is not None else [t] * count for t, cut in zip(inputs, pipeline.batched, strict=True)]
+        self.inputs = [
+            t.tensor_split(count) if cut and t is not None else [t] * count for t, cut in zip(inputs, pipeline.batched, strict=True)
+        ]
         self.start, reductions = self.runner.start(tensors)
         self.anchor = reductions.anchor
         self.parameters = {key: value for key, value in self.start.items() if isinstance(value, torch.Tensor) and value.requires_grad}
@@ -90,7 +94,8 @@ class _Batch:
         assert self.pipeline.loss is not None
         self.frames.append(Frame(frame.seed, None, weights=frame.weights))
         self.shards.append([None if shard is None else shard.detach() for shard in shards])
-        loss, port, join = (each[self.pipeline.loss] for each in (shards, self.runner.outputs, self.runner.joins))
+        k = self.pipeline.loss
+        loss, port, join = shards[k], self.runner.outputs[k], self.runner.joins[k]
         if loss is None or not loss.requires_grad:
             return frame.tokens
         return [*frame.tokens, self.runner.gathered(port, loss) * join.weight(frame.weights)]
@@ -108,10 +113,10 @@ class _Batch:
                 names = [self.runner.outputs[k].name for k in differentiated]
                 gradients = [self.start[key].grad for key in self.parameters]
                 delivery = _Delivery(names, differentiated.index(self.pipeline.loss), divisors[self.pipeline.loss], gradients)
-                tied = _Deliver.apply(delivery, [results[k] for k in differentiated], *behind)
+                tied = _Deliver.record(delivery, [results[k] for k in differentiated], *behind)
             else:
                 tokens = [token for frame in self.frames for token in frame.tokens]
-                tied = _Tie.apply(len(differentiated), *[results[k] for k in differentiated], *tokens, *behind)
+                tied = _Tie.record(len(differentiated), *[results[k] for k in differentiated], *tokens, *behind)
             for k, result in zip(differentiated, tied, strict=True):
                 results[k] = result
         return self.runner.nested(results, [])
@@ -123,7 +128,8 @@ class _Batch:
         if join.dim is not None:
             parts = [self.runner.hand_over(port, shard) for shard in shards]
             return join.join(parts, []) if self.runner.is_whole(port) or port.value else parts[0], 1.0
-        number, divisor = None, 1.0
+        number = None
+        divisor: Weight = 1.0
         if port.value:
             weights = [join.weight(frame.weights) for frame in self.frames]
             number = join.join([self.runner.gathered(port, shard) for shard in shards if shard is not None], weights)
@@ -152,7 +158,7 @@ class _Delivery:
     gradients: Sequence[torch.Tensor | None]
 
 
-class _Deliver(torch.autograd.Function):
+class _Deliver(Node):
     @staticmethod
     def forward(ctx: Any, delivery: _Delivery, outputs: Sequence[torch.Tensor], *behind: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.delivery = delivery
@@ -175,7 +181,7 @@ class _Deliver(torch.autograd.Function):
         return None, None, of_loss.new_empty(0), *[None if gradient is None else gradient.mul_(scale) for gradient in delivery.gradients]
 
 
-class _Tie(torch.autograd.Function):
+class _Tie(Node):
     """Makes a backward pass from any of the outputs reach the other tensors too, on every stage alike."""
 
     @staticmethod

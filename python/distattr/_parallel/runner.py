@@ -157,7 +157,7 @@ class Runner:
         if self.is_pipelined:
             for bucket in reversed(self._buckets):
                 values.update(zip([update.value for update in bucket], reductions.enter(bucket), strict=True))
-        return {**self._constants, **values, _REDUCTIONS: reductions}, reductions
+        return dict([*self._constants.items(), *values.items(), (_REDUCTIONS, reductions)]), reductions
 
     @around_compiled
     def run(self, start: code.Values, frame: Frame, inputs: Sequence[Any]) -> tuple[list[torch.Tensor | None], list[Any]]:

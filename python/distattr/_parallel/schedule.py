@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from .code import around_compiled, uncompiled
+from .node import Node
 from .world import World
 
 #: Runs a microbatch, and returns the tensors from which its backward pass starts. Each gets a gradient of ones.
 Microbatch = Callable[[int], Sequence[torch.Tensor]]
 
 
-class _Roots(torch.autograd.Function):
+class _Roots(Node):
     @staticmethod
     def forward(ctx: Any, token: torch.Tensor, *roots: torch.Tensor) -> torch.Tensor:
         ctx.ones = [torch.ones_like(root) for root in roots]
@@ -34,7 +34,7 @@ class _Roots(torch.autograd.Function):
 
 @uncompiled
 def _join(token: torch.Tensor, roots: Sequence[torch.Tensor]) -> torch.Tensor:
-    joined: torch.Tensor = _Roots.apply(token if token.requires_grad else token.detach().requires_grad_(), *roots)
+    joined: torch.Tensor = _Roots.record(token if token.requires_grad else token.detach().requires_grad_(), *roots)
     return joined
 
 
@@ -58,7 +58,7 @@ class Schedule:
         # PyTorch wants a microbatch for each stage, so the last may be idle.
         self._tokens = torch.empty((max(count, len(stages)), 0), device=device)
         token, ranks = self._tokens[:1], tuple(sorted(stages))
-        stage = PipelineStage(self._module, stages.index(world.rank), len(stages), device, token, token, world.group(ranks) or dist.group.WORLD)
+        stage = PipelineStage(self._module, stages.index(world.rank), len(stages), device, token, token, world.group(ranks))
         stage.stage_index_to_group_rank = {index: ranks.index(rank) for index, rank in enumerate(stages)}
         self._schedule = Schedule1F1B(stage, len(self._tokens), loss_fn=uncompiled(lambda token, _: token.sum()))
         self._is_first = stage.is_first

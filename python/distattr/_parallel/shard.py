@@ -28,12 +28,14 @@ class Shard(torch.Tensor):
     owned: tuple[Ranges, ...] | None
 
     @staticmethod
-    def __new__(cls: type[Shard], local: torch.Tensor, shape: Sequence[int], ranges: tuple[Ranges, ...], owned: tuple[Ranges, ...] | None) -> Shard:
+    def __new__(
+        cls: type[Shard], local: torch.Tensor, shape: Sequence[int], ranges: tuple[Ranges, ...], owned: tuple[Ranges, ...] | None
+    ) -> Shard:
         shard = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         shard.local, shard.ranges, shard.owned = local, ranges, owned
         return shard
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Shard({self.local!r}, of {list(self.shape)} at {self.ranges})"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -73,7 +73,7 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 def _weight_of_labels(arguments: Mapping[str, Any]) -> torch.Tensor:
     scores, target, weights = arguments["self"], arguments["target"], arguments.get("weight")
     if target.is_floating_point():  # each sample has probabilities, and counts once
-        return scores.new_full((), scores.numel() // scores.shape[min(1, scores.ndim - 1)], dtype=torch.int64)
+        return torch.full((), scores.numel() // scores.shape[min(1, scores.ndim - 1)], device=scores.device)
     counted: torch.Tensor = target != arguments.get("ignore_index", -100)
     return counted.sum() if weights is None else _wide(weights.detach()[target * counted] * counted).sum()
 

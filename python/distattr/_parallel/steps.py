@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from .world import World
 #: Waits for a call that has been started, and returns its results.
 Pending = Callable[[], list[torch.Tensor]]
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, tuple[Any, Callable[..., torch.Tensor]]] = {
     "sum": (dist.ReduceOp.SUM, torch.add),
     "avg": (dist.ReduceOp.SUM, torch.add),
     "max": (dist.ReduceOp.MAX, torch.maximum),
@@ -130,7 +131,7 @@ def start(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> Pending:
 
 
 def has_own_kernels(device: torch.device) -> bool:
-    """Whether gathers and scatters beat an exchange. gloo makes a reduce-scatter of an all-reduce, which moves twice the bytes."""
+    """Whether the back end's collectives beat an exchange. gloo's take more rounds, and its reduce-scatter twice the bytes."""
     return device.type != "cpu"
 
 
@@ -156,11 +157,18 @@ def _averaged(step: Step, total: torch.Tensor) -> torch.Tensor:
 
 def _all_reduce(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> Pending:
     first, flat, shapes = steps[0], _join(tensors, tensors[0]), [tensor.shape for tensor in tensors]
-    data = _as_bytes(flat) if flat.dtype == torch.bool else flat
-    work = dist.all_reduce(data, _REDUCTIONS[first.reduce][0], first.world.group(first.group), async_op=True)
+    (op, combine), group, theirs = _REDUCTIONS[first.reduce], first.world.group(first.group), None
+    if len(first.group) == 2 and not has_own_kernels(flat.device):
+        # Two ranks that swap their terms move the same bytes as a ring, in one round.
+        theirs, sizes = torch.empty_like(flat), [0 if rank == first.world.rank else flat.nbytes for rank in first.group]
+        work = dist.all_to_all_single(_as_bytes(theirs), _as_bytes(flat), sizes, sizes, group, async_op=True)
+    else:
+        work = dist.all_reduce(_as_bytes(flat) if flat.dtype == torch.bool else flat, op, group, async_op=True)
 
     def finish() -> list[torch.Tensor]:
         work.wait()
+        if theirs is not None:
+            combine(flat, theirs, out=flat)
         return _parts(_averaged(first, flat), shapes)
 
     return finish

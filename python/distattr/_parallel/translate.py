@@ -19,7 +19,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from .._errors import LayoutError
 from .._views import ints
-from . import code, moves, special
+from . import code, fsdp, moves, special
 from .code import BREAK, Call, Item, Plain, Ref, around_compiled, uncompiled
 from .moves import Move
 from .pieces import Message, ranges_from
@@ -74,6 +74,7 @@ class Translator:
         """`weighed` holds the mean losses whose microbatches are weighed by their labels."""
         self._program, self._weighed = program, weighed
         self._nodes = list(_numbered(graph))
+        self._weights = {tensor["value"] for tensor in program.message["tensors"] if tensor["role"] == "parameter"}
         #: Values that the calls read and nothing writes.
         self.constants: code.Values = {}
         #: Whether any op draws random numbers.
@@ -90,9 +91,18 @@ class Translator:
 
     def items(self, instructions: Sequence[Message]) -> list[Item]:
         items: list[Item] = []
+        ahead = None
         for bucket, run in itertools.groupby(instructions, lambda instruction: (instruction.get("move") or {}).get("bucket")):
             if bucket:
-                items.append(self._moves([instruction["move"] for instruction in run]))
+                messages = [instruction["move"] for instruction in run]
+                if self._weights.issuperset(message["input"] for message in messages):
+                    # Each bucket of weights is gathered while the ops of the one before it run.
+                    start, finish = self._fetch(messages)
+                    items.insert(len(items) if ahead is None else ahead, start)
+                    items.append(finish)
+                    ahead = len(items)
+                else:
+                    items.append(self._moves(messages))
                 continue
             for instruction in run:
                 if instruction.get("op"):
@@ -104,7 +114,8 @@ class Translator:
                     items.append(Plain(torch.ops.aten.copy_.default, (Ref(target), Ref(source)), {}, output or object()))
         return items
 
-    def _moves(self, messages: Sequence[Message]) -> Call:
+    def _read_moves(self, messages: Sequence[Message]) -> tuple[list[Move], list[str], list[str]]:
+        """Returns some moves, with their inputs and their outputs."""
         made = [self._program.move(message) for message in messages]
         inputs, outputs = [message["input"] for message in messages], [message["output"] for message in messages]
         for move, message in zip(made, messages, strict=True):
@@ -112,6 +123,17 @@ class Translator:
                 self._copies.add(message["output"])
             if message["regather"]:
                 self._regathered[message["output"]] = move, message["input"]
+        return made, inputs, outputs
+
+    def _fetch(self, messages: Sequence[Message]) -> tuple[Call, Call]:
+        made, inputs, outputs = self._read_moves(messages)
+        between = [object(), object()]
+        return Call(uncompiled(functools.partial(fsdp.start_fetch, made)), inputs, between), Call(
+            uncompiled(fsdp.finish_fetch), between, outputs
+        )
+
+    def _moves(self, messages: Sequence[Message]) -> Call:
+        made, inputs, outputs = self._read_moves(messages)
         if not outputs[0]:
             return Call(uncompiled(functools.partial(moves.send, made[0])), [FRAME, *inputs], [])
         if not inputs[0]:
@@ -129,7 +151,7 @@ class Translator:
         outputs = [name for name in _names(op["outputs"]) if name]
         # What is no single tensor, such as a number or a list, is kept under the node.
         key: Hashable = outputs[0] if holds_tensor(node) else node
-        items = self._aten(local, node, key) if isinstance(node.target, OpOverload) else [self._as_exported(op, node, key)]
+        items: list[Item] = self._aten(local, node, key) if isinstance(node.target, OpOverload) else [self._as_exported(op, node, key)]
         if isinstance(results := node.meta.get("val"), (list, tuple)):
             positions = [i for i, result in enumerate(results) if isinstance(result, torch.Tensor)]
             items += [Plain(operator.getitem, (Ref(node), i), {}, name) for i, name in zip(positions, outputs, strict=True)]
@@ -137,7 +159,11 @@ class Translator:
 
     def _scalar(self, arg: Any) -> Any:
         """Returns an argument of the exported node, with a reference for each number that another node gives."""
-        return fx.node.map_arg(arg, lambda node: self._scalar(self._outer[node]) if node in self._outer else Ref(node))
+
+        def reference(node: fx.Node) -> Any:
+            return self._scalar(self._outer[node]) if node in self._outer else Ref(node)
+
+        return fx.node.map_arg(arg, reference)
 
     def _as_exported(self, op: Message, node: fx.Node, key: Hashable) -> Plain:
         """Returns a function of sizes, or a loop or another op with bodies of its own, all of whose tensors are whole."""
@@ -192,9 +218,13 @@ class Translator:
         for k, (slot, name) in enumerate(operands):
             if slot in written and name in self._copies and k not in local["writes"]:
                 tensor = name.partition("~")[0]
-                raise LayoutError(f"{target} writes into its argument {slot!r}, which it has to reshard; keep {tensor!r} whole, on its stage")
+                raise LayoutError(
+                    f"{target} writes into its argument {slot!r}, which it has to reshard; keep {tensor!r} whole, on its stage"
+                )
 
-    def _with_statistics(self, local: Message, target: OpOverload[..., Any], node: fx.Node, arguments: dict[str, Any], key: Hashable) -> Call:
+    def _with_statistics(
+        self, local: Message, target: OpOverload[..., Any], node: fx.Node, arguments: dict[str, Any], key: Hashable
+    ) -> Call:
         statistics = local.get("statistics")
         move = None
         if statistics:
@@ -239,7 +269,7 @@ class Translator:
         if not gathered:
             return items
         made, shards = zip(*[self._regathered.pop(name) for name in gathered], strict=True)
-        free = Call(uncompiled(functools.partial(moves.free_gathered, made)), [FRAME, *shards, *gathered, *outputs], outputs)
+        free = Call(uncompiled(functools.partial(fsdp.free_gathered, made)), [FRAME, *shards, *gathered, *outputs], outputs)
         # In a graph of its own, the op's backward pass runs only after the weights are back.
         return [BREAK, *items, free]
 
@@ -290,5 +320,6 @@ def _region(node: fx.Node) -> Callable[[], contextlib.AbstractContextManager[Any
     if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
         return torch.no_grad
     if node.target is torch.ops.higher_order.wrap_with_autocast:
-        return functools.partial(torch.autocast, *node.args[:4])
+        settings: Sequence[Any] = node.args[:4]
+        return functools.partial(torch.autocast, *settings)
     return contextlib.nullcontext

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .moves import Move, start_all
+from .node import Node
 from .steps import Pending
 from .world import World
 
@@ -49,14 +50,14 @@ class Reductions:
         self.anchor: torch.Tensor | None = None
         if trained or pipelined and torch.is_grad_enabled():
             root = torch.empty(0, device=world.device, requires_grad=True)
-            self.anchor = _Finish.apply(self._started, root, *[parameters[value] for value in trained])
+            self.anchor = _Finish.record(self._started, root, *[parameters[value] for value in trained])
 
     def enter(self, bucket: Sequence[Update]) -> tuple[torch.Tensor, ...]:
         """Returns a bucket's parameters as the program reads them. Call it as late as can be: that is how early their reduction starts."""
         values = {update.value: self._values.pop(update.value) for update in bucket}
         trained = [update for update in bucket if update.value in self._trained]
         if trained:
-            entered = _Start.apply(self._started, trained, [values[update.value] for update in trained], self.anchor)
+            entered = _Start.record(self._started, trained, [values[update.value] for update in trained], self.anchor)
             values.update(zip([update.value for update in trained], entered, strict=True))
         return tuple(values.values())
 
@@ -75,7 +76,7 @@ class _Started:
         return [gradients.get(value) for value in self.values]
 
 
-class _Start(torch.autograd.Function):
+class _Start(Node):
     @staticmethod
     def forward(ctx: Any, started: _Started, updates: list[Update], values: list[torch.Tensor], anchor: torch.Tensor) -> Any:
         ctx.started, ctx.updates = started, updates
@@ -98,7 +99,7 @@ class _Start(torch.autograd.Function):
         return None, None, None, None
 
 
-class _Finish(torch.autograd.Function):
+class _Finish(Node):
     @staticmethod
     def forward(ctx: Any, started: _Started, root: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
         ctx.started = started

@@ -89,7 +89,9 @@ class Variants:
         gradients = [planned for planned, name in zip(tensors, self.example.tensors(), strict=True) if name in mode.input_gradients]
         message = lower(exported, self._plan, self.world.rank, gradients)
         if message["ranks"] != self.world.size:
-            raise LayoutError(f"the plan's mesh {message['mesh']} has {message['ranks']} rank(s), but the process group has {self.world.size}")
+            raise LayoutError(
+                f"the plan's mesh {message['mesh']} has {message['ranks']} rank(s), but the process group has {self.world.size}"
+            )
         return message
 
     def _check_agreement(self, exported: ExportedProgram, message: Message) -> None:
@@ -119,13 +121,17 @@ class Variants:
         self._check_shards(runner)
         shapes: list[tuple[int, ...] | None] = [tuple(tensor.shape) for tensor in self.example.tensors().values()]
         if self.options.local_inputs:
-            local = [port.type and port.type.shape for port in runner.inputs]
+            local = [port.type.shape if port.type else None for port in runner.inputs]
             shapes = [(shape[0] * count, *shape[1:]) if shape and cut else shape for shape, cut in zip(local, batched, strict=True)]
         return Variant(runner, Pipeline(runner, batched) if runner.is_pipelined else runner, shapes)
 
     def _pinned(self, program: RankProgram) -> bytes:
         """Returns the plan file with every weight's sharding stated, so that the model's other modes use the same shards."""
-        own = {tensor["name"]: program.type_of(tensor["value"]).sharding for tensor in program.message["tensors"] if tensor["role"] != "constant"}
+        own = {
+            tensor["name"]: program.type_of(tensor["value"]).sharding
+            for tensor in program.message["tensors"]
+            if tensor["role"] != "constant"
+        }
         shardings = {name: text for stage in self.world.gather(own) for name, text in stage.items()}
         spec = program.message["spec"]
         edits = [{"tensor": name, "tensorAttr": {"sharding": text}} for name, text in shardings.items()]
@@ -137,4 +143,6 @@ class Variants:
         held = self._first.stored_types()
         for name, own in runner.stored_types().items():
             if name not in held or held[name].held.dims != own.held.dims:
-                raise LayoutError(f"in this mode the plan needs other shards of {name!r} than the module has; name each stage's split_before")
+                raise LayoutError(
+                    f"in this mode the plan needs other shards of {name!r} than the module has; name each stage's split_before"
+                )

@@ -8,10 +8,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from .._attach import Attachment
 from .._errors import InvalidArgument, LayoutError
@@ -44,7 +46,8 @@ class Weight:
     def wrap(self, local: torch.Tensor) -> torch.Tensor:
         """Returns this rank's part of it, or of a tensor that is cut alike, as a checkpoint needs that."""
         assert self.type
-        return Shard(local, self.shape, self.type.held.dims, self.type.owned and self.type.owned.dims) if self.is_cut else local
+        owned = self.type.owned.dims if self.type.owned else None
+        return Shard(local, self.shape, self.type.held.dims, owned) if self.is_cut else local
 
 
 def list_weights(model: torch.nn.Module, types: Mapping[str, LocalType]) -> list[Weight]:
@@ -70,7 +73,11 @@ def list_weights(model: torch.nn.Module, types: Mapping[str, LocalType]) -> list
 
 
 def first_values(
-    world: World, model: torch.nn.Module, weights: Sequence[Weight], source: str | os.PathLike[str] | Attachment | None, device: torch.device
+    world: World,
+    model: torch.nn.Module,
+    weights: Sequence[Weight],
+    source: str | os.PathLike[str] | Attachment | None,
+    device: torch.device,
 ) -> dict[str, torch.Tensor]:
     """Returns this rank's shards, by first name. A saved float that nothing fills is NaN, so that forgetting to load it shows."""
     wholes = dict(named_tensors(model))
@@ -163,12 +170,12 @@ def _load(path: Path, weights: Sequence[Weight], shards: Mapping[str, torch.Tens
     from safetensors import safe_open
 
     with contextlib.ExitStack() as opened:
-        slices = {}
+        slices: dict[str, Any] = {}
         for file in files:
             reader = opened.enter_context(safe_open(file, "pt"))
             if twice := slices.keys() & reader.keys():
                 raise InvalidArgument(f"several files in {path} have the tensor {min(twice)!r}")
-            slices.update({name: reader.get_slice(name) for name in reader.keys()})  # noqa: SIM118 - it is no dict
+            slices.update({name: reader.get_slice(name) for name in reader.keys()})
         for weight in weights:
             stored = slices[_stored_name(path, weight, {name: slices[name].get_shape() for name in weight.names if name in slices})]
             shard = weight.wrap(shards[weight.names[0]])
@@ -180,9 +187,9 @@ def _load(path: Path, weights: Sequence[Weight], shards: Mapping[str, torch.Tens
 
 
 def _load_distributed(path: Path, weights: Sequence[Weight], shards: Mapping[str, torch.Tensor]) -> None:
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    stored = FileSystemReader(path).read_metadata().state_dict_metadata
     shapes = {name: getattr(entry, "size", ()) for name, entry in stored.items()}
-    dcp.load({_stored_name(path, weight, shapes): weight.wrap(shards[weight.names[0]]) for weight in weights}, checkpoint_id=path, no_dist=True)
+    load({_stored_name(path, weight, shapes): weight.wrap(shards[weight.names[0]]) for weight in weights}, checkpoint_id=path, no_dist=True)
 
 
 def _stored_name(path: Path, weight: Weight, shapes: Mapping[str, Sequence[int]]) -> str:

@@ -20,13 +20,16 @@ _worlds: weakref.WeakKeyDictionary[dist.ProcessGroup, World] = weakref.WeakKeyDi
 class World:
     """All ranks of the default process group. Modules share it, so that each group is made once."""
 
-    def __init__(self) -> None:
+    def __init__(self, everyone: dist.ProcessGroup) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.device = Group(None).device
-        self._groups: dict[Hashable, dist.ProcessGroup | None] = {tuple(range(self.size)): None}
-        # Agreeing through the host does not make it wait for the GPU.
-        self._control = None if self.device.type == "cpu" or not dist.is_gloo_available() else dist.new_group(backend="gloo")
-        self._control_device = Group(self._control).device
+        # PyTorch owns the groups, so that destroy_process_group ends their threads.
+        self._groups: weakref.WeakValueDictionary[Hashable, dist.ProcessGroup] = weakref.WeakValueDictionary()
+        self._groups[tuple(range(self.size))] = self._groups["control"] = everyone
+        if self.device.type != "cpu" and dist.is_gloo_available():
+            # Agreeing through the host does not make it wait for the GPU.
+            self._groups["control"] = dist.new_group(backend="gloo")
+        self._control_device = Group(self.group("control")).device
         self._sending: list[tuple[dist.Work, torch.Tensor]] = []
 
     @staticmethod
@@ -35,17 +38,21 @@ class World:
             raise _errors.InvalidArgument("parallelize needs a process group: call torch.distributed.init_process_group first")
         assert dist.group.WORLD is not None
         if dist.group.WORLD not in _worlds:
-            _worlds[dist.group.WORLD] = World()
+            _worlds[dist.group.WORLD] = World(dist.group.WORLD)
         return _worlds[dist.group.WORLD]
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's value. They travel as JSON."""
-        return Group(self._control).gather(value)
+        return Group(self.group("control")).gather(value)
 
     def largest(self, values: Sequence[int]) -> list[int]:
         """Returns the largest of all ranks' 32-bit values at each position."""
         tensor = torch.tensor(values, dtype=torch.int32, device=self._control_device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._control)
+        if self.size == 2:  # a swap takes one round, where a ring takes two
+            theirs, sizes = torch.empty_like(tensor), [0 if rank == self.rank else len(values) for rank in range(2)]
+            dist.all_to_all_single(theirs, tensor, sizes, sizes, self.group("control"))
+            return torch.maximum(tensor, theirs).tolist()
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group("control"))
         return tensor.tolist()
 
     def together(self, work: Callable[[], T]) -> T:
@@ -78,8 +85,8 @@ class World:
             if direction not in self._groups:
                 self._groups[direction] = dist.new_group()
 
-    def group(self, key: Hashable) -> dist.ProcessGroup | None:
-        """Returns the group of some ranks, or the link "forward" or "backward". None is the default group."""
+    def group(self, key: Hashable) -> dist.ProcessGroup:
+        """Returns the group of some ranks, or "control", or the link "forward" or "backward"."""
         return self._groups[key]
 
     def send(self, tensor: torch.Tensor, peer: int, direction: str) -> None:
