@@ -29,6 +29,7 @@ class World:
         if self.device.type != "cpu" and dist.is_gloo_available():
             # Agreeing through the host does not make it wait for the GPU.
             self._groups["control"] = dist.new_group(backend="gloo")
+        self._made = {tuple(range(self.size))}
         self._control_device = Group(self.group("control")).device
         self._sending: list[tuple[dist.Work, torch.Tensor]] = []
 
@@ -78,8 +79,11 @@ class World:
     def open_groups(self, needed: Iterable[tuple[int, ...]], links: bool) -> None:
         """Makes the groups that any rank needs. PyTorch has every rank take part in making each, in one order."""
         for ranks in sorted({tuple(ranks) for listed in self.gather(sorted(set(needed))) for ranks in listed}):
-            if ranks not in self._groups:
-                self._groups[ranks] = dist.new_group(list(ranks))
+            if ranks not in self._made:
+                self._made.add(ranks)
+                group = dist.new_group(list(ranks))
+                if self.rank in ranks:
+                    self._groups[ranks] = group
         # NCCL runs the messages between two ranks in order, so each direction between stages needs a group of its own.
         for direction in ("forward", "backward") if links else ():
             if direction not in self._groups:
