@@ -19,6 +19,8 @@ type Window struct {
 	Same bool
 	// Ceil counts a last position that the kernel overhangs.
 	Ceil bool
+	// CeilInPadding counts that position even if it starts after the last element.
+	CeilInPadding bool
 }
 
 // OutputSizes returns the spatial sizes of the result, given those of the input.
@@ -31,7 +33,7 @@ func (w Window) OutputSizes(sizes []int64) []int64 {
 		switch {
 		case w.Same:
 			out[i] = (n + stride - 1) / stride
-		case w.Ceil && room%stride > 0 && out[i]*stride < n+before:
+		case w.Ceil && room%stride > 0 && (w.CeilInPadding || out[i]*stride < n+before):
 			out[i]++
 		}
 	}

@@ -27,6 +27,11 @@ ODD_CUTS = {
 STAGES = {"mesh": "pp=2,tp=2", "pipeline": {"axis": "pp", "microbatches": 2}, "shard": {"*.{gate,up}_proj.weight": "[tp, _]"}}
 
 
+def on_meta(layers=1):
+    with torch.device("meta"):
+        return models.llama(layers).double()
+
+
 def adam_step(module, optimizer, batch):
     module(*batch).backward()
     optimizer.step()
@@ -35,7 +40,7 @@ def adam_step(module, optimizer, batch):
 
 def resume(folder, first, second):
     model, batches = models.make("llama", layers=1)
-    blank = copy.deepcopy(model).to("meta")
+    blank = on_meta()
     parallel = distattr.parallelize(model, batches(0), first)
     reference, optimizer = (torch.optim.AdamW(module.parameters(), lr=0.01, eps=1e-3) for module in (model, parallel))
     adam_step(model, reference, batches(0))
@@ -62,17 +67,12 @@ def resume(folder, first, second):
     parallel.load_state_dict(model.state_dict())
     training.assert_same_weights(parallel, model)
     with pytest.raises(distattr.LayoutError, match="neither whole"):
-        parallel.load_state_dict(resumed.state_dict(), strict=False)
+        parallel.load_state_dict({"lm.lm_head.weight": model.lm.lm_head.weight[:25]}, strict=False)
 
 
 @pytest.mark.parametrize(("first", "second"), [(ODD_CUTS, STAGES), (STAGES, ODD_CUTS)])
 def test_training_resumes_under_another_plan(ranks, tmp_path, first, second):
     ranks(resume, tmp_path, first, second)
-
-
-def on_meta(layers=1):
-    with torch.device("meta"):
-        return models.llama(layers).double()
 
 
 def from_safetensors(folder):

@@ -45,10 +45,11 @@ func channelsLast[T any](dims []T) []T { return slices.Concat(dims[:1], dims[2:]
 
 func window(c *ops.Call, kernel []int64) ops.Window {
 	w := ops.Window{
-		Kernel:    kernel,
-		Strides:   c.AttrInts("strides"),
-		Dilations: c.AttrInts("dilations"),
-		Ceil:      c.Flag("ceil_mode"),
+		Kernel:        kernel,
+		Strides:       c.AttrInts("strides"),
+		Dilations:     c.AttrInts("dilations"),
+		Ceil:          c.Flag("ceil_mode"),
+		CeilInPadding: true,
 	}
 	pads, mode := c.AttrInts("paddings"), c.AttrText("padding_algorithm", "")
 	switch {
