@@ -112,6 +112,19 @@ func TestFSDPGathersAgainOnlyWhatIsKept(t *testing.T) {
 		"all_gather[32 16]; reduce_scatter[16 16]; all_gather[16 32]; reduce_scatter[8 32]")
 }
 
+// Of twelve equal weights, three make a quarter. The first op's is not read by its backward pass.
+func TestFSDPFusesSmallWeights(t *testing.T) {
+	g := newGraph().input("h0", 4, 8)
+	for i := range 12 {
+		g = g.weight(fmt.Sprint("w", i), 8, 8).op(fmt.Sprintf("h%d = MatMul h%d w%d", i+1, i, i))
+	}
+	for bucket, want := range map[string]string{"25MiB": "23 in 8, 12 in 4", "512": "23 in 12, 12 in 6", "0": "23 in 23, 12 in 12"} {
+		p, _ := train(t, g.Program, `mesh: dp=2, fsdp: [dp], shard: {"{h0,w*}": [dp, _]}, bucket: `+bucket)
+		gathers, scatters := p.Summary().Collectives[0], p.Summary().Collectives[1]
+		expect(t, fmt.Sprintf("%d in %d, %d in %d", gathers.Count, gathers.Calls, scatters.Count, scatters.Calls), want)
+	}
+}
+
 // The ranks that send it do not run the op, so nothing in their backward pass would send it again.
 func TestAWeightFromOtherRanksIsKept(t *testing.T) {
 	g := graph{plantest.MLP()}

@@ -1,7 +1,13 @@
 """Models train under plans as they do unsharded."""
 
+from pathlib import Path
+
+import models
 import pytest
+import torch.distributed as dist
 import training
+
+import distattr
 
 DATA = {"{input_ids,labels}": "[dp, _]"}
 TENSOR = {
@@ -52,3 +58,25 @@ def plans(name):
 def test_five_steps(ranks, name, kind):
     for received, planned in ranks(training.check_plan, name, plans(name)[kind]):
         assert received == planned
+
+
+def written_to_sockets(plan):
+    """Returns the bytes that the kernel has seen this rank write in a step, and those that its program says it receives."""
+
+    def written():
+        dist.barrier()
+        return int(Path("/proc/self/io").read_text().split()[3])
+
+    model, batches = models.make("llama", hidden=256)
+    parallel = distattr.parallelize(model, batches(0), plan)
+    parallel(*batches(0)).backward()
+    before = written()
+    parallel(*batches(0)).backward()
+    return written() - before, int(training.program_of(parallel)["recvBytes"])
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="the kernel does not count a process's writes")
+@pytest.mark.parametrize("kind", ["data", "fsdp and sequence"])
+def test_the_bytes_on_the_wire(ranks, kind):
+    written, planned = map(sum, zip(*ranks(written_to_sockets, plans("llama")[kind]), strict=True))
+    assert planned <= written <= 1.01 * planned  # gloo adds its headers

@@ -38,6 +38,9 @@ func defineElementwise(t table) {
 		}
 	}))
 	t.define("where", func(c *ops.Call) {
+		if len(c.Inputs)+len(c.Op.Attrs) == 1 {
+			c.NoRule("with only a condition, it lists the indexes at which that holds")
+		}
 		pointwise(c)
 		if len(c.Inputs) == 3 {
 			c.LinearIn(1, 2)

@@ -97,6 +97,7 @@ func (d *deriver) dependencies() []edge {
 	for i := range d.Program.Code {
 		in := &d.Program.Code[i]
 		if in.Op < stoppedUntil {
+			d.addSameTensors(in, add)
 			continue
 		}
 		if in.Kind != lowered.Run {
@@ -106,6 +107,7 @@ func (d *deriver) dependencies() []edge {
 		op := &d.graph.Ops[in.Op]
 		if d.Typed.Rules[in.Op].NoGradient {
 			stoppedUntil = op.End
+			d.addSameTensors(in, add)
 			continue
 		}
 		inputs = inputs[:0]
@@ -130,6 +132,23 @@ func (d *deriver) dependencies() []edge {
 		}
 	}
 	return edges
+}
+
+// addSameTensors adds the edges that remain where no gradient passes. An op in place
+// returns its input itself, so a parameter that is written under no_grad is still trained.
+func (d *deriver) addSameTensors(in *lowered.Instruction, add func(from, to []int32)) {
+	op := &d.graph.Ops[in.Op]
+	if in.Kind != lowered.Run {
+		return
+	}
+	if _, inPlace := d.Typed.InPlace[in.Op]; inPlace && !d.Typed.Rules[in.Op].NoGradient {
+		add(op.In[:1], op.Out[:1])
+	}
+	for _, body := range op.Bodies {
+		for k := range min(len(body.Out), len(in.Out)) {
+			add(body.Out[k:k+1], in.Out[k:k+1])
+		}
+	}
 }
 
 // findPinned marks the values that stand for one tensor under several names, or for several

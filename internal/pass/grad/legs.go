@@ -1,6 +1,8 @@
 package grad
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -100,6 +102,8 @@ func (d *deriver) convert(from, to form, forward int32) []lowered.Leg {
 	return legs
 }
 
+var errUnsizedSum = errors.New("the gradient of a tensor of unknown shape would have to be summed; declare its shape")
+
 // A journey is the legs so far, and the place at which they end.
 type journey struct {
 	*deriver
@@ -121,6 +125,10 @@ func (j *journey) goTo(place int32) {
 
 func (d *deriver) findLegs(from, to form, forward int32) []lowered.Leg {
 	source, target := d.table.Usage(from.place), d.table.Usage(to.place)
+	if d.table.Places[from.place].Layout == nil && len(from.pending)+len(to.pending) > 0 {
+		d.out.Flaw = cmp.Or(d.out.Flaw, errUnsizedSum)
+		return nil
+	}
 	// kept holds the terms of a maximum or a product that the forward route leaves as they are.
 	var kept digit.Set
 	if source.NonlinearOp == target.NonlinearOp {

@@ -7,6 +7,7 @@ import (
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
+	"math"
 )
 
 // This file decides where each pending sum is finished. A sweep forwards bounds what it
@@ -78,6 +79,9 @@ func (s *sumPlanner) bytes(value int32) float64 { return float64(s.Program.Place
 
 // costAt returns what one more pending sum adds at a value.
 func (s *sumPlanner) costAt(value int32, axis int) float64 {
+	if s.Program.PlaceOfValue(value).Layout == nil {
+		return math.Inf(1) // no step can be planned for a tensor of unknown shape
+	}
 	if s.forced[value]&(1<<axis) != 0 {
 		return 0
 	}

@@ -63,7 +63,10 @@ def _device(model: torch.nn.Module, source: object, named: torch.device | str | 
         named = source.device
     if named is None:
         named = next((tensor.device for _, tensor in named_tensors(model) if tensor.device.type not in ("cpu", "meta")), world.device)
-    return torch.empty(0, device=named).device
+    device = torch.empty(0, device=named).device
+    if device.type == world.device.type and device != world.device:
+        raise InvalidArgument(f"the module would be on {device}, but the process group uses {world.device}; call set_device first")
+    return device
 
 
 def _example(skeleton: Skeleton, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:

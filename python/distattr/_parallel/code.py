@@ -29,7 +29,7 @@ def around_compiled(function: F) -> F:
 
 
 @dataclass(frozen=True)
-class Ref:
+class Read:
     """Stands for a value in the arguments of a Plain."""
 
     key: Hashable
@@ -47,7 +47,7 @@ class Plain:
     @property
     def reads(self) -> list[Hashable]:
         found: list[Hashable] = []
-        fx.node.map_aggregate((tuple(self.args), self.kwargs), lambda a: found.append(a.key) if isinstance(a, Ref) else None)
+        fx.node.map_aggregate((tuple(self.args), self.kwargs), lambda a: found.append(a.key) if isinstance(a, Read) else None)
         return found
 
     @property
@@ -102,7 +102,7 @@ def _graph_call(run: Sequence[Plain], live: Collection[Hashable]) -> Call:
     graph, reads = fx.Graph(), inputs_of(run)
     nodes = {key: graph.placeholder(f"x{i}") for i, key in enumerate(reads)}
     for item in run:
-        args, kwargs = fx.node.map_aggregate((tuple(item.args), item.kwargs), lambda a: nodes[a.key] if isinstance(a, Ref) else a)
+        args, kwargs = fx.node.map_aggregate((tuple(item.args), item.kwargs), lambda a: nodes[a.key] if isinstance(a, Read) else a)
         nodes[item.key] = graph.call_function(item.target, args, kwargs)
     writes = [key for key in dict.fromkeys(item.key for item in run) if key in live]
     graph.output(tuple(nodes[key] for key in writes))

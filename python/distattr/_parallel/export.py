@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from .._errors import InvalidArgument
+from .watch import watching
 
 
 def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -92,11 +93,12 @@ class Skeleton:
         leaves = [self.fake(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in example.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, example.structure)
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), watching(self.model) as findings:
                 exported = torch.export.export(self.model, args, kwargs, strict=False)
         except Exception as error:
             cause = "\n".join(str(error).strip().splitlines()[:3])
             raise InvalidArgument(f"the model does not export with torch.export: {type(error).__name__}: {cause}") from error
+        findings.report()
         _name_inputs(exported, example.names)
         return exported
 

@@ -10,7 +10,7 @@ import torch
 
 from . import steps
 from .moves import Frame, Move, start_all, start_backward
-from .node import Node
+from .node import Node, in_backward_pass
 from .steps import Pending
 
 
@@ -29,7 +29,7 @@ class Fetch:
         return pending()
 
 
-class _Started(Node):
+class _FetchStarted(Node):
     @staticmethod
     def forward(ctx: Any, fetch: Fetch, *shards: torch.Tensor) -> torch.Tensor:
         ctx.fetch = fetch
@@ -41,7 +41,7 @@ class _Started(Node):
         return None, *ctx.fetch.finish()
 
 
-class _Finished(Node):
+class _FetchFinished(Node):
     @staticmethod
     def forward(ctx: Any, fetch: Fetch, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.fetch = fetch
@@ -63,11 +63,11 @@ def start_fetch(moves: Sequence[Move], *shards: torch.Tensor) -> tuple[Fetch, to
         move.backward is not None and shard.requires_grad and torch.is_grad_enabled() for move, shard in zip(moves, shards, strict=True)
     ]
     fetch = Fetch(moves, steps.start([move.route[0] for move in moves], [shard.detach() for shard in shards]), trained)
-    return fetch, _Started.record(fetch, *shards) if any(trained) else None
+    return fetch, _FetchStarted.record(fetch, *shards) if any(trained) else None
 
 
 def finish_fetch(fetch: Fetch, token: torch.Tensor | None) -> Sequence[torch.Tensor]:
-    weights: Sequence[torch.Tensor] = fetch.finish() if token is None else _Finished.record(fetch, token)
+    weights: Sequence[torch.Tensor] = fetch.finish() if token is None else _FetchFinished.record(fetch, token)
     return weights
 
 
@@ -125,7 +125,7 @@ def free_gathered(moves: Sequence[Move], frame: Frame, *tensors: torch.Tensor) -
     """Frees the weights that were gathered for an op. It takes the moves' inputs and results, then the op's outputs, and returns those."""
     shards, weights, outputs = tensors[: len(moves)], tensors[len(moves) : 2 * len(moves)], list(tensors[2 * len(moves) :])
     differentiated = [i for i, output in enumerate(outputs) if output.requires_grad]
-    if not differentiated:
+    if not differentiated or in_backward_pass():
         return tuple(outputs)
     buckets = []
     for move, shard, weight in zip(moves, shards, weights, strict=True):

@@ -15,6 +15,7 @@ from .._errors import InvalidArgument, LayoutError
 from .._views import Ranges
 from .code import around_compiled, uncompiled
 from .export import Arguments
+from .optimizers import note_shard
 from .shard import Shard
 from .variants import Variant, Variants
 from .weights import Weight
@@ -58,6 +59,8 @@ class ParallelModule(torch.nn.Module):
         return list(parts.values())
 
     def _register(self, weight: Weight, shard: torch.Tensor) -> None:
+        if weight.is_parameter and weight.is_cut:
+            note_shard(shard, weight)
         for name in weight.names:
             path, _, attribute = name.rpartition(".")
             owner = self.get_submodule(path)
@@ -66,6 +69,19 @@ class ParallelModule(torch.nn.Module):
             else:
                 owner.register_buffer(attribute, shard, weight.is_saved)
             self._slots[name] = owner._parameters if weight.is_parameter else owner._buffers, attribute
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
+        """Returns a module with shards of its own, as a running average of the weights needs. The programs are shared."""
+        shards = {name: slots[attribute].detach().clone() for name, (slots, attribute) in self._slots.items()}
+        twin = ParallelModule(self._variants, self._first, self._weights, shards)
+        for ours, theirs in zip(self._parts, twin._parts, strict=True):
+            theirs.training = ours.training
+        for parameter, copied in zip(self.parameters(), twin.parameters(), strict=True):
+            copied.requires_grad_(parameter.requires_grad)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise InvalidArgument("a parallel module belongs to its process group, and cannot be pickled; save its state_dict")
 
     def train(self, mode: bool = True) -> ParallelModule:
         """Sets the mode as the model's own `train` does."""
@@ -181,24 +197,12 @@ class ParallelModule(torch.nn.Module):
         return state
 
     def optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """Returns an optimiser's state by parameter name, as torch.distributed.checkpoint saves and loads it. Its own would lose shards."""
-        state: dict[str, Any] = dcp_state.get_optimizer_state_dict(self, optimizer, options=_FLAT)
-        for key, value in state.items():
-            name, _, field = key.removeprefix("state.").rpartition(".")
-            if key.startswith("state.") and isinstance(value, torch.Tensor) and value.ndim:
-                weight = self._held[name]
-                if weight.type and value.shape == weight.type.shape:
-                    state[key] = weight.wrap(value)
-                elif weight.is_cut:
-                    raise LayoutError(
-                        f"the optimiser's {field!r} of {name!r} is not shaped like its shard, so it has no place in the whole"
-                    )
-        return state
+        """Returns an optimiser's state under keys that mean the same on every stage, for torch.distributed.checkpoint."""
+        return dcp_state.get_optimizer_state_dict(self, optimizer, options=_FLAT)
 
-    def load_optimizer_state_dict(self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    def load_optimizer_state_dict(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         """Is the inverse of `optimizer_state_dict`."""
-        local: dict[str, Any] = {key: value.local if isinstance(value, Shard) else value for key, value in state.items()}
-        dcp_state.set_optimizer_state_dict(self, optimizer, local, options=_FLAT)
+        dcp_state.set_optimizer_state_dict(self, optimizer, state, options=_FLAT)
 
 
 def _wrap_shards(module: ParallelModule, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -15,23 +15,22 @@ import torch
 from .._errors import InvalidArgument
 from .code import around_compiled, uncompiled
 from .moves import Frame
-from .node import Node
+from .node import Node, in_backward_pass
 from .runner import Runner
 from .schedule import Schedule
 
-Weight = torch.Tensor | float
+Number = torch.Tensor | float
 
 
 class Pipeline:
-    def __init__(self, runner: Runner, batched: Sequence[bool]) -> None:
+    def __init__(self, runner: Runner, batched: Sequence[bool], may_schedule: bool) -> None:
         """`batched` marks the inputs that are cut into microbatches."""
         self.runner, self.batched = runner, batched
         self.count: int = runner.program.message["microbatches"]
-        numbers = [
-            k for k, (port, join) in enumerate(zip(runner.outputs, runner.joins, strict=True)) if port.differentiated and join.dim is None
-        ]
+        outputs = enumerate(zip(runner.outputs, runner.joins, strict=True))
+        numbers = [k for k, (port, join) in outputs if port.differentiated and join.dim is None and not join.is_constant]
         #: The output that a schedule differentiates.
-        self.loss = numbers[0] if numbers and self.count > 1 and runner.program.stages else None
+        self.loss = numbers[0] if numbers and self.count > 1 and runner.program.stages and may_schedule else None
         self._schedule: Schedule | None = None
 
     @around_compiled
@@ -56,11 +55,11 @@ class _Batch:
 
     @uncompiled
     def __init__(self, pipeline: Pipeline, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> None:
+        if in_backward_pass():
+            raise InvalidArgument("a pipeline cannot run again inside a backward pass; do not put it under torch.utils.checkpoint")
         self.pipeline, self.runner, self.seed = pipeline, pipeline.runner, seed
         count = pipeline.count
-        self.inputs = [
-            t.tensor_split(count) if cut and t is not None else [t] * count for t, cut in zip(inputs, pipeline.batched, strict=True)
-        ]
+        self.inputs = [t.tensor_split(count) if cut else [t] * count for t, cut in zip(inputs, pipeline.batched, strict=True)]
         self.start, reductions = self.runner.start(tensors)
         self.anchor = reductions.anchor
         self.parameters = {key: value for key, value in self.start.items() if isinstance(value, torch.Tensor) and value.requires_grad}
@@ -121,7 +120,7 @@ class _Batch:
                 results[k] = result
         return self.runner.nested(results, [])
 
-    def _output(self, k: int) -> tuple[torch.Tensor, Weight]:
+    def _output(self, k: int) -> tuple[torch.Tensor, Number]:
         """Returns an output as the caller gets it, and for a number the sum of its microbatches' weights."""
         port, join = self.runner.outputs[k], self.runner.joins[k]
         shards = [shards[k] for shards in self.shards]
@@ -129,7 +128,7 @@ class _Batch:
             parts = [self.runner.hand_over(port, shard) for shard in shards]
             return join.join(parts, []) if self.runner.is_whole(port) or port.value else parts[0], 1.0
         number = None
-        divisor: Weight = 1.0
+        divisor: Number = 1.0
         if port.value:
             weights = [join.weight(frame.weights) for frame in self.frames]
             number = join.join([self.runner.gathered(port, shard) for shard in shards if shard is not None], weights)
@@ -140,7 +139,7 @@ class _Batch:
             divisor = join.divisor([1.0] * len(shards))
         return self.runner.broadcast(port, number), divisor
 
-    def _from_its_stage(self, weight: Weight | None) -> torch.Tensor:
+    def _from_its_stage(self, weight: Number | None) -> torch.Tensor:
         """Returns, on every stage, the weight of the labels that one of them has counted."""
         program = self.runner.program
         total = torch.as_tensor(weight or 0.0, dtype=torch.float32, device=program.device).clone()
@@ -154,7 +153,7 @@ class _Delivery:
 
     outputs: Sequence[str]
     loss: int
-    divisor: Weight
+    divisor: Number
     gradients: Sequence[torch.Tensor | None]
 
 

@@ -63,6 +63,11 @@ class RankProgram:
     def move(self, message: Message) -> Move:
         return Move.of(message, self.routes)
 
+    def links(self) -> list[tuple[int, int]]:
+        """Returns the sender and the receiver of each message that this rank sends to another stage."""
+        sends = [step for route in self.routes for step in route if step.kind == "send"]
+        return [(self.message["rank"], peer) for step in sends for peer in step.sends if peer != self.message["rank"]]
+
     def groups(self) -> list[tuple[int, ...]]:
         """Returns the ranks of each group that the program needs."""
         groups = [step.group for route in self.routes for step in route if step.group]

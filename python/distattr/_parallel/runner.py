@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -90,7 +91,10 @@ class Runner:
         self._buckets = in_buckets(self.updates)
         items = translator.items(program.message["instructions"])
         self.is_random = translator.is_random
-        self._overwrites = _overwrites(program.message["instructions"])
+        written = set(_written(program.message["instructions"]))
+        self._overwrites = bool(written)
+        if gathered := [update.value for update in self.updates if update.move.route and update.value in written]:
+            raise LayoutError(f"the model writes into {gathered[0]!r}, of which optimizer.shard leaves it only a copy")
         results = [*(port.value for port in self.outputs if port.value), *self._numbers]
         self._calls = code.assemble(items if self.is_pipelined else self._entering(items, results), results)
 
@@ -109,8 +113,8 @@ class Runner:
                 continue
             whole = exported.constants[name]
             assert isinstance(whole, torch.Tensor)
-            if whole.is_meta:
-                raise InvalidArgument(f"the model's attribute {name!r} is on the meta device; make it a buffer, or give it its values")
+            if whole.is_meta or isinstance(whole, FakeTensor):
+                raise InvalidArgument(f"the model's attribute {name!r} has no values; make it a buffer, or give it its values")
             self._constants[value] = own.held.take(whole.detach()).to(self.program.device if whole.ndim else whole.device)
 
     def _read_updates(self) -> list[Update]:
@@ -217,7 +221,13 @@ class Runner:
         return self.nested(list(map(self.hand_over, self.outputs, shards)), numbers)
 
 
-def _overwrites(instructions: Sequence[Message]) -> bool:
-    """Whether any op writes in place."""
-    ops = [instruction["op"] for instruction in instructions if instruction.get("op")]
-    return any(op["writes"] or any(_overwrites(block["instructions"]) for block in op["blocks"]) for op in ops)
+def _written(instructions: Sequence[Message]) -> Iterator[str]:
+    """Yields the values that are written in place."""
+    for instruction in instructions:
+        if assignment := instruction.get("assignment"):
+            yield assignment["target"]
+        if op := instruction.get("op"):
+            inputs = [name for slot in op["op"]["inputs"] for name in slot["vars"]]
+            yield from (inputs[k] for k in op["writes"])
+            for block in op["blocks"]:
+                yield from _written(block["instructions"])

@@ -89,3 +89,6 @@ def _runs(held: Ranges, owned: Ranges) -> list[_Run]:
         runs += [(start + low - offset, low, high - low, any(a <= low < b for a, b in owned)) for low, high in itertools.pairwise(edges)]
         offset = end
     return runs
+
+
+torch.serialization.add_safe_globals([Shard])

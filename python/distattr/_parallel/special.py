@@ -42,6 +42,11 @@ def masked(result: torch.Tensor, located: torch.Tensor, output_dims: Sequence[in
     return result.masked_fill((located < 0).reshape(shape), 0)
 
 
+def copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """Is `copy_`, which an export also has for `self.buffer += 1`. Autograd would take that for a second write."""
+    return target if target is source else target.copy_(source, non_blocking)
+
+
 def seeded(function: Callable[..., Any], key: tuple[int, ...], device: torch.device, frame: Frame, *args: Any) -> Any:
     """Runs an op with generators that only the frame and the key decide, and leaves the process's own as they were."""
     seed = hash((frame.seed, *key)) % 2**63

@@ -20,7 +20,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from .._errors import LayoutError
 from .._views import ints
 from . import code, fsdp, moves, special
-from .code import BREAK, Call, Item, Plain, Ref, around_compiled, uncompiled
+from .code import BREAK, Call, Item, Plain, Read, around_compiled, uncompiled
 from .moves import Move
 from .pieces import Message, ranges_from
 from .program import RankProgram
@@ -111,7 +111,7 @@ class Translator:
                     items.append(self._moves([instruction["move"]]))
                 else:
                     source, target, output = operator.itemgetter("source", "target", "output")(instruction["assignment"])
-                    items.append(Plain(torch.ops.aten.copy_.default, (Ref(target), Ref(source)), {}, output or object()))
+                    items.append(Plain(torch.ops.aten.copy_.default, (Read(target), Read(source)), {}, output or object()))
         return items
 
     def _read_moves(self, messages: Sequence[Message]) -> tuple[list[Move], list[str], list[str]]:
@@ -154,14 +154,14 @@ class Translator:
         items: list[Item] = self._aten(local, node, key) if isinstance(node.target, OpOverload) else [self._as_exported(op, node, key)]
         if isinstance(results := node.meta.get("val"), (list, tuple)):
             positions = [i for i, result in enumerate(results) if isinstance(result, torch.Tensor)]
-            items += [Plain(operator.getitem, (Ref(node), i), {}, name) for i, name in zip(positions, outputs, strict=True)]
+            items += [Plain(operator.getitem, (Read(node), i), {}, name) for i, name in zip(positions, outputs, strict=True)]
         return self._free_gathered(local["keeps"], outputs, items)
 
     def _scalar(self, arg: Any) -> Any:
         """Returns an argument of the exported node, with a reference for each number that another node gives."""
 
         def reference(node: fx.Node) -> Any:
-            return self._scalar(self._outer[node]) if node in self._outer else Ref(node)
+            return self._scalar(self._outer[node]) if node in self._outer else Read(node)
 
         return fx.node.map_arg(arg, reference)
 
@@ -172,7 +172,7 @@ class Translator:
         def argument(arg: fx.Node) -> Any:
             if arg.op == "get_attr":
                 self.constants[arg] = _attribute(arg)
-            return Ref(next(tensors)) if holds_tensor(arg) else self._scalar(arg)
+            return Read(next(tensors)) if holds_tensor(arg) else self._scalar(arg)
 
         assert callable(node.target)
         return Plain(node.target, fx.node.map_arg(node.args, argument), dict(fx.node.map_arg(node.kwargs, argument)), key)
@@ -184,7 +184,7 @@ class Translator:
             name, attribute = argument.name, op["attrs"].get(argument.name, {})
             value = exported.get(name)
             if name in slots:
-                refs = [Ref(operand) if operand else None for operand in slots[name]]
+                refs = [Read(operand) if operand else None for operand in slots[name]]
                 arguments[name] = refs if isinstance(value, (list, tuple)) else refs[0]
             elif (value is None or _is_sizes(value)) and attribute.keys() & {"int", "ints"}:
                 arguments[name] = int(attribute["int"]) if "int" in attribute else list(ints(attribute["ints"]["values"]))
@@ -204,6 +204,8 @@ class Translator:
         if local["lookups"]:
             return self._looked_up(local, target, arguments, key)
         call = _call(target, arguments, key)
+        if target is torch.ops.aten.copy_.default:
+            call.target = special.copy_into
         if not _is_random(target, arguments):
             return [call]
         self.is_random = True
@@ -231,7 +233,7 @@ class Translator:
             reduction = statistics["reductions"][0]
             route = self._program.routes[reduction["route"]]
             move = Move(route, route if reduction["differentiated"] else ())
-        tensors = {name: value.key for name, value in arguments.items() if isinstance(value, Ref)}
+        tensors = {name: value.key for name, value in arguments.items() if isinstance(value, Read)}
 
         def call(frame: moves.Frame, *values: torch.Tensor) -> tuple[Any]:
             given = {**arguments, **dict(zip(tensors, values, strict=True))}
@@ -252,16 +254,16 @@ class Translator:
             table, located, index = object(), object(), object()
             self.constants[table] = special.positions(int(lookup["size"]), ranges_from(lookup["held"]), self._program.device)
             from_the_end = target.overloadpacket not in (torch.ops.aten.embedding, torch.ops.aten.index_select)
-            before.append(Plain(special.locate, (Ref(table), Ref(operands[lookup["indices"]]), from_the_end), {}, located))
-            before.append(Plain(torch.ops.aten.clamp_min.default, (Ref(located), 0), {}, index))
+            before.append(Plain(special.locate, (Read(table), Read(operands[lookup["indices"]]), from_the_end), {}, located))
+            before.append(Plain(torch.ops.aten.clamp_min.default, (Read(located), 0), {}, index))
             operands[lookup["indices"]] = index
             if not lookup["held"]:
                 padded = object()
-                before.append(Plain(special.with_a_row, (Ref(operands[lookup["table"]]), lookup["dim"]), {}, padded))
+                before.append(Plain(special.with_a_row, (Read(operands[lookup["table"]]), lookup["dim"]), {}, padded))
                 operands[lookup["table"]] = padded
-            after.append(Plain(special.masked, (Ref(key), Ref(located), tuple(lookup["outputDims"])), {}, key))
+            after.append(Plain(special.masked, (Read(key), Read(located), tuple(lookup["outputDims"])), {}, key))
         replacements = iter(operand for operand in operands if operand != "")
-        local_arguments = fx.node.map_aggregate(arguments, lambda arg: Ref(next(replacements)) if isinstance(arg, Ref) else arg)
+        local_arguments = fx.node.map_aggregate(arguments, lambda arg: Read(next(replacements)) if isinstance(arg, Read) else arg)
         return [*before, _call(target, dict(local_arguments), key), *after]
 
     def _free_gathered(self, kept: Sequence[str], outputs: Sequence[str], items: list[Item]) -> list[Item]:

@@ -75,7 +75,7 @@ class Variants:
         self._check_agreement(exported, message)
         variant = self.world.together(lambda: self._variant(exported, message, mode))
         program = variant.runner.program
-        self.world.open_groups(program.groups(), bool(program.stages))
+        self.world.open_groups(program.groups(), program.links())
         if self._first is None:
             self._first = variant.runner
             self._plan = self._pinned(program)
@@ -113,17 +113,19 @@ class Variants:
         batched, joins = [False] * len(self.example.tensors()), [Join(dim=0)] * len(outputs)
         if count > 1:
             batched = microbatches.batched_inputs(self.example, count)
-            exported = self.skeleton.export(microbatches.one_microbatch(self.example, batched, count))
+            whole, exported = exported, self.skeleton.export(microbatches.one_microbatch(self.example, batched, count))
             message = self._lower(exported, mode)
             parts = [result for result in results_of(exported) if holds_tensor(result)]
-            joins = [Join.of(part, whole.meta["val"].shape, count) for part, whole in zip(parts, outputs, strict=True)]
+            joins = list(map(microbatches.Comparison(exported, whole, batched, count).join, parts, outputs))
         runner = Runner(self.world, RankProgram(message, self.world, device), exported, joins, self.options)
         self._check_shards(runner)
         shapes: list[tuple[int, ...] | None] = [tuple(tensor.shape) for tensor in self.example.tensors().values()]
         if self.options.local_inputs:
             local = [port.type.shape if port.type else None for port in runner.inputs]
             shapes = [(shape[0] * count, *shape[1:]) if shape and cut else shape for shape, cut in zip(local, batched, strict=True)]
-        return Variant(runner, Pipeline(runner, batched) if runner.is_pipelined else runner, shapes)
+        # A schedule runs the backward pass before the caller can scale the loss, which float16 needs.
+        in_float16 = torch.float16 in (mode.autocast, *(parameter.dtype for parameter in self.skeleton.model.parameters()))
+        return Variant(runner, Pipeline(runner, batched, not in_float16) if runner.is_pipelined else runner, shapes)
 
     def _pinned(self, program: RankProgram) -> bytes:
         """Returns the plan file with every weight's sharding stated, so that the model's other modes use the same shards."""

@@ -188,8 +188,14 @@ def _load(path: Path, weights: Sequence[Weight], shards: Mapping[str, torch.Tens
 
 def _load_distributed(path: Path, weights: Sequence[Weight], shards: Mapping[str, torch.Tensor]) -> None:
     stored = FileSystemReader(path).read_metadata().state_dict_metadata
-    shapes = {name: getattr(entry, "size", ()) for name, entry in stored.items()}
-    load({_stored_name(path, weight, shapes): weight.wrap(shards[weight.names[0]]) for weight in weights}, checkpoint_id=path, no_dist=True)
+    # A checkpoint that also has an optimiser's state keeps the model's under the key "model".
+    prefix = "" if all(stored.keys() & set(weight.names) for weight in weights) else "model."
+    shapes = {name.removeprefix(prefix): getattr(entry, "size", ()) for name, entry in stored.items() if name.startswith(prefix)}
+    load(
+        {prefix + _stored_name(path, weight, shapes): weight.wrap(shards[weight.names[0]]) for weight in weights},
+        checkpoint_id=path,
+        no_dist=True,
+    )
 
 
 def _stored_name(path: Path, weight: Weight, shapes: Mapping[str, Sequence[int]]) -> str:

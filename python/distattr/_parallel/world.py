@@ -69,14 +69,14 @@ class World:
 
     def first_error(self, own: Exception | None) -> _errors.Error:
         """Returns the first rank's error. Every rank calls this, once some rank is known to have one."""
-        known = isinstance(own, _errors.Error)
-        reports = self.gather(own and [type(own).__name__ if known else "Error", str(own) if known else repr(own)])
-        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+        known = own if isinstance(own, _errors.Error) else _errors.Error(repr(own))
+        reports = self.gather(own and [type(known).__name__, str(known), known.code, known.details])
+        rank, (kind, message, *more) = next((rank, report) for rank, report in enumerate(reports) if report)
         everywhere = all(report == reports[rank] for report in reports)
-        error: _errors.Error = getattr(_errors, kind)(message if everywhere else f"rank {rank}: {message}")
+        error: _errors.Error = getattr(_errors, kind)(message if everywhere else f"rank {rank}: {message}", *more)
         return error
 
-    def open_groups(self, needed: Iterable[tuple[int, ...]], links: bool) -> None:
+    def open_groups(self, needed: Iterable[tuple[int, ...]], links: Iterable[tuple[int, int]]) -> None:
         """Makes the groups that any rank needs. PyTorch has every rank take part in making each, in one order."""
         for ranks in sorted({tuple(ranks) for listed in self.gather(sorted(set(needed))) for ranks in listed}):
             if ranks not in self._made:
@@ -84,10 +84,19 @@ class World:
                 group = dist.new_group(list(ranks))
                 if self.rank in ranks:
                     self._groups[ranks] = group
+        pairs = {(min(link), max(link)) for listed in self.gather(sorted(set(links))) for link in listed}
         # NCCL runs the messages between two ranks in order, so each direction between stages needs a group of its own.
-        for direction in ("forward", "backward") if links else ():
+        for direction in ("forward", "backward") if pairs else ():
             if direction not in self._groups:
                 self._groups[direction] = dist.new_group()
+            # Its first message between two ranks makes the sender wait for the receiver, which a later one must not.
+            for low, high in sorted(pairs):
+                word = torch.zeros(1, device=self.device)
+                for source, target in ((low, high), (high, low)) if self.rank in (low, high) else ():
+                    if self.rank == source:
+                        dist.send(word, target, self._groups[direction])
+                    else:
+                        dist.recv(word, source, self._groups[direction])
 
     def group(self, key: Hashable) -> dist.ProcessGroup:
         """Returns the group of some ranks, or "control", or the link "forward" or "backward"."""
