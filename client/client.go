@@ -45,6 +45,7 @@ type Client struct {
 	service  rpc.ProgramServiceClient
 	weights  rpc.WeightsServiceClient
 	store    rpc.StoreServiceClient
+	rank     rpc.RankServiceClient
 }
 
 // The server keeps single answers far below this.
@@ -96,6 +97,7 @@ func New(servers string, opts Options) (*Client, error) {
 	c.service = rpc.NewProgramServiceClient(connect.NewClient(c.failover))
 	c.weights = rpc.NewWeightsServiceClient(connect.NewClient(c.failover))
 	c.store = rpc.NewStoreServiceClient(connect.NewClient(c.failover))
+	c.rank = rpc.NewRankServiceClient(connect.NewClient(c.failover))
 	return c, nil
 }
 
@@ -123,6 +125,9 @@ func (c *Client) WeightsService() rpc.WeightsServiceClient { return c.weights }
 
 // StoreService is Service for the calls that check the store.
 func (c *Client) StoreService() rpc.StoreServiceClient { return c.store }
+
+// RankService is Service for the calls that return what a rank runs.
+func (c *Client) RankService() rpc.RankServiceClient { return c.rank }
 
 // Close closes the connections that no call is using.
 func (c *Client) Close() { c.http.CloseIdleConnections() }

@@ -45,7 +45,7 @@ def service(tmp_path_factory):
 
         def call(method, **request):
             connection = http.client.HTTPConnection(address)
-            connection.request("POST", f"/distattr.v1.ProgramService/{method}", json.dumps(request), {"Content-Type": "application/json"})
+            connection.request("POST", f"/distattr.v1.{method}", json.dumps(request), {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 answer = json.load(response)
             connection.close()
@@ -67,9 +67,10 @@ def lower(service):
 
     def run(model, spec):
         name = next(names)
-        stored = service("PutProgram", name=name, modelFile=base64.b64encode(model.file).decode(), planFile=json.dumps(spec), complete=True)
+        file = base64.b64encode(model.file).decode()
+        stored = service("ProgramService/PutProgram", name=name, modelFile=file, planFile=json.dumps(spec), complete=True)
         ids = spec.get("process_ids", range(len(Mesh(spec["mesh"]).ranks)))
-        return stored["summary"], [service("GetRankProgram", name=name, rank=rank)["program"] for rank in ids]
+        return stored["summary"], [service("RankService/GetRankProgram", name=name, rank=rank)["program"] for rank in ids]
 
     return run
 

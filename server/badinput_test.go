@@ -2,6 +2,7 @@ package server_test
 
 import (
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"context"
 	"encoding/json"
@@ -70,7 +71,7 @@ func TestBadInputStoresNothing(t *testing.T) {
 		{"PlanReshard", `{"mesh": "x=2", "shape": [4], "from": "[x]", "to": "[y]"}`, "invalid_argument", "to: "},
 		{"NoSuchMethod", `{}`, "unimplemented", ""},
 	} {
-		_, body := fetch(s.URL()+route+c.method, c.body)
+		_, body := fetch(s.URL()+cmp.Or(routeOf(c.method), route+c.method), c.body)
 		wantAnswer(t, body, c.code, c.text)
 	}
 	wantEqual(t, before, keysUnder(t, root))

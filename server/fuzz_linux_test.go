@@ -23,8 +23,6 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/distattr/distattrd/internal/store"
 	"github.com/distattr/distattrd/program"
@@ -263,24 +261,6 @@ func (c *fuzzCase) sendAs(method, codec string, body []byte) bool {
 }
 
 var streamMethods = []string{"UploadProgram", "DownloadProgram", "DownloadPlan", "Watch", "Backup", "Restore"}
-
-// methodRoutes has the route of every method of every service in the schema.
-var methodRoutes = func() map[string]string {
-	routes := map[string]string{}
-	protoregistry.GlobalFiles.RangeFilesByPackage("distattr.v1", func(file protoreflect.FileDescriptor) bool {
-		for i := range file.Services().Len() {
-			service := file.Services().Get(i)
-			for k := range service.Methods().Len() {
-				name := service.Methods().Get(k).Name()
-				routes[string(name)] = fmt.Sprintf("/%s/%s", service.FullName(), name)
-			}
-		}
-		return true
-	})
-	return routes
-}()
-
-func routeOf(method string) string { return methodRoutes[method] }
 
 // sendEverywhere sends a body to every method, about a small stored program if it names one.
 func (c *fuzzCase) sendEverywhere(body []byte) {

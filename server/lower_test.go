@@ -25,9 +25,9 @@ func TestGetRankProgram(t *testing.T) {
 	for _, backward := range []bool{false, true} {
 		want := must(offline.LowerContext(ctx, 3, plan.LowerOptions{Backward: backward}))
 		req := &pb.GetRankProgramRequest{Name: "llama", Rank: 3, Backward: backward}
-		wantEqual(t, &pb.GetRankProgramResponse{Version: 1, Program: want}, must(c.Service().GetRankProgram(ctx, req)))
+		wantEqual(t, &pb.GetRankProgramResponse{Version: 1, Program: want}, must(c.RankService().GetRankProgram(ctx, req)))
 		req.Listing = true
-		got := must(c.Service().GetRankProgram(ctx, req))
+		got := must(c.RankService().GetRankProgram(ctx, req))
 		wantEqual(t, &pb.GetRankProgramResponse{Version: 1, Listing: listing.Text(nil, want)}, got)
 		wantEqual(t, backward, strings.Contains(got.Listing, "\nbackward\n"))
 	}
@@ -39,7 +39,7 @@ func TestGetRankProgram(t *testing.T) {
 		{`"inputGradients": ["input_id"]`, "not_found", `"input_ids"`},
 		{`"inputGradients": ["lm_head.weight"]`, "invalid_argument", "is no input"},
 	} {
-		_, body := fetch(s.URL()+route+"GetRankProgram", fmt.Sprintf(`{"name": "llama", %s}`, bad.fields))
+		_, body := fetch(s.URL()+routeOf("GetRankProgram"), fmt.Sprintf(`{"name": "llama", %s}`, bad.fields))
 		wantAnswer(t, body, bad.code, bad.text)
 	}
 }
@@ -73,7 +73,7 @@ func TestVersionsOfTheReleaseLower(t *testing.T) {
 // checkStoredRankProgram compares a rank's program with the figures that were stored with its plan.
 func checkStoredRankProgram(t *testing.T, c *client.Client, stored *plan.Plan, req *pb.GetRankProgramRequest) {
 	t.Helper()
-	got, err := c.Service().GetRankProgram(t.Context(), req)
+	got, err := c.RankService().GetRankProgram(t.Context(), req)
 	if !stored.Completed() {
 		wantCode(t, err, connect.CodeInvalidArgument, "stored as stated")
 		return
@@ -85,5 +85,5 @@ func checkStoredRankProgram(t *testing.T, c *client.Client, stored *plan.Plan, r
 		wantEqual(t, stored.Summary().RecvBytes, got.Program.RecvBytes)
 	}
 	req.Backward = true
-	wantEqual(t, true, must(c.Service().GetRankProgram(t.Context(), req)).Program.Backward)
+	wantEqual(t, true, must(c.RankService().GetRankProgram(t.Context(), req)).Program.Backward)
 }

@@ -19,6 +19,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/testing/protocmp"
 
 	"github.com/distattr/distattrd/client"
@@ -32,6 +34,24 @@ import (
 )
 
 const route = "/distattr.v1.ProgramService/"
+
+// methodRoutes has the route of every method of every service in the schema.
+var methodRoutes = func() map[string]string {
+	routes := map[string]string{}
+	protoregistry.GlobalFiles.RangeFilesByPackage("distattr.v1", func(file protoreflect.FileDescriptor) bool {
+		for i := range file.Services().Len() {
+			service := file.Services().Get(i)
+			for k := range service.Methods().Len() {
+				name := service.Methods().Get(k).Name()
+				routes[string(name)] = fmt.Sprintf("/%s/%s", service.FullName(), name)
+			}
+		}
+		return true
+	})
+	return routes
+}()
+
+func routeOf(method string) string { return methodRoutes[method] }
 
 // etcd is shared by the tests, over TCP, each under a root of its own.
 var etcd *store.Embedded

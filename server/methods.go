@@ -61,7 +61,6 @@ var policies = map[string]policy{
 	rpc.ProgramServiceDownloadPlanProcedure:    {role: Read, small: true, lasts: true},
 	rpc.ProgramServiceGetAttrsProcedure:        {role: Read},
 	rpc.ProgramServiceGetRankProcedure:         {role: Read},
-	rpc.ProgramServiceGetRankProgramProcedure:  {role: Read, plans: true},
 	rpc.ProgramServiceExplainProcedure:         {role: Read},
 	rpc.ProgramServiceGetTransfersProcedure:    {role: Read},
 	rpc.ProgramServiceDiffProcedure:            {role: Read, plans: true},
@@ -74,6 +73,8 @@ var policies = map[string]policy{
 	rpc.ProgramServiceBackupProcedure:          {role: Read, small: true, lasts: true},
 
 	rpc.StoreServiceVerifyProcedure: {role: Read, plans: true},
+
+	rpc.RankServiceGetRankProgramProcedure: {role: Read, plans: true},
 
 	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      reflectionPolicy,
 	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": reflectionPolicy,
@@ -88,6 +89,7 @@ func (s *service) methods() *connect.Server {
 	rpc.RegisterProgramServiceHandler(methods, s)
 	rpc.RegisterWeightsServiceHandler(methods, s)
 	rpc.RegisterStoreServiceHandler(methods, s)
+	rpc.RegisterRankServiceHandler(methods, s)
 	methods.Register(connect.Method{
 		Spec: connect.Spec{
 			Procedure:  grpc_health_v1.Health_Check_FullMethodName,

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/distattr/distattrd/program"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
@@ -108,10 +109,11 @@ func TestGRPCGoHealthAndReflection(t *testing.T) {
 	var put pb.PutProgramResponse
 	must(0, conn.Invoke(t.Context(), route+"PutProgram", mulRequest(), &put))
 	wantEqual(t, int64(1), put.Version)
-	health := must(grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{
-		Service: rpc.ProgramServiceName,
-	}))
-	wantEqual(t, grpc_health_v1.HealthCheckResponse_SERVING, health.Status)
+	names := []string{rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName, rpc.RankServiceName}
+	for _, name := range names {
+		health := must(grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{Service: name}))
+		wantEqual(t, grpc_health_v1.HealthCheckResponse_SERVING, health.Status)
+	}
 	for _, path := range []string{"/healthz", "/readyz"} {
 		if status, _ := fetch(s.URL()+path, ""); status != http.StatusOK {
 			t.Errorf("%s: %d", path, status)
@@ -121,11 +123,14 @@ func TestGRPCGoHealthAndReflection(t *testing.T) {
 	transport := connecthttp.NewTransport(h2c(), s.URL(), connecthttp.WithGRPC())
 	stream := grpcreflect.NewClient(connect.NewClient(transport)).NewStream(t.Context())
 	defer stream.Close()
-	if services := must(stream.ListServices()); !slices.Contains(services, rpc.ProgramServiceName) {
-		t.Errorf("reflection lists %v", services)
-	}
-	if files := must(stream.FileContainingSymbol(rpc.ProgramServiceName)); len(files) == 0 {
-		t.Error("reflection has no file for the service")
+	services := must(stream.ListServices())
+	for _, name := range names {
+		if !slices.Contains(services, protoreflect.FullName(name)) {
+			t.Errorf("reflection lists %v, without %s", services, name)
+		}
+		if files := must(stream.FileContainingSymbol(protoreflect.FullName(name))); len(files) == 0 {
+			t.Errorf("reflection has no file for %s", name)
+		}
 	}
 }
 

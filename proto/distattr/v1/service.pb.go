@@ -2097,154 +2097,6 @@ func (x *GetRankResponse) GetView() *RankView {
 	return nil
 }
 
-type GetRankProgramRequest struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Version int64                  `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
-	Rank    int32                  `protobuf:"varint,3,opt,name=rank,proto3" json:"rank,omitempty"`
-	// Derives a backward pass even if the plan file has no optimizer.
-	Backward bool `protobuf:"varint,4,opt,name=backward,proto3" json:"backward,omitempty"`
-	// The inputs that need a gradient too. Naming one implies backward.
-	InputGradients []string `protobuf:"bytes,5,rep,name=input_gradients,json=inputGradients,proto3" json:"input_gradients,omitempty"`
-	// Asks for the listing in place of the program.
-	Listing       bool `protobuf:"varint,6,opt,name=listing,proto3" json:"listing,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *GetRankProgramRequest) Reset() {
-	*x = GetRankProgramRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[32]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *GetRankProgramRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*GetRankProgramRequest) ProtoMessage() {}
-
-func (x *GetRankProgramRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[32]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use GetRankProgramRequest.ProtoReflect.Descriptor instead.
-func (*GetRankProgramRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{32}
-}
-
-func (x *GetRankProgramRequest) GetName() string {
-	if x != nil {
-		return x.Name
-	}
-	return ""
-}
-
-func (x *GetRankProgramRequest) GetVersion() int64 {
-	if x != nil {
-		return x.Version
-	}
-	return 0
-}
-
-func (x *GetRankProgramRequest) GetRank() int32 {
-	if x != nil {
-		return x.Rank
-	}
-	return 0
-}
-
-func (x *GetRankProgramRequest) GetBackward() bool {
-	if x != nil {
-		return x.Backward
-	}
-	return false
-}
-
-func (x *GetRankProgramRequest) GetInputGradients() []string {
-	if x != nil {
-		return x.InputGradients
-	}
-	return nil
-}
-
-func (x *GetRankProgramRequest) GetListing() bool {
-	if x != nil {
-		return x.Listing
-	}
-	return false
-}
-
-type GetRankProgramResponse struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	Version int64                  `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	Program *RankProgram           `protobuf:"bytes,2,opt,name=program,proto3" json:"program,omitempty"`
-	// The program as text for a person to read.
-	Listing       string `protobuf:"bytes,3,opt,name=listing,proto3" json:"listing,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *GetRankProgramResponse) Reset() {
-	*x = GetRankProgramResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[33]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *GetRankProgramResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*GetRankProgramResponse) ProtoMessage() {}
-
-func (x *GetRankProgramResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[33]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use GetRankProgramResponse.ProtoReflect.Descriptor instead.
-func (*GetRankProgramResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{33}
-}
-
-func (x *GetRankProgramResponse) GetVersion() int64 {
-	if x != nil {
-		return x.Version
-	}
-	return 0
-}
-
-func (x *GetRankProgramResponse) GetProgram() *RankProgram {
-	if x != nil {
-		return x.Program
-	}
-	return nil
-}
-
-func (x *GetRankProgramResponse) GetListing() string {
-	if x != nil {
-		return x.Listing
-	}
-	return ""
-}
-
 type EvaluateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A stored program, or else one given here, or neither.
@@ -2260,7 +2112,7 @@ type EvaluateRequest struct {
 
 func (x *EvaluateRequest) Reset() {
 	*x = EvaluateRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[34]
+	mi := &file_distattr_v1_service_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2272,7 +2124,7 @@ func (x *EvaluateRequest) String() string {
 func (*EvaluateRequest) ProtoMessage() {}
 
 func (x *EvaluateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[34]
+	mi := &file_distattr_v1_service_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2285,7 +2137,7 @@ func (x *EvaluateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvaluateRequest.ProtoReflect.Descriptor instead.
 func (*EvaluateRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{34}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *EvaluateRequest) GetName() string {
@@ -2333,7 +2185,7 @@ type EvaluateResponse struct {
 
 func (x *EvaluateResponse) Reset() {
 	*x = EvaluateResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[35]
+	mi := &file_distattr_v1_service_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2345,7 +2197,7 @@ func (x *EvaluateResponse) String() string {
 func (*EvaluateResponse) ProtoMessage() {}
 
 func (x *EvaluateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[35]
+	mi := &file_distattr_v1_service_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2358,7 +2210,7 @@ func (x *EvaluateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvaluateResponse.ProtoReflect.Descriptor instead.
 func (*EvaluateResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{35}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *EvaluateResponse) GetCandidates() []*Candidate {
@@ -2383,7 +2235,7 @@ type ExplainRequest struct {
 
 func (x *ExplainRequest) Reset() {
 	*x = ExplainRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[36]
+	mi := &file_distattr_v1_service_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2395,7 +2247,7 @@ func (x *ExplainRequest) String() string {
 func (*ExplainRequest) ProtoMessage() {}
 
 func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[36]
+	mi := &file_distattr_v1_service_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2408,7 +2260,7 @@ func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainRequest.ProtoReflect.Descriptor instead.
 func (*ExplainRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{36}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ExplainRequest) GetName() string {
@@ -2477,7 +2329,7 @@ type ExplainResponse struct {
 
 func (x *ExplainResponse) Reset() {
 	*x = ExplainResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[37]
+	mi := &file_distattr_v1_service_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2489,7 +2341,7 @@ func (x *ExplainResponse) String() string {
 func (*ExplainResponse) ProtoMessage() {}
 
 func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[37]
+	mi := &file_distattr_v1_service_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2502,7 +2354,7 @@ func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainResponse.ProtoReflect.Descriptor instead.
 func (*ExplainResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{37}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ExplainResponse) GetVersion() int64 {
@@ -2530,7 +2382,7 @@ type VersionRef struct {
 
 func (x *VersionRef) Reset() {
 	*x = VersionRef{}
-	mi := &file_distattr_v1_service_proto_msgTypes[38]
+	mi := &file_distattr_v1_service_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2542,7 +2394,7 @@ func (x *VersionRef) String() string {
 func (*VersionRef) ProtoMessage() {}
 
 func (x *VersionRef) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[38]
+	mi := &file_distattr_v1_service_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2555,7 +2407,7 @@ func (x *VersionRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VersionRef.ProtoReflect.Descriptor instead.
 func (*VersionRef) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{38}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *VersionRef) GetName() string {
@@ -2582,7 +2434,7 @@ type DiffRequest struct {
 
 func (x *DiffRequest) Reset() {
 	*x = DiffRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[39]
+	mi := &file_distattr_v1_service_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2594,7 +2446,7 @@ func (x *DiffRequest) String() string {
 func (*DiffRequest) ProtoMessage() {}
 
 func (x *DiffRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[39]
+	mi := &file_distattr_v1_service_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2607,7 +2459,7 @@ func (x *DiffRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffRequest.ProtoReflect.Descriptor instead.
 func (*DiffRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{39}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *DiffRequest) GetFrom() *VersionRef {
@@ -2635,7 +2487,7 @@ type DiffResponse struct {
 
 func (x *DiffResponse) Reset() {
 	*x = DiffResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[40]
+	mi := &file_distattr_v1_service_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2647,7 +2499,7 @@ func (x *DiffResponse) String() string {
 func (*DiffResponse) ProtoMessage() {}
 
 func (x *DiffResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[40]
+	mi := &file_distattr_v1_service_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2660,7 +2512,7 @@ func (x *DiffResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffResponse.ProtoReflect.Descriptor instead.
 func (*DiffResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{40}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *DiffResponse) GetFromVersion() int64 {
@@ -2696,7 +2548,7 @@ type GetTransfersRequest struct {
 
 func (x *GetTransfersRequest) Reset() {
 	*x = GetTransfersRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[41]
+	mi := &file_distattr_v1_service_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2708,7 +2560,7 @@ func (x *GetTransfersRequest) String() string {
 func (*GetTransfersRequest) ProtoMessage() {}
 
 func (x *GetTransfersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[41]
+	mi := &file_distattr_v1_service_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2721,7 +2573,7 @@ func (x *GetTransfersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTransfersRequest.ProtoReflect.Descriptor instead.
 func (*GetTransfersRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{41}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *GetTransfersRequest) GetFrom() *VersionRef {
@@ -2756,7 +2608,7 @@ type GetTransfersResponse struct {
 
 func (x *GetTransfersResponse) Reset() {
 	*x = GetTransfersResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[42]
+	mi := &file_distattr_v1_service_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2768,7 +2620,7 @@ func (x *GetTransfersResponse) String() string {
 func (*GetTransfersResponse) ProtoMessage() {}
 
 func (x *GetTransfersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[42]
+	mi := &file_distattr_v1_service_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2781,7 +2633,7 @@ func (x *GetTransfersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTransfersResponse.ProtoReflect.Descriptor instead.
 func (*GetTransfersResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{42}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *GetTransfersResponse) GetFromVersion() int64 {
@@ -2829,7 +2681,7 @@ type PlanReshardRequest struct {
 
 func (x *PlanReshardRequest) Reset() {
 	*x = PlanReshardRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[43]
+	mi := &file_distattr_v1_service_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2841,7 +2693,7 @@ func (x *PlanReshardRequest) String() string {
 func (*PlanReshardRequest) ProtoMessage() {}
 
 func (x *PlanReshardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[43]
+	mi := &file_distattr_v1_service_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2854,7 +2706,7 @@ func (x *PlanReshardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlanReshardRequest.ProtoReflect.Descriptor instead.
 func (*PlanReshardRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{43}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *PlanReshardRequest) GetShape() []int64 {
@@ -2929,7 +2781,7 @@ type PlanReshardResponse struct {
 
 func (x *PlanReshardResponse) Reset() {
 	*x = PlanReshardResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[44]
+	mi := &file_distattr_v1_service_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2941,7 +2793,7 @@ func (x *PlanReshardResponse) String() string {
 func (*PlanReshardResponse) ProtoMessage() {}
 
 func (x *PlanReshardResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[44]
+	mi := &file_distattr_v1_service_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2954,7 +2806,7 @@ func (x *PlanReshardResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlanReshardResponse.ProtoReflect.Descriptor instead.
 func (*PlanReshardResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{44}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *PlanReshardResponse) GetReshard() *Reshard {
@@ -2984,7 +2836,7 @@ type AttrForm struct {
 
 func (x *AttrForm) Reset() {
 	*x = AttrForm{}
-	mi := &file_distattr_v1_service_proto_msgTypes[45]
+	mi := &file_distattr_v1_service_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2996,7 +2848,7 @@ func (x *AttrForm) String() string {
 func (*AttrForm) ProtoMessage() {}
 
 func (x *AttrForm) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[45]
+	mi := &file_distattr_v1_service_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3009,7 +2861,7 @@ func (x *AttrForm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttrForm.ProtoReflect.Descriptor instead.
 func (*AttrForm) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{45}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *AttrForm) GetForm() isAttrForm_Form {
@@ -3123,7 +2975,7 @@ type ConvertPaddleRequest struct {
 
 func (x *ConvertPaddleRequest) Reset() {
 	*x = ConvertPaddleRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[46]
+	mi := &file_distattr_v1_service_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3135,7 +2987,7 @@ func (x *ConvertPaddleRequest) String() string {
 func (*ConvertPaddleRequest) ProtoMessage() {}
 
 func (x *ConvertPaddleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[46]
+	mi := &file_distattr_v1_service_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3148,7 +3000,7 @@ func (x *ConvertPaddleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConvertPaddleRequest.ProtoReflect.Descriptor instead.
 func (*ConvertPaddleRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{46}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ConvertPaddleRequest) GetFrom() *AttrForm {
@@ -3171,7 +3023,7 @@ type ConvertPaddleResponse struct {
 
 func (x *ConvertPaddleResponse) Reset() {
 	*x = ConvertPaddleResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[47]
+	mi := &file_distattr_v1_service_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3183,7 +3035,7 @@ func (x *ConvertPaddleResponse) String() string {
 func (*ConvertPaddleResponse) ProtoMessage() {}
 
 func (x *ConvertPaddleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[47]
+	mi := &file_distattr_v1_service_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3196,7 +3048,7 @@ func (x *ConvertPaddleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConvertPaddleResponse.ProtoReflect.Descriptor instead.
 func (*ConvertPaddleResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{47}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ConvertPaddleResponse) GetTo() *AttrForm {
@@ -3225,7 +3077,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[48]
+	mi := &file_distattr_v1_service_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3237,7 +3089,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[48]
+	mi := &file_distattr_v1_service_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3250,7 +3102,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{48}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *WatchRequest) GetName() string {
@@ -3284,7 +3136,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[49]
+	mi := &file_distattr_v1_service_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3296,7 +3148,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[49]
+	mi := &file_distattr_v1_service_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3309,7 +3161,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{49}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *WatchResponse) GetKind() string {
@@ -3348,7 +3200,7 @@ type WaitVersionRequest struct {
 
 func (x *WaitVersionRequest) Reset() {
 	*x = WaitVersionRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[50]
+	mi := &file_distattr_v1_service_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3360,7 +3212,7 @@ func (x *WaitVersionRequest) String() string {
 func (*WaitVersionRequest) ProtoMessage() {}
 
 func (x *WaitVersionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[50]
+	mi := &file_distattr_v1_service_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3373,7 +3225,7 @@ func (x *WaitVersionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitVersionRequest.ProtoReflect.Descriptor instead.
 func (*WaitVersionRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{50}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *WaitVersionRequest) GetName() string {
@@ -3416,7 +3268,7 @@ type WaitVersionResponse struct {
 
 func (x *WaitVersionResponse) Reset() {
 	*x = WaitVersionResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[51]
+	mi := &file_distattr_v1_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3428,7 +3280,7 @@ func (x *WaitVersionResponse) String() string {
 func (*WaitVersionResponse) ProtoMessage() {}
 
 func (x *WaitVersionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[51]
+	mi := &file_distattr_v1_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3441,7 +3293,7 @@ func (x *WaitVersionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitVersionResponse.ProtoReflect.Descriptor instead.
 func (*WaitVersionResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{51}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *WaitVersionResponse) GetVersion() int64 {
@@ -3480,7 +3332,7 @@ type ClaimRanksRequest struct {
 
 func (x *ClaimRanksRequest) Reset() {
 	*x = ClaimRanksRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[52]
+	mi := &file_distattr_v1_service_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3492,7 +3344,7 @@ func (x *ClaimRanksRequest) String() string {
 func (*ClaimRanksRequest) ProtoMessage() {}
 
 func (x *ClaimRanksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[52]
+	mi := &file_distattr_v1_service_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3505,7 +3357,7 @@ func (x *ClaimRanksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRanksRequest.ProtoReflect.Descriptor instead.
 func (*ClaimRanksRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{52}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *ClaimRanksRequest) GetName() string {
@@ -3552,7 +3404,7 @@ type ClaimRanksResponse struct {
 
 func (x *ClaimRanksResponse) Reset() {
 	*x = ClaimRanksResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[53]
+	mi := &file_distattr_v1_service_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3564,7 +3416,7 @@ func (x *ClaimRanksResponse) String() string {
 func (*ClaimRanksResponse) ProtoMessage() {}
 
 func (x *ClaimRanksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[53]
+	mi := &file_distattr_v1_service_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3577,7 +3429,7 @@ func (x *ClaimRanksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRanksResponse.ProtoReflect.Descriptor instead.
 func (*ClaimRanksResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{53}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *ClaimRanksResponse) GetTtlSeconds() int32 {
@@ -3598,7 +3450,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[54]
+	mi := &file_distattr_v1_service_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3610,7 +3462,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[54]
+	mi := &file_distattr_v1_service_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3623,7 +3475,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{54}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *ReportRequest) GetName() string {
@@ -3655,7 +3507,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[55]
+	mi := &file_distattr_v1_service_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3667,7 +3519,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[55]
+	mi := &file_distattr_v1_service_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3680,7 +3532,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{55}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{53}
 }
 
 type ReleaseRanksRequest struct {
@@ -3693,7 +3545,7 @@ type ReleaseRanksRequest struct {
 
 func (x *ReleaseRanksRequest) Reset() {
 	*x = ReleaseRanksRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[56]
+	mi := &file_distattr_v1_service_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3705,7 +3557,7 @@ func (x *ReleaseRanksRequest) String() string {
 func (*ReleaseRanksRequest) ProtoMessage() {}
 
 func (x *ReleaseRanksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[56]
+	mi := &file_distattr_v1_service_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3718,7 +3570,7 @@ func (x *ReleaseRanksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRanksRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRanksRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{56}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *ReleaseRanksRequest) GetName() string {
@@ -3743,7 +3595,7 @@ type ReleaseRanksResponse struct {
 
 func (x *ReleaseRanksResponse) Reset() {
 	*x = ReleaseRanksResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[57]
+	mi := &file_distattr_v1_service_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3755,7 +3607,7 @@ func (x *ReleaseRanksResponse) String() string {
 func (*ReleaseRanksResponse) ProtoMessage() {}
 
 func (x *ReleaseRanksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[57]
+	mi := &file_distattr_v1_service_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3768,7 +3620,7 @@ func (x *ReleaseRanksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRanksResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseRanksResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{57}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{55}
 }
 
 type GetStatusRequest struct {
@@ -3781,7 +3633,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[58]
+	mi := &file_distattr_v1_service_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3793,7 +3645,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[58]
+	mi := &file_distattr_v1_service_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3806,7 +3658,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{58}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *GetStatusRequest) GetName() string {
@@ -3840,7 +3692,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[59]
+	mi := &file_distattr_v1_service_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3852,7 +3704,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[59]
+	mi := &file_distattr_v1_service_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3865,7 +3717,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{59}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *GetStatusResponse) GetName() string {
@@ -3921,7 +3773,7 @@ type BackupRequest struct {
 
 func (x *BackupRequest) Reset() {
 	*x = BackupRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[60]
+	mi := &file_distattr_v1_service_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3933,7 +3785,7 @@ func (x *BackupRequest) String() string {
 func (*BackupRequest) ProtoMessage() {}
 
 func (x *BackupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[60]
+	mi := &file_distattr_v1_service_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3946,7 +3798,7 @@ func (x *BackupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupRequest.ProtoReflect.Descriptor instead.
 func (*BackupRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{60}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *BackupRequest) GetSkipDamaged() bool {
@@ -3968,7 +3820,7 @@ type BackupResponse struct {
 
 func (x *BackupResponse) Reset() {
 	*x = BackupResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[61]
+	mi := &file_distattr_v1_service_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3980,7 +3832,7 @@ func (x *BackupResponse) String() string {
 func (*BackupResponse) ProtoMessage() {}
 
 func (x *BackupResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[61]
+	mi := &file_distattr_v1_service_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3993,7 +3845,7 @@ func (x *BackupResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupResponse.ProtoReflect.Descriptor instead.
 func (*BackupResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{61}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *BackupResponse) GetData() []byte {
@@ -4022,7 +3874,7 @@ type RestoreRequest struct {
 
 func (x *RestoreRequest) Reset() {
 	*x = RestoreRequest{}
-	mi := &file_distattr_v1_service_proto_msgTypes[62]
+	mi := &file_distattr_v1_service_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4034,7 +3886,7 @@ func (x *RestoreRequest) String() string {
 func (*RestoreRequest) ProtoMessage() {}
 
 func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[62]
+	mi := &file_distattr_v1_service_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4047,7 +3899,7 @@ func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreRequest.ProtoReflect.Descriptor instead.
 func (*RestoreRequest) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{62}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *RestoreRequest) GetData() []byte {
@@ -4074,7 +3926,7 @@ type RestoreResponse struct {
 
 func (x *RestoreResponse) Reset() {
 	*x = RestoreResponse{}
-	mi := &file_distattr_v1_service_proto_msgTypes[63]
+	mi := &file_distattr_v1_service_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4086,7 +3938,7 @@ func (x *RestoreResponse) String() string {
 func (*RestoreResponse) ProtoMessage() {}
 
 func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_service_proto_msgTypes[63]
+	mi := &file_distattr_v1_service_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4099,7 +3951,7 @@ func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreResponse.ProtoReflect.Descriptor instead.
 func (*RestoreResponse) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_service_proto_rawDescGZIP(), []int{63}
+	return file_distattr_v1_service_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *RestoreResponse) GetPrograms() int32 {
@@ -4120,7 +3972,7 @@ var File_distattr_v1_service_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_service_proto_rawDesc = "" +
 	"\n" +
-	"\x19distattr/v1/service.proto\x12\vdistattr.v1\x1a\x19distattr/v1/lowered.proto\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x17distattr/v1/store.proto\"\xc3\x03\n" +
+	"\x19distattr/v1/service.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x17distattr/v1/store.proto\"\xc3\x03\n" +
 	"\x11PutProgramRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\aprogram\x18\x02 \x01(\v2\x14.distattr.v1.ProgramR\aprogram\x12%\n" +
@@ -4279,18 +4131,7 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x04rank\x18\x03 \x01(\x05R\x04rank\"V\n" +
 	"\x0fGetRankResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12)\n" +
-	"\x04view\x18\x02 \x01(\v2\x15.distattr.v1.RankViewR\x04view\"\xb8\x01\n" +
-	"\x15GetRankProgramRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x03R\aversion\x12\x12\n" +
-	"\x04rank\x18\x03 \x01(\x05R\x04rank\x12\x1a\n" +
-	"\bbackward\x18\x04 \x01(\bR\bbackward\x12'\n" +
-	"\x0finput_gradients\x18\x05 \x03(\tR\x0einputGradients\x12\x18\n" +
-	"\alisting\x18\x06 \x01(\bR\alisting\"\x80\x01\n" +
-	"\x16GetRankProgramResponse\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\x03R\aversion\x122\n" +
-	"\aprogram\x18\x02 \x01(\v2\x18.distattr.v1.RankProgramR\aprogram\x12\x18\n" +
-	"\alisting\x18\x03 \x01(\tR\alisting\"\xb7\x01\n" +
+	"\x04view\x18\x02 \x01(\v2\x15.distattr.v1.RankViewR\x04view\"\xb7\x01\n" +
 	"\x0fEvaluateRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x03R\aversion\x12.\n" +
@@ -4419,7 +4260,7 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\x04only\x18\x02 \x03(\tR\x04only\"I\n" +
 	"\x0fRestoreResponse\x12\x1a\n" +
 	"\bprograms\x18\x01 \x01(\x05R\bprograms\x12\x1a\n" +
-	"\bversions\x18\x02 \x01(\x05R\bversions2\xc4\x13\n" +
+	"\bversions\x18\x02 \x01(\x05R\bversions2\xe4\x12\n" +
 	"\x0eProgramService\x12M\n" +
 	"\n" +
 	"PutProgram\x12\x1e.distattr.v1.PutProgramRequest\x1a\x1f.distattr.v1.PutProgramResponse\x12X\n" +
@@ -4438,8 +4279,7 @@ const file_distattr_v1_service_proto_rawDesc = "" +
 	"\aGetPlan\x12\x1b.distattr.v1.GetPlanRequest\x1a\x1c.distattr.v1.GetPlanResponse\"\x03\x90\x02\x01\x12U\n" +
 	"\fDownloadPlan\x12 .distattr.v1.DownloadPlanRequest\x1a!.distattr.v1.DownloadPlanResponse0\x01\x12L\n" +
 	"\bGetAttrs\x12\x1c.distattr.v1.GetAttrsRequest\x1a\x1d.distattr.v1.GetAttrsResponse\"\x03\x90\x02\x01\x12I\n" +
-	"\aGetRank\x12\x1b.distattr.v1.GetRankRequest\x1a\x1c.distattr.v1.GetRankResponse\"\x03\x90\x02\x01\x12^\n" +
-	"\x0eGetRankProgram\x12\".distattr.v1.GetRankProgramRequest\x1a#.distattr.v1.GetRankProgramResponse\"\x03\x90\x02\x01\x12L\n" +
+	"\aGetRank\x12\x1b.distattr.v1.GetRankRequest\x1a\x1c.distattr.v1.GetRankResponse\"\x03\x90\x02\x01\x12L\n" +
 	"\bEvaluate\x12\x1c.distattr.v1.EvaluateRequest\x1a\x1d.distattr.v1.EvaluateResponse\"\x03\x90\x02\x01\x12I\n" +
 	"\aExplain\x12\x1b.distattr.v1.ExplainRequest\x1a\x1c.distattr.v1.ExplainResponse\"\x03\x90\x02\x01\x12@\n" +
 	"\x04Diff\x12\x18.distattr.v1.DiffRequest\x1a\x19.distattr.v1.DiffResponse\"\x03\x90\x02\x01\x12X\n" +
@@ -4468,7 +4308,7 @@ func file_distattr_v1_service_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_service_proto_rawDescData
 }
 
-var file_distattr_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 64)
+var file_distattr_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 62)
 var file_distattr_v1_service_proto_goTypes = []any{
 	(*PutProgramRequest)(nil),       // 0: distattr.v1.PutProgramRequest
 	(*PutProgramResponse)(nil),      // 1: distattr.v1.PutProgramResponse
@@ -4502,171 +4342,165 @@ var file_distattr_v1_service_proto_goTypes = []any{
 	(*GetAttrsResponse)(nil),        // 29: distattr.v1.GetAttrsResponse
 	(*GetRankRequest)(nil),          // 30: distattr.v1.GetRankRequest
 	(*GetRankResponse)(nil),         // 31: distattr.v1.GetRankResponse
-	(*GetRankProgramRequest)(nil),   // 32: distattr.v1.GetRankProgramRequest
-	(*GetRankProgramResponse)(nil),  // 33: distattr.v1.GetRankProgramResponse
-	(*EvaluateRequest)(nil),         // 34: distattr.v1.EvaluateRequest
-	(*EvaluateResponse)(nil),        // 35: distattr.v1.EvaluateResponse
-	(*ExplainRequest)(nil),          // 36: distattr.v1.ExplainRequest
-	(*ExplainResponse)(nil),         // 37: distattr.v1.ExplainResponse
-	(*VersionRef)(nil),              // 38: distattr.v1.VersionRef
-	(*DiffRequest)(nil),             // 39: distattr.v1.DiffRequest
-	(*DiffResponse)(nil),            // 40: distattr.v1.DiffResponse
-	(*GetTransfersRequest)(nil),     // 41: distattr.v1.GetTransfersRequest
-	(*GetTransfersResponse)(nil),    // 42: distattr.v1.GetTransfersResponse
-	(*PlanReshardRequest)(nil),      // 43: distattr.v1.PlanReshardRequest
-	(*PlanReshardResponse)(nil),     // 44: distattr.v1.PlanReshardResponse
-	(*AttrForm)(nil),                // 45: distattr.v1.AttrForm
-	(*ConvertPaddleRequest)(nil),    // 46: distattr.v1.ConvertPaddleRequest
-	(*ConvertPaddleResponse)(nil),   // 47: distattr.v1.ConvertPaddleResponse
-	(*WatchRequest)(nil),            // 48: distattr.v1.WatchRequest
-	(*WatchResponse)(nil),           // 49: distattr.v1.WatchResponse
-	(*WaitVersionRequest)(nil),      // 50: distattr.v1.WaitVersionRequest
-	(*WaitVersionResponse)(nil),     // 51: distattr.v1.WaitVersionResponse
-	(*ClaimRanksRequest)(nil),       // 52: distattr.v1.ClaimRanksRequest
-	(*ClaimRanksResponse)(nil),      // 53: distattr.v1.ClaimRanksResponse
-	(*ReportRequest)(nil),           // 54: distattr.v1.ReportRequest
-	(*ReportResponse)(nil),          // 55: distattr.v1.ReportResponse
-	(*ReleaseRanksRequest)(nil),     // 56: distattr.v1.ReleaseRanksRequest
-	(*ReleaseRanksResponse)(nil),    // 57: distattr.v1.ReleaseRanksResponse
-	(*GetStatusRequest)(nil),        // 58: distattr.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),       // 59: distattr.v1.GetStatusResponse
-	(*BackupRequest)(nil),           // 60: distattr.v1.BackupRequest
-	(*BackupResponse)(nil),          // 61: distattr.v1.BackupResponse
-	(*RestoreRequest)(nil),          // 62: distattr.v1.RestoreRequest
-	(*RestoreResponse)(nil),         // 63: distattr.v1.RestoreResponse
-	(*Program)(nil),                 // 64: distattr.v1.Program
-	(*Spec)(nil),                    // 65: distattr.v1.Spec
-	(*Summary)(nil),                 // 66: distattr.v1.Summary
-	(*Edit)(nil),                    // 67: distattr.v1.Edit
-	(*Head)(nil),                    // 68: distattr.v1.Head
-	(*VersionInfo)(nil),             // 69: distattr.v1.VersionInfo
-	(*TensorInfo)(nil),              // 70: distattr.v1.TensorInfo
-	(*Collective)(nil),              // 71: distattr.v1.Collective
-	(*OpInfo)(nil),                  // 72: distattr.v1.OpInfo
-	(*RankView)(nil),                // 73: distattr.v1.RankView
-	(*RankProgram)(nil),             // 74: distattr.v1.RankProgram
-	(*Candidate)(nil),               // 75: distattr.v1.Candidate
-	(*Explanation)(nil),             // 76: distattr.v1.Explanation
-	(*Diff)(nil),                    // 77: distattr.v1.Diff
-	(*TensorTransfers)(nil),         // 78: distattr.v1.TensorTransfers
-	(*Reshard)(nil),                 // 79: distattr.v1.Reshard
-	(*Mesh)(nil),                    // 80: distattr.v1.Mesh
-	(*TensorAttr)(nil),              // 81: distattr.v1.TensorAttr
-	(*OpAttr)(nil),                  // 82: distattr.v1.OpAttr
-	(*AgentReport)(nil),             // 83: distattr.v1.AgentReport
-	(*Agent)(nil),                   // 84: distattr.v1.Agent
-	(*Damage)(nil),                  // 85: distattr.v1.Damage
+	(*EvaluateRequest)(nil),         // 32: distattr.v1.EvaluateRequest
+	(*EvaluateResponse)(nil),        // 33: distattr.v1.EvaluateResponse
+	(*ExplainRequest)(nil),          // 34: distattr.v1.ExplainRequest
+	(*ExplainResponse)(nil),         // 35: distattr.v1.ExplainResponse
+	(*VersionRef)(nil),              // 36: distattr.v1.VersionRef
+	(*DiffRequest)(nil),             // 37: distattr.v1.DiffRequest
+	(*DiffResponse)(nil),            // 38: distattr.v1.DiffResponse
+	(*GetTransfersRequest)(nil),     // 39: distattr.v1.GetTransfersRequest
+	(*GetTransfersResponse)(nil),    // 40: distattr.v1.GetTransfersResponse
+	(*PlanReshardRequest)(nil),      // 41: distattr.v1.PlanReshardRequest
+	(*PlanReshardResponse)(nil),     // 42: distattr.v1.PlanReshardResponse
+	(*AttrForm)(nil),                // 43: distattr.v1.AttrForm
+	(*ConvertPaddleRequest)(nil),    // 44: distattr.v1.ConvertPaddleRequest
+	(*ConvertPaddleResponse)(nil),   // 45: distattr.v1.ConvertPaddleResponse
+	(*WatchRequest)(nil),            // 46: distattr.v1.WatchRequest
+	(*WatchResponse)(nil),           // 47: distattr.v1.WatchResponse
+	(*WaitVersionRequest)(nil),      // 48: distattr.v1.WaitVersionRequest
+	(*WaitVersionResponse)(nil),     // 49: distattr.v1.WaitVersionResponse
+	(*ClaimRanksRequest)(nil),       // 50: distattr.v1.ClaimRanksRequest
+	(*ClaimRanksResponse)(nil),      // 51: distattr.v1.ClaimRanksResponse
+	(*ReportRequest)(nil),           // 52: distattr.v1.ReportRequest
+	(*ReportResponse)(nil),          // 53: distattr.v1.ReportResponse
+	(*ReleaseRanksRequest)(nil),     // 54: distattr.v1.ReleaseRanksRequest
+	(*ReleaseRanksResponse)(nil),    // 55: distattr.v1.ReleaseRanksResponse
+	(*GetStatusRequest)(nil),        // 56: distattr.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),       // 57: distattr.v1.GetStatusResponse
+	(*BackupRequest)(nil),           // 58: distattr.v1.BackupRequest
+	(*BackupResponse)(nil),          // 59: distattr.v1.BackupResponse
+	(*RestoreRequest)(nil),          // 60: distattr.v1.RestoreRequest
+	(*RestoreResponse)(nil),         // 61: distattr.v1.RestoreResponse
+	(*Program)(nil),                 // 62: distattr.v1.Program
+	(*Spec)(nil),                    // 63: distattr.v1.Spec
+	(*Summary)(nil),                 // 64: distattr.v1.Summary
+	(*Edit)(nil),                    // 65: distattr.v1.Edit
+	(*Head)(nil),                    // 66: distattr.v1.Head
+	(*VersionInfo)(nil),             // 67: distattr.v1.VersionInfo
+	(*TensorInfo)(nil),              // 68: distattr.v1.TensorInfo
+	(*Collective)(nil),              // 69: distattr.v1.Collective
+	(*OpInfo)(nil),                  // 70: distattr.v1.OpInfo
+	(*RankView)(nil),                // 71: distattr.v1.RankView
+	(*Candidate)(nil),               // 72: distattr.v1.Candidate
+	(*Explanation)(nil),             // 73: distattr.v1.Explanation
+	(*Diff)(nil),                    // 74: distattr.v1.Diff
+	(*TensorTransfers)(nil),         // 75: distattr.v1.TensorTransfers
+	(*Reshard)(nil),                 // 76: distattr.v1.Reshard
+	(*Mesh)(nil),                    // 77: distattr.v1.Mesh
+	(*TensorAttr)(nil),              // 78: distattr.v1.TensorAttr
+	(*OpAttr)(nil),                  // 79: distattr.v1.OpAttr
+	(*AgentReport)(nil),             // 80: distattr.v1.AgentReport
+	(*Agent)(nil),                   // 81: distattr.v1.Agent
+	(*Damage)(nil),                  // 82: distattr.v1.Damage
 }
 var file_distattr_v1_service_proto_depIdxs = []int32{
-	64, // 0: distattr.v1.PutProgramRequest.program:type_name -> distattr.v1.Program
-	65, // 1: distattr.v1.PutProgramRequest.spec:type_name -> distattr.v1.Spec
-	66, // 2: distattr.v1.PutProgramResponse.summary:type_name -> distattr.v1.Summary
+	62, // 0: distattr.v1.PutProgramRequest.program:type_name -> distattr.v1.Program
+	63, // 1: distattr.v1.PutProgramRequest.spec:type_name -> distattr.v1.Spec
+	64, // 2: distattr.v1.PutProgramResponse.summary:type_name -> distattr.v1.Summary
 	0,  // 3: distattr.v1.UploadProgramRequest.request:type_name -> distattr.v1.PutProgramRequest
-	64, // 4: distattr.v1.UploadProgramRequest.part:type_name -> distattr.v1.Program
-	66, // 5: distattr.v1.UploadProgramResponse.summary:type_name -> distattr.v1.Summary
-	67, // 6: distattr.v1.UpdateAttrsRequest.edits:type_name -> distattr.v1.Edit
-	66, // 7: distattr.v1.UpdateAttrsResponse.summary:type_name -> distattr.v1.Summary
-	68, // 8: distattr.v1.GetHeadResponse.head:type_name -> distattr.v1.Head
-	68, // 9: distattr.v1.ListProgramsResponse.programs:type_name -> distattr.v1.Head
-	69, // 10: distattr.v1.ListVersionsResponse.versions:type_name -> distattr.v1.VersionInfo
-	64, // 11: distattr.v1.GetProgramResponse.program:type_name -> distattr.v1.Program
-	64, // 12: distattr.v1.DownloadProgramResponse.part:type_name -> distattr.v1.Program
-	66, // 13: distattr.v1.GetPlanResponse.summary:type_name -> distattr.v1.Summary
-	65, // 14: distattr.v1.GetPlanResponse.spec:type_name -> distattr.v1.Spec
-	70, // 15: distattr.v1.GetPlanResponse.tensors:type_name -> distattr.v1.TensorInfo
-	71, // 16: distattr.v1.GetPlanResponse.collectives:type_name -> distattr.v1.Collective
-	70, // 17: distattr.v1.GetAttrsResponse.tensors:type_name -> distattr.v1.TensorInfo
-	72, // 18: distattr.v1.GetAttrsResponse.ops:type_name -> distattr.v1.OpInfo
-	73, // 19: distattr.v1.GetRankResponse.view:type_name -> distattr.v1.RankView
-	74, // 20: distattr.v1.GetRankProgramResponse.program:type_name -> distattr.v1.RankProgram
-	64, // 21: distattr.v1.EvaluateRequest.program:type_name -> distattr.v1.Program
-	65, // 22: distattr.v1.EvaluateRequest.specs:type_name -> distattr.v1.Spec
-	75, // 23: distattr.v1.EvaluateResponse.candidates:type_name -> distattr.v1.Candidate
-	76, // 24: distattr.v1.ExplainResponse.explanation:type_name -> distattr.v1.Explanation
-	38, // 25: distattr.v1.DiffRequest.from:type_name -> distattr.v1.VersionRef
-	38, // 26: distattr.v1.DiffRequest.to:type_name -> distattr.v1.VersionRef
-	77, // 27: distattr.v1.DiffResponse.diff:type_name -> distattr.v1.Diff
-	38, // 28: distattr.v1.GetTransfersRequest.from:type_name -> distattr.v1.VersionRef
-	38, // 29: distattr.v1.GetTransfersRequest.to:type_name -> distattr.v1.VersionRef
-	78, // 30: distattr.v1.GetTransfersResponse.tensors:type_name -> distattr.v1.TensorTransfers
-	79, // 31: distattr.v1.PlanReshardResponse.reshard:type_name -> distattr.v1.Reshard
-	80, // 32: distattr.v1.AttrForm.mesh:type_name -> distattr.v1.Mesh
-	81, // 33: distattr.v1.AttrForm.tensor:type_name -> distattr.v1.TensorAttr
-	82, // 34: distattr.v1.AttrForm.op:type_name -> distattr.v1.OpAttr
-	45, // 35: distattr.v1.ConvertPaddleRequest.from:type_name -> distattr.v1.AttrForm
-	45, // 36: distattr.v1.ConvertPaddleResponse.to:type_name -> distattr.v1.AttrForm
-	68, // 37: distattr.v1.WatchResponse.head:type_name -> distattr.v1.Head
-	68, // 38: distattr.v1.WaitVersionResponse.head:type_name -> distattr.v1.Head
-	83, // 39: distattr.v1.ReportRequest.report:type_name -> distattr.v1.AgentReport
-	84, // 40: distattr.v1.GetStatusResponse.agents:type_name -> distattr.v1.Agent
-	85, // 41: distattr.v1.BackupResponse.left_out:type_name -> distattr.v1.Damage
-	0,  // 42: distattr.v1.ProgramService.PutProgram:input_type -> distattr.v1.PutProgramRequest
-	2,  // 43: distattr.v1.ProgramService.UploadProgram:input_type -> distattr.v1.UploadProgramRequest
-	4,  // 44: distattr.v1.ProgramService.UpdateAttrs:input_type -> distattr.v1.UpdateAttrsRequest
-	6,  // 45: distattr.v1.ProgramService.Activate:input_type -> distattr.v1.ActivateRequest
-	8,  // 46: distattr.v1.ProgramService.DeleteProgram:input_type -> distattr.v1.DeleteProgramRequest
-	10, // 47: distattr.v1.ProgramService.Prune:input_type -> distattr.v1.PruneRequest
-	12, // 48: distattr.v1.ProgramService.Repair:input_type -> distattr.v1.RepairRequest
-	14, // 49: distattr.v1.ProgramService.GetHead:input_type -> distattr.v1.GetHeadRequest
-	16, // 50: distattr.v1.ProgramService.ListPrograms:input_type -> distattr.v1.ListProgramsRequest
-	18, // 51: distattr.v1.ProgramService.ListVersions:input_type -> distattr.v1.ListVersionsRequest
-	20, // 52: distattr.v1.ProgramService.GetProgram:input_type -> distattr.v1.GetProgramRequest
-	22, // 53: distattr.v1.ProgramService.DownloadProgram:input_type -> distattr.v1.DownloadProgramRequest
-	24, // 54: distattr.v1.ProgramService.GetPlan:input_type -> distattr.v1.GetPlanRequest
-	26, // 55: distattr.v1.ProgramService.DownloadPlan:input_type -> distattr.v1.DownloadPlanRequest
-	28, // 56: distattr.v1.ProgramService.GetAttrs:input_type -> distattr.v1.GetAttrsRequest
-	30, // 57: distattr.v1.ProgramService.GetRank:input_type -> distattr.v1.GetRankRequest
-	32, // 58: distattr.v1.ProgramService.GetRankProgram:input_type -> distattr.v1.GetRankProgramRequest
-	34, // 59: distattr.v1.ProgramService.Evaluate:input_type -> distattr.v1.EvaluateRequest
-	36, // 60: distattr.v1.ProgramService.Explain:input_type -> distattr.v1.ExplainRequest
-	39, // 61: distattr.v1.ProgramService.Diff:input_type -> distattr.v1.DiffRequest
-	41, // 62: distattr.v1.ProgramService.GetTransfers:input_type -> distattr.v1.GetTransfersRequest
-	43, // 63: distattr.v1.ProgramService.PlanReshard:input_type -> distattr.v1.PlanReshardRequest
-	46, // 64: distattr.v1.ProgramService.ConvertPaddle:input_type -> distattr.v1.ConvertPaddleRequest
-	48, // 65: distattr.v1.ProgramService.Watch:input_type -> distattr.v1.WatchRequest
-	50, // 66: distattr.v1.ProgramService.WaitVersion:input_type -> distattr.v1.WaitVersionRequest
-	52, // 67: distattr.v1.ProgramService.ClaimRanks:input_type -> distattr.v1.ClaimRanksRequest
-	54, // 68: distattr.v1.ProgramService.Report:input_type -> distattr.v1.ReportRequest
-	56, // 69: distattr.v1.ProgramService.ReleaseRanks:input_type -> distattr.v1.ReleaseRanksRequest
-	58, // 70: distattr.v1.ProgramService.GetStatus:input_type -> distattr.v1.GetStatusRequest
-	60, // 71: distattr.v1.ProgramService.Backup:input_type -> distattr.v1.BackupRequest
-	62, // 72: distattr.v1.ProgramService.Restore:input_type -> distattr.v1.RestoreRequest
-	1,  // 73: distattr.v1.ProgramService.PutProgram:output_type -> distattr.v1.PutProgramResponse
-	3,  // 74: distattr.v1.ProgramService.UploadProgram:output_type -> distattr.v1.UploadProgramResponse
-	5,  // 75: distattr.v1.ProgramService.UpdateAttrs:output_type -> distattr.v1.UpdateAttrsResponse
-	7,  // 76: distattr.v1.ProgramService.Activate:output_type -> distattr.v1.ActivateResponse
-	9,  // 77: distattr.v1.ProgramService.DeleteProgram:output_type -> distattr.v1.DeleteProgramResponse
-	11, // 78: distattr.v1.ProgramService.Prune:output_type -> distattr.v1.PruneResponse
-	13, // 79: distattr.v1.ProgramService.Repair:output_type -> distattr.v1.RepairResponse
-	15, // 80: distattr.v1.ProgramService.GetHead:output_type -> distattr.v1.GetHeadResponse
-	17, // 81: distattr.v1.ProgramService.ListPrograms:output_type -> distattr.v1.ListProgramsResponse
-	19, // 82: distattr.v1.ProgramService.ListVersions:output_type -> distattr.v1.ListVersionsResponse
-	21, // 83: distattr.v1.ProgramService.GetProgram:output_type -> distattr.v1.GetProgramResponse
-	23, // 84: distattr.v1.ProgramService.DownloadProgram:output_type -> distattr.v1.DownloadProgramResponse
-	25, // 85: distattr.v1.ProgramService.GetPlan:output_type -> distattr.v1.GetPlanResponse
-	27, // 86: distattr.v1.ProgramService.DownloadPlan:output_type -> distattr.v1.DownloadPlanResponse
-	29, // 87: distattr.v1.ProgramService.GetAttrs:output_type -> distattr.v1.GetAttrsResponse
-	31, // 88: distattr.v1.ProgramService.GetRank:output_type -> distattr.v1.GetRankResponse
-	33, // 89: distattr.v1.ProgramService.GetRankProgram:output_type -> distattr.v1.GetRankProgramResponse
-	35, // 90: distattr.v1.ProgramService.Evaluate:output_type -> distattr.v1.EvaluateResponse
-	37, // 91: distattr.v1.ProgramService.Explain:output_type -> distattr.v1.ExplainResponse
-	40, // 92: distattr.v1.ProgramService.Diff:output_type -> distattr.v1.DiffResponse
-	42, // 93: distattr.v1.ProgramService.GetTransfers:output_type -> distattr.v1.GetTransfersResponse
-	44, // 94: distattr.v1.ProgramService.PlanReshard:output_type -> distattr.v1.PlanReshardResponse
-	47, // 95: distattr.v1.ProgramService.ConvertPaddle:output_type -> distattr.v1.ConvertPaddleResponse
-	49, // 96: distattr.v1.ProgramService.Watch:output_type -> distattr.v1.WatchResponse
-	51, // 97: distattr.v1.ProgramService.WaitVersion:output_type -> distattr.v1.WaitVersionResponse
-	53, // 98: distattr.v1.ProgramService.ClaimRanks:output_type -> distattr.v1.ClaimRanksResponse
-	55, // 99: distattr.v1.ProgramService.Report:output_type -> distattr.v1.ReportResponse
-	57, // 100: distattr.v1.ProgramService.ReleaseRanks:output_type -> distattr.v1.ReleaseRanksResponse
-	59, // 101: distattr.v1.ProgramService.GetStatus:output_type -> distattr.v1.GetStatusResponse
-	61, // 102: distattr.v1.ProgramService.Backup:output_type -> distattr.v1.BackupResponse
-	63, // 103: distattr.v1.ProgramService.Restore:output_type -> distattr.v1.RestoreResponse
-	73, // [73:104] is the sub-list for method output_type
-	42, // [42:73] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	62, // 4: distattr.v1.UploadProgramRequest.part:type_name -> distattr.v1.Program
+	64, // 5: distattr.v1.UploadProgramResponse.summary:type_name -> distattr.v1.Summary
+	65, // 6: distattr.v1.UpdateAttrsRequest.edits:type_name -> distattr.v1.Edit
+	64, // 7: distattr.v1.UpdateAttrsResponse.summary:type_name -> distattr.v1.Summary
+	66, // 8: distattr.v1.GetHeadResponse.head:type_name -> distattr.v1.Head
+	66, // 9: distattr.v1.ListProgramsResponse.programs:type_name -> distattr.v1.Head
+	67, // 10: distattr.v1.ListVersionsResponse.versions:type_name -> distattr.v1.VersionInfo
+	62, // 11: distattr.v1.GetProgramResponse.program:type_name -> distattr.v1.Program
+	62, // 12: distattr.v1.DownloadProgramResponse.part:type_name -> distattr.v1.Program
+	64, // 13: distattr.v1.GetPlanResponse.summary:type_name -> distattr.v1.Summary
+	63, // 14: distattr.v1.GetPlanResponse.spec:type_name -> distattr.v1.Spec
+	68, // 15: distattr.v1.GetPlanResponse.tensors:type_name -> distattr.v1.TensorInfo
+	69, // 16: distattr.v1.GetPlanResponse.collectives:type_name -> distattr.v1.Collective
+	68, // 17: distattr.v1.GetAttrsResponse.tensors:type_name -> distattr.v1.TensorInfo
+	70, // 18: distattr.v1.GetAttrsResponse.ops:type_name -> distattr.v1.OpInfo
+	71, // 19: distattr.v1.GetRankResponse.view:type_name -> distattr.v1.RankView
+	62, // 20: distattr.v1.EvaluateRequest.program:type_name -> distattr.v1.Program
+	63, // 21: distattr.v1.EvaluateRequest.specs:type_name -> distattr.v1.Spec
+	72, // 22: distattr.v1.EvaluateResponse.candidates:type_name -> distattr.v1.Candidate
+	73, // 23: distattr.v1.ExplainResponse.explanation:type_name -> distattr.v1.Explanation
+	36, // 24: distattr.v1.DiffRequest.from:type_name -> distattr.v1.VersionRef
+	36, // 25: distattr.v1.DiffRequest.to:type_name -> distattr.v1.VersionRef
+	74, // 26: distattr.v1.DiffResponse.diff:type_name -> distattr.v1.Diff
+	36, // 27: distattr.v1.GetTransfersRequest.from:type_name -> distattr.v1.VersionRef
+	36, // 28: distattr.v1.GetTransfersRequest.to:type_name -> distattr.v1.VersionRef
+	75, // 29: distattr.v1.GetTransfersResponse.tensors:type_name -> distattr.v1.TensorTransfers
+	76, // 30: distattr.v1.PlanReshardResponse.reshard:type_name -> distattr.v1.Reshard
+	77, // 31: distattr.v1.AttrForm.mesh:type_name -> distattr.v1.Mesh
+	78, // 32: distattr.v1.AttrForm.tensor:type_name -> distattr.v1.TensorAttr
+	79, // 33: distattr.v1.AttrForm.op:type_name -> distattr.v1.OpAttr
+	43, // 34: distattr.v1.ConvertPaddleRequest.from:type_name -> distattr.v1.AttrForm
+	43, // 35: distattr.v1.ConvertPaddleResponse.to:type_name -> distattr.v1.AttrForm
+	66, // 36: distattr.v1.WatchResponse.head:type_name -> distattr.v1.Head
+	66, // 37: distattr.v1.WaitVersionResponse.head:type_name -> distattr.v1.Head
+	80, // 38: distattr.v1.ReportRequest.report:type_name -> distattr.v1.AgentReport
+	81, // 39: distattr.v1.GetStatusResponse.agents:type_name -> distattr.v1.Agent
+	82, // 40: distattr.v1.BackupResponse.left_out:type_name -> distattr.v1.Damage
+	0,  // 41: distattr.v1.ProgramService.PutProgram:input_type -> distattr.v1.PutProgramRequest
+	2,  // 42: distattr.v1.ProgramService.UploadProgram:input_type -> distattr.v1.UploadProgramRequest
+	4,  // 43: distattr.v1.ProgramService.UpdateAttrs:input_type -> distattr.v1.UpdateAttrsRequest
+	6,  // 44: distattr.v1.ProgramService.Activate:input_type -> distattr.v1.ActivateRequest
+	8,  // 45: distattr.v1.ProgramService.DeleteProgram:input_type -> distattr.v1.DeleteProgramRequest
+	10, // 46: distattr.v1.ProgramService.Prune:input_type -> distattr.v1.PruneRequest
+	12, // 47: distattr.v1.ProgramService.Repair:input_type -> distattr.v1.RepairRequest
+	14, // 48: distattr.v1.ProgramService.GetHead:input_type -> distattr.v1.GetHeadRequest
+	16, // 49: distattr.v1.ProgramService.ListPrograms:input_type -> distattr.v1.ListProgramsRequest
+	18, // 50: distattr.v1.ProgramService.ListVersions:input_type -> distattr.v1.ListVersionsRequest
+	20, // 51: distattr.v1.ProgramService.GetProgram:input_type -> distattr.v1.GetProgramRequest
+	22, // 52: distattr.v1.ProgramService.DownloadProgram:input_type -> distattr.v1.DownloadProgramRequest
+	24, // 53: distattr.v1.ProgramService.GetPlan:input_type -> distattr.v1.GetPlanRequest
+	26, // 54: distattr.v1.ProgramService.DownloadPlan:input_type -> distattr.v1.DownloadPlanRequest
+	28, // 55: distattr.v1.ProgramService.GetAttrs:input_type -> distattr.v1.GetAttrsRequest
+	30, // 56: distattr.v1.ProgramService.GetRank:input_type -> distattr.v1.GetRankRequest
+	32, // 57: distattr.v1.ProgramService.Evaluate:input_type -> distattr.v1.EvaluateRequest
+	34, // 58: distattr.v1.ProgramService.Explain:input_type -> distattr.v1.ExplainRequest
+	37, // 59: distattr.v1.ProgramService.Diff:input_type -> distattr.v1.DiffRequest
+	39, // 60: distattr.v1.ProgramService.GetTransfers:input_type -> distattr.v1.GetTransfersRequest
+	41, // 61: distattr.v1.ProgramService.PlanReshard:input_type -> distattr.v1.PlanReshardRequest
+	44, // 62: distattr.v1.ProgramService.ConvertPaddle:input_type -> distattr.v1.ConvertPaddleRequest
+	46, // 63: distattr.v1.ProgramService.Watch:input_type -> distattr.v1.WatchRequest
+	48, // 64: distattr.v1.ProgramService.WaitVersion:input_type -> distattr.v1.WaitVersionRequest
+	50, // 65: distattr.v1.ProgramService.ClaimRanks:input_type -> distattr.v1.ClaimRanksRequest
+	52, // 66: distattr.v1.ProgramService.Report:input_type -> distattr.v1.ReportRequest
+	54, // 67: distattr.v1.ProgramService.ReleaseRanks:input_type -> distattr.v1.ReleaseRanksRequest
+	56, // 68: distattr.v1.ProgramService.GetStatus:input_type -> distattr.v1.GetStatusRequest
+	58, // 69: distattr.v1.ProgramService.Backup:input_type -> distattr.v1.BackupRequest
+	60, // 70: distattr.v1.ProgramService.Restore:input_type -> distattr.v1.RestoreRequest
+	1,  // 71: distattr.v1.ProgramService.PutProgram:output_type -> distattr.v1.PutProgramResponse
+	3,  // 72: distattr.v1.ProgramService.UploadProgram:output_type -> distattr.v1.UploadProgramResponse
+	5,  // 73: distattr.v1.ProgramService.UpdateAttrs:output_type -> distattr.v1.UpdateAttrsResponse
+	7,  // 74: distattr.v1.ProgramService.Activate:output_type -> distattr.v1.ActivateResponse
+	9,  // 75: distattr.v1.ProgramService.DeleteProgram:output_type -> distattr.v1.DeleteProgramResponse
+	11, // 76: distattr.v1.ProgramService.Prune:output_type -> distattr.v1.PruneResponse
+	13, // 77: distattr.v1.ProgramService.Repair:output_type -> distattr.v1.RepairResponse
+	15, // 78: distattr.v1.ProgramService.GetHead:output_type -> distattr.v1.GetHeadResponse
+	17, // 79: distattr.v1.ProgramService.ListPrograms:output_type -> distattr.v1.ListProgramsResponse
+	19, // 80: distattr.v1.ProgramService.ListVersions:output_type -> distattr.v1.ListVersionsResponse
+	21, // 81: distattr.v1.ProgramService.GetProgram:output_type -> distattr.v1.GetProgramResponse
+	23, // 82: distattr.v1.ProgramService.DownloadProgram:output_type -> distattr.v1.DownloadProgramResponse
+	25, // 83: distattr.v1.ProgramService.GetPlan:output_type -> distattr.v1.GetPlanResponse
+	27, // 84: distattr.v1.ProgramService.DownloadPlan:output_type -> distattr.v1.DownloadPlanResponse
+	29, // 85: distattr.v1.ProgramService.GetAttrs:output_type -> distattr.v1.GetAttrsResponse
+	31, // 86: distattr.v1.ProgramService.GetRank:output_type -> distattr.v1.GetRankResponse
+	33, // 87: distattr.v1.ProgramService.Evaluate:output_type -> distattr.v1.EvaluateResponse
+	35, // 88: distattr.v1.ProgramService.Explain:output_type -> distattr.v1.ExplainResponse
+	38, // 89: distattr.v1.ProgramService.Diff:output_type -> distattr.v1.DiffResponse
+	40, // 90: distattr.v1.ProgramService.GetTransfers:output_type -> distattr.v1.GetTransfersResponse
+	42, // 91: distattr.v1.ProgramService.PlanReshard:output_type -> distattr.v1.PlanReshardResponse
+	45, // 92: distattr.v1.ProgramService.ConvertPaddle:output_type -> distattr.v1.ConvertPaddleResponse
+	47, // 93: distattr.v1.ProgramService.Watch:output_type -> distattr.v1.WatchResponse
+	49, // 94: distattr.v1.ProgramService.WaitVersion:output_type -> distattr.v1.WaitVersionResponse
+	51, // 95: distattr.v1.ProgramService.ClaimRanks:output_type -> distattr.v1.ClaimRanksResponse
+	53, // 96: distattr.v1.ProgramService.Report:output_type -> distattr.v1.ReportResponse
+	55, // 97: distattr.v1.ProgramService.ReleaseRanks:output_type -> distattr.v1.ReleaseRanksResponse
+	57, // 98: distattr.v1.ProgramService.GetStatus:output_type -> distattr.v1.GetStatusResponse
+	59, // 99: distattr.v1.ProgramService.Backup:output_type -> distattr.v1.BackupResponse
+	61, // 100: distattr.v1.ProgramService.Restore:output_type -> distattr.v1.RestoreResponse
+	71, // [71:101] is the sub-list for method output_type
+	41, // [41:71] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_service_proto_init() }
@@ -4674,7 +4508,6 @@ func file_distattr_v1_service_proto_init() {
 	if File_distattr_v1_service_proto != nil {
 		return
 	}
-	file_distattr_v1_lowered_proto_init()
 	file_distattr_v1_plan_proto_init()
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_init()
@@ -4683,13 +4516,13 @@ func file_distattr_v1_service_proto_init() {
 	file_distattr_v1_service_proto_msgTypes[4].OneofWrappers = []any{}
 	file_distattr_v1_service_proto_msgTypes[6].OneofWrappers = []any{}
 	file_distattr_v1_service_proto_msgTypes[8].OneofWrappers = []any{}
-	file_distattr_v1_service_proto_msgTypes[36].OneofWrappers = []any{
+	file_distattr_v1_service_proto_msgTypes[34].OneofWrappers = []any{
 		(*ExplainRequest_Tensor)(nil),
 		(*ExplainRequest_Collective)(nil),
 	}
+	file_distattr_v1_service_proto_msgTypes[39].OneofWrappers = []any{}
 	file_distattr_v1_service_proto_msgTypes[41].OneofWrappers = []any{}
-	file_distattr_v1_service_proto_msgTypes[43].OneofWrappers = []any{}
-	file_distattr_v1_service_proto_msgTypes[45].OneofWrappers = []any{
+	file_distattr_v1_service_proto_msgTypes[43].OneofWrappers = []any{
 		(*AttrForm_Mesh)(nil),
 		(*AttrForm_Tensor)(nil),
 		(*AttrForm_Op)(nil),
@@ -4697,15 +4530,15 @@ func file_distattr_v1_service_proto_init() {
 		(*AttrForm_PaddleTensor)(nil),
 		(*AttrForm_PaddleOp)(nil),
 	}
+	file_distattr_v1_service_proto_msgTypes[46].OneofWrappers = []any{}
 	file_distattr_v1_service_proto_msgTypes[48].OneofWrappers = []any{}
-	file_distattr_v1_service_proto_msgTypes[50].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_service_proto_rawDesc), len(file_distattr_v1_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   64,
+			NumMessages:   62,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -62,9 +62,6 @@ const (
 	ProgramServiceGetAttrsProcedure = "/distattr.v1.ProgramService/GetAttrs"
 	// ProgramServiceGetRankProcedure is the procedure name of the ProgramService's GetRank RPC.
 	ProgramServiceGetRankProcedure = "/distattr.v1.ProgramService/GetRank"
-	// ProgramServiceGetRankProgramProcedure is the procedure name of the ProgramService's
-	// GetRankProgram RPC.
-	ProgramServiceGetRankProgramProcedure = "/distattr.v1.ProgramService/GetRankProgram"
 	// ProgramServiceEvaluateProcedure is the procedure name of the ProgramService's Evaluate RPC.
 	ProgramServiceEvaluateProcedure = "/distattr.v1.ProgramService/Evaluate"
 	// ProgramServiceExplainProcedure is the procedure name of the ProgramService's Explain RPC.
@@ -218,14 +215,6 @@ var (
 			IdempotencyLevel: connect.IdempotencyNoSideEffects,
 		}
 	})
-	programServiceGetRankProgramSpec = sync.OnceValue(func() connect.Spec {
-		return connect.Spec{
-			StreamType:       connect.StreamTypeUnary,
-			Schema:           v1.File_distattr_v1_service_proto.Services().ByName("ProgramService").Methods().ByName("GetRankProgram"),
-			Procedure:        ProgramServiceGetRankProgramProcedure,
-			IdempotencyLevel: connect.IdempotencyNoSideEffects,
-		}
-	})
 	programServiceEvaluateSpec = sync.OnceValue(func() connect.Spec {
 		return connect.Spec{
 			StreamType:       connect.StreamTypeUnary,
@@ -365,8 +354,6 @@ type ProgramServiceClient interface {
 	GetAttrs(context.Context, *v1.GetAttrsRequest) (*v1.GetAttrsResponse, error)
 	// Returns what one rank holds, and where.
 	GetRank(context.Context, *v1.GetRankRequest) (*v1.GetRankResponse, error)
-	// Returns what one rank runs: its local ops and collectives, in order.
-	GetRankProgram(context.Context, *v1.GetRankProgramRequest) (*v1.GetRankProgramResponse, error)
 	// Plans several plan files for one program, and stores nothing.
 	Evaluate(context.Context, *v1.EvaluateRequest) (*v1.EvaluateResponse, error)
 	Explain(context.Context, *v1.ExplainRequest) (*v1.ExplainResponse, error)
@@ -574,8 +561,6 @@ type ProgramServiceHandler interface {
 	GetAttrs(context.Context, *v1.GetAttrsRequest) (*v1.GetAttrsResponse, error)
 	// Returns what one rank holds, and where.
 	GetRank(context.Context, *v1.GetRankRequest) (*v1.GetRankResponse, error)
-	// Returns what one rank runs: its local ops and collectives, in order.
-	GetRankProgram(context.Context, *v1.GetRankProgramRequest) (*v1.GetRankProgramResponse, error)
 	// Plans several plan files for one program, and stores nothing.
 	Evaluate(context.Context, *v1.EvaluateRequest) (*v1.EvaluateResponse, error)
 	Explain(context.Context, *v1.ExplainRequest) (*v1.ExplainResponse, error)
@@ -626,7 +611,6 @@ func RegisterProgramServiceHandler(server *connect.Server, svc ProgramServiceHan
 		connect.Method{Spec: programServiceDownloadPlanSpec(), Handler: adapter.downloadPlan},
 		connect.Method{Spec: programServiceGetAttrsSpec(), Handler: adapter.getAttrs},
 		connect.Method{Spec: programServiceGetRankSpec(), Handler: adapter.getRank},
-		connect.Method{Spec: programServiceGetRankProgramSpec(), Handler: adapter.getRankProgram},
 		connect.Method{Spec: programServiceEvaluateSpec(), Handler: adapter.evaluate},
 		connect.Method{Spec: programServiceExplainSpec(), Handler: adapter.explain},
 		connect.Method{Spec: programServiceDiffSpec(), Handler: adapter.diff},
@@ -800,10 +784,6 @@ func (UnimplementedProgramServiceHandler) GetAttrs(context.Context, *v1.GetAttrs
 
 func (UnimplementedProgramServiceHandler) GetRank(context.Context, *v1.GetRankRequest) (*v1.GetRankResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "distattr.v1.ProgramService.GetRank is not implemented")
-}
-
-func (UnimplementedProgramServiceHandler) GetRankProgram(context.Context, *v1.GetRankProgramRequest) (*v1.GetRankProgramResponse, error) {
-	return nil, connect.NewError(connect.CodeUnimplemented, "distattr.v1.ProgramService.GetRankProgram is not implemented")
 }
 
 func (UnimplementedProgramServiceHandler) Evaluate(context.Context, *v1.EvaluateRequest) (*v1.EvaluateResponse, error) {
@@ -989,14 +969,6 @@ func (c *programServiceClient) GetAttrs(ctx context.Context, req *v1.GetAttrsReq
 func (c *programServiceClient) GetRank(ctx context.Context, req *v1.GetRankRequest) (*v1.GetRankResponse, error) {
 	var res v1.GetRankResponse
 	if err := c.client.CallUnary(ctx, programServiceGetRankSpec(), req, &res); err != nil {
-		return nil, err
-	}
-	return &res, nil
-}
-
-func (c *programServiceClient) GetRankProgram(ctx context.Context, req *v1.GetRankProgramRequest) (*v1.GetRankProgramResponse, error) {
-	var res v1.GetRankProgramResponse
-	if err := c.client.CallUnary(ctx, programServiceGetRankProgramSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1290,18 +1262,6 @@ func (h programServiceHandler) getRank(ctx context.Context, _ connect.Spec, stre
 		return err
 	}
 	res, err := h.svc.GetRank(ctx, &req)
-	if err != nil {
-		return err
-	}
-	return stream.Send(res)
-}
-
-func (h programServiceHandler) getRankProgram(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
-	var req v1.GetRankProgramRequest
-	if err := stream.Receive(&req); err != nil {
-		return err
-	}
-	res, err := h.svc.GetRankProgram(ctx, &req)
 	if err != nil {
 		return err
 	}
