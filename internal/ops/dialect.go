@@ -29,6 +29,8 @@ type Dialect struct {
 	SizeExpressions bool
 	// InPlace, unless nil, reports whether an op writes into its first input and returns that under a new name.
 	InPlace func(opType string) bool
+	// MayAlias, unless nil, reports whether an op may return its input's memory, whether or not it has a builder.
+	MayAlias func(*flat.Op) bool
 }
 
 // Builder returns the builder for an op type, or nil if the dialect has none.

@@ -110,6 +110,8 @@ const (
 	KeepsNothing
 	// KeepsMask is a byte for each element of the first output.
 	KeepsMask
+	// KeepsSoftmax is as much as KeepsInputs. On the way back, the op also needs the gradient of a softmax of input 0.
+	KeepsSoftmax
 )
 
 // KeepsOutput reports whether the backward pass reads the first output.
@@ -117,7 +119,8 @@ func (r *Rule) KeepsOutput() bool { return r.Keeps == KeepsOutput || r.Keeps == 
 
 // GradientNeeds reports whether working out the gradient of input k reads the elements of input j.
 func (r *Rule) GradientNeeds(k, j int) bool {
-	if r.Keeps != KeepsInputs && r.Keeps != KeepsInputsAndOutput || r.ViewOrCast() || r.In[j].Use != Data {
+	keepsInputs := r.Keeps == KeepsInputs || r.Keeps == KeepsInputsAndOutput || r.Keeps == KeepsSoftmax
+	if !keepsInputs || r.ViewOrCast() || r.In[j].Use != Data {
 		return false
 	}
 	return !slices.ContainsFunc(r.Linear, func(group []int) bool {

@@ -98,6 +98,9 @@ type Rule struct {
 	// Impl is how the op must be run if an Any input is cut.
 	Impl string
 	View View
+	// MayAlias says that an output may be an input's own memory, though the op is planned as one that copies.
+	// If there are as many of both, each output goes with one input. Otherwise all go with the first.
+	MayAlias bool
 	// Converts says that the op only changes its first input's dtype.
 	Converts bool
 	// Elementwise says that the first output may overwrite an input of its shape and width.
@@ -130,6 +133,9 @@ func (r *Rule) Operand(k int) *Tensor {
 	}
 	return &r.Out[k-len(r.In)]
 }
+
+// SharesMemory reports whether a write into an output can reach an input.
+func (r *Rule) SharesMemory() bool { return r.View != Copies || r.MayAlias }
 
 // ViewOrCast reports whether the op only hands on its first input, in another shape or dtype.
 func (r *Rule) ViewOrCast() bool { return r.View != Copies || r.Converts }

@@ -47,6 +47,13 @@ def clamped(m, x):
     return m.scores(x).square().mean()
 
 
+def clipped(m, x):
+    h = m.up(x)
+    with torch.no_grad():
+        h.clamp_(-0.2, 0.2)
+    return m.down(h).square().mean()
+
+
 def averaged(m, x):
     m.total.data.mul_(0.5).add_(x.mean(0))
     m.count += 1
@@ -64,9 +71,62 @@ def hooked(m, x):
     return y.sum()
 
 
+def written_through(view):
+    def forward(m, x):
+        h = m.up(x)
+        view(h).mul_(2)
+        return m.down(h).square().mean()
+
+    return forward
+
+
+def cast_idly(m, x):
+    h = m.up(x)
+    with torch.no_grad():
+        h = h.contiguous().to(h.dtype)
+    return m.down(h).square().mean()
+
+
+def stopped_in_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        y = m.scores(x)
+        with torch.no_grad():
+            size = y.abs()
+        return (y / size).sum()
+
+
+def scaled_together(m, x):
+    h, y = m.up(x), x * 1
+    torch._foreach_mul_([h, y], 2.0)
+    return m.down(h).mean() * y.mean()
+
+
+def normed(m, x):
+    h = F.instance_norm(m.up(x)[:, :6, None] * x[:, None], m.total, m.spread)
+    return (h[:, :4, 0] * m.scores(x + m.total)).square().mean()
+
+
+VIEWS = {
+    "narrow": lambda h: h.narrow(1, 0, 4),
+    "T": lambda h: h.T[0],
+    "diagonal": lambda h: h.diagonal(),
+    "view_as": lambda h: h.view_as(h),
+    "dropout": lambda h: F.dropout(h, 0.0),
+    "einsum": lambda h: torch.einsum("ij->ji", h)[1:3],
+    "broadcast": lambda h: torch.broadcast_tensors(h[0] * 1, h)[1][:, 1:3],
+    "contiguous": lambda h: h[:4].t().contiguous(),
+}
+
 FORWARDS = {
+    **{name: written_through(view) for name, view in VIEWS.items()},
+    "cast idly": cast_idly,
+    "stopped in autocast": stopped_in_autocast,
+    "scaled together": scaled_together,
+    "normed": normed,
+    "masked": lambda m, x: (m.up(x)[x[:, 0] > 0].sum(0) * m.up(x)).square().mean(),
     "experts": experts,
     "clamped": clamped,
+    "clipped": clipped,
     "averaged": averaged,
     "assigned": assigned,
     "hooked": hooked,
@@ -90,6 +150,7 @@ class Model(Mlp):
         super().__init__()
         self.kind, self.plain = kind, torch.zeros(2)
         self.register_buffer("total", torch.zeros(6, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(6, dtype=torch.float64))
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
 
     def scores(self, x):
@@ -108,9 +169,33 @@ def trains(kind, plan):
 
 
 @pytest.mark.parametrize("plan", [MLP, FSDP], ids=["tensor", "fsdp"])
-@pytest.mark.parametrize("kind", ["experts", "clamped", "averaged"])
+@pytest.mark.parametrize("kind", ["experts", "masked", "clamped", "clipped", "averaged", "cast idly"])
 def test_shapes_from_data_and_writes_into_weights(ranks, kind, plan):
     ranks(trains, kind, plan)
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_write_through_a_view_reaches_its_tensor(ranks, kind):
+    ranks(trains, kind, FSDP)
+
+
+def test_an_instance_norm_updates_statistics_that_are_cut(ranks):
+    ranks(trains, "normed", {"mesh": "dp=4", "shard": {"x": "[dp, _]", "total": "[dp]"}})
+
+
+class Twice(Mlp):
+    def forward(self, x):
+        return self.down(self.up(x)) * (x @ self.up.weight.T)[:, :4].tanh(), self.up.weight
+
+
+def returns_a_weight():
+    model = Twice()
+    parallel = distattr.parallelize(model, rows(), {**PIPELINE, "pipeline": {**PIPELINE["pipeline"], "microbatches": 1}})
+    step_both(parallel, model, lambda module: sum(result.square().sum() for result in module(rows())))
+
+
+def test_a_result_that_two_stages_hold_counts_once(ranks):
+    ranks(returns_a_weight)
 
 
 @pytest.mark.parametrize("kind", ["by the batch", "batchmean", "mean then sum", "sum then mean", "mean with decay"])
@@ -136,6 +221,9 @@ def complaint(kind, plan):
         ("attribute", MLP, "error", "writes into its attribute 'plain'"),
         ("clamped", {**MLP, "optimizer": {"kind": "sgd", "shard": ["dp"]}}, "error", "writes into 'down.weight'"),
         ("sum with decay", STAGES, "error", "adds a sum over the batch to something else"),
+        ("stopped in autocast", MLP, "error", "torch.no_grad inside torch.autocast"),
+        ("scaled together", STAGES, "error", "which a pipeline cannot follow"),
+        ("clipped", {"mesh": "dp=4", "shard": {"linear": "[_, _] partial(dp)"}}, "error", "would lose its gradient"),
         ("reversed", MLP, "warning", "drops Reverse.backward"),
         ("hooked", MLP, "warning", "registers a hook on a tensor"),
         ("root", STAGES, "warning", "is no sum or mean over the samples"),

@@ -37,6 +37,7 @@ func newDialect() *ops.Dialect {
 		Resolve:         t.resolve,
 		Controls:        controls,
 		InPlace:         inPlace,
+		MayAlias:        mayAlias,
 		SizeExpressions: true,
 	}
 }

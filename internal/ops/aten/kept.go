@@ -21,5 +21,6 @@ func defineKept(t table) {
 	keeping(rule.KeepsNothing, `add sub rsub copy fill cumsum flip roll tril triu pad constant_pad_nd broadcast_tensors
 		view_as_real view_as_complex upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
 		upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d`)
+	keeping(rule.KeepsSoftmax, "cross_entropy_loss")
 	keeping(rule.KeepsMask, "dropout native_dropout")
 }

@@ -17,6 +17,7 @@ func defineNorms(t table) {
 	t.define("native_layer_norm_backward _fused_rms_norm_backward",
 		ops.Slots("input weight bias grad_out mean rstd", layerNormBackward))
 	t.define("group_norm native_group_norm", ops.Slots("input", groupNorm))
+	t.define("instance_norm", ops.Slots("input weight bias running_mean running_var", instanceNorm))
 	t.define("native_group_norm_backward", ops.Slots("input grad_out mean rstd", groupNormBackward))
 }
 
@@ -38,6 +39,16 @@ func batchNorm(c *ops.Call) {
 func batchNormBackward(c *ops.Call) {
 	isEmpty := func(k int) bool { return c.Has(k) && digit.Product(c.Shape(k)) == 0 }
 	c.BatchNormGrad(c.Flag("train"), slices.DeleteFunc(ops.Span(2, 7), isEmpty)...)
+}
+
+// instanceNorm takes each sample alone, unless it updates running statistics with their mean over the batch.
+func instanceNorm(c *ops.Call) {
+	if c.Flag("use_input_stats") && c.Has(3) && c.Has(4) {
+		batchedOver(c)
+		c.Updates = []int{3, 4}
+		return
+	}
+	batchedOver(c, 0)
 }
 
 // firstNormalized returns the first dim of input 0 that normalized_shape covers.

@@ -144,7 +144,7 @@ func findMutations(g *flat.Graph, typed *infer.Result) (mutations []Mutation) {
 		}
 		tensor, ok := base[op.In[0]]
 		inPlace := tied[[2]int32{op.In[0], op.Out[0]}] && op.Owner < 0
-		if !ok || !inPlace && typed.Rules[i].View == rule.Copies {
+		if !ok || !inPlace && !typed.Rules[i].SharesMemory() {
 			continue
 		}
 		if inPlace {

@@ -1,6 +1,7 @@
 package grad
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -34,6 +35,26 @@ func (d *deriver) findActive() {
 	}
 	for value, needed := range reach(len(d.Program.Values), edges, results) {
 		d.active[value] = d.active[value] && needed
+	}
+	d.checkHandedOn()
+}
+
+// checkHandedOn finds the flaw of an op that is to hand on a tensor with its gradient,
+// where no move has a backward pass, and that returns a resharded copy instead.
+func (d *deriver) checkHandedOn() {
+	assigned := map[int32]bool{}
+	for i := range d.Program.Code {
+		if in := &d.Program.Code[i]; in.Kind == lowered.Assign {
+			assigned[in.Op] = true
+		}
+	}
+	for _, run := range d.handingOn {
+		op := &d.graph.Ops[run.Op]
+		moved := run.In[0] != op.In[0] || run.Out[0] != op.Out[0]
+		if moved && !assigned[run.Op] && d.isActive(op.Out[0]) && d.out.Flaw == nil {
+			d.out.Flaw = fmt.Errorf("%s reshards %q where autograd is off, which would lose its gradient; keep it whole",
+				d.graph.Label(run.Op), d.graph.Name(op.In[0]))
+		}
 	}
 }
 
@@ -134,15 +155,19 @@ func (d *deriver) dependencies() []edge {
 	return edges
 }
 
-// addSameTensors adds the edges that remain where no gradient passes. An op in place
-// returns its input itself, so a parameter that is written under no_grad is still trained.
+// addSameTensors adds the edges that remain where no gradient passes. An op in place returns its input
+// itself, so a parameter that is written under no_grad is still trained. So may a cast with nothing to do.
 func (d *deriver) addSameTensors(in *lowered.Instruction, add func(from, to []int32)) {
 	op := &d.graph.Ops[in.Op]
 	if in.Kind != lowered.Run {
 		return
 	}
-	if _, inPlace := d.Typed.InPlace[in.Op]; inPlace && !d.Typed.Rules[in.Op].NoGradient {
+	r := d.Typed.Rules[in.Op]
+	_, inPlace := d.Typed.InPlace[in.Op]
+	idle := r.MayAlias || r.Converts && r.View == rule.Same
+	if (inPlace || idle) && !r.NoGradient && len(op.In) > 0 && len(op.Out) > 0 {
 		add(op.In[:1], op.Out[:1])
+		d.handingOn = append(d.handingOn, in)
 	}
 	for _, body := range op.Bodies {
 		for k := range min(len(body.Out), len(in.Out)) {

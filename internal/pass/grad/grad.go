@@ -79,6 +79,9 @@ type deriver struct {
 	// spread holds, per instruction that runs an op, the digits along which ranks get different gradients from it.
 	spread []digit.Set
 
+	// handingOn lists the runs of ops that return their input where no gradient passes.
+	handingOn []*lowered.Instruction
+
 	legs  map[legsKey][]lowered.Leg
 	forms map[formKey]int32
 }

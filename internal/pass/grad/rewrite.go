@@ -181,7 +181,10 @@ func (d *deriver) rewriteResult(port *lowered.Port) {
 		return
 	}
 	place := d.Program.VarPlaces[v]
-	if back := d.convert(form{place: place, summed: true}, d.formOf(v, place), -1); len(back) > 0 {
+	// If several stages hold the result, only one may start from its gradient.
+	needed := d.formOf(v, place)
+	needed.pending = needed.pending.Plus(d.stagesOf(place))
+	if back := d.convert(form{place: place, summed: true}, needed, -1); len(back) > 0 {
 		port.Value = d.out.AddValue(v, place)
 		move := d.relay(sharded.Reshard{Op: sharded.OptimizerOp, Output: true, Var: v}, place, back)
 		last := int32(len(d.graph.Ops) - 1)

@@ -3,6 +3,7 @@ package infer
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/ops/aten"
 	"github.com/distattr/distattrd/internal/ops/onnx"
@@ -44,6 +45,11 @@ func (ds dialects) control(opType string) ops.Control {
 		}
 	}
 	return nil
+}
+
+// mayAlias reports whether an op may return its input's memory.
+func (ds dialects) mayAlias(op *flat.Op) bool {
+	return slices.ContainsFunc(ds, func(d *ops.Dialect) bool { return d.MayAlias != nil && d.MayAlias(op) })
 }
 
 // inPlace reports whether an op writes into its first input.

@@ -5,7 +5,6 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
-	"github.com/distattr/distattrd/internal/rule"
 )
 
 // A Write is an op's write into its first input.
@@ -36,37 +35,50 @@ func (n *inferrer) guardInPlaceOps() {
 	storageOf := map[int32]*storage{}
 	// firstName maps a variable to the name that its tensor had before any in-place op.
 	firstName := map[int32]int32{}
-	for i, op := range g.Ops {
-		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || slices.Contains(op.Out, -1) {
-			continue
-		}
-		inPlace := n.dialects.inPlace(op.Type)
-		if !inPlace && n.Rules[i].View == rule.Copies {
-			continue
-		}
-		in, out := op.In[0], op.Out[0]
+	// share adds some outputs to the storage of an input, and returns that.
+	share := func(in int32, outs []int32) *storage {
 		if storageOf[in] == nil {
 			storageOf[in] = &storage{vars: []int32{in}}
 			firstName[in] = in
 		}
 		s := storageOf[in]
-		for _, v := range op.Out {
+		for _, v := range outs {
 			storageOf[v] = s
 			firstName[v] = v
 		}
-		if inPlace {
-			n.work.Spend(budget.Program, 30*len(s.vars))
-			s.whole = s.whole || slices.ContainsFunc(s.vars, func(v int32) bool {
-				return live(v, i) && firstName[v] != firstName[in]
-			})
-			seen := slices.ContainsFunc(s.vars, func(v int32) bool { return live(v, i) })
-			n.InPlace[int32(i)] = Write{Seen: seen, Aliases: slices.Clip(s.vars)}
-			firstName[out] = firstName[in]
-			if n.sameType(in, out) {
-				n.Ties = append(n.Ties, [2]int32{in, out})
-			}
+		s.vars = append(s.vars, outs...)
+		return s
+	}
+	for i, op := range g.Ops {
+		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || slices.Contains(op.Out, -1) {
+			continue
 		}
-		s.vars = append(s.vars, op.Out...)
+		inPlace := n.dialects.inPlace(op.Type)
+		if !inPlace && !n.Rules[i].SharesMemory() {
+			continue
+		}
+		if n.Rules[i].MayAlias && len(op.In) == len(op.Out) && !slices.Contains(op.In, -1) {
+			for k, in := range op.In {
+				share(in, op.Out[k:k+1])
+			}
+			continue
+		}
+		in, out := op.In[0], op.Out[0]
+		s := share(in, op.Out)
+		if !inPlace {
+			continue
+		}
+		before := slices.Clip(s.vars[:len(s.vars)-len(op.Out)])
+		n.work.Spend(budget.Program, 30*len(before))
+		s.whole = s.whole || slices.ContainsFunc(before, func(v int32) bool {
+			return live(v, i) && firstName[v] != firstName[in]
+		})
+		seen := slices.ContainsFunc(before, func(v int32) bool { return live(v, i) })
+		n.InPlace[int32(i)] = Write{Seen: seen, Aliases: before}
+		firstName[out] = firstName[in]
+		if n.sameType(in, out) {
+			n.Ties = append(n.Ties, [2]int32{in, out})
+		}
 	}
 	for v := range int32(len(g.Vars)) {
 		if s := storageOf[v]; s != nil && s.whole {

@@ -63,6 +63,7 @@ func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 		o.rule.Missing = true
 		n.Reasons[o.rule] = err.Error()
 	}
+	o.rule.MayAlias = o.rule.View == rule.Copies && n.dialects.mayAlias(op)
 	for k, v := range op.Out {
 		switch {
 		case v < 0:

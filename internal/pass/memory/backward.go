@@ -90,6 +90,9 @@ func (b *backwardTracer) undoRun(run *lowered.Instruction, tick int32) {
 			b.keep(b.gradients[value], tick+1)
 		}
 	}
+	if r.Keeps == rule.KeepsSoftmax {
+		b.keep(b.allocateGradient(run.In[0], tick), tick+1)
+	}
 	// A view or a sum hands its output's gradient on as it is.
 	handsOn := len(run.Out) == 1 && len(run.Derivative.Keeps) == 0 && r.Keeps != rule.KeepsMask &&
 		(r.View != rule.Copies || r.Elementwise)

@@ -218,8 +218,12 @@ class Translator:
         written = {argument.name for argument in target._schema.arguments if argument.alias_info and argument.alias_info.is_write}
         operands = [(slot["name"], name) for slot in local["op"]["inputs"] for name in slot["vars"]]
         for k, (slot, name) in enumerate(operands):
-            if slot in written and name in self._copies and k not in local["writes"]:
-                tensor = name.partition("~")[0]
+            if slot not in written or k in local["writes"]:
+                continue
+            tensor = name.partition("~")[0]
+            if self._program.stages:
+                raise LayoutError(f"{target} writes into {tensor!r}, which a pipeline cannot follow; use the tensor's own in-place method")
+            if name in self._copies:
                 raise LayoutError(
                     f"{target} writes into its argument {slot!r}, which it has to reshard; keep {tensor!r} whole, on its stage"
                 )

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
 from .._errors import InvalidArgument
@@ -35,6 +36,9 @@ class _Tensors(TorchFunctionMode):
     def __init__(self, findings: Findings) -> None:
         super().__init__()
         self.findings = findings
+        self._outside = _autocast_depth()
+        # Whether autograd was last turned off inside an autocast region of the model's own.
+        self._off_inside = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is torch.Tensor.data:
@@ -43,7 +47,25 @@ class _Tensors(TorchFunctionMode):
             self.findings.errors.append("it assigns to a tensor's .data; use copy_ under torch.no_grad")
         elif func is torch.Tensor.register_hook:
             self.findings.doubts.append("the model registers a hook on a tensor, which torch.export drops: it will not run")
-        return func(*args, **(kwargs or {}))
+        elif func is torch._C._set_grad_enabled and torch.is_grad_enabled():
+            self._off_inside = not args[0] and _autocast_depth() > self._outside
+        result = func(*args, **(kwargs or {}))
+        if self._off_inside and not torch.is_grad_enabled() and _would_be_differentiated(func, (args, kwargs), result):
+            self.findings.errors.append("it has torch.no_grad inside torch.autocast, where export loses it; swap them, or use detach")
+        return result
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _would_be_differentiated(func: Callable[..., Any], arguments: Any, result: Any) -> bool:
+    computes = func is torch.Tensor.__setitem__ or any(
+        isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in pytree.tree_leaves(result)
+    )
+    reads = any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in pytree.tree_leaves(arguments))
+    return computes and reads and func is not torch.Tensor.detach
 
 
 @contextlib.contextmanager
