@@ -206,6 +206,18 @@ func TestMemoryOfABackwardPass(t *testing.T) {
 		stage.VariableRegionBytes, 3*2*2048, p.Summary().Fits, "yes")
 }
 
+func TestACrossEntropyNeedsThreeTensorsOfScores(t *testing.T) {
+	g := newGraph().weight("scores", 64, 1000)
+	g.AddVar("labels", program.Input, program.Int64, 64)
+	g.AddVar("loss", program.Activation, program.Float32)
+	g.op("loss = aten.cross_entropy_loss.default scores labels")
+	g.Ops[0].Inputs = []program.Slot{{Name: "self", Vars: []string{"scores"}}, {Name: "target", Vars: []string{"labels"}}}
+	g.Outputs = []string{"loss"}
+	p, _ := train(t, g.Program, "mesh: x=1")
+	// Beside the scores themselves, there are their gradient and that of their softmax.
+	expect(t, p.Summary().Stages[0].ActivationBytes/(64*1000*4), 2)
+}
+
 func TestBackwardIsDerivedOnlyWhenAskedFor(t *testing.T) {
 	p := complete(t, plantest.MLP(), "{mesh: dp=2, shard: {x: [dp, _]}}")
 	plain, trained := must(p.Lower(0)), lowerAll(t, p, plan.LowerOptions{Backward: true})[0]

@@ -68,7 +68,8 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 				{"GetRank", ""}, {"GetProgram", ""}, {"GetPlan", `, "tensors": true, "collectives": true`},
 				{"GetRankProgram", `, "backward": true`}, {"GetRankProgram", `, "backward": true, "listing": true`},
 			} {
-				if status, body := fetch(s.URL()+routeOf(call[0]), fmt.Sprintf(`{"name": %q, "version": 1%s}`, name, call[1])); status != 200 {
+				request := fmt.Sprintf(`{"name": %q, "version": 1%s}`, name, call[1])
+				if status, body := fetch(s.URL()+routeOf(call[0]), request); status != 200 {
 					t.Errorf("%s: %s", call[0], body)
 				}
 			}

@@ -52,7 +52,7 @@ func (d *deriver) checkHandedOn() {
 		op := &d.graph.Ops[run.Op]
 		moved := run.In[0] != op.In[0] || run.Out[0] != op.Out[0]
 		if moved && !assigned[run.Op] && d.isActive(op.Out[0]) && d.out.Flaw == nil {
-			d.out.Flaw = fmt.Errorf("%s reshards %q where autograd is off, which would lose its gradient; keep it whole",
+			d.out.Flaw = fmt.Errorf("%s reshards %q under no_grad, which would lose its gradient; keep it whole",
 				d.graph.Label(run.Op), d.graph.Name(op.In[0]))
 		}
 	}
