@@ -165,7 +165,7 @@ def check_nccl_with_one_rank(node):
 
 def check_the_training_example_over_nccl(node):
     """Runs it on every GPU, and then on the host. Both start from the same weights, so their losses agree."""
-    torch = node.torch()
+    torch, _, _ = node.torch()
     here = Path(__file__).resolve().parent
     script = next(path for path in (here / "train.py", here.parents[1] / "examples/train/train.py") if path.exists())
 
