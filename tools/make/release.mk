@@ -9,13 +9,14 @@ RELEASE = distattrd-$(VERSION)-$(shell go env GOOS)-$(shell go env GOARCH)
 # The wheel is built from a copy, so that no earlier build's files get into it.
 dist: peers
 	rm -rf dist
-	mkdir -p dist/$(RELEASE)/examples dist/python/distattr
+	mkdir -p dist/$(RELEASE)/examples dist/python/distattr/_parallel
 	go build -ldflags '-s $(LDFLAGS)' -o dist/$(RELEASE)/distattrd ./cmd/distattrd
 	cp -R LICENSE $(wildcard README.md) docs dist/$(RELEASE)
 	cp -R examples/llama examples/curl dist/$(RELEASE)/examples
 	tar -C dist -czf dist/$(RELEASE).tar.gz $(RELEASE)
 	cp LICENSE python/pyproject.toml $(wildcard python/README.md) dist/python
 	cp python/distattr/*.py python/distattr/py.typed dist/python/distattr
+	cp python/distattr/_parallel/*.py dist/python/distattr/_parallel
 	$(PYTHON) -m pip wheel --quiet --no-index --no-deps --no-build-isolation --wheel-dir dist dist/python
 	rm -r dist/$(RELEASE) dist/python
 	cd dist && sha256sum *.tar.gz *.whl >SHA256SUMS
