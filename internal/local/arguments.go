@@ -57,10 +57,10 @@ func (b *builder) sizesOf(expressions ...string) (sizes []int64, ok bool) {
 func (b *builder) held(i int32, factors []int) ([]distattr.Range, bool) {
 	b.work.Spend(budget.Program, 20+10*b.graph.Ops[i].Operands())
 	k, dim, found := b.Typed.Rules[i].Find(factors)
-	if !found || b.table.Places[b.operandPlace(i, k)].Layout == nil {
+	if !found || b.table.Places[b.Program.OperandPlace(i, k)].Layout == nil {
 		return nil, false
 	}
-	return b.shard(b.operandPlace(i, k)).Dims[dim], true
+	return b.shard(b.Program.OperandPlace(i, k)).Dims[dim], true
 }
 
 func (b *builder) evaluate(c rule.Count, i int32) int64 {
@@ -95,7 +95,7 @@ func (b *builder) apply(op *program.Op, a rule.Argument, i int32) {
 	case rule.SetSlot:
 		setSlot(op, a.Name, b.constant(sizes))
 	case rule.SetSlotShape:
-		dtype := b.table.Places[b.operandPlace(i, len(b.graph.Ops[i].In))].DType
+		dtype := b.table.Places[b.Program.OperandPlace(i, len(b.graph.Ops[i].In))].DType
 		setSlot(op, a.Name, b.declareStandIn(flat.Type{DType: dtype, Shape: sizes}))
 	case rule.RemoveSlot:
 		op.Inputs = slices.DeleteFunc(op.Inputs, func(s program.Slot) bool { return s.Name == a.Name })

@@ -13,10 +13,10 @@ func (b *builder) lookups(i int32) (all []*distattrv1.Lookup) {
 	r := b.Typed.Rules[i]
 	for _, lookup := range r.Lookups {
 		table, dim, found := r.Find(lookup.Dim)
-		if !found || len(b.table.Usage(b.operandPlace(i, table)).Dims[dim]) == 0 {
+		if !found || len(b.table.Usage(b.Program.OperandPlace(i, table)).Dims[dim]) == 0 {
 			continue
 		}
-		place := b.operandPlace(i, table)
+		place := b.Program.OperandPlace(i, table)
 		held := b.shard(place).Dims[dim]
 		b.work.Hold(budget.Answer, 200+128*len(held))
 		msg := &distattrv1.Lookup{

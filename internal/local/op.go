@@ -38,11 +38,6 @@ func (b *builder) run(
 	return &distattrv1.Instruction{Kind: &distattrv1.Instruction_Op{Op: msg}}, code
 }
 
-// operandPlace returns the place of operand k of op i, counting outputs after inputs, or -1.
-func (b *builder) operandPlace(i int32, k int) int32 {
-	return b.Program.OperandPlaces[b.graph.Ops[i].InputIndex(k)]
-}
-
 // localOp returns the op with the names of its values, and with the rank's own sizes.
 func (b *builder) localOp(in *lowered.Instruction) *program.Op {
 	op, r := &b.graph.Ops[in.Op], b.Typed.Rules[in.Op]
@@ -104,7 +99,7 @@ func (b *builder) isOverwritten(v int32) bool {
 
 func (b *builder) isCut(i int32) bool {
 	for k := range b.graph.Ops[i].Operands() {
-		if place := b.operandPlace(i, k); place >= 0 && len(b.table.Usage(place).Cut) > 0 {
+		if place := b.Program.OperandPlace(i, k); place >= 0 && len(b.table.Usage(place).Cut) > 0 {
 			return true
 		}
 	}
@@ -136,7 +131,7 @@ func (b *builder) describeEffects(msg *distattrv1.LocalOp, in *lowered.Instructi
 	if len(op.Out) == 0 || op.Out[0] < 0 {
 		return
 	}
-	place := b.operandPlace(in.Op, len(op.In))
+	place := b.Program.OperandPlace(in.Op, len(op.In))
 	output := &b.table.Places[place]
 	if r.Random {
 		msg.RandomStream = new(b.table.Usage(place).Used().Index(b.coords[output.Mesh]))
@@ -152,7 +147,7 @@ func (b *builder) statistics(stats *lowered.Statistics, in *lowered.Instruction)
 	b.work.Hold(budget.Answer, 500)
 	msg := &distattrv1.Statistics{Kind: stats.Kind, Input: int32(stats.Input), Dims: int32s(stats.Dims), Count: 1}
 	for _, d := range stats.Dims {
-		msg.Count *= b.table.Places[b.operandPlace(in.Op, stats.Input)].Shape[d]
+		msg.Count *= b.table.Places[b.Program.OperandPlace(in.Op, stats.Input)].Shape[d]
 	}
 	for k, route := range stats.Routes {
 		reduction := &distattrv1.Statistic{

@@ -108,6 +108,11 @@ type Graph struct {
 	ImplTypes         []string
 }
 
+// OperandPlace returns the place of operand k of op i, counting outputs after inputs, or -1.
+func (g *Graph) OperandPlace(i int32, k int) int32 {
+	return g.OperandPlaces[g.Flat.Ops[i].InputIndex(k)]
+}
+
 // WithoutOptimizer returns the graph without the tensors that an optimiser added, which come last.
 func (g Graph) WithoutOptimizer() Graph {
 	extras := g.Extras

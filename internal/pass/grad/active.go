@@ -42,6 +42,9 @@ func (d *deriver) findActive() {
 // checkHandedOn finds the flaw of an op that is to hand on a tensor with its gradient,
 // where no move has a backward pass, and that returns a resharded copy instead.
 func (d *deriver) checkHandedOn() {
+	if len(d.handingOn) == 0 {
+		return
+	}
 	assigned := map[int32]bool{}
 	for i := range d.Program.Code {
 		if in := &d.Program.Code[i]; in.Kind == lowered.Assign {

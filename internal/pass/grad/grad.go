@@ -99,11 +99,6 @@ func (d *deriver) takesGradient(run *lowered.Instruction, k int) bool {
 	return d.isActive(run.In[k]) && d.passesGradient(run, k)
 }
 
-// operandPlace returns the place of operand k of an op, counting outputs after inputs.
-func (d *deriver) operandPlace(run *lowered.Instruction, k int) int32 {
-	return d.Program.OperandPlaces[d.graph.Ops[run.Op].InputIndex(k)]
-}
-
 // finishUpdates takes each parameter's gradient from where the code leaves it to the part that a rank updates.
 func (d *deriver) finishUpdates() {
 	d.out.Updates = slices.Clone(d.out.Updates)

@@ -96,7 +96,7 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) *lowered
 	run.Derivative.Keeps = d.keptInputs(&run)
 	run.In, run.Out = slices.Clone(run.In), slices.Clone(run.Out)
 	for _, k := range run.Derivative.Inputs {
-		place, value := d.operandPlace(&run, k), run.In[k]
+		place, value := d.Program.OperandPlace(run.Op, k), run.In[k]
 		given := form{place: place, pending: spread.Minus(d.table.Usage(place).Used())}
 		if back := d.convert(given, d.formOf(value, place), -1); len(back) > 0 {
 			run.In[k] = d.out.AddValue(op.In[k], place)
@@ -148,7 +148,7 @@ func (d *deriver) relayOutputs(run *lowered.Instruction, spread digit.Set) (move
 		if !d.isActive(value) {
 			continue
 		}
-		v, place := d.graph.Ops[run.Op].Out[k], d.operandPlace(run, len(run.In)+k)
+		v, place := d.graph.Ops[run.Op].Out[k], d.Program.OperandPlace(run.Op, len(run.In)+k)
 		needed := form{place: place, pending: spread.Minus(d.table.Usage(place).Used())}
 		if back := d.convert(d.formOf(value, place), needed, -1); len(back) > 0 {
 			run.Out[k] = d.out.AddValue(v, place)

@@ -1,13 +1,14 @@
 package grad
 
 import (
+	"math"
+
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
-	"math"
 )
 
 // This file decides where each pending sum is finished. A sweep forwards bounds what it
@@ -63,13 +64,13 @@ func (s *sumPlanner) findSpread() {
 		}
 		r := s.Typed.Rules[in.Op]
 		for k := range len(in.In) + len(in.Out) {
-			if place := s.operandPlace(in, k); place >= 0 && r.Operand(k).Use == rule.Data {
+			if place := s.Program.OperandPlace(in.Op, k); place >= 0 && r.Operand(k).Use == rule.Data {
 				s.spread[i] = s.spread[i].Plus(s.table.Usage(place).Used())
 			}
 		}
 		for k, value := range in.In {
 			if len(s.spread[i]) > 0 && s.takesGradient(in, k) && !s.pinned[value] {
-				s.forced[value] |= s.spread[i].Minus(s.table.Usage(s.operandPlace(in, k)).Used()).Axes()
+				s.forced[value] |= s.spread[i].Minus(s.table.Usage(s.Program.OperandPlace(in.Op, k)).Used()).Axes()
 			}
 		}
 	}
@@ -172,7 +173,7 @@ func (s *sumPlanner) decideRun(i int) {
 	}
 	for k, value := range run.In {
 		if len(s.spread[i]) > 0 && s.takesGradient(run, k) {
-			s.leave(value, s.spread[i].Minus(s.table.Usage(s.operandPlace(run, k)).Used()))
+			s.leave(value, s.spread[i].Minus(s.table.Usage(s.Program.OperandPlace(run.Op, k)).Used()))
 		}
 	}
 }
