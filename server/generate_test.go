@@ -332,6 +332,7 @@ func (g *generator) planFile(p *pb.Program) string {
 	last := g.axes[len(g.axes)-1]
 	for _, key := range []string{
 		"memory: 80GiB", "fsdp: " + last, "optimizer: {kind: adam, shard: " + last + "}", "bandwidth: {a: 1GB/s}", "bucket: 1",
+		"imbalance: 1.5",
 	} {
 		if g.chance(4) && (g.firstAxis == 0 || last != "a") {
 			line("%s", key)

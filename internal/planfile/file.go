@@ -23,7 +23,10 @@ import (
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-const defaultBucket = 25 << 20
+const (
+	defaultBucket = 25 << 20
+	maxImbalance  = 1 << 20
+)
 
 // A File is a plan file with its values parsed and checked, as far as that can
 // be done without the program. Lists keep the order of their entries, which
@@ -40,6 +43,8 @@ type File struct {
 	Strict bool
 	// ReuseInputs lets an element-wise op write over an input.
 	ReuseInputs bool
+	// Imbalance is how many times its even share of routed tokens the busiest rank is taken to get. It is at least 1.
+	Imbalance float64
 
 	Dims    map[string]int64
 	Shapes  []Shape
@@ -125,6 +130,7 @@ func Check(work *budget.Meter, spec *distattrv1.Spec, fallback mesh.Mesh) (*File
 	readTensors := func() error { return f.readTensors(work) }
 	for _, read := range []func() error{
 		f.readMesh, f.readSizes, f.readDims, readTensors, f.readPipeline, f.checkFSDP, f.readOptimizer, f.readBandwidth,
+		f.readImbalance,
 	} {
 		if err := read(); err != nil {
 			return nil, err
@@ -188,6 +194,19 @@ func (f *File) readSizes() error {
 		return f.At("memory", Whole, err)
 	}
 	return nil
+}
+
+func (f *File) readImbalance() error {
+	f.Imbalance = 1
+	if f.spec.Imbalance == nil {
+		return nil
+	}
+	f.Imbalance = *f.spec.Imbalance
+	if f.Imbalance >= 1 && f.Imbalance <= maxImbalance {
+		return nil
+	}
+	err := fmt.Errorf("it is %v; give a number from 1, which is even routing, to %d", f.Imbalance, maxImbalance)
+	return f.At("imbalance", Whole, err)
 }
 
 func (f *File) readDims() error {

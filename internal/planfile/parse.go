@@ -53,6 +53,7 @@ func (r *specReader) topLevel() readers {
 		"bucket":       text(&s.Bucket),
 		"strict":       func(n *yaml.Node) { s.Strict = r.boolean(n) },
 		"reuse_inputs": func(n *yaml.Node) { s.ReuseInputs = new(r.boolean(n)) },
+		"imbalance":    func(n *yaml.Node) { s.Imbalance = new(r.number(n)) },
 		"fsdp":         func(n *yaml.Node) { s.Fsdp = r.axes(n) },
 		"pipeline":     r.pipeline,
 		"optimizer":    r.optimizer,
@@ -254,6 +255,14 @@ func (r *specReader) integer(n *yaml.Node, bits int) int64 {
 func (r *specReader) int32(n *yaml.Node) int32 { return int32(r.integer(n, 32)) }
 
 func (r *specReader) int64(n *yaml.Node) int64 { return r.integer(n, 64) }
+
+func (r *specReader) number(n *yaml.Node) float64 {
+	v, err := strconv.ParseFloat(r.text(n), 64)
+	if err != nil {
+		r.fail(n, "%s: %q is no number", r.key, n.Value)
+	}
+	return v
+}
 
 func (r *specReader) boolean(n *yaml.Node) bool {
 	switch strings.ToLower(r.text(n)) {

@@ -53,7 +53,9 @@ type Spec struct {
 	// Edits made through the API. They outrank everything else.
 	Overrides []*Edit `protobuf:"bytes,18,rep,name=overrides,proto3" json:"overrides,omitempty"`
 	// For messages only: the line of each key ("mesh") and entry ("shard/0") in the file.
-	Lines         map[string]int32 `protobuf:"bytes,19,rep,name=lines,proto3" json:"lines,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Lines map[string]int32 `protobuf:"bytes,19,rep,name=lines,proto3" json:"lines,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// How many times its even share of routed tokens the busiest rank is taken to get. 1 if absent.
+	Imbalance     *float64 `protobuf:"fixed64,20,opt,name=imbalance,proto3,oneof" json:"imbalance,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -219,6 +221,13 @@ func (x *Spec) GetLines() map[string]int32 {
 		return x.Lines
 	}
 	return nil
+}
+
+func (x *Spec) GetImbalance() float64 {
+	if x != nil && x.Imbalance != nil {
+		return *x.Imbalance
+	}
+	return 0
 }
 
 // The value of a symbolic dim.
@@ -859,7 +868,7 @@ var File_distattr_v1_spec_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\xc6\x06\n" +
+	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\xf7\x06\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x1f\n" +
 	"\vprocess_ids\x18\x02 \x01(\tR\n" +
@@ -881,12 +890,15 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\freuse_inputs\x18\x10 \x01(\bH\x00R\vreuseInputs\x88\x01\x01\x12\x16\n" +
 	"\x06strict\x18\x11 \x01(\bR\x06strict\x12/\n" +
 	"\toverrides\x18\x12 \x03(\v2\x11.distattr.v1.EditR\toverrides\x122\n" +
-	"\x05lines\x18\x13 \x03(\v2\x1c.distattr.v1.Spec.LinesEntryR\x05lines\x1a8\n" +
+	"\x05lines\x18\x13 \x03(\v2\x1c.distattr.v1.Spec.LinesEntryR\x05lines\x12!\n" +
+	"\timbalance\x18\x14 \x01(\x01H\x01R\timbalance\x88\x01\x01\x1a8\n" +
 	"\n" +
 	"LinesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01B\x0f\n" +
-	"\r_reuse_inputs\"4\n" +
+	"\r_reuse_inputsB\f\n" +
+	"\n" +
+	"_imbalance\"4\n" +
 	"\bDimValue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value\"6\n" +
