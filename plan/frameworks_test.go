@@ -81,9 +81,9 @@ func TestTorchExports(t *testing.T) {
 	joint := corpusModel(t, "llama-3-8b.joint.json.gz")
 	p = complete(t, joint, "mesh: tp=8\nshard:"+tensorParallel)
 	checkComplete(t, p)
-	// Beyond two for each layer, the loss needs its sum, and lm_head its input's gradient.
+	// Beyond two for each layer, the loss needs three statistics and one for its gradient, and lm_head its input's gradient.
 	forward, backward := count(p, "all_reduce", program.Forward), count(p, "all_reduce", program.Backward)
-	if forward > 66 || backward > 65 || len(p.Collectives()) > 134 {
+	if forward != 67 || backward != 66 || len(p.Collectives()) != 133 {
 		t.Errorf("%d all-reduces forward and %d backward, in %s", forward, backward, totals(p))
 	}
 

@@ -160,8 +160,5 @@ class AtenModel:
         return (yield from rank.call(chosen_body(local["op"]["type"], local["blocks"], inputs), []))
 
     def run_with_statistics(self, local, inputs, rank):
-        op, statistics = local["op"], local["statistics"]
-        args = local_arguments(op, inputs)
-        rows, finish = getattr(aten_statistics, statistics["kind"])(find_op(op["type"]), args, statistics)
-        totals = yield from rank.reduce_statistics(local, torch.stack(rows))
-        return finish(*totals)
+        op = local["op"]
+        return (yield from aten_statistics.run(find_op(op["type"]), local_arguments(op, inputs), local, rank))

@@ -153,6 +153,8 @@ class Rank:
             outputs = yield from self.framework.run_with_statistics(local, inputs, self)
         elif names and all(0 in (self.shape_of(name) or ()) for name in names if name):
             outputs = [self.zeros(name) if name else None for name in names]
+        elif any(lookup["writes"] for lookup in local["lookups"]):
+            outputs = [self.write_at(local, inputs)]
         elif local["lookups"]:
             outputs = [self.look_up(local, inputs, names[0])]
         else:
@@ -165,9 +167,7 @@ class Rank:
         shape = self.shape_of(output)
         found = np.ones(shape, dtype=bool)
         for lookup in local["lookups"]:
-            held = indexes(lookup["held"])
-            positions = np.full(int(lookup["size"]), -1)
-            positions[held] = range(len(held))
+            positions = positions_of(lookup["held"], lookup["size"])
             k = lookup["indices"]
             indices = self.framework.array(inputs[k]).copy()
             column = (..., lookup["column"]) if "column" in lookup else ...
@@ -181,13 +181,37 @@ class Rank:
         result[~found] = 0
         return self.framework.tensor(result)
 
-    def reduce_statistics(self, local, rows):
-        """Takes the rows of an op's one reduction along its route."""
-        (reduction,) = local["statistics"]["reductions"]
+    def write_at(self, local, inputs):
+        """Gives the table a spare row, for the writes at indexes that the rank does not hold."""
+        k = local["lookups"][0]["table"]
+        table = inputs[k]
+        padded = self.framework.array(table)
+        own = tuple(map(slice, padded.shape))
+        for lookup in local["lookups"]:
+            places = positions_of(lookup["held"], lookup["size"])[self.framework.array(inputs[lookup["indices"]])]
+            inputs[lookup["indices"]] = self.framework.tensor(np.where(places < 0, padded.shape[lookup["dim"]], places))
+            padded = np.pad(padded, [(0, dim == lookup["dim"]) for dim in range(padded.ndim)])
+        inputs[k] = self.framework.tensor(padded)
+        result = self.framework.tensor(self.framework.array(self.framework.run(local, inputs)[0])[own])
+        if not local["writes"]:
+            return result
+        table[...] = result
+        return table
+
+    def reduce_statistics(self, reduction, rows):
+        """Takes the rows of one of an op's reductions along its route."""
         declared = self.program["types"][reduction["type"]]
         array = self.framework.array(rows).astype(declared["dtype"])
-        assert array.shape == sizes(declared["shape"])
-        return self.framework.tensor((yield from self.follow(reduction["route"], array)))
+        total = yield from self.follow(reduction["route"], array)
+        assert total.shape == sizes(declared["shape"]) and array.shape[1:] == total.shape[1:]
+        return self.framework.tensor(total)
+
+
+def positions_of(held, size):
+    """Where each index of a dim is among the held ones, or -1."""
+    positions, own = np.full(int(size), -1), indexes(held)
+    positions[own] = range(len(own))
+    return positions
 
 
 def spread(mask, dims, rank):

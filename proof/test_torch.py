@@ -1,30 +1,22 @@
 """Proves plans of torch.export's forward and joint graphs."""
 
 import functools
-import io
 import re
 
 import numpy as np
 import pytest
-import torch
 from aten_model import AtenModel
+from exports import export_module
 from plans import LLAMA_PLANS, MESHES, random_plan, some_variables
-from torch.export.experimental import _export_forward_backward
 from torch_modules import INPUTS, Branches, Fused, Gradients, Lookups, Noise, Shapes, Statistics, Text, ViewWrites, Vision, Writes
 from whole import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
-# The tensors are too small to gain from threads.
-torch.set_num_threads(1)
-
 
 @functools.cache
 def export(module, joint=False):
-    exported = torch.export.export(module(), INPUTS[module])
-    file = io.BytesIO()
-    torch.export.save(_export_forward_backward(exported) if joint else exported, file)
-    return AtenModel(file.getvalue(), np.random.default_rng(3))
+    return export_module(module(), INPUTS[module], joint)
 
 
 @pytest.mark.parametrize("plan", LLAMA_PLANS)

@@ -220,8 +220,12 @@ func (l *lister) op(op *distattrv1.LocalOp) {
 	l.add("%s", call)
 	l.indent(func() {
 		for _, lookup := range op.Lookups {
-			l.add("input %d counts in all %d of dim %d, of which the rank has %s; the others give zeros",
-				lookup.Indices, lookup.Size, lookup.Dim, rangesText(lookup.Held))
+			others := "give zeros"
+			if lookup.Writes {
+				others = "write nothing"
+			}
+			l.add("input %d counts in all %d of dim %d, of which the rank has %s; the others %s",
+				lookup.Indices, lookup.Size, lookup.Dim, rangesText(lookup.Held), others)
 		}
 		for _, s := range op.GetStatistics().GetReductions() {
 			l.steps(s.Route, s.Name+": ")

@@ -25,6 +25,7 @@ func (b *builder) lookups(i int32) (all []*distattrv1.Lookup) {
 			Size:    b.table.Places[place].Shape[dim],
 			Held:    convert.Each(held, rangeMessage),
 			Indices: int32(lookup.Indices),
+			Writes:  lookup.Writes,
 		}
 		if lookup.Column >= 0 {
 			msg.Column = new(int32(lookup.Column))

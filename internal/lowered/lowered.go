@@ -106,13 +106,20 @@ type Update struct {
 
 // Statistics are the reductions inside an op.
 type Statistics struct {
-	*rule.Stats
-	// Input is the one that is reduced, over Dims, which are cut by Over.
+	Kind string
+	// Input is the one that is reduced, over Dims.
 	Input int
 	Dims  []int
-	Over  digit.Set
-	// Routes has one for each reduction.
-	Routes []int32
+	// Over holds the digits along which the reductions combine ranks.
+	Over digit.Set
+	// Routes has one for each of the Reductions.
+	Reductions []rule.Statistic
+	Routes     []int32
+}
+
+// Differentiated reports whether the backward pass sums the gradient of some reduction.
+func (s *Statistics) Differentiated() bool {
+	return slices.ContainsFunc(s.Reductions, func(r rule.Statistic) bool { return r.Differentiated })
 }
 
 // A LegKind says what a Leg does to a gradient.

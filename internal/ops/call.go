@@ -114,7 +114,7 @@ func (c *Call) checkOutput(k int, declared *Value) {
 	}
 }
 
-// makeSafe keeps whole each factor that some output neither has nor is reduced over.
+// makeSafe keeps whole each factor that some output neither has nor is reduced over, be it by statistics.
 func (c *Call) makeSafe() {
 	var active []int
 	for k := range c.Out {
@@ -131,7 +131,7 @@ func (c *Call) makeSafe() {
 			}
 		}
 		for f := range c.Factors {
-			if factor := &c.Factors[f]; !groups[factor.Group] && !factor.Reduces {
+			if factor := &c.Factors[f]; !groups[factor.Group] && !factor.Reduces && factor.Stats == nil {
 				factor.Whole = true
 			}
 		}

@@ -90,7 +90,7 @@ func (c *Call) NeedImpl(impl string, dims ...Dim) {
 
 // SyncStatsOver says that cutting the dims makes the op exchange its statistics, as a synchronised batch norm does.
 func (c *Call) SyncStatsOver(stats *rule.Stats, dims ...Dim) {
-	c.Stats = stats
+	c.eachFactor(dims, func(f *rule.Factor) { f.Stats = stats })
 	c.NeedImpl(rule.GlobalStats, dims...)
 	c.KeepNonEmpty(dims...)
 }

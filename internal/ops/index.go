@@ -28,6 +28,13 @@ func (c *Call) IndexedBy(d Dim, k int) *rule.Lookup {
 	return &c.Lookups[len(c.Lookups)-1]
 }
 
+// WrittenAt says that the op writes into a dim of the data at the indexes in input k.
+// If the dim is cut, each rank makes the writes that fall into its part.
+func (c *Call) WrittenAt(d Dim, k int) {
+	c.NeedImpl(rule.Masked, d)
+	c.IndexedBy(d, k).Writes = true
+}
+
 // Take describes picking whole slices along an axis, as numpy.take does.
 func (c *Call) Take(axis int) {
 	dims := c.BindNew(0)
@@ -48,8 +55,14 @@ func (c *Call) Take(axis int) {
 // BindAlongAxis binds data and indices of the same rank, as numpy.take_along_axis
 // has them, and returns the dims of both. They share each other axis on which their sizes agree.
 func (c *Call) BindAlongAxis(axis int) (dims, indices []Dim) {
-	dims = c.BindNew(0)
+	dims, indices = c.BindAlongCutAxis(axis)
 	c.KeepWhole(dims[axis])
+	return dims, indices
+}
+
+// BindAlongCutAxis is BindAlongAxis for an op that also says what a cut of the data along the axis does.
+func (c *Call) BindAlongCutAxis(axis int) (dims, indices []Dim) {
+	dims = c.BindNew(0)
 	for i, size := range c.Shape(1) {
 		switch {
 		case i == axis:

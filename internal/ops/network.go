@@ -129,6 +129,13 @@ func (c *Call) Normalize(axis int, affine ...int) []Dim {
 	return dims
 }
 
+// NormalizeWith is Normalize for an op that exchanges statistics if the dims from axis on are cut.
+func (c *Call) NormalizeWith(stats *rule.Stats, axis int, affine ...int) []Dim {
+	dims := c.Normalize(c.Rank(0), affine...)
+	c.SyncStatsOver(stats, dims[axis:]...)
+	return dims
+}
+
 // BatchNorm describes a batch norm of input 0, and returns its dims.
 func (c *Call) BatchNorm(training bool, perChannel ...int) []Dim {
 	dims := c.Along()
@@ -144,7 +151,7 @@ func (c *Call) BatchNorm(training bool, perChannel ...int) []Dim {
 func (c *Call) BatchNormGrad(training bool, perChannel ...int) {
 	dims := c.BatchNorm(training, perChannel...)
 	if training {
-		c.Stats = rule.BatchNormGradient
+		c.SyncStatsOver(rule.BatchNormGradient, Drop(dims, 1)...)
 	}
 	c.Bind(1, dims...)
 	c.Give(1, c.DType(0), dims[1])

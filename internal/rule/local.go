@@ -1,10 +1,6 @@
 package rule
 
-import (
-	"slices"
-
-	"github.com/distattr/distattrd/distattr"
-)
+import "slices"
 
 // This file has what a rule says of running its op on shards, and of its backward pass.
 
@@ -49,53 +45,9 @@ type Lookup struct {
 	Column int
 	// PaddingAttr, unless empty, names an attribute that holds one such index, or -1 for none.
 	PaddingAttr string
+	// Writes says that the op writes at the indexes, where another would read.
+	Writes bool
 }
-
-// Stats describes the reductions inside an op. Each has some rows, and in each
-// row an element for every index of the dims that are not reduced.
-type Stats struct {
-	Kind       string
-	Reductions []Statistic
-	// AllDims says that the op also reduces the dims that cannot be cut.
-	AllDims bool
-	// Wide asks for float64, whatever the input's type. Otherwise it is float32, unless the input has more.
-	Wide bool
-}
-
-// A Statistic is one reduction.
-type Statistic struct {
-	Name string
-	Rows int64
-	Op   distattr.Reduce
-	// Differentiated says that ranks use it on different data, so that its gradient has to be summed.
-	Differentiated bool
-}
-
-// The kinds of statistics.
-var (
-	MeanLoss = &Stats{
-		Kind:       "mean_loss",
-		Reductions: []Statistic{{Name: "the sum of the losses, and of the labels' weights", Rows: 2}},
-		AllDims:    true,
-	}
-	// BatchNorm is wide because the variance is a difference of its two rows.
-	BatchNorm = &Stats{
-		Kind:       "batch_norm",
-		Reductions: []Statistic{{Name: "the sum of the elements, and of their squares", Rows: 2, Differentiated: true}},
-		Wide:       true,
-	}
-	BatchNormGradient = &Stats{
-		Kind:       "batch_norm_gradient",
-		Reductions: []Statistic{{Name: "the sum of the gradient, and of that times the normalised input", Rows: 2}},
-	}
-	Softmax = &Stats{
-		Kind: "softmax",
-		Reductions: []Statistic{
-			{Name: "the largest score", Rows: 1, Op: distattr.Max},
-			{Name: "the sum of the exponentials, and the label's score", Rows: 2},
-		},
-	}
-)
 
 // Keeps says what an op's backward pass reads.
 type Keeps uint8

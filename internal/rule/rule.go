@@ -32,6 +32,8 @@ type Factor struct {
 	Op      distattr.Reduce
 	// Impl is how the op must be run once the factor is cut, if not as it is.
 	Impl string
+	// Stats says what the op exchanges once the factor is cut, if its Impl is GlobalStats.
+	Stats *Stats
 	// Group is the first of the factors that are concatenated with this one, or
 	// itself. Only factors of one group can share an axis.
 	Group int
@@ -109,8 +111,6 @@ type Rule struct {
 	Arguments []Argument
 	// Lookups lists the dims that other inputs index.
 	Lookups []Lookup
-	// Stats says what the op exchanges if a factor with the Impl GlobalStats is cut.
-	Stats *Stats
 	// Updates lists the inputs that the op writes into without returning them, as a batch norm does its statistics.
 	Updates []int
 	// Keeps says what the op's backward pass reads.

@@ -82,11 +82,11 @@ func (a *assignment) offer(f int, cut digit.Dim) {
 		return
 	}
 	// A segment that several ranks hold would count twice in statistics, and its copies would draw different numbers.
-	if (factor.Impl == rule.GlobalStats || a.rule.Random) && cut.Odd != nil && !segmentsCutAlike(g, cut.Odd) {
+	if (factor.Stats != nil || a.rule.Random) && cut.Odd != nil && !segmentsCutAlike(g, cut.Odd) {
 		return
 	}
 	a.factors[f] = cut
-	if !a.expressible() {
+	if a.outweighs(factor, cut) || !a.expressible() {
 		a.factors[f] = old
 	}
 }

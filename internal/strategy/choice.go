@@ -191,6 +191,9 @@ func (c *chooser) evaluate(a *assignment) *Choice {
 			c.scoreOutput(choice, k, result)
 		}
 	}
+	if choice.Impl == rule.GlobalStats {
+		c.scoreStatistics(choice)
+	}
 	return choice
 }
 

@@ -8,7 +8,7 @@ import (
 )
 
 // Refine returns c with whichever further cuts bring its outputs nearer their
-// goals, without leaving more to reduce. A goal is nil where any layout will do.
+// goals, without leaving more to reduce or to exchange. A goal is nil where any layout will do.
 // It returns c itself if there is no such cut, and otherwise a choice that has no
 // Results or Score.
 func (c *Choice) Refine(goals []*Layout) *Choice {
@@ -28,6 +28,9 @@ func (c *Choice) Refine(goals []*Layout) *Choice {
 				}
 			}
 			a.offerDim(dim, goal.Dims[i])
+			if !a.sameStatistics(best.assignment) {
+				continue
+			}
 			if operands := a.operands(); best.nearer(operands, goals) {
 				best = &Choice{assignment: a, Operands: operands, Impl: a.impl(), Finding: c.Finding}
 			}

@@ -22,6 +22,7 @@ func newDialect() *ops.Dialect {
 	defineElementwise(t)
 	defineFactories(t)
 	defineReductions(t)
+	defineStatistics(t)
 	defineProducts(t)
 	defineShapes(t)
 	defineSlices(t)

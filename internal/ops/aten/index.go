@@ -30,12 +30,16 @@ func defineIndexing(t table) {
 	})
 	t.define("index_select", orScalar(func(c *ops.Call) { c.Take(c.AttrDim("dim", 0)) }))
 	t.define("gather", orScalar(func(c *ops.Call) {
-		_, indices := c.BindAlongAxis(c.AttrDim("dim", 0))
+		axis := c.AttrDim("dim", 0)
+		dims, indices := c.BindAlongCutAxis(axis)
+		c.LookUp(dims[axis])
+		c.IndexedBy(dims[axis], 1)
 		c.Give(0, c.DType(0), indices...)
 	}))
 	t.define("scatter scatter_add scatter_reduce", orScalar(func(c *ops.Call) {
 		axis := c.AttrDim("dim", 0)
-		dims, indices := c.BindAlongAxis(axis)
+		dims, indices := c.BindAlongCutAxis(axis)
+		c.WrittenAt(dims[axis], 1)
 		if c.Has(2) && !slices.Equal(c.Shape(1), c.Shape(2)) {
 			c.KeepWhole(slices.Concat(dims, indices)...)
 		} else if c.Has(2) {
@@ -47,7 +51,7 @@ func defineIndexing(t table) {
 		axis := c.AttrDim("dim", 0)
 		dims := c.BindNew(0)
 		indices := c.BindNew(1)
-		c.KeepWhole(dims[axis])
+		c.WrittenAt(dims[axis], 1)
 		c.Bind(2, ops.Replace(dims, axis, indices[0])...)
 		c.GiveScatter(dims, indices, c.Op.Type == "aten.index_add.default")
 	}))
@@ -62,7 +66,11 @@ func defineIndexing(t table) {
 	t.define("index_put _unsafe_index_put", func(c *ops.Call) {
 		values := len(c.Inputs) - 1
 		x := bindAdvancedIndex(c, values)
-		c.KeepWhole(x.indexed...)
+		for _, k := range c.Present()[1:] {
+			if k < values {
+				c.WrittenAt(x.data[k-1], k)
+			}
+		}
 		c.BindBroadcast(values, x.selection...)
 		c.GiveScatter(x.data, x.indices, c.Flag("accumulate"))
 	})

@@ -4,6 +4,7 @@ import (
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
+	"strings"
 )
 
 // The values of a loss's argument reduction.
@@ -26,15 +27,28 @@ func classLoss(c *ops.Call) {
 	dims := c.BindNew(0)
 	classes := min(1, len(dims)-1)
 	samples := ops.Drop(dims, classes)
-	c.KeepWhole(dims[classes])
 	c.KeepNonEmpty(samples...)
 	if c.Rank(1) == len(dims) {
+		c.KeepWhole(dims[classes])
 		c.Bind(1, dims...)
 	} else {
+		c.SyncStatsOver(classStats(c), dims[classes])
 		c.Bind(1, samples...)
 	}
 	// A mean divides by the weight of the labels that are not ignored, which differs between ranks.
 	giveLoss(c, samples, false)
+}
+
+// classStats returns what a loss exchanges if its classes are cut.
+func classStats(c *ops.Call) *rule.Stats {
+	smoothing, _ := c.Op.Attrs["label_smoothing"].(float64)
+	switch {
+	case !strings.HasPrefix(c.Op.Type, "aten.cross_entropy_loss"):
+		return rule.LabelScore
+	case smoothing != 0:
+		return rule.SmoothedCrossEntropy
+	}
+	return rule.CrossEntropy
 }
 
 func classLossBackward(c *ops.Call) {

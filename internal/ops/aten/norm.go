@@ -6,6 +6,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/internal/rule"
 )
 
 func defineNorms(t table) {
@@ -59,14 +60,21 @@ func firstNormalized(c *ops.Call) int {
 }
 
 func layerNorm(c *ops.Call) {
-	dims := c.Normalize(firstNormalized(c), 1, 2)
+	stats := rule.Moments
+	if strings.Contains(c.Op.Type, "rms_norm") {
+		stats = rule.MeanSquare
+	}
+	dims := c.NormalizeWith(stats, firstNormalized(c), 1, 2)
 	for k := 1; k < len(c.Outputs); k++ {
 		c.Give(k, c.DType(0), ops.Reduced(dims, ops.Span(firstNormalized(c), len(dims)), true)...)
 	}
 }
 
 func layerNormBackward(c *ops.Call) {
-	dims := c.Normalize(firstNormalized(c), 1, 2, 3, 4, 5)
+	dims := c.NormalizeWith(rule.LayerNormGradient, firstNormalized(c), 1, 2, 3, 4, 5)
+	if strings.Contains(c.Op.Type, "rms_norm") {
+		c.KeepWhole(dims[firstNormalized(c):]...)
+	}
 	c.Give(1, c.DType(0), dims[firstNormalized(c):]...)
 	c.Give(2, c.DType(0), dims[firstNormalized(c):]...)
 	c.SumOverAll()

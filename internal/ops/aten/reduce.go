@@ -14,9 +14,8 @@ func defineReductions(t table) {
 	t.define("prod", reduce(distattr.Product))
 	t.define("any", reduce(distattr.Any))
 	t.define("all", reduce(distattr.All))
-	t.define("argmax argmin var std var_mean logsumexp linalg_vector_norm norm", reduce(ops.NoPartial))
-	t.define(`softmax _softmax _safe_softmax log_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-		cumsum cumprod logcumsumexp sort topk argsort diff glu glu_backward`, func(c *ops.Call) {
+	t.define("norm", reduce(ops.NoPartial))
+	t.define("cumsum cumprod logcumsumexp sort argsort diff glu glu_backward", func(c *ops.Call) {
 		batchedOver(c, except(c.Rank(0), c.AttrDim("dim", -1))...)
 	})
 	t.define("flip roll", orScalar(func(c *ops.Call) {
@@ -35,14 +34,19 @@ func reduce(op distattr.Reduce) ops.Builder {
 			pointwise(c)
 			return
 		}
-		axes := c.Axes(c.AttrInts("dim"), max(c.Rank(0), 1))
-		if len(axes) == 0 || c.Rank(0) == 0 {
-			axes = ops.Span(0, c.Rank(0))
+		if len(c.Outputs) > 1 { // it gives indices too
+			reduceWith(bestOfOneDim)(c)
+			return
 		}
-		kind := op
-		if len(c.Outputs) > 1 {
-			kind = ops.NoPartial // it gives indices too
-		}
-		c.Give(1, outType(c), c.PlainReduce(outType(c), kind, axes, c.Flag("keepdim"))...)
+		c.PlainReduce(outType(c), op, reducedAxes(c), c.Flag("keepdim"))
 	}
+}
+
+// reducedAxes returns those that the argument dim names, or else all of input 0's.
+func reducedAxes(c *ops.Call) []int {
+	axes := c.Axes(c.AttrInts("dim"), max(c.Rank(0), 1))
+	if len(axes) == 0 || c.Rank(0) == 0 {
+		return ops.Span(0, c.Rank(0))
+	}
+	return axes
 }

@@ -141,7 +141,7 @@ func (d *deriver) keptInputs(run *lowered.Instruction) (kept []int32) {
 // relayOutputs returns the moves that bring the gradients of an op's outputs into the form that it needs.
 func (d *deriver) relayOutputs(run *lowered.Instruction, spread digit.Set) (moves []lowered.Instruction) {
 	// A rank works out its own share of the gradient of a mean or a softmax, from the whole gradient of that.
-	if stats := d.Program.Statistics[run.Op]; stats != nil && !stats.Reductions[0].Differentiated {
+	if stats := d.Program.Statistics[run.Op]; stats != nil && !stats.Differentiated() {
 		spread = spread.Minus(stats.Over)
 	}
 	for k, value := range run.Out {

@@ -910,7 +910,9 @@ type Lookup struct {
 	Indices int32  `protobuf:"varint,5,opt,name=indices,proto3" json:"indices,omitempty"`
 	Column  *int32 `protobuf:"varint,6,opt,name=column,proto3,oneof" json:"column,omitempty"`
 	// For each dim of that input, the dim of the first output that runs along it, or -1.
-	OutputDims    []int32 `protobuf:"varint,7,rep,packed,name=output_dims,json=outputDims,proto3" json:"output_dims,omitempty"`
+	OutputDims []int32 `protobuf:"varint,7,rep,packed,name=output_dims,json=outputDims,proto3" json:"output_dims,omitempty"`
+	// The op writes into the table at the indexes, and must write nothing at one that is not held.
+	Writes        bool `protobuf:"varint,8,opt,name=writes,proto3" json:"writes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -994,10 +996,17 @@ func (x *Lookup) GetOutputDims() []int32 {
 	return nil
 }
 
+func (x *Lookup) GetWrites() bool {
+	if x != nil {
+		return x.Writes
+	}
+	return false
+}
+
 // The reductions inside an op. docs/lowering.md gives each kind's formulas.
 type Statistics struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "mean_loss", "batch_norm", "batch_norm_gradient" or "softmax".
+	// Such as "batch_norm" or "cross_entropy".
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	// The input that is reduced, its dims that are, and the whole tensor's number of elements along those.
 	Input         int32        `protobuf:"varint,2,opt,name=input,proto3" json:"input,omitempty"`
@@ -1729,7 +1738,7 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06inputs\x18\x02 \x03(\tR\x06inputs\x12\x18\n" +
 	"\aoutputs\x18\x03 \x03(\tR\aoutputs\x12<\n" +
-	"\finstructions\x18\x04 \x03(\v2\x18.distattr.v1.InstructionR\finstructions\"\xcf\x01\n" +
+	"\finstructions\x18\x04 \x03(\v2\x18.distattr.v1.InstructionR\finstructions\"\xe7\x01\n" +
 	"\x06Lookup\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\x05R\x05table\x12\x10\n" +
 	"\x03dim\x18\x02 \x01(\x05R\x03dim\x12\x12\n" +
@@ -1738,7 +1747,8 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\aindices\x18\x05 \x01(\x05R\aindices\x12\x1b\n" +
 	"\x06column\x18\x06 \x01(\x05H\x00R\x06column\x88\x01\x01\x12\x1f\n" +
 	"\voutput_dims\x18\a \x03(\x05R\n" +
-	"outputDimsB\t\n" +
+	"outputDims\x12\x16\n" +
+	"\x06writes\x18\b \x01(\bR\x06writesB\t\n" +
 	"\a_column\"\x98\x01\n" +
 	"\n" +
 	"Statistics\x12\x12\n" +

@@ -29,8 +29,21 @@ def locate(table: torch.Tensor, index: torch.Tensor, from_the_end: bool) -> torc
 
 
 def with_a_row(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-    """Gives a table of which the rank holds nothing a row of zeros, for the op to select."""
+    """Adds a row of zeros to a table, for an op to select if the rank holds nothing, or to write into in vain."""
     return torch.cat([tensor, tensor.new_zeros((*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :]))], dim)
+
+
+def written(op: Callable[..., torch.Tensor], dims: Sequence[int], in_place: bool, table: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op that writes into a table with one more row along some dims. That takes the writes that are other ranks'."""
+    padded = table
+    for dim in dims:
+        padded = with_a_row(padded, dim)
+    result = op(padded, *args, **kwargs)[tuple(map(slice, table.shape))]
+    return table.copy_(result) if in_place else result.contiguous()
+
+
+def or_spare_row(located: torch.Tensor, held: int) -> torch.Tensor:
+    return located.masked_fill(located < 0, held)
 
 
 def masked(result: torch.Tensor, located: torch.Tensor, output_dims: Sequence[int]) -> torch.Tensor:
@@ -62,7 +75,7 @@ def mean_loss(op: Callable[..., Any], name: str, move: Move | None, microbatch: 
     """Runs a loss over classes whose mean counts the labels of all ranks. Under that name, the frame gets their weight."""
     result = op(**{**arguments, "reduction": SUM})
     total = result[0] if isinstance(result, tuple) else result
-    sums = torch.stack([_wide(total), _weight_of_labels(arguments).to(_wide(total).dtype)])
+    sums = torch.stack([wide(total), _weight_of_labels(arguments).to(wide(total).dtype)])
     if move:
         (sums,) = move_all([move], sums)
     weight = frame.weights[name] = sums[1].detach()
@@ -71,7 +84,8 @@ def mean_loss(op: Callable[..., Any], name: str, move: Move | None, microbatch: 
     return (mean, weight.to(total.dtype)) if isinstance(result, tuple) else mean
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor in float32 or more."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -80,15 +94,15 @@ def _weight_of_labels(arguments: Mapping[str, Any]) -> torch.Tensor:
     if target.is_floating_point():  # each sample has probabilities, and counts once
         return torch.full((), scores.numel() // scores.shape[min(1, scores.ndim - 1)], device=scores.device)
     counted: torch.Tensor = target != arguments.get("ignore_index", -100)
-    return counted.sum() if weights is None else _wide(weights.detach()[target * counted] * counted).sum()
+    return counted.sum() if weights is None else wide(weights.detach()[target * counted] * counted).sum()
 
 
 def batch_norm(move: Move, count: int, outputs: int, arguments: Mapping[str, Any]) -> Any:
     """Runs a batch norm in training with the statistics of all ranks' `count` elements of each channel."""
     x = arguments["input"]
-    dims, wide = [0, *range(2, x.ndim)], _wide(x)
+    dims, widened = [0, *range(2, x.ndim)], wide(x)
     # Each rank's variance is taken about its own mean, so only the sum over ranks needs the width of float64.
-    variance, mean = (moment.double() for moment in torch.var_mean(wide, dims, correction=0))
+    variance, mean = (moment.double() for moment in torch.var_mean(widened, dims, correction=0))
     held = math.prod(x.shape[dim] for dim in dims)
     (sums,) = move_all([move], torch.stack([mean, variance + mean * mean]) * held)
     mean = sums[0] / count
@@ -99,12 +113,12 @@ def batch_norm(move: Move, count: int, outputs: int, arguments: Mapping[str, Any
                 running.lerp_(value.to(running.dtype), arguments["momentum"])
 
     def per_channel(values: torch.Tensor) -> torch.Tensor:
-        return values.to(wide.dtype).view(-1, *[1] * (x.ndim - 2))
+        return values.to(widened.dtype).view(-1, *[1] * (x.ndim - 2))
 
     inverse = (variance + arguments["eps"]).rsqrt()
     scale = inverse if arguments.get("weight") is None else inverse * arguments["weight"]
-    result = (wide - per_channel(mean)) * per_channel(scale)
+    result = (widened - per_channel(mean)) * per_channel(scale)
     if arguments.get("bias") is not None:
         result = result + per_channel(arguments["bias"])
-    saved = mean.detach().to(wide.dtype), inverse.detach().to(wide.dtype)
+    saved = mean.detach().to(widened.dtype), inverse.detach().to(widened.dtype)
     return result.to(x.dtype) if outputs == 1 else (result.to(x.dtype), *saved)

@@ -19,7 +19,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from .._errors import LayoutError
 from .._views import ints
-from . import code, fsdp, moves, special
+from . import code, fsdp, moves, reducing, special
 from .code import BREAK, Call, Item, Plain, Read, around_compiled, uncompiled
 from .moves import Move
 from .pieces import Message, ranges_from
@@ -231,23 +231,12 @@ class Translator:
     def _with_statistics(
         self, local: Message, target: OpOverload[..., Any], node: fx.Node, arguments: dict[str, Any], key: Hashable
     ) -> Call:
-        statistics = local.get("statistics")
-        move = None
-        if statistics:
-            reduction = statistics["reductions"][0]
-            route = self._program.routes[reduction["route"]]
-            move = Move(route, route if reduction["differentiated"] else ())
+        function = reducing.function_of(self._program, local, target, node.name, node in self._weighed)
         tensors = {name: value.key for name, value in arguments.items() if isinstance(value, Read)}
 
         def call(frame: moves.Frame, *values: torch.Tensor) -> tuple[Any]:
-            given = {**arguments, **dict(zip(tensors, values, strict=True))}
-            if statistics and statistics["kind"] == "batch_norm":
-                assert move
-                return (special.batch_norm(move, int(statistics["count"]), len(target._schema.returns), given),)
-            return (special.mean_loss(target, node.name, move, node in self._weighed, frame, given),)
+            return (function(frame, {**arguments, **dict(zip(tensors, values, strict=True))}),)
 
-        if statistics and (statistics["kind"] not in ("batch_norm", "mean_loss") or len(target._schema.returns) > 3):
-            raise LayoutError(f"{target} cannot be run with its statistics cut; keep the dims {statistics['dims']} of its input whole")
         return Call(uncompiled(call), [FRAME, *tensors.values()], [key])
 
     def _looked_up(self, local: Message, target: OpOverload[..., Any], arguments: dict[str, Any], key: Hashable) -> list[Item]:
@@ -257,10 +246,14 @@ class Translator:
         for lookup in local["lookups"]:
             table, located, index = object(), object(), object()
             self.constants[table] = special.positions(int(lookup["size"]), ranges_from(lookup["held"]), self._program.device)
-            from_the_end = target.overloadpacket not in (torch.ops.aten.embedding, torch.ops.aten.index_select)
+            from_the_end = target._opname.removeprefix("_unsafe_").rstrip("_") in ("index", "index_put")
             before.append(Plain(special.locate, (Read(table), Read(operands[lookup["indices"]]), from_the_end), {}, located))
-            before.append(Plain(torch.ops.aten.clamp_min.default, (Read(located), 0), {}, index))
             operands[lookup["indices"]] = index
+            if lookup["writes"]:
+                rows = sum(stop - start for start, stop in ranges_from(lookup["held"]))
+                before.append(Plain(special.or_spare_row, (Read(located), rows), {}, index))
+                continue
+            before.append(Plain(torch.ops.aten.clamp_min.default, (Read(located), 0), {}, index))
             if not lookup["held"]:
                 padded = object()
                 before.append(Plain(special.with_a_row, (Read(operands[lookup["table"]]), lookup["dim"]), {}, padded))
@@ -268,7 +261,10 @@ class Translator:
             after.append(Plain(special.masked, (Read(key), Read(located), tuple(lookup["outputDims"])), {}, key))
         replacements = iter(operand for operand in operands if operand != "")
         local_arguments = fx.node.map_aggregate(arguments, lambda arg: Read(next(replacements)) if isinstance(arg, Read) else arg)
-        return [*before, _call(target, dict(local_arguments), key), *after]
+        call = _call(target, dict(local_arguments), key)
+        if written := tuple(lookup["dim"] for lookup in local["lookups"] if lookup["writes"]):
+            call = Plain(special.written, (target, written, bool(local["writes"]), *call.args), call.kwargs, key)
+        return [*before, call, *after]
 
     def _free_gathered(self, kept: Sequence[str], outputs: Sequence[str], items: list[Item]) -> list[Item]:
         gathered = [name for name in kept if name in self._regathered]
