@@ -56,8 +56,8 @@ func TestMegatronMLP(t *testing.T) {
 func TestSequenceParallelismSwapsGathersAndScatters(t *testing.T) {
 	p, _ := train(t, plantest.MLP(), "mesh: tp=2, shard: {x: [tp, _], up: [_, tp], h: [_, tp], down: [tp, _], y: [tp, _]}")
 	own := withInputGradient(t, p)
-	expect(t, communication(p), "all_gather x; reduce_scatter y; all_gather y.grad",
-		steps(own, "backward"), "all_gather[8 16]; reduce_scatter[4 16]")
+	expect(t, communication(p), "all_gather x; reduce_scatter y; all_gather y.grad; all_gather x",
+		steps(own, "backward"), "all_gather[8 16]; all_gather[8 16]; reduce_scatter[4 16]")
 }
 
 func TestTheGradientsOfQKVAreSummedOnce(t *testing.T) {

@@ -37,6 +37,7 @@ type (
 	ShardPattern   = distattrv1.ShardPattern
 	Pipeline       = distattrv1.Pipeline
 	Optimizer      = distattrv1.Optimizer
+	Precision      = distattrv1.Precision
 	DeclaredTensor = distattrv1.DeclaredTensor
 	Source         = distattrv1.Source
 	OpRule         = distattrv1.OpRule

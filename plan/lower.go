@@ -48,6 +48,9 @@ func (p *Plan) LowerContext(ctx context.Context, rank int, o LowerOptions) (_ *R
 		return nil, err
 	}
 	own.Spec, own.Warnings = p.Spec(), p.Warnings()
+	if own.Backward {
+		own.Warnings = withoutIdleKeys(own.Warnings)
+	}
 	return own, nil
 }
 

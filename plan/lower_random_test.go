@@ -107,3 +107,35 @@ func TestTrainingNeverMakesAPlanFail(t *testing.T) {
 		}
 	}
 }
+
+func TestRandomPlansWithTheKeysForTraining(t *testing.T) {
+	models := tinyModels()
+	var lowered, recomputed int
+	for seed := range *lowerSeeds / 4 {
+		d := newDrawer(seed)
+		g, spec := d.job(t, models)
+		spec.Optimizer = &plan.Optimizer{Kind: "sgd", Shard: []string{d.pick("X", "Y")}, Stage: new(1 + d.Int32N(2))}
+		spec.Precision = &plan.Precision{Compute: d.pick("", "bfloat16"), Reduce: d.pick("", "float64")}
+		if spec.Pipeline != nil {
+			spec.Pipeline.Chunks = new(1 + d.Int32N(2))
+		}
+		spec.Recompute = []string{d.pick("*layers.*", "*.{mlp,self_attn}", "*")}
+		p, err := g.Plan(t.Context(), spec)
+		if err != nil {
+			spec.Recompute = nil // most of the graphs have no modules
+			p, err = g.Plan(t.Context(), spec)
+		}
+		if err != nil || cannotBeRun(p) {
+			continue
+		}
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			checkMemory(t, p)
+			checkBytes(t, p, lowerAll(t, p, plan.LowerOptions{}))
+		})
+		lowered++
+		recomputed += len(spec.Recompute)
+	}
+	if lowered < *lowerSeeds/10 || recomputed < *lowerSeeds/80 {
+		t.Errorf("only %d plans were lowered, %d of them with recompute", lowered, recomputed)
+	}
+}

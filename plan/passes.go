@@ -9,6 +9,7 @@ import (
 	"github.com/distattr/distattrd/internal/frozen"
 	"github.com/distattr/distattrd/internal/local"
 	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/pass/accumulate"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/bind"
 	"github.com/distattr/distattrd/internal/pass/bucket"
@@ -22,6 +23,9 @@ import (
 	"github.com/distattr/distattrd/internal/pass/optimizer"
 	"github.com/distattr/distattrd/internal/pass/pipeline"
 	"github.com/distattr/distattrd/internal/pass/place"
+	"github.com/distattr/distattrd/internal/pass/precision"
+	"github.com/distattr/distattrd/internal/pass/regather"
+	"github.com/distattr/distattrd/internal/pass/section"
 	"github.com/distattr/distattrd/internal/pass/sourcecheck"
 	"github.com/distattr/distattrd/internal/pass/spmd"
 	"github.com/distattr/distattrd/internal/pass/strict"
@@ -46,12 +50,13 @@ func (g *Graph) runPasses(work *budget.Meter, file *planfile.File, completing bo
 	return finish(work, file, s)
 }
 
-// An analysis is all that follows from a graph and a plan file's dims, shapes
-// and rules. Plan files that agree on those share it.
+// An analysis is all that follows from a graph and a plan file's dims, shapes,
+// rules and precision. Plan files that agree on those share it.
 type analysis struct {
-	typed *infer.Result
-	flow  *dataflow.Result
-	dims  map[string]int64
+	typed    *infer.Result
+	flow     *dataflow.Result
+	dims     map[string]int64
+	warnings []string
 }
 
 func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, error) {
@@ -68,7 +73,11 @@ func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, err
 		if err != nil {
 			return nil, err
 		}
-		return &analysis{typed, dataflow.Run(work, g.flat, typed), bound.Dims}, nil
+		flow := dataflow.Run(work, g.flat, typed)
+		mixed := precision.Run(work, precision.Input{
+			Graph: g.flat, Typed: typed, Flow: flow, Compute: file.Precision.Compute,
+		})
+		return &analysis{mixed.Typed, flow, bound.Dims, mixed.Warnings}, nil
 	})
 }
 
@@ -127,14 +136,19 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	if err != nil {
 		return nil, err
 	}
-	code, err := lower.Run(work, lower.Input{Graph: whole.Graph, Typed: typed, Flow: flow, File: file})
+	graph, err := accumulate.Run(work, accumulate.Input{Graph: whole.Graph, Gradients: flow.Gradients, File: file})
 	if err != nil {
 		return nil, err
 	}
+	code, err := lower.Run(work, lower.Input{Graph: graph, Typed: typed, Flow: flow, File: file})
+	if err != nil {
+		return nil, err
+	}
+	warnings := slices.Concat(known.warnings, stated.Warnings, staged.Warnings, whole.Warnings, findings, code.Warnings)
 	return &sharding{
 		program:        code.Program,
 		stated:         stated,
-		warnings:       slices.Concat(stated.Warnings, staged.Warnings, whole.Warnings, findings, code.Warnings),
+		warnings:       warnings,
 		known:          *known,
 		pulled:         solution.Pulled,
 		stages:         staged.Stages,
@@ -149,11 +163,11 @@ type schedule struct {
 }
 
 // train adds the optimiser and a backward pass, if the plan file or backward asks
-// for them, and fuses collectives. inputs lists those that need a gradient too.
+// for them, decides what that keeps, and fuses collectives. inputs lists those that need a gradient too.
 func train(
 	work *budget.Meter, file *planfile.File, known analysis, code lowered.Program, backward bool, inputs []int32,
 ) (*schedule, error) {
-	trained, err := optimizer.Run(work, optimizer.Input{Program: code, File: file, Anyway: backward})
+	trained, err := optimizer.Run(work, optimizer.Input{Program: code, Typed: known.typed, File: file, Anyway: backward})
 	if err != nil {
 		return nil, err
 	}
@@ -166,12 +180,20 @@ func train(
 	if err != nil {
 		return nil, err
 	}
+	code, err = section.Run(work, section.Input{Program: code, Typed: known.typed, File: file})
+	if err != nil {
+		return nil, err
+	}
+	code = regather.Run(work, regather.Input{Program: code, Typed: known.typed, Flow: known.flow, File: file})
 	fused := bucket.Run(work, bucket.Input{Program: code, Typed: known.typed, MaxBytes: file.Bucket})
 	return &schedule{fused, trained.LacksBackward}, nil
 }
 
 // finish adds the optimiser and lays out memory, for both kinds of plan.
 func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan, error) {
+	if err := file.CheckCompute(s.known.typed != nil); err != nil {
+		return nil, err
+	}
 	code, err := train(work, file, s.known, s.program, false, nil)
 	if err != nil {
 		return nil, err
@@ -190,12 +212,13 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 	return &frozen.Plan{
 		Program:   listed,
 		Completed: completed,
-		Warnings:  s.warnings,
+		Warnings:  slices.Concat(s.warnings, idleKeys(file, &code.Program)),
 		Pulled:    s.pulled,
 		Regions:   laidOut.Regions(),
 		Summary: summary.New(work, summary.Input{
 			Program: &listed, Memory: laidOut, File: file, Completed: completed,
 			LacksBackward: code.lacksBackward, Derived: code.Program.Backward, OpsWithoutRule: s.opsWithoutRule,
+			Updates: code.Program.Updates,
 		}),
 	}, nil
 }

@@ -125,11 +125,24 @@ func callsOf(own *plan.RankProgram) []call {
 	l.phase = "forward"
 	l.forward(own.Instructions)
 	l.phase = "backward"
-	l.backward(own.Instructions)
-	l.phase = "step"
+	rest := own.Instructions
+	for _, section := range slices.Backward(own.Sections) {
+		first := len(rest) - int(section.Instructions)
+		if section.Recomputed != "" {
+			l.forward(rest[first:])
+		}
+		l.backward(rest[first:])
+		rest = rest[:first]
+	}
+	l.backward(rest)
 	for _, u := range own.Updates {
+		l.phase = "step"
+		if u.EachMicrobatch {
+			l.phase = "backward"
+		}
 		l.add(u.Move.Backward, u.Move.BackwardBucket)
 	}
+	l.phase = "step"
 	for _, u := range own.Updates {
 		l.add(&u.Move.Route, u.Move.Bucket)
 	}
@@ -174,6 +187,7 @@ func (l *callList) backward(instructions []*distattrv1.Instruction) {
 		for _, name := range op.Keeps {
 			if move := l.gathers[name]; move != nil {
 				l.add(&move.Route, move.RegatherBucket)
+				delete(l.gathers, name)
 			}
 		}
 		for _, reduction := range op.GetStatistics().GetReductions() {

@@ -34,6 +34,7 @@ const (
 	flagRare
 	flagScaleBlock
 	flagActOrder
+	flagFrozen
 	knownFlags = 1<<iota - 1
 )
 
@@ -104,6 +105,9 @@ func (w *packer) variable(v *Var) {
 	}
 	if v.ActOrder {
 		flags |= flagActOrder
+	}
+	if v.Frozen {
+		flags |= flagFrozen
 	}
 	w.text(v.Name)
 	w.text(string(v.DType))
@@ -317,6 +321,7 @@ func (r *unpacker) variable() *Var {
 	}
 	v.Unranked, v.Opaque, v.Shape = flags&flagUnranked != 0, flags&flagOpaque != 0, unpack(r, r.word)
 	v.ActOrder = flags&flagActOrder != 0
+	v.Frozen = flags&flagFrozen != 0
 	if flags&flagScaleBlock != 0 {
 		v.ScaleBlock = unpack(r, r.word)
 	}

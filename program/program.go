@@ -92,6 +92,8 @@ type Var struct {
 	// ActOrder says that a quantised weight's inputs are not in the order of
 	// their groups, as with GPTQ's desc_act.
 	ActOrder bool
+	// Frozen says that the model does not train this parameter.
+	Frozen bool
 }
 
 // A Phase is the part of a training step that an op belongs to.

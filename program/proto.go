@@ -36,7 +36,7 @@ func (v *Var) Proto(meshes *distattr.Meshes) *distattrv1.Var {
 		Opaque: v.Opaque, Aliases: v.Aliases, OriginalName: v.OriginalName,
 		OriginalDims: convert.Each(v.OriginalDims, func(d int) int32 { return int32(d) }),
 		Value:        v.Value, GradientOf: v.GradientOf, DistAttr: v.DistAttr.Proto(meshes),
-		ScaleBlock: v.ScaleBlock, ActOrder: v.ActOrder,
+		ScaleBlock: v.ScaleBlock, ActOrder: v.ActOrder, Frozen: v.Frozen,
 	}
 	if v.Unranked != untyped(msg) {
 		msg.Unranked = new(v.Unranked)
@@ -195,6 +195,7 @@ func VarFromProto(msg *distattrv1.Var, meshes distattr.Meshes) (*Var, error) {
 		Opaque: msg.Opaque, Aliases: msg.Aliases, OriginalName: msg.OriginalName,
 		OriginalDims: convert.Each(msg.OriginalDims, func(d int32) int { return int(d) }),
 		Value:        msg.Value, GradientOf: msg.GradientOf, ScaleBlock: msg.ScaleBlock, ActOrder: msg.ActOrder,
+		Frozen: msg.Frozen,
 	}
 	if msg.Unranked != nil {
 		v.Unranked = *msg.Unranked

@@ -242,6 +242,7 @@ func (g *generator) op(same *[]string, shape []int64) *pb.Op {
 	}
 	out := g.addTensor("", nil).Name
 	op := &pb.Op{Type: "Add", Inputs: inputs(2), Outputs: []*pb.Slot{{Vars: []string{out}}}}
+	op.Scope = fmt.Sprint("m.", len(g.tensors)/oneOf(g, 4, 4, 64), strings.Repeat(".n", g.upTo("name", 1, 400)))
 	number := func(n int) *pb.AttrValue { return &pb.AttrValue{Value: &pb.AttrValue_Int{Int: int64(n)}} }
 	switch g.IntN(14) {
 	case 0:
@@ -312,7 +313,10 @@ func (g *generator) planFile(p *pb.Program) string {
 	line("mesh: %q", g.mesh())
 	given := g.given()
 	if g.firstAxis > 0 {
-		line("pipeline: {axis: a, microbatches: %d}", 1+g.IntN(1000))
+		line("pipeline: {axis: a, chunks: %d, schedule: %s}", oneOf(g, 1, 1, 2, g.upTo("stages", 3, 1024)), oneOf(g, "1f1b", "gpipe"))
+	}
+	if g.firstAxis > 0 || g.chance(4) {
+		line("microbatches: %d", oneOf(g, 1+g.IntN(1000), 1<<31-1))
 	}
 	if p == nil {
 		line("tensors:")
@@ -325,18 +329,28 @@ func (g *generator) planFile(p *pb.Program) string {
 		v := oneOf(g, given...)
 		match := g.pattern(v.Name)
 		if p != nil && g.chance(4) {
-			match = "*.weight*"
+			match = oneOf(g, "*.weight*", "*.weight*", g.pattern("m.*")+oneOf(g, ":input", ":output"))
 		}
 		line(" - {match: %q, sharding: %q}", match, g.sharding(v.Shape))
 	}
 	last := g.axes[len(g.axes)-1]
 	for _, key := range []string{
-		"memory: 80GiB", "fsdp: " + last, "optimizer: {kind: adam, shard: " + last + "}", "bandwidth: {a: 1GB/s}", "bucket: 1",
-		"imbalance: 1.5",
+		"memory: 80GiB", "fsdp: " + last, "bandwidth: {a: 1GB/s}", "bucket: 1", "imbalance: 1.5",
+		fmt.Sprintf("optimizer: {kind: adam, shard: %s, stage: %d}", last, 1+g.IntN(2)),
+		"precision: {compute: bfloat16, reduce: float32}",
 	} {
 		if g.chance(4) && (g.firstAxis == 0 || last != "a") {
 			line("%s", key)
 		}
+	}
+	patterns := func(name string) string {
+		return joined(g.upTo("patterns", 1, 400), ", ", func(int) string { return fmt.Sprintf("%q", g.pattern(name)) })
+	}
+	if len(p.GetOps()) > 0 && g.chance(4) {
+		line("recompute: [%s]", patterns("m.*"))
+	}
+	if g.chance(8) {
+		line("frozen: [%s]", patterns(oneOf(g, given...).Name))
 	}
 	if g.extreme["rule"] && slices.ContainsFunc(p.GetOps(), func(op *pb.Op) bool { return op.Type == "my.op" }) {
 		factors := joined(g.upTo("rule", 1, 250), " ", func(i int) string { return fmt.Sprint("f", i) })

@@ -52,6 +52,10 @@ func printSummary(w io.Writer, s *plan.Summary) {
 		}
 		fmt.Fprintln(w)
 		printTable(w, []string{"collective", ">count", ">calls", ">received", ">time"}, rows)
+		if s.Microbatches > 1 {
+			printf(w, "that is for one microbatch; a step of %d receives %s",
+				s.Microbatches, units.Bytes(s.StepRecvBytes))
+		}
 	}
 	fmt.Fprintln(w)
 	switch peak := units.Bytes(s.PeakBytes); {

@@ -26,7 +26,8 @@ func consistent(f *distattrv1.FrozenPlan, g *flat.Graph) bool {
 	}
 	tensors := len(g.Vars) + len(f.Extras)
 	ok := lists(f.VarPlaces, tensors, 0, len(f.Places)) &&
-		lists(f.VarOrigins, tensors, 0, sharded.ByPattern+len(f.Spec.Shard))
+		lists(f.VarOrigins, tensors, 0, sharded.ByPattern+len(f.Spec.Shard)) &&
+		within(0, len(g.Ops), f.ChunkStarts...) && slices.IsSorted(f.ChunkStarts)
 	if f.Completed {
 		ok = ok && len(f.VarPulled) == len(g.Vars) &&
 			lists(f.OperandPlaces, g.Operands, -1, len(f.Places)) &&

@@ -43,6 +43,8 @@ func Decode(g *flat.Graph, data []byte) (*Plan, error) {
 		OpMeshes:      msg.OpMeshes,
 		OpImpls:       msg.OpImpls,
 		ImplTypes:     msg.ImplTypes,
+		ChunkStarts:   msg.ChunkStarts,
+		FirstRevision: msg.Revision == 0,
 	}
 	return &Plan{
 		Program:   sharded.Program{Graph: graph, Reshards: convert.Each(msg.Reshards, decodeReshard)},

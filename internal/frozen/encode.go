@@ -31,6 +31,10 @@ func Encode(p *Plan) ([]byte, error) {
 		Routes:        convert.Each(p.Routes, encodeRoute),
 		Reshards:      convert.Each(p.Reshards, encodeReshard),
 		Stages:        convert.Each(p.Regions, encodeRegions),
+		ChunkStarts:   p.ChunkStarts,
+	}
+	if !p.FirstRevision {
+		msg.Revision = 1
 	}
 	return proto.MarshalOptions{Deterministic: true}.Marshal(msg)
 }

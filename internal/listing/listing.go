@@ -34,15 +34,19 @@ func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
 	if p.Microbatches > 1 {
 		l.add("a step has %d microbatches", p.Microbatches)
 	}
+	if s := p.Schedule; len(p.PipelineRanks) > 1 {
+		l.add("the stage has %d chunk(s), and makes %d forward pass(es) ahead, in rounds of %d",
+			s.GetChunks(), s.GetWarmup(), s.GetRoundSize())
+	}
 	l.section("tensors", len(p.Tensors) > 0, func() {
 		for _, t := range p.Tensors {
 			l.add("%s %s%s", t.Role, l.declaration(t.Value), l.ranges(t.Value))
 		}
 	})
 	l.ports("inputs", p.Inputs)
-	l.section("forward", true, func() { l.forward(p.Instructions) })
+	l.section("forward", true, l.forwardSections)
 	l.ports("outputs", p.Outputs)
-	l.section("backward", p.Backward, func() { l.backward(p.Instructions) })
+	l.section("backward", p.Backward, l.backwardSections)
 	l.section("step", len(p.Updates) > 0, l.updates)
 	l.section("warnings", len(p.Warnings) > 0, func() {
 		for _, warning := range p.Warnings {
@@ -142,7 +146,8 @@ func (l *lister) backwardOp(op *distattrv1.LocalOp) {
 			delete(l.regathered, first.RegatherBucket)
 		}
 		for _, move := range moves {
-			l.move(move.Output, move.Input, move.Route, move.RegatherBucket, "FSDP freed it")
+			delete(l.gathers, move.Output)
+			l.move(move.Output, move.Input, move.Route, move.RegatherBucket, "it was freed")
 		}
 	}
 	reads := ""
@@ -167,7 +172,11 @@ func (l *lister) updates() {
 	for _, u := range l.Updates {
 		if m := u.Move; m.Backward != nil && len(l.Routes[*m.Backward].Steps) > 0 {
 			name := cmp.Or(u.Gradient, gradient(u.Value))
-			l.move(name, name, *m.Backward, m.BackwardBucket, "the optimizer needs it")
+			cause := "the optimizer needs it"
+			if u.EachMicrobatch {
+				cause = "after each microbatch, to keep only the part that the optimizer needs"
+			}
+			l.move(name, name, *m.Backward, m.BackwardBucket, cause)
 		}
 	}
 	l.add("the optimizer updates %d parameter(s)", len(l.Updates))

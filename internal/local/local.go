@@ -56,17 +56,19 @@ func Program(work *budget.Meter, in *Input, rank int) (*distattrv1.RankProgram, 
 		Rank:         int32(rank),
 		Mesh:         in.File.Mesh.String(),
 		Ranks:        int32(in.File.Mesh.Size()),
-		Microbatches: 1,
+		Microbatches: int32(in.File.Microbatches),
 		Backward:     p.Backward,
 	}
-	b.addPipeline()
+	b.addSchedule()
 	b.addTensors()
 	b.out.Inputs = convert.Each(p.Inputs, b.input)
-	b.out.Instructions, _ = b.block(p.Code, p.Flat.Root)
+	b.addInstructions()
 	b.out.Outputs = convert.Each(p.Results, b.output)
+	b.addUpdates()
+	b.countUpdates(true)
 	b.out.RecvBytes = min(b.received, sharded.MaxBytes/int64(b.out.Microbatches)) * int64(b.out.Microbatches)
 	b.received = 0
-	b.addUpdates()
+	b.countUpdates(false)
 	b.out.RecvBytes += b.received
 	return b.out, b.err
 }
@@ -114,18 +116,6 @@ func (b *builder) count(route int32) {
 	}
 }
 
-func (b *builder) addPipeline() {
-	pipeline := b.File.Pipeline
-	if pipeline == nil {
-		return
-	}
-	b.out.Microbatches = int32(pipeline.Microbatches)
-	b.work.Hold(budget.Ranks, 16*pipeline.Stages)
-	ranks, err := b.File.Mesh.Group(b.rank, pipeline.AxisName)
-	b.fail(err)
-	b.out.PipelineRanks = int32s(ranks)
-}
-
 func (b *builder) addTensors() {
 	for _, v := range b.graph.Persistent {
 		if b.holds(b.Program.VarPlaces[v]) {
@@ -144,15 +134,27 @@ func (b *builder) addUpdates() {
 			continue
 		}
 		update := &distattrv1.LocalUpdate{
-			Value: b.name(u.Var),
-			Type:  b.typeOf(b.table.Routes[u.Route].From),
-			Move:  b.move(&u.Move),
+			Value:          b.name(u.Var),
+			Type:           b.typeOf(b.table.Routes[u.Route].From),
+			Move:           b.move(&u.Move),
+			EachMicrobatch: u.EachMicrobatch,
 		}
 		if u.Gradient >= 0 && b.Program.IsVar(u.Gradient) {
 			update.Gradient = b.name(u.Gradient)
 		}
-		b.countMove(update.Move)
 		b.out.Updates = append(b.out.Updates, update)
+	}
+}
+
+// countUpdates counts the updates' routes that are taken for each microbatch, or else those that are taken once.
+func (b *builder) countUpdates(eachMicrobatch bool) {
+	for _, u := range b.out.Updates {
+		if !eachMicrobatch {
+			b.count(u.Move.Route)
+		}
+		if u.Move.Backward != nil && u.EachMicrobatch == eachMicrobatch {
+			b.count(*u.Move.Backward)
+		}
 	}
 }
 
@@ -231,6 +233,7 @@ func (b *builder) move(m *lowered.Move) *distattrv1.Move {
 	msg := &distattrv1.Move{
 		Route:          b.route(m.Route),
 		Regather:       m.Regather,
+		Fsdp:           m.Gathered,
 		Bucket:         m.Bucket,
 		BackwardBucket: m.BackBucket,
 		RegatherBucket: m.RegatherBucket,

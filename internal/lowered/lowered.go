@@ -27,6 +27,8 @@ type Program struct {
 	Updates []Update
 	// Statistics holds, by op, the reductions inside it.
 	Statistics map[int32]*Statistics
+	// Sections divides the code, unless there is one chunk and nothing is recomputed.
+	Sections []Section
 	// Backward says that a backward pass has been derived.
 	Backward bool
 	// Flaw, unless nil, says why the code cannot be run, although it can be counted.
@@ -63,10 +65,43 @@ type Instruction struct {
 	Kind Kind
 	// Op is the op that it runs or stands beside, whose block it is in.
 	Op, Tick int32
-	In, Out  []int32
-	Move     *Move
+	// Section is an index into the program's, if it has any.
+	Section int32
+	In, Out []int32
+	Move    *Move
 	// Derivative is set on a Run that the backward pass goes through.
 	Derivative *Derivative
+}
+
+// A Section is consecutive instructions. No bucket has members in two.
+type Section struct {
+	// Chunk is the pipeline's, counted over all stages, and Tick that of the first instruction.
+	Chunk int
+	Tick  int32
+	// Module, unless it is "", is what the instructions are recomputed for: they
+	// keep only their Inputs, and all run again just before their backward pass.
+	Module string
+	// Inputs lists the values that they read from before them. Copied lists
+	// those that are overwritten by then, and so are kept as copies.
+	Inputs, Copied []int32
+}
+
+// Recomputed reports whether an instruction runs again before its backward pass.
+func (p *Program) Recomputed(in *Instruction) bool {
+	return len(p.Sections) > 0 && p.Sections[in.Section].Module != ""
+}
+
+// RecomputedUntil returns the instructions of the recomputed section whose last has index i, or else nil.
+func (p *Program) RecomputedUntil(i int) []Instruction {
+	section := p.Code[i].Section
+	if !p.Recomputed(&p.Code[i]) || i+1 < len(p.Code) && p.Code[i+1].Section == section {
+		return nil
+	}
+	first := i
+	for first > 0 && p.Code[first-1].Section == section {
+		first--
+	}
+	return p.Code[first : i+1]
 }
 
 // A Move takes a value along a route, and its gradient back.
@@ -75,12 +110,12 @@ type Move struct {
 	// Copies asks for a result with memory of its own, even if the route has no steps.
 	Copies bool
 	// Gathered marks a weight that FSDP gathers for one op. Regather says
-	// that the op's backward pass needs it, and takes the route again.
+	// that the result is freed, and that the backward pass takes the route again.
 	Gathered, Regather bool
 	// Differentiated says that a gradient passes, along the legs of Back.
 	Differentiated bool
 	Back           []Leg
-	// BackBucket and BackOffset are to Back what Bucket and BucketOffset are to the route, and so for gathering again.
+	// BackBucket and BackOffset are to Back what Bucket and BucketOffset are to the route, and so for taking it again.
 	BackBucket, RegatherBucket int32
 	BackOffset, RegatherOffset int64
 }
@@ -102,6 +137,8 @@ type Update struct {
 	Gradient int32
 	// Spread holds the digits over which the gradient is summed if there is no code to tell.
 	Spread digit.Set
+	// EachMicrobatch says that Back is taken for each microbatch, and not once for their sum.
+	EachMicrobatch bool
 }
 
 // Statistics are the reductions inside an op.

@@ -15,6 +15,7 @@ func (p *Program) Sharded(work *budget.Meter) sharded.Program {
 	if p.Backward {
 		l.defined = p.Definitions()
 		for i := len(p.Code) - 1; i >= 0; i-- {
+			l.addRecomputed(p.RecomputedUntil(i))
 			l.addBackward(&p.Code[i])
 		}
 	}
@@ -50,16 +51,31 @@ func (l *lister) addForward(in *Instruction) {
 	}
 }
 
+func (l *lister) addRecomputed(code []Instruction) {
+	for _, in := range code {
+		if in.Kind == Run {
+			l.addStatistics(in.Op, sharded.ForRecomputedStatistics)
+		}
+		if in.Kind == Transfer && l.Routes[in.Move.Route].Moves() {
+			l.addAgain(in.Move, sharded.ForRecompute)
+		}
+	}
+}
+
+// addAgain lists a move of the forward pass that the backward pass repeats.
+func (l *lister) addAgain(m *Move, cause sharded.Cause) {
+	r := m.Reshard
+	r.Cause, r.Bucket, r.BucketOffset = cause, m.RegatherBucket, m.RegatherOffset
+	l.reshards = append(l.reshards, r)
+}
+
 func (l *lister) addBackward(in *Instruction) {
 	switch {
 	case in.Kind == Transfer:
 		l.addBack(in.Move, sharded.ForGradient)
 	case in.Derivative != nil:
 		for _, value := range in.Derivative.Regathers {
-			gather := l.Code[l.defined[value]].Move
-			r := gather.Reshard
-			r.Cause, r.Bucket, r.BucketOffset = sharded.ForRegather, gather.RegatherBucket, gather.RegatherOffset
-			l.reshards = append(l.reshards, r)
+			l.addAgain(l.Code[l.defined[value]].Move, sharded.ForRegather)
 		}
 		l.addStatistics(in.Op, sharded.ForStatisticsGradient)
 	}
@@ -71,7 +87,7 @@ func (l *lister) addStatistics(op int32, cause sharded.Cause) {
 		return
 	}
 	for i, route := range stats.Routes {
-		if !cause.Backward() || stats.Reductions[i].Differentiated {
+		if cause != sharded.ForStatisticsGradient || stats.Reductions[i].Differentiated {
 			v := l.Flat.Ops[op].In[stats.Input]
 			r := sharded.Reshard{Op: op, Operand: int32(stats.Input), Var: v, Route: route, Cause: cause}
 			l.reshards = append(l.reshards, r)

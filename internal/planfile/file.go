@@ -14,7 +14,6 @@ import (
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
-	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/dimexpr"
 	"github.com/distattr/distattrd/internal/sources"
 	"github.com/distattr/distattrd/internal/units"
@@ -54,6 +53,11 @@ type File struct {
 	Edits   []Edit
 	// FSDP names the axes over which a weight is gathered for each use.
 	FSDP []string
+	// Microbatches is how many a step has: at least 1.
+	Microbatches int
+	// Recompute holds patterns of modules, and Frozen of parameters.
+	Recompute, Frozen []string
+	Precision         Precision
 	// Pipeline and Optimizer are nil if the file has none.
 	Pipeline  *Pipeline
 	Optimizer *Optimizer
@@ -73,23 +77,6 @@ type Rule struct{ OpType, Text string }
 
 // A Pattern gives the text of a sharding to the tensors whose names match.
 type Pattern struct{ Match, Sharding string }
-
-// A Pipeline has one stage for each place along an axis of the mesh.
-type Pipeline struct {
-	AxisName     string
-	Axis, Stages int
-	SplitBefore  []string
-	// Microbatches is at least 1.
-	Microbatches int
-}
-
-// An Optimizer says what training keeps for each parameter.
-type Optimizer struct {
-	// Moments names its state tensors.
-	Moments []string
-	// Shard names the axes that cut them further than the parameter.
-	Shard []string
-}
 
 // Whole is the entry to give [File.At] for a key as a whole.
 const Whole = -1
@@ -124,13 +111,15 @@ func Check(work *budget.Meter, spec *distattrv1.Spec, fallback mesh.Mesh) (*File
 		ReuseInputs: spec.ReuseInputs == nil || *spec.ReuseInputs,
 		Dims:        map[string]int64{},
 		FSDP:        spec.Fsdp,
+		Recompute:   spec.Recompute,
+		Frozen:      spec.Frozen,
 		spec:        spec,
 	}
 	f.copyLists()
 	readTensors := func() error { return f.readTensors(work) }
 	for _, read := range []func() error{
 		f.readMesh, f.readSizes, f.readDims, readTensors, f.readPipeline, f.checkFSDP, f.readOptimizer, f.readBandwidth,
-		f.readImbalance,
+		f.readImbalance, f.readMicrobatches, f.readPrecision,
 	} {
 		if err := read(); err != nil {
 			return nil, err
@@ -260,51 +249,6 @@ func (f *File) readTensor(t *distattrv1.DeclaredTensor) (*program.Var, error) {
 	return v, err
 }
 
-func (f *File) readPipeline() error {
-	p := f.spec.Pipeline
-	if p == nil {
-		return nil
-	}
-	axis, err := f.Mesh.Index(p.Axis)
-	if err != nil {
-		return f.At("pipeline", Whole, err)
-	}
-	stages := f.Mesh.Axis(axis).Size
-	f.Pipeline = &Pipeline{
-		AxisName:     p.Axis,
-		Axis:         axis,
-		Stages:       stages,
-		SplitBefore:  p.SplitBefore,
-		Microbatches: max(int(p.Microbatches), 1),
-	}
-	switch {
-	case p.Microbatches < 0:
-		err = fmt.Errorf("microbatches is %d; it must be at least 1", p.Microbatches)
-	case len(p.SplitBefore) > 0 && len(p.SplitBefore) != stages-1:
-		err = fmt.Errorf("split_before has %d patterns, but %d stages need %d", len(p.SplitBefore), stages, stages-1)
-	}
-	return f.At("pipeline", Whole, err)
-}
-
-// CheckCuts refuses a sharding that uses the pipeline's axis. The pipeline may be nil.
-func (p *Pipeline) CheckCuts(s distattr.Sharding) error {
-	if p != nil && digit.AxesOf(s)&(1<<p.Axis) != 0 {
-		return fmt.Errorf("axis %q is the pipeline's, so it cannot also cut a tensor", p.AxisName)
-	}
-	return nil
-}
-
-// StageMesh returns the ranks of some of the pipeline's stages.
-func (f *File) StageMesh(work *budget.Meter, stages ...int) (mesh.Mesh, error) {
-	// Their ids may come to one run for each place on the axes before the pipeline's.
-	runs := len(stages)
-	for axis := range f.Pipeline.Axis {
-		runs *= f.Mesh.Axis(axis).Size
-	}
-	work.Hold(budget.Ranks, 100*runs)
-	return f.Mesh.Sub(f.Pipeline.AxisName, stages...)
-}
-
 // checkAxes refuses a list that is not of distinct axes which can cut a tensor.
 func (f *File) checkAxes(names []string) error {
 	var axes []int
@@ -333,24 +277,6 @@ func (f *File) FSDPOn(m mesh.Mesh) (axes uint32) {
 	return axes
 }
 
-var optimizerMoments = map[string][]string{
-	"adam":  {"exp_avg", "exp_avg_sq"},
-	"adamw": {"exp_avg", "exp_avg_sq"},
-	"sgd":   {"momentum"},
-}
-
-func (f *File) readOptimizer() error {
-	o := f.spec.Optimizer
-	if o == nil {
-		return nil
-	}
-	f.Optimizer = &Optimizer{Moments: optimizerMoments[strings.ToLower(o.Kind)], Shard: o.Shard}
-	if f.Optimizer.Moments == nil {
-		return f.At("optimizer", Whole, fmt.Errorf("no kind %q; use adam, adamw or sgd (with momentum)", o.Kind))
-	}
-	return f.At("optimizer", Whole, f.checkAxes(o.Shard))
-}
-
 // readBandwidth gives the axes that are not listed the slowest rate that is.
 func (f *File) readBandwidth() error {
 	if len(f.spec.Bandwidth) == 0 {
@@ -372,10 +298,11 @@ func (f *File) readBandwidth() error {
 	return nil
 }
 
-// TypingKey returns a text that is equal for files with the same dims, shapes
-// and rules, which are all that a program's types and op rules depend on.
+// TypingKey returns a text that is equal for files with the same dims, shapes, rules
+// and precision, which are all that a program's types and op rules depend on.
 func (f *File) TypingKey() string {
 	var key strings.Builder
+	key.WriteString(string(f.Precision.Compute))
 	for _, dim := range f.spec.Dims {
 		fmt.Fprintf(&key, "d%q%d", dim.GetName(), dim.GetValue())
 	}

@@ -55,6 +55,10 @@ func (r *specReader) topLevel() readers {
 		"reuse_inputs": func(n *yaml.Node) { s.ReuseInputs = new(r.boolean(n)) },
 		"imbalance":    func(n *yaml.Node) { s.Imbalance = new(r.number(n)) },
 		"fsdp":         func(n *yaml.Node) { s.Fsdp = r.axes(n) },
+		"microbatches": func(n *yaml.Node) { s.Microbatches = new(r.int32(n)) },
+		"recompute":    r.patterns(&s.Recompute),
+		"frozen":       r.patterns(&s.Frozen),
+		"precision":    r.precision,
 		"pipeline":     r.pipeline,
 		"optimizer":    r.optimizer,
 		"lines":        func(*yaml.Node) {},
@@ -328,6 +332,8 @@ func (r *specReader) pipeline(n *yaml.Node) {
 		"axis":         func(n *yaml.Node) { p.Axis = r.text(n) },
 		"split_before": func(n *yaml.Node) { p.SplitBefore = items(r, n, r.text) },
 		"microbatches": func(n *yaml.Node) { p.Microbatches = r.int32(n) },
+		"chunks":       func(n *yaml.Node) { p.Chunks = new(r.int32(n)) },
+		"schedule":     func(n *yaml.Node) { p.Schedule = r.text(n) },
 	})
 }
 
@@ -341,7 +347,33 @@ func (r *specReader) optimizer(n *yaml.Node) {
 	r.fields(n, "optimizer", readers{
 		"kind":  func(n *yaml.Node) { o.Kind = r.text(n) },
 		"shard": func(n *yaml.Node) { o.Shard = r.axes(n) },
+		"stage": func(n *yaml.Node) { o.Stage = new(r.int32(n)) },
 	})
+}
+
+func (r *specReader) precision(n *yaml.Node) {
+	p := &distattrv1.Precision{}
+	r.spec.Precision = p
+	if n.Kind == yaml.ScalarNode {
+		p.Compute = n.Value
+		return
+	}
+	r.fields(n, "precision", readers{
+		"compute": func(n *yaml.Node) { p.Compute = r.text(n) },
+		"reduce":  func(n *yaml.Node) { p.Reduce = r.text(n) },
+	})
+}
+
+// patterns reads one pattern or a list of them, and notes the line of each.
+func (r *specReader) patterns(into *[]string) func(*yaml.Node) {
+	return func(n *yaml.Node) {
+		count := 0
+		*into = items(r, n, func(item *yaml.Node) string {
+			r.spec.Lines[r.key+"/"+strconv.Itoa(count)] = int32(item.Line)
+			count++
+			return r.text(item)
+		})
+	}
 }
 
 func (r *specReader) source(match string, n *yaml.Node) *distattrv1.Source {

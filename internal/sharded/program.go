@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sort"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
@@ -106,11 +107,21 @@ type Graph struct {
 	// OpMeshes and OpImpls hold, per op, an index into Meshes and one into ImplTypes.
 	OpMeshes, OpImpls []int32
 	ImplTypes         []string
+	// ChunkStarts holds, under a pipeline, the first op of each chunk after the first.
+	ChunkStarts []int32
+	// FirstRevision marks a plan that was stored before gathered activations were shared and freed, and before an
+	// optimiser could cut by a part of an axis. It is lowered as it was then.
+	FirstRevision bool
 }
 
 // OperandPlace returns the place of operand k of op i, counting outputs after inputs, or -1.
 func (g *Graph) OperandPlace(i int32, k int) int32 {
 	return g.OperandPlaces[g.Flat.Ops[i].InputIndex(k)]
+}
+
+// ChunkAt returns the chunk, counted over all stages, in whose part of the graph an op stands.
+func ChunkAt(starts []int32, op int32) int {
+	return sort.Search(len(starts), func(k int) bool { return starts[k] > op })
 }
 
 // WithoutOptimizer returns the graph without the tensors that an optimiser added, which come last.
@@ -160,9 +171,12 @@ const (
 	ForWrite
 	// ForGradient takes the tensor's gradient the other way.
 	ForGradient
-	// ForRegather brings back an input that FSDP freed after the op.
+	// ForRegather brings back a gathered input that was freed after the op.
 	ForRegather
 	ForStatisticsGradient
+	// ForRecompute and ForRecomputedStatistics repeat a reshard of the forward pass, in a module that runs again.
+	ForRecompute
+	ForRecomputedStatistics
 	// Causes is the number of causes.
 	Causes
 )
@@ -197,7 +211,7 @@ func (p *Program) Collectives(yield func(Collective) bool) {
 // TensorOf names what a reshard moves: its tensor, or that tensor's gradient or statistics.
 func (g *Graph) TensorOf(r *Reshard) string {
 	switch name := g.Name(r.Var); r.Cause {
-	case ForStatistics:
+	case ForStatistics, ForRecomputedStatistics:
 		return name + ".stats"
 	case ForStatisticsGradient:
 		return name + ".stats.grad"
@@ -214,15 +228,18 @@ func (g *Graph) Reason(r *Reshard, from, to string) string {
 	if r.Cause == ForGradient {
 		it = "its gradient"
 	}
+	if r.Cause == ForRecompute || r.Cause == ForRecomputedStatistics {
+		op = g.Flat.Title(r.Op) + ", when it is recomputed,"
+	}
 	switch {
 	case r.Op == OptimizerOp:
 		return fmt.Sprintf("the optimizer has it as %s and needs it as %s", from, to)
-	case r.Cause == ForStatistics || r.Cause == ForStatisticsGradient:
+	case r.Cause == ForStatistics || r.Cause == ForStatisticsGradient || r.Cause == ForRecomputedStatistics:
 		return op + " reduces over elements that several ranks hold"
 	case r.Cause == ForWrite:
 		return fmt.Sprintf("%s wrote into it as %s, but it must be %s", op, from, to)
 	case r.Cause == ForRegather:
-		return fmt.Sprintf("FSDP keeps it as %s, but %s needs it as %s", from, op, to)
+		return fmt.Sprintf("it is kept only as %s, but %s needs it as %s", from, op, to)
 	case r.Output != (r.Cause == ForGradient):
 		return fmt.Sprintf("%s gives %s as %s, but it must be %s", op, it, from, to)
 	}

@@ -44,6 +44,11 @@ func (r *Route) Moves() bool {
 	return slices.ContainsFunc(r.Steps, func(s Step) bool { return s.Kind.Moves() })
 }
 
+// Reduces reports whether any step combines the ranks' terms.
+func (r *Route) Reduces() bool {
+	return slices.ContainsFunc(r.Steps, func(s Step) bool { return s.Reduce != "" })
+}
+
 // Price returns what the route costs. Local steps count as calls too.
 func (r *Route) Price(prices cost.Model) cost.Price {
 	var seconds float64

@@ -153,6 +153,13 @@ func (b *Builder) With(id int32, s distattr.Sharding) (int32, error) {
 	return b.Place(b.Places[id].Type, b.Places[id].Mesh, s)
 }
 
+// As returns the place that is another in all but its dtype.
+func (b *Builder) As(id int32, dtype program.DType) (int32, error) {
+	p := b.Places[id]
+	p.DType = dtype
+	return b.Place(p.Type, p.Mesh, p.Sharding)
+}
+
 // Grid returns the algebra on the mesh of a place.
 func (b *Builder) Grid(id int32) digit.Grid {
 	return digit.Grid{Mesh: b.Meshes[b.Places[id].Mesh], Work: b.work}

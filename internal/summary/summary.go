@@ -8,6 +8,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/reshard"
@@ -25,6 +26,8 @@ type Input struct {
 	// LacksBackward says that the program trains but has no backward pass, and Derived that it was given one.
 	LacksBackward, Derived bool
 	OpsWithoutRule         int
+	// Updates holds the optimiser's.
+	Updates []lowered.Update
 }
 
 // New returns the summary. Its figures for memory are those of the heaviest stage.
@@ -54,6 +57,11 @@ func New(work *budget.Meter, in Input) *distattrv1.Summary {
 		s.RecvBytes += total.RecvBytes
 		s.CommSeconds += total.Seconds
 	}
+	if count := int64(in.File.Microbatches); count > 1 {
+		once := min(receivedOnce(in), s.RecvBytes)
+		s.Microbatches = int32(count)
+		s.StepRecvBytes = min(s.RecvBytes-once, sharded.MaxBytes/count)*count + once
+	}
 	switch {
 	case s.MemoryBytes > 0 && s.PeakBytes > s.MemoryBytes:
 		s.Fits = "no"
@@ -64,6 +72,20 @@ func New(work *budget.Meter, in Input) *distattrv1.Summary {
 		s.Fits = "unknown"
 	}
 	return s
+}
+
+// receivedOnce returns the bytes that do not grow with the number of microbatches.
+func receivedOnce(in Input) (bytes int64) {
+	add := func(route int32) { bytes = min(bytes+in.Program.Routes[route].RecvBytes, sharded.MaxBytes) }
+	for _, u := range in.Updates {
+		add(u.Route)
+		for _, leg := range u.Back {
+			if leg.Route >= 0 && !u.EachMicrobatch {
+				add(leg.Route)
+			}
+		}
+	}
+	return bytes
 }
 
 func notCounted(in Input) (texts []string) {

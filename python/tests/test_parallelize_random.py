@@ -23,6 +23,13 @@ from distattr._parallel.export import Skeleton
 
 SEEDS = range(*map(int, os.environ.get("DISTATTR_SEEDS", "15").split("-")))
 SETTINGS = {"llama": {"layers": 1}, "gpt2": {"layers": 1}, "bert": {"layers": 1}, "cnn": {}, "odd": {}}
+RECOMPUTED = {
+    "llama": ["*", "*.layers.*", "*.{self_attn,mlp,norm}"],
+    "gpt2": ["*", "*.h.*", "*.{attn,c_fc,ln_f}"],
+    "bert": ["*", "*.layer.*", "*.{self,output,cls}"],
+    "cnn": ["*", "*.{1,2}", "block"],
+    "odd": ["*", "{embed,head}"],
+}
 # Each mesh with the ways to deal its ranks to cuts.
 MESHES = {
     "x=4": [["x"], ["x:2", "x:2:2"]],
@@ -91,6 +98,14 @@ def random_plan(name, rng):
         plan["process_ids"] = rng.sample(range(4), 4)
     if rng.random() < 0.3:
         plan["bucket"] = rng.choice(["0", "2KiB"])
+    if rng.random() < 0.5:
+        plan["recompute"] = rng.choice(RECOMPUTED[name])
+    if "pp" in mesh and rng.random() < 0.5:
+        plan["pipeline"] |= {"chunks": 2, "schedule": rng.choice(["1f1b", "gpipe"])}
+    if "pp" not in mesh and name not in ("cnn", "odd") and rng.random() < 0.3:
+        plan["microbatches"] = 2
+    if "optimizer" in plan:
+        plan["optimizer"]["stage"] = rng.choice([1, 2])
     return plan
 
 

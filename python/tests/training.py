@@ -90,7 +90,11 @@ def check_plan(name, plan, settings=None):
     """Trains a model for five steps, and returns the bytes that this rank received in one, and those that its program gives."""
     model, batches = models.make(name, **(settings or {}))
     parallel = distattr.parallelize(model, batches(0), plan)
-    received = train_both(parallel, copy.deepcopy(model), batches)
+    return besides_agreeing(parallel, train_both(parallel, copy.deepcopy(model), batches))
+
+
+def besides_agreeing(parallel, received):
+    """Returns the bytes of a step's calls that its program accounts for, and those that the program gives."""
     program = program_of(parallel)
     # A step also has three words in which the ranks agree on the call. A pipeline then tells its other stages the loss and its weight.
     besides = ring(12, 4)

@@ -65,6 +65,8 @@ type graph struct {
 	Tensors map[string]struct {
 		DType int
 		Sizes []size
+		// Trained is nil in an export that does not say.
+		Trained *bool `json:"requires_grad"`
 	} `json:"tensor_values"`
 	Symbols map[string]size `json:"sym_int_values"`
 }
@@ -216,6 +218,7 @@ func (s *scope) declare(value string, role program.Role) *program.Var {
 		return nil
 	}
 	v := s.AddVar(s.name(value), role, dtypes[t.DType])
+	v.Frozen = role == program.Parameter && t.Trained != nil && !*t.Trained
 	for i, size := range t.Sizes {
 		if size.Int != nil {
 			v.Shape = append(v.Shape, *size.Int)

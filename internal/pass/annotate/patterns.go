@@ -37,6 +37,12 @@ func (a *annotator) applyPattern(entry planfile.Pattern, origin int32, extras *f
 	}
 	found := slices.Concat(a.tensors.Flat.Match(a.work, entry.Match, pattern), extras.Match(a.work, pattern))
 	a.work.Spend(budget.Patterns, 10*len(found))
+	if len(found) == 0 && namesModules(entry.Match) {
+		found, err = a.matchModules(entry)
+		if err != nil {
+			return err
+		}
+	}
 	if len(found) == 0 {
 		return fmt.Errorf("pattern %q matches no tensor%s", entry.Match, a.tensors.Hint(a.work, pattern))
 	}

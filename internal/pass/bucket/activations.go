@@ -18,8 +18,13 @@ func (f *fuser) fuseActivations() {
 		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || f.overwritten[in.Move.Var] {
 			continue
 		}
-		if ready, due := f.window(in); ready < due {
-			members = append(members, member{route: in.Move.Route, tensor: in.Move.Var, ready: ready, due: due})
+		ready, due := f.window(in)
+		if len(f.out.Sections) > 0 {
+			ready = max(ready, f.out.Sections[in.Section].Tick)
+		}
+		if ready < due {
+			m := member{route: in.Move.Route, tensor: in.Move.Var, ready: ready, due: due, section: in.Section}
+			members = append(members, m)
 			indexes = append(indexes, i)
 		}
 	}

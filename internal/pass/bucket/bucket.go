@@ -52,6 +52,8 @@ type Bucket struct {
 type member struct {
 	route, tensor int32
 	ready, due    int32
+	// section is that of its instruction. Members of two are never fused.
+	section int32
 	// bucket and offset point to where its move keeps those.
 	bucket *int32
 	offset *int64
@@ -79,6 +81,7 @@ func Run(work *budget.Meter, in Input) *Result {
 	}
 	f.fuseActivations()
 	f.fuseWeights()
+	f.fuseRecomputed()
 	f.fuseUpdates()
 	return &Result{Program: f.out, Buckets: f.buckets}
 }
@@ -92,6 +95,12 @@ type fuser struct {
 	sorts map[int32]string
 	// overwritten marks the variables whose memory some op writes into, so that when they are read matters.
 	overwritten map[int32]bool
+}
+
+// A sortKey is equal for the members that can share a call.
+type sortKey struct {
+	route   string
+	section int32
 }
 
 // sortOf returns a text that is equal for routes that can share a call.
@@ -130,10 +139,10 @@ func (f *fuser) canFuse(route int32) bool {
 
 // fuse puts members, which are in the order in which they become ready, into buckets. It returns those of several.
 func (f *fuser) fuse(members []member) (buckets []*Bucket) {
-	open := map[string]*Bucket{}
+	open := map[sortKey]*Bucket{}
 	for _, m := range members {
 		f.work.Spend(budget.Reshards, 200)
-		sort, from := f.sortOf(m.route), &f.out.Places[f.out.Routes[m.route].From]
+		sort, from := sortKey{f.sortOf(m.route), m.section}, &f.out.Places[f.out.Routes[m.route].From]
 		b, size := open[sort], sharded.Align(from.Bytes, fieldAlignment)
 		if b == nil || m.ready >= b.due || b.Bytes+size > f.MaxBytes {
 			b = &Bucket{Var: m.tensor, Mesh: from.Mesh, due: m.due}
@@ -156,6 +165,28 @@ func (f *fuser) fuse(members []member) (buckets []*Bucket) {
 	return buckets
 }
 
+// fuseRecomputed gives each bucket of a recomputed section a twin, for the second time that it runs.
+func (f *fuser) fuseRecomputed() {
+	twins := map[int32]int32{}
+	for i := range f.out.Code {
+		code := f.out.RecomputedUntil(i)
+		for _, in := range code {
+			// A move in a bucket is the output's own.
+			m := in.Move
+			if m == nil || m.Bucket == 0 {
+				continue
+			}
+			if twins[m.Bucket] == 0 {
+				twin := *f.buckets[m.Bucket-1]
+				twin.Tick = sharded.BackwardTick(code[len(code)-1].Tick, len(f.out.Flat.Ops))
+				f.buckets = append(f.buckets, &twin)
+				twins[m.Bucket] = int32(len(f.buckets))
+			}
+			m.RegatherBucket, m.RegatherOffset = twins[m.Bucket], m.BucketOffset
+		}
+	}
+}
+
 // fuseUpdates fuses the reductions of gradients before the optimiser's step, and the gathers of parameters after it.
 func (f *fuser) fuseUpdates() {
 	var before, after []member
@@ -163,7 +194,11 @@ func (f *fuser) fuseUpdates() {
 		u := &f.out.Updates[i]
 		if route, ok := f.fusableBack(&u.Move); ok {
 			tensor := max(u.Gradient, u.Var)
-			before = append(before, waiting(route, tensor, -1, &u.BackBucket, &u.BackOffset))
+			m := waiting(route, tensor, -1, &u.BackBucket, &u.BackOffset)
+			if u.EachMicrobatch {
+				m.section = 1 // it cannot wait for those that are summed once
+			}
+			before = append(before, m)
 		}
 		if f.canFuse(u.Route) {
 			after = append(after, waiting(u.Route, u.Var, -1, &u.Bucket, &u.BucketOffset))

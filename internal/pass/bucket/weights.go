@@ -63,10 +63,11 @@ func (f *fuser) canGatherEarly(in *lowered.Instruction) bool {
 
 // groupWeights returns the runs of several gathers that can share a call. Sizes are those of their results.
 func (f *fuser) groupWeights(indexes []int, share int64) (groups [][]int) {
-	open, filled := map[string]int{}, map[string]int64{}
+	open, filled := map[sortKey]int{}, map[sortKey]int64{}
 	for _, i := range indexes {
 		in := &f.out.Code[i]
-		sort, bytes := f.sortOf(in.Move.Route), sharded.Align(f.out.PlaceOfValue(in.Out[0]).Bytes, fieldAlignment)
+		sort := sortKey{f.sortOf(in.Move.Route), in.Section}
+		bytes := sharded.Align(f.out.PlaceOfValue(in.Out[0]).Bytes, fieldAlignment)
 		if bytes > min(share, f.MaxBytes) {
 			continue
 		}

@@ -113,7 +113,7 @@ func (d *deriver) finishUpdates() {
 			}
 		}
 		u.Differentiated = true
-		u.Back = d.convert(left, form{place: d.table.Routes[u.Route].From, summed: true}, -1)
+		u.Back = d.convertOf(u.Var, left, form{place: d.table.Routes[u.Route].From, summed: true}, -1)
 	}
 	if !d.out.Backward {
 		return

@@ -102,6 +102,23 @@ func (d *deriver) convert(from, to form, forward int32) []lowered.Leg {
 	return legs
 }
 
+// convertOf is convert for the gradient of variable v. That of a weight is summed in the plan file's dtype for that.
+func (d *deriver) convertOf(v int32, from, to form, forward int32) []lowered.Leg {
+	legs, dtype := d.convert(from, to, forward), d.File.Precision.Reduce
+	if dtype == "" || d.Program.IsVar(v) && d.Flow != nil && !d.Flow.Weight[v] {
+		return legs
+	}
+	reduces := func(leg lowered.Leg) bool { return leg.Route >= 0 && d.table.Routes[leg.Route].Reduces() }
+	if !slices.ContainsFunc(legs, reduces) {
+		return legs
+	}
+	var errFrom, errTo error
+	from.place, errFrom = d.table.As(from.place, dtype)
+	to.place, errTo = d.table.As(to.place, dtype)
+	d.fail(cmp.Or(errFrom, errTo))
+	return d.convert(from, to, forward)
+}
+
 var errUnsizedSum = errors.New("the gradient of a tensor of unknown shape would have to be summed; declare its shape")
 
 // A journey is the legs so far, and the place at which they end.

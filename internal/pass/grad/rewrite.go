@@ -74,7 +74,8 @@ func (d *deriver) rewriteTransfer(in lowered.Instruction) {
 	move, route := *in.Move, d.table.Routes[in.Move.Route]
 	if d.active[in.In[0]] {
 		move.Differentiated = true
-		move.Back = d.convert(d.formOf(in.Out[0], route.To), d.formOf(in.In[0], route.From), move.Route)
+		from, to := d.formOf(in.Out[0], route.To), d.formOf(in.In[0], route.From)
+		move.Back = d.convertOf(move.Var, from, to, move.Route)
 	}
 	in.Move = &move
 	d.out.Code = append(d.out.Code, in)
@@ -98,7 +99,7 @@ func (d *deriver) rewriteRun(run lowered.Instruction, spread digit.Set) *lowered
 	for _, k := range run.Derivative.Inputs {
 		place, value := d.Program.OperandPlace(run.Op, k), run.In[k]
 		given := form{place: place, pending: spread.Minus(d.table.Usage(place).Used())}
-		if back := d.convert(given, d.formOf(value, place), -1); len(back) > 0 {
+		if back := d.convertOf(op.In[k], given, d.formOf(value, place), -1); len(back) > 0 {
 			run.In[k] = d.out.AddValue(op.In[k], place)
 			move := d.relay(sharded.Reshard{Op: run.Op, Operand: int32(k), Var: op.In[k]}, place, back)
 			before := lowered.NewTransfer(run.Op, sharded.InputTick(run.Op), value, run.In[k], move)
@@ -150,7 +151,7 @@ func (d *deriver) relayOutputs(run *lowered.Instruction, spread digit.Set) (move
 		}
 		v, place := d.graph.Ops[run.Op].Out[k], d.Program.OperandPlace(run.Op, len(run.In)+k)
 		needed := form{place: place, pending: spread.Minus(d.table.Usage(place).Used())}
-		if back := d.convert(d.formOf(value, place), needed, -1); len(back) > 0 {
+		if back := d.convertOf(v, d.formOf(value, place), needed, -1); len(back) > 0 {
 			run.Out[k] = d.out.AddValue(v, place)
 			move := d.relay(sharded.Reshard{Op: run.Op, Operand: int32(k), Output: true, Var: v}, place, back)
 			moves = append(moves, lowered.NewTransfer(run.Op, sharded.OutputTick(run.Op), run.Out[k], value, move))

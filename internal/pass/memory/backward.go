@@ -16,6 +16,8 @@ type backwardTracer struct {
 	defined []int32
 	// gradients holds the location of each value's, once some reader has given it one.
 	gradients []location
+	// again describes the recomputed section that the pass is in, or is nil.
+	again *recomputation
 }
 
 func (t *tracer) traceBackward() {
@@ -26,6 +28,12 @@ func (t *tracer) traceBackward() {
 	for i := len(p.Code) - 1; i >= 0; i-- {
 		in := &p.Code[i]
 		tick := sharded.BackwardTick(in.Tick, len(t.graph.Ops))
+		if b.again != nil && b.again.section != in.Section {
+			b.endRecomputation()
+		}
+		if code := p.RecomputedUntil(i); code != nil {
+			b.recompute(code)
+		}
 		switch {
 		case in.Derivative != nil:
 			b.keepForBackward(in, tick)
@@ -35,6 +43,9 @@ func (t *tracer) traceBackward() {
 		case in.Kind == lowered.Assign && len(in.Out) > 0:
 			b.accumulate(in.In[0], b.gradients[in.Out[0]], tick)
 		}
+	}
+	if b.again != nil {
+		b.endRecomputation()
 	}
 }
 
@@ -74,12 +85,16 @@ func (b *backwardTracer) keepForBackward(run *lowered.Instruction, tick int32) {
 		b.values[value] = b.allocate(gather.Move.Var, Copy, b.Program.Values[value].Place, tick-1)
 	}
 	for _, value := range run.Derivative.Keeps {
-		b.keep(b.values[value], tick+1)
+		b.keep(b.kept(value), tick+1)
 	}
 	if b.Typed.Rules[run.Op].Keeps == rule.KeepsMask && run.Out[0] >= 0 {
 		value, place := b.Program.Values[run.Out[0]], b.Program.PlaceOfValue(run.Out[0])
 		bytes := place.Bytes * 8 / int64(max(place.DType.Bits(), 8))
-		b.add(Buffer{Var: value.Var, Kind: Activation, Start: run.Tick, End: tick + 1, Bytes: bytes}, place.Mesh)
+		mask := Buffer{Var: value.Var, Kind: Activation, Start: run.Tick, End: tick + 1, Bytes: bytes}
+		if b.again != nil {
+			mask.Start = b.again.tick
+		}
+		b.add(mask, place.Mesh)
 	}
 }
 
@@ -119,7 +134,7 @@ func (b *backwardTracer) undoTransfer(in *lowered.Instruction, tick int32) {
 			b.addScratch(in.Move.Var, leg.Route, tick)
 		}
 		if leg.Kind == lowered.Weighed {
-			b.keep(b.values[in.In[0]], tick+1)
+			b.keep(b.kept(in.In[0]), tick+1)
 			bytes := b.Program.Routes[leg.Route].PeakBytes
 			terms := Buffer{Var: in.Move.Var, Kind: Scratch, Start: tick, End: tick + 1, Bytes: bytes}
 			b.add(terms, b.Program.Places[leg.To].Mesh)

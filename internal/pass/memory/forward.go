@@ -1,6 +1,8 @@
 package memory
 
 import (
+	"cmp"
+
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/reshard"
@@ -17,8 +19,12 @@ func (t *tracer) traceForward() {
 		value := p.Values[input.Value]
 		t.values[input.Value] = t.allocate(value.Var, Activation, value.Place, 0)
 	}
+	t.made = make([][2]int32, max(len(p.Sections), 1))
 	for i := range p.Code {
-		switch in := &p.Code[i]; in.Kind {
+		in := &p.Code[i]
+		made := &t.made[in.Section]
+		made[0] = cmp.Or(made[0], int32(len(t.buffers)))
+		switch in.Kind {
 		case lowered.Run:
 			t.traceRun(in)
 		case lowered.Transfer:
@@ -30,6 +36,7 @@ func (t *tracer) traceForward() {
 				t.values[name] = t.values[in.In[1]]
 			}
 		}
+		made[1] = int32(len(t.buffers))
 	}
 	for i, op := range t.graph.Ops {
 		for _, body := range op.Bodies {

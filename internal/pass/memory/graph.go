@@ -6,6 +6,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/pack"
+	"github.com/distattr/distattrd/internal/schedule"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/program"
 )
@@ -14,7 +15,8 @@ import (
 const largestListed = 8
 
 // layOutGraph packs the buffers that are on a group's meshes.
-func (l *planner) layOutGraph(group *Group, all []lifetime) error {
+func (l *planner) layOutGraph(group *Group, order schedule.Schedule, all []lifetime) error {
+	group.MicrobatchesInFlight = order.InFlight()
 	var buffers []Buffer
 	var total int64
 	inFlight := int64(group.MicrobatchesInFlight)
@@ -34,9 +36,12 @@ func (l *planner) layOutGraph(group *Group, all []lifetime) error {
 	// Each further microbatch keeps what its backward pass will need. With no
 	// backward pass to tell, it keeps a whole region.
 	regions, extra := inFlight, int64(0)
-	if saved, ok := l.savedForBackward(buffers); ok {
-		regions = 1
-		extra = (inFlight - 1) * saved
+	if saved, ok := l.savedForBackward(buffers, order.Chunks); ok {
+		l.work.Spend(budget.Ranks, 30*order.Steps())
+		regions, extra = 1, order.MostHeld(saved)
+		for _, bytes := range saved {
+			extra -= bytes
+		}
 	}
 	room := (l.File.Memory - l.File.Reserve - group.VariableRegionBytes - extra) / regions
 	sizes := make([]pack.Buffer, len(buffers))
@@ -61,10 +66,11 @@ func (l *planner) layOutGraph(group *Group, all []lifetime) error {
 	return nil
 }
 
-// savedForBackward returns the bytes that are alive as a pipeline's backward pass starts, and false if it has none.
-func (l *planner) savedForBackward(buffers []Buffer) (saved int64, ok bool) {
+// savedForBackward returns, for each of a stage's chunks, the bytes that are
+// alive as a pipeline's backward pass starts. It reports false if there is none.
+func (l *planner) savedForBackward(buffers []Buffer, chunks int) (saved []int64, ok bool) {
 	if l.Stages == nil {
-		return 0, false
+		return nil, false
 	}
 	first := len(l.graph.Ops)
 	for i, op := range slices.Backward(l.graph.Ops) {
@@ -73,12 +79,13 @@ func (l *planner) savedForBackward(buffers []Buffer) (saved int64, ok bool) {
 		}
 	}
 	if first == len(l.graph.Ops) && !l.Program.Backward {
-		return 0, false
+		return nil, false
 	}
 	tick := sharded.InputTick(int32(first))
+	saved = make([]int64, chunks)
 	for _, b := range buffers {
 		if b.Start < tick && tick < b.End {
-			saved += b.aligned()
+			saved[sharded.ChunkAt(l.Stages.ChunkStarts, sharded.OpAt(b.Start))/l.File.Pipeline.Stages] += b.aligned()
 		}
 	}
 	return saved, true

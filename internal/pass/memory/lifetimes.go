@@ -65,6 +65,8 @@ type tracer struct {
 	reuses []reuse
 	// loopCarried holds the variables that a body reads as its last iteration left them.
 	loopCarried map[int32]bool
+	// made holds, per section, the first buffer that its forward pass added, and the one after the last.
+	made [][2]int32
 }
 
 // lifetimes returns the buffers of all ranks' graph regions.

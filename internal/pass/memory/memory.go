@@ -15,6 +15,7 @@ import (
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/pass/pipeline"
 	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/schedule"
 	"github.com/distattr/distattrd/internal/sharded"
 )
 
@@ -109,8 +110,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		if err := l.layOutVariables(&group, ranks, persistent); err != nil {
 			return nil, err
 		}
-		group.MicrobatchesInFlight = l.inFlight(i)
-		if err := l.layOutGraph(&group, lifetimes); err != nil {
+		if err := l.layOutGraph(&group, schedule.Of(in.File, i), lifetimes); err != nil {
 			return nil, err
 		}
 		l.result.Groups = append(l.result.Groups, group)
@@ -133,13 +133,4 @@ func (l *planner) noteIfUnsized(v int32, p *sharded.Place) {
 		l.result.FirstUnsized = v
 	}
 	l.result.Unsized++
-}
-
-// inFlight returns how many microbatches a stage holds at once. Under 1F1B it
-// starts one for each stage from itself to the last.
-func (l *planner) inFlight(stage int) int {
-	if l.Stages == nil {
-		return 1
-	}
-	return min(l.File.Pipeline.Microbatches, l.File.Pipeline.Stages-stage)
 }

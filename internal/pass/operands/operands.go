@@ -51,7 +51,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		OpMeshes:      in.Solution.OpMeshes,
 	}
 	if in.Stages != nil {
-		out.OpMeshes = in.Stages.OpMeshes
+		out.OpMeshes, out.ChunkStarts = in.Stages.OpMeshes, in.Stages.ChunkStarts
 	}
 	out.ImplTypes, out.OpImpls = numberImpls(in.Solution.Impls)
 	for i := range int32(len(g.Ops)) {

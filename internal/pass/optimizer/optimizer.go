@@ -6,22 +6,26 @@ package optimizer
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/lowered"
-	"github.com/distattr/distattrd/internal/metered"
+	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/internal/zero"
 	"github.com/distattr/distattrd/program"
 )
 
 // An Input is a program to train.
 type Input struct {
 	Program lowered.Program
-	File    *planfile.File
+	// Typed is nil for a plan that is as stated.
+	Typed *infer.Result
+	File  *planfile.File
 	// Anyway asks for the updates even if the plan file has no optimiser. No tensor is then added.
 	Anyway bool
 }
@@ -33,9 +37,10 @@ type Result struct {
 	LacksBackward bool
 }
 
-// Run adds the optimiser. If the plan file has none, it gives the program back as it is.
+// Run adds the optimiser. If the plan file has none, it adds no tensor and no update.
 func Run(work *budget.Meter, in Input) (*Result, error) {
-	if in.File.Optimizer == nil && !in.Anyway {
+	trains := in.File.Optimizer != nil || in.Anyway
+	if !trains && len(in.File.Frozen) == 0 && in.File.Precision.Reduce == "" {
 		return &Result{Program: in.Program}, nil
 	}
 	g := in.Program.Flat
@@ -46,13 +51,20 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 			gradients[parameter] = int32(v)
 		}
 	}
-	t := &trainer{work: work, settings: in.File.Optimizer, out: in.Program}
+	frozen, err := findFrozen(work, in.Program.Roster, in.File, gradients)
+	if err != nil {
+		return nil, err
+	}
+	t := &trainer{work: work, file: in.File, settings: in.File.Optimizer, out: in.Program}
 	t.table = in.Program.Extend(work, in.File.Prices)
 	t.out.Tensors = in.Program.Clone()
+	if err := t.convertSums(in.Typed, gradients); err != nil {
+		return nil, in.File.At("precision", planfile.Whole, err)
+	}
 	// Gradients become ready in about the reverse of the parameters' order.
 	for _, v := range slices.Backward(in.Program.Persistent()) {
 		gradient, hasGradient := gradients[v]
-		if !trainable(&in.Program.Tensors, v) || len(gradients) > 0 && !hasGradient {
+		if !trains || frozen[v] || !trainable(&in.Program.Tensors, v) || len(gradients) > 0 && !hasGradient {
 			continue
 		}
 		if !hasGradient {
@@ -64,16 +76,18 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		}
 	}
 	t.out.Table = t.table.Table
-	return &Result{Program: t.out, LacksBackward: len(gradients) == 0}, nil
+	return &Result{Program: t.out, LacksBackward: trains && len(gradients) == 0}, nil
 }
 
 func trainable(t *sharded.Tensors, v int32) bool {
 	p := t.PlaceOf(v)
-	return t.Role(v) == program.Parameter.String() && p.DType.IsFloat() && p.Layout != nil
+	continuous := p.DType.IsFloat() || strings.HasPrefix(string(p.DType), "complex")
+	return t.Role(v) == program.Parameter.String() && continuous && p.Layout != nil
 }
 
 type trainer struct {
 	work *budget.Meter
+	file *planfile.File
 	// settings is nil if the plan file has no optimiser.
 	settings *planfile.Optimizer
 	table    *sharded.Builder
@@ -99,8 +113,7 @@ func (t *trainer) train(v, gradient int32) error {
 	if gradient >= 0 {
 		err = t.useGradient(&u, stepped)
 	} else if t.settings != nil {
-		p := t.out.PlaceOf(v)
-		u.Gradient, err = t.addTensor(v, "grad", flat.RoleGradient, p.DType, distattr.Sharding{Dims: p.Sharding.Dims})
+		err = t.addGradient(&u, ofState)
 	}
 	t.out.Updates = append(t.out.Updates, u)
 	if err != nil || t.settings == nil {
@@ -111,18 +124,38 @@ func (t *trainer) train(v, gradient int32) error {
 
 // stateSharding returns the sharding of parameter v's state, and the axes that cut that further than v.
 func (t *trainer) stateSharding(v int32) (s distattr.Sharding, further digit.Set) {
-	p, grid := t.out.PlaceOf(v), t.table.Grid(t.out.VarPlaces[v])
-	s = distattr.Sharding{Dims: p.Sharding.Dims}
-	if t.settings == nil {
-		return s, nil
+	var axes []string
+	if t.settings != nil {
+		axes = t.settings.Shard
 	}
-	for _, name := range t.settings.Shard {
-		if axis, err := grid.Index(name); err == nil && digit.AxesOf(s)&(1<<axis) == 0 {
-			s = cutFurther(grid, p.Shape, s, axis)
-			further = further.Plus(digit.Cover(grid.Span(distattr.Part{Axis: axis})))
+	place := t.out.VarPlaces[v]
+	if t.out.FirstRevision {
+		axes = slices.DeleteFunc(slices.Clone(axes), func(name string) bool {
+			axis, err := t.table.Grid(place).Index(name)
+			return err == nil && digit.AxesOf(t.out.PlaceOf(v).Sharding)&(1<<axis) != 0
+		})
+	}
+	return zero.Part(t.table, place, axes)
+}
+
+// addGradient adds the tensor in which an update's gradient is added up over the microbatches.
+func (t *trainer) addGradient(u *lowered.Update, ofState distattr.Sharding) (err error) {
+	p := t.out.PlaceOf(u.Var)
+	// Stages that share a parameter would have to wait for each other to sum every microbatch.
+	shared := t.file.Pipeline != nil && t.out.Meshes[p.Mesh].Axis(t.file.Pipeline.Axis).Size > 1
+	u.EachMicrobatch = t.settings.CutsGradients && len(u.Spread) > 0 && !shared
+	s := distattr.Sharding{Dims: p.Sharding.Dims}
+	if u.EachMicrobatch {
+		s = ofState
+	}
+	dtype := p.DType
+	for _, wider := range []program.DType{t.out.Var(u.Var).DType, t.file.Precision.Reduce} {
+		if wider.Bits() > dtype.Bits() {
+			dtype = wider
 		}
 	}
-	return s, further
+	u.Gradient, err = t.addTensor(u.Var, "grad", flat.RoleGradient, dtype, s)
+	return err
 }
 
 // useGradient has an update take the graph's own gradient to the part that a rank updates.
@@ -137,8 +170,13 @@ func (t *trainer) useGradient(u *lowered.Update, stepped int32) error {
 		return err
 	}
 	route, err := t.table.Route(from, to)
+	if err != nil {
+		return err
+	}
+	route, err = t.summing(route)
+	taken := &t.table.Routes[route]
 	u.Differentiated = true
-	u.Back = []lowered.Leg{{Kind: lowered.Routed, From: from, To: to, Route: route}}
+	u.Back = []lowered.Leg{{Kind: lowered.Routed, From: taken.From, To: taken.To, Route: route}}
 	return err
 }
 
@@ -166,30 +204,4 @@ func (t *trainer) addTensor(v int32, suffix, role string, dtype program.DType, s
 	}
 	extra := flat.Extra{Name: t.out.Name(v) + "." + suffix, Role: role, OriginalDims: t.out.OriginalDims(v)}
 	return t.out.Add(t.work, extra, id)
-}
-
-// cutFurther adds a cut by an axis to the first dim where it leaves a rank the least.
-func cutFurther(g digit.Grid, shape []int64, s distattr.Sharding, axis int) distattr.Sharding {
-	best, least := s, int64(-1)
-	cut := distattr.Cut{Axes: []distattr.Part{{Axis: axis}}}
-	for i := range shape {
-		tried := s.Clone()
-		dim := &tried.Dims[i]
-		dim.Auto = false
-		for j := range dim.Segments {
-			dim.Segments[j].Cuts = append(dim.Segments[j].Cuts, cut)
-		}
-		if len(dim.Segments) == 0 {
-			dim.Cuts = append(dim.Cuts, cut)
-		}
-		l, err := metered.NewLayout(g.Work, g.Mesh, shape, tried)
-		if err != nil {
-			continue
-		}
-		if _, largest := metered.Bounds(g.Work, l); least < 0 || digit.Product(largest) < least {
-			best = tried
-			least = digit.Product(largest)
-		}
-	}
-	return best
 }

@@ -10,7 +10,7 @@ import (
 func (s *stager) assignLayers() error {
 	vars := s.Tensors.Persistent()
 	ordered := s.orderedLayers(vars)
-	byTensor := len(s.File.Pipeline.SplitBefore) > 0 || len(ordered) < s.count
+	byTensor := len(s.File.Pipeline.SplitBefore) > 0 || len(ordered) < s.parts
 	var uses []use
 	for _, layer := range ordered {
 		for k, i := range layer.Tensors {
@@ -28,8 +28,9 @@ func (s *stager) assignLayers() error {
 	}
 	stage := Set{0}
 	for i, u := range uses {
-		if stage[0] < len(firsts) && firsts[stage[0]] == i {
-			stage = Set{stage[0] + 1}
+		if len(firsts) > 0 && firsts[0] == i {
+			stage = Set{(stage[0] + 1) % s.count}
+			firsts = firsts[1:]
 		}
 		for _, v := range u.parameters {
 			s.Vars[v] = stage

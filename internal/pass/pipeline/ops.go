@@ -3,10 +3,11 @@ package pipeline
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
-	"sort"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/program"
@@ -20,17 +21,53 @@ func (s *stager) assignOps() error {
 	if err != nil {
 		return err
 	}
-	singles := make([]Set, s.count)
-	for stage := range singles {
-		singles[stage] = Set{stage}
+	for _, first := range firsts {
+		s.ChunkStarts = append(s.ChunkStarts, uses[first].start)
 	}
-	stageAt := func(op int32) Set {
-		return singles[sort.Search(len(firsts), func(k int) bool { return uses[firsts[k]].start > op })]
+	// Ops are first placed by chunk, since the order of the chunks is that in which values and gradients flow.
+	singles := make([]Set, s.parts)
+	for chunk := range singles {
+		singles[chunk] = Set{chunk}
 	}
-	homes := s.placeOps(stageAt)
+	homes := s.placeOps(func(op int32) Set { return singles[sharded.ChunkAt(s.ChunkStarts, op)] })
 	s.sinkViews()
 	s.placeShared(homes)
-	return cmp.Or(s.checkMutations(), s.checkReturns())
+	if err := cmp.Or(s.checkMutations(), s.checkReturns(), s.checkWritesAcrossChunks()); err != nil {
+		return err
+	}
+	s.dealChunks()
+	return nil
+}
+
+// dealChunks replaces each chunk by its stage.
+func (s *stager) dealChunks() {
+	if s.parts == s.count {
+		return
+	}
+	for _, sets := range [][]Set{s.Ops, s.Vars} {
+		for i, chunks := range sets {
+			s.work.Spend(budget.Program, 100+50*len(chunks))
+			stages := convert.Each(chunks, func(chunk int) int { return chunk % s.count })
+			slices.Sort(stages)
+			sets[i] = slices.Compact(stages)
+		}
+	}
+}
+
+// checkWritesAcrossChunks refuses a write that must be seen in a tensor of an earlier chunk. Even
+// on one stage, the chunks' backward passes are apart, and the write would be missing from one.
+func (s *stager) checkWritesAcrossChunks() error {
+	if s.parts == s.count {
+		return nil
+	}
+	for _, i := range slices.Sorted(maps.Keys(s.InPlace)) {
+		write := s.InPlace[i]
+		if v := write.Aliases[0]; write.Seen && !s.isShared(v) && !s.Holds(v, i) {
+			return fmt.Errorf("%s writes into %q, which an earlier chunk made; split elsewhere",
+				s.graph.Label(i), s.graph.Name(v))
+		}
+	}
+	return nil
 }
 
 // eachInput visits the variables whose elements op i or its bodies use.
@@ -40,7 +77,7 @@ func (s *stager) eachInput(i int32, visit func(v int32)) {
 		for k, v := range g.Ops[j].In {
 			if v >= 0 && (s.Rules[j].In[k].Use != rule.Any || len(g.Ops[j].Bodies) > 0) {
 				// Visitors go through the parameters behind v, and through lists of stages.
-				s.work.Spend(budget.Program, 20+(30+s.count)*len(s.parameters[v])+5*len(s.Ops[i])+20*len(s.Vars[v]))
+				s.work.Spend(budget.Program, 20+(30+s.parts)*len(s.parameters[v])+5*len(s.Ops[i])+20*len(s.Vars[v]))
 				visit(v)
 			}
 		}

@@ -49,6 +49,8 @@ type Stages struct {
 	OpMeshes []int32
 	// WeightOnly marks the ops that depend only on weights and constants.
 	WeightOnly []bool
+	// ChunkStarts holds the first op of each chunk after the first.
+	ChunkStarts []int32
 }
 
 // Holds reports whether tensor v is on every stage of op i.
@@ -87,6 +89,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		work:   work,
 		graph:  g,
 		count:  in.File.Pipeline.Stages,
+		parts:  in.File.Pipeline.Stages * in.File.Pipeline.Chunks,
 		table:  in.Tensors.Extend(work, in.File.Prices),
 		unions: map[string]int32{},
 	}
@@ -110,9 +113,9 @@ type stager struct {
 	*Stages
 	work  *budget.Meter
 	graph *flat.Graph
-	// count is the number of stages.
-	count int
-	table *sharded.Builder
+	// count is the number of stages, and parts that of all their chunks.
+	count, parts int
+	table        *sharded.Builder
 	// parameters lists, for a parameter or the output of a weight-only op, the parameters that it is made from.
 	parameters [][]int32
 	// unions holds the mesh of each set of several stages.

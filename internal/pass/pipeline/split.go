@@ -88,13 +88,13 @@ func (s *stager) findStarts(uses []use, made, lastRead []int32) {
 	}
 }
 
-// split returns the index of the first use of each stage after the first.
+// split returns the index of the first use of each chunk after the first.
 func (s *stager) split(uses []use) ([]int, error) {
-	if len(uses) < s.count {
-		return nil, fmt.Errorf("%d stages need as many uses of parameters, but there are %d", s.count, len(uses))
+	if len(uses) < s.parts {
+		return nil, fmt.Errorf("%s need as many uses of parameters, but there are %d", s.File.Pipeline, len(uses))
 	}
 	if len(s.File.Pipeline.SplitBefore) == 0 {
-		return balance(s.work, uses, s.count), nil
+		return balance(s.work, uses, s.parts), nil
 	}
 	return s.splitAsNamed(uses)
 }

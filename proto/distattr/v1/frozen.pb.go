@@ -47,8 +47,12 @@ type FrozenPlan struct {
 	ImplTypes []string       `protobuf:"bytes,14,rep,name=impl_types,json=implTypes,proto3" json:"impl_types,omitempty"`
 	Routes    []*FrozenRoute `protobuf:"bytes,15,rep,name=routes,proto3" json:"routes,omitempty"`
 	// In execution order.
-	Reshards      []*FrozenReshard `protobuf:"bytes,16,rep,name=reshards,proto3" json:"reshards,omitempty"`
-	Stages        []*FrozenStage   `protobuf:"bytes,17,rep,name=stages,proto3" json:"stages,omitempty"`
+	Reshards []*FrozenReshard `protobuf:"bytes,16,rep,name=reshards,proto3" json:"reshards,omitempty"`
+	Stages   []*FrozenStage   `protobuf:"bytes,17,rep,name=stages,proto3" json:"stages,omitempty"`
+	// Counts the changes in how a plan is lowered, so that a stored one keeps the code that it was counted with.
+	Revision int32 `protobuf:"varint,18,opt,name=revision,proto3" json:"revision,omitempty"`
+	// Under a pipeline, the first op of each chunk after the first.
+	ChunkStarts   []int32 `protobuf:"varint,19,rep,packed,name=chunk_starts,json=chunkStarts,proto3" json:"chunk_starts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -198,6 +202,20 @@ func (x *FrozenPlan) GetReshards() []*FrozenReshard {
 func (x *FrozenPlan) GetStages() []*FrozenStage {
 	if x != nil {
 		return x.Stages
+	}
+	return nil
+}
+
+func (x *FrozenPlan) GetRevision() int32 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *FrozenPlan) GetChunkStarts() []int32 {
+	if x != nil {
+		return x.ChunkStarts
 	}
 	return nil
 }
@@ -626,7 +644,7 @@ var File_distattr_v1_frozen_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_frozen_proto_rawDesc = "" +
 	"\n" +
-	"\x18distattr/v1/frozen.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\xa6\x05\n" +
+	"\x18distattr/v1/frozen.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\xe5\x05\n" +
 	"\n" +
 	"FrozenPlan\x12%\n" +
 	"\x04spec\x18\x01 \x01(\v2\x11.distattr.v1.SpecR\x04spec\x12\x1c\n" +
@@ -650,7 +668,9 @@ const file_distattr_v1_frozen_proto_rawDesc = "" +
 	"impl_types\x18\x0e \x03(\tR\timplTypes\x120\n" +
 	"\x06routes\x18\x0f \x03(\v2\x18.distattr.v1.FrozenRouteR\x06routes\x126\n" +
 	"\breshards\x18\x10 \x03(\v2\x1a.distattr.v1.FrozenReshardR\breshards\x120\n" +
-	"\x06stages\x18\x11 \x03(\v2\x18.distattr.v1.FrozenStageR\x06stages\"\x85\x01\n" +
+	"\x06stages\x18\x11 \x03(\v2\x18.distattr.v1.FrozenStageR\x06stages\x12\x1a\n" +
+	"\brevision\x18\x12 \x01(\x05R\brevision\x12!\n" +
+	"\fchunk_starts\x18\x13 \x03(\x05R\vchunkStarts\"\x85\x01\n" +
 	"\vFrozenPlace\x12\x14\n" +
 	"\x05dtype\x18\x01 \x01(\tR\x05dtype\x12\x14\n" +
 	"\x05shape\x18\x02 \x03(\x03R\x05shape\x12\x1a\n" +

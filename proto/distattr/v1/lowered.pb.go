@@ -51,8 +51,12 @@ type RankProgram struct {
 	Updates []*LocalUpdate `protobuf:"bytes,15,rep,name=updates,proto3" json:"updates,omitempty"`
 	// What the rank receives in one step: all its microbatches, forwards and
 	// backwards, and the updates. The ports' moves are left out.
-	RecvBytes     int64    `protobuf:"varint,16,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
-	Warnings      []string `protobuf:"bytes,17,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	RecvBytes int64    `protobuf:"varint,16,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
+	Warnings  []string `protobuf:"bytes,17,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// The order of the microbatches' passes. Absent if there is one microbatch and no pipeline.
+	Schedule *Schedule `protobuf:"bytes,18,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	// The parts of the instructions, in order. Empty if there is one chunk and nothing is recomputed.
+	Sections      []*Section `protobuf:"bytes,19,rep,name=sections,proto3" json:"sections,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -206,6 +210,157 @@ func (x *RankProgram) GetWarnings() []string {
 	return nil
 }
 
+func (x *RankProgram) GetSchedule() *Schedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+func (x *RankProgram) GetSections() []*Section {
+	if x != nil {
+		return x.Sections
+	}
+	return nil
+}
+
+// Microbatches go in rounds of one size, and idle ones fill up the last. A round goes forwards
+// through each chunk in turn, and backwards from the last. After warmup forward passes the rank
+// alternates one forward and one backward, and then makes the backward passes that are left.
+type Schedule struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Chunks        int32                  `protobuf:"varint,1,opt,name=chunks,proto3" json:"chunks,omitempty"`
+	RoundSize     int32                  `protobuf:"varint,2,opt,name=round_size,json=roundSize,proto3" json:"round_size,omitempty"`
+	Warmup        int64                  `protobuf:"varint,3,opt,name=warmup,proto3" json:"warmup,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Schedule) Reset() {
+	*x = Schedule{}
+	mi := &file_distattr_v1_lowered_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Schedule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Schedule) ProtoMessage() {}
+
+func (x *Schedule) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_lowered_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
+func (*Schedule) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Schedule) GetChunks() int32 {
+	if x != nil {
+		return x.Chunks
+	}
+	return 0
+}
+
+func (x *Schedule) GetRoundSize() int32 {
+	if x != nil {
+		return x.RoundSize
+	}
+	return 0
+}
+
+func (x *Schedule) GetWarmup() int64 {
+	if x != nil {
+		return x.Warmup
+	}
+	return 0
+}
+
+// Some consecutive instructions.
+type Section struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many, not counting those in bodies.
+	Instructions int32 `protobuf:"varint,1,opt,name=instructions,proto3" json:"instructions,omitempty"`
+	// Which of the rank's chunks they are in.
+	Chunk int32 `protobuf:"varint,2,opt,name=chunk,proto3" json:"chunk,omitempty"`
+	// Unless empty, the module that they are of. They then keep only what they read
+	// from before them, and all run again just before their backward pass.
+	Recomputed string `protobuf:"bytes,3,opt,name=recomputed,proto3" json:"recomputed,omitempty"`
+	// Those of the values that it reads which it, or a later op, writes into. It runs again on copies of what they were.
+	Copied        []string `protobuf:"bytes,4,rep,name=copied,proto3" json:"copied,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Section) Reset() {
+	*x = Section{}
+	mi := &file_distattr_v1_lowered_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Section) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Section) ProtoMessage() {}
+
+func (x *Section) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_lowered_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Section.ProtoReflect.Descriptor instead.
+func (*Section) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Section) GetInstructions() int32 {
+	if x != nil {
+		return x.Instructions
+	}
+	return 0
+}
+
+func (x *Section) GetChunk() int32 {
+	if x != nil {
+		return x.Chunk
+	}
+	return 0
+}
+
+func (x *Section) GetRecomputed() string {
+	if x != nil {
+		return x.Recomputed
+	}
+	return ""
+}
+
+func (x *Section) GetCopied() []string {
+	if x != nil {
+		return x.Copied
+	}
+	return nil
+}
+
 // A local tensor. A name of the graph's stands for that variable's shard.
 type LocalValue struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -223,7 +378,7 @@ type LocalValue struct {
 
 func (x *LocalValue) Reset() {
 	*x = LocalValue{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[1]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -235,7 +390,7 @@ func (x *LocalValue) String() string {
 func (*LocalValue) ProtoMessage() {}
 
 func (x *LocalValue) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[1]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -248,7 +403,7 @@ func (x *LocalValue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalValue.ProtoReflect.Descriptor instead.
 func (*LocalValue) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{1}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *LocalValue) GetName() string {
@@ -299,7 +454,7 @@ type LocalSequence struct {
 
 func (x *LocalSequence) Reset() {
 	*x = LocalSequence{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[2]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -311,7 +466,7 @@ func (x *LocalSequence) String() string {
 func (*LocalSequence) ProtoMessage() {}
 
 func (x *LocalSequence) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[2]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -324,7 +479,7 @@ func (x *LocalSequence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalSequence.ProtoReflect.Descriptor instead.
 func (*LocalSequence) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{2}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *LocalSequence) GetAxis() int32 {
@@ -368,7 +523,7 @@ type LocalType struct {
 
 func (x *LocalType) Reset() {
 	*x = LocalType{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[3]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -380,7 +535,7 @@ func (x *LocalType) String() string {
 func (*LocalType) ProtoMessage() {}
 
 func (x *LocalType) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[3]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -393,7 +548,7 @@ func (x *LocalType) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalType.ProtoReflect.Descriptor instead.
 func (*LocalType) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{3}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *LocalType) GetDtype() string {
@@ -465,7 +620,7 @@ type LocalTensor struct {
 
 func (x *LocalTensor) Reset() {
 	*x = LocalTensor{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -477,7 +632,7 @@ func (x *LocalTensor) String() string {
 func (*LocalTensor) ProtoMessage() {}
 
 func (x *LocalTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -490,7 +645,7 @@ func (x *LocalTensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalTensor.ProtoReflect.Descriptor instead.
 func (*LocalTensor) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{4}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *LocalTensor) GetValue() string {
@@ -541,7 +696,7 @@ type LocalPort struct {
 
 func (x *LocalPort) Reset() {
 	*x = LocalPort{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -553,7 +708,7 @@ func (x *LocalPort) String() string {
 func (*LocalPort) ProtoMessage() {}
 
 func (x *LocalPort) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -566,7 +721,7 @@ func (x *LocalPort) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalPort.ProtoReflect.Descriptor instead.
 func (*LocalPort) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{5}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LocalPort) GetName() string {
@@ -618,7 +773,7 @@ type Instruction struct {
 
 func (x *Instruction) Reset() {
 	*x = Instruction{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +785,7 @@ func (x *Instruction) String() string {
 func (*Instruction) ProtoMessage() {}
 
 func (x *Instruction) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +798,7 @@ func (x *Instruction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Instruction.ProtoReflect.Descriptor instead.
 func (*Instruction) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{6}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Instruction) GetKind() isInstruction_Kind {
@@ -730,7 +885,7 @@ type LocalOp struct {
 
 func (x *LocalOp) Reset() {
 	*x = LocalOp{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -742,7 +897,7 @@ func (x *LocalOp) String() string {
 func (*LocalOp) ProtoMessage() {}
 
 func (x *LocalOp) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -755,7 +910,7 @@ func (x *LocalOp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalOp.ProtoReflect.Descriptor instead.
 func (*LocalOp) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{7}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LocalOp) GetIndex() int32 {
@@ -841,7 +996,7 @@ type LocalBlock struct {
 
 func (x *LocalBlock) Reset() {
 	*x = LocalBlock{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -853,7 +1008,7 @@ func (x *LocalBlock) String() string {
 func (*LocalBlock) ProtoMessage() {}
 
 func (x *LocalBlock) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -866,7 +1021,7 @@ func (x *LocalBlock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalBlock.ProtoReflect.Descriptor instead.
 func (*LocalBlock) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{8}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LocalBlock) GetName() string {
@@ -919,7 +1074,7 @@ type Lookup struct {
 
 func (x *Lookup) Reset() {
 	*x = Lookup{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -931,7 +1086,7 @@ func (x *Lookup) String() string {
 func (*Lookup) ProtoMessage() {}
 
 func (x *Lookup) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -944,7 +1099,7 @@ func (x *Lookup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lookup.ProtoReflect.Descriptor instead.
 func (*Lookup) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{9}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Lookup) GetTable() int32 {
@@ -1019,7 +1174,7 @@ type Statistics struct {
 
 func (x *Statistics) Reset() {
 	*x = Statistics{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1031,7 +1186,7 @@ func (x *Statistics) String() string {
 func (*Statistics) ProtoMessage() {}
 
 func (x *Statistics) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,7 +1199,7 @@ func (x *Statistics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Statistics.ProtoReflect.Descriptor instead.
 func (*Statistics) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{10}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Statistics) GetKind() string {
@@ -1096,7 +1251,7 @@ type Statistic struct {
 
 func (x *Statistic) Reset() {
 	*x = Statistic{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1263,7 @@ func (x *Statistic) String() string {
 func (*Statistic) ProtoMessage() {}
 
 func (x *Statistic) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1276,7 @@ func (x *Statistic) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Statistic.ProtoReflect.Descriptor instead.
 func (*Statistic) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{11}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Statistic) GetName() string {
@@ -1161,23 +1316,26 @@ type Move struct {
 	Route  int32  `protobuf:"varint,3,opt,name=route,proto3" json:"route,omitempty"`
 	// The route from the output's gradient to the input's. Absent if no gradient passes.
 	Backward *int32 `protobuf:"varint,4,opt,name=backward,proto3,oneof" json:"backward,omitempty"`
-	// The output need not be kept: the backward pass of the op that reads it takes the route again.
+	// The output need not be kept: the route is taken again when the backward pass first needs it.
 	Regather bool `protobuf:"varint,5,opt,name=regather,proto3" json:"regather,omitempty"`
 	// Moves with the same number, from 1, follow each other, and their routes can be one call. 0 is on its own.
 	Bucket int32 `protobuf:"varint,6,opt,name=bucket,proto3" json:"bucket,omitempty"`
 	// The same for their backward routes. Those of one regather_bucket are all gathered
-	// again, in one call, when the backward pass first needs any of them.
+	// again, in one call, when the backward pass first needs any of them, or when their section is recomputed.
 	BackwardBucket int32 `protobuf:"varint,7,opt,name=backward_bucket,json=backwardBucket,proto3" json:"backward_bucket,omitempty"`
 	RegatherBucket int32 `protobuf:"varint,8,opt,name=regather_bucket,json=regatherBucket,proto3" json:"regather_bucket,omitempty"`
 	// Why it is needed, in words.
-	Cause         string `protobuf:"bytes,9,opt,name=cause,proto3" json:"cause,omitempty"`
+	Cause string `protobuf:"bytes,9,opt,name=cause,proto3" json:"cause,omitempty"`
+	// It gathers a weight for one op, under FSDP. Another output that is gathered again may have
+	// several readers, and an op that keeps it may have been given a view of it.
+	Fsdp          bool `protobuf:"varint,10,opt,name=fsdp,proto3" json:"fsdp,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1189,7 +1347,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1202,7 +1360,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{12}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Move) GetInput() string {
@@ -1268,6 +1426,13 @@ func (x *Move) GetCause() string {
 	return ""
 }
 
+func (x *Move) GetFsdp() bool {
+	if x != nil {
+		return x.Fsdp
+	}
+	return false
+}
+
 // Copies source into target. From then on, output, unless it is empty, is another name for target.
 type Assignment struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1280,7 +1445,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1292,7 +1457,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1305,7 +1470,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{13}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Assignment) GetSource() string {
@@ -1339,14 +1504,16 @@ type LocalUpdate struct {
 	// takes the value's gradient, summed over microbatches, to that part's.
 	Move *Move `protobuf:"bytes,3,opt,name=move,proto3" json:"move,omitempty"`
 	// The gradient's value, if the graph has a backward pass of its own.
-	Gradient      string `protobuf:"bytes,4,opt,name=gradient,proto3" json:"gradient,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Gradient string `protobuf:"bytes,4,opt,name=gradient,proto3" json:"gradient,omitempty"`
+	// The backward route is taken for each microbatch, so that the rank keeps only its part of the sum.
+	EachMicrobatch bool `protobuf:"varint,5,opt,name=each_microbatch,json=eachMicrobatch,proto3" json:"each_microbatch,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *LocalUpdate) Reset() {
 	*x = LocalUpdate{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1358,7 +1525,7 @@ func (x *LocalUpdate) String() string {
 func (*LocalUpdate) ProtoMessage() {}
 
 func (x *LocalUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1371,7 +1538,7 @@ func (x *LocalUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalUpdate.ProtoReflect.Descriptor instead.
 func (*LocalUpdate) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{14}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *LocalUpdate) GetValue() string {
@@ -1402,6 +1569,13 @@ func (x *LocalUpdate) GetGradient() string {
 	return ""
 }
 
+func (x *LocalUpdate) GetEachMicrobatch() bool {
+	if x != nil {
+		return x.EachMicrobatch
+	}
+	return false
+}
+
 type LocalRoute struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The shardings at its ends.
@@ -1415,7 +1589,7 @@ type LocalRoute struct {
 
 func (x *LocalRoute) Reset() {
 	*x = LocalRoute{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1427,7 +1601,7 @@ func (x *LocalRoute) String() string {
 func (*LocalRoute) ProtoMessage() {}
 
 func (x *LocalRoute) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1440,7 +1614,7 @@ func (x *LocalRoute) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalRoute.ProtoReflect.Descriptor instead.
 func (*LocalRoute) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{15}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *LocalRoute) GetFrom() string {
@@ -1492,7 +1666,7 @@ type LocalStep struct {
 
 func (x *LocalStep) Reset() {
 	*x = LocalStep{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1504,7 +1678,7 @@ func (x *LocalStep) String() string {
 func (*LocalStep) ProtoMessage() {}
 
 func (x *LocalStep) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1517,7 +1691,7 @@ func (x *LocalStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalStep.ProtoReflect.Descriptor instead.
 func (*LocalStep) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{16}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *LocalStep) GetKind() string {
@@ -1608,7 +1782,7 @@ type Piece struct {
 
 func (x *Piece) Reset() {
 	*x = Piece{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1620,7 +1794,7 @@ func (x *Piece) String() string {
 func (*Piece) ProtoMessage() {}
 
 func (x *Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1633,7 +1807,7 @@ func (x *Piece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Piece.ProtoReflect.Descriptor instead.
 func (*Piece) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{17}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Piece) GetPeer() int32 {
@@ -1654,7 +1828,7 @@ var File_distattr_v1_lowered_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\n" +
-	"\x19distattr/v1/lowered.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\xac\x05\n" +
+	"\x19distattr/v1/lowered.proto\x12\vdistattr.v1\x1a\x16distattr/v1/plan.proto\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\x91\x06\n" +
 	"\vRankProgram\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\x05R\x04rank\x12\x12\n" +
 	"\x04mesh\x18\x02 \x01(\tR\x04mesh\x12\x14\n" +
@@ -1674,7 +1848,21 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\aupdates\x18\x0f \x03(\v2\x18.distattr.v1.LocalUpdateR\aupdates\x12\x1d\n" +
 	"\n" +
 	"recv_bytes\x18\x10 \x01(\x03R\trecvBytes\x12\x1a\n" +
-	"\bwarnings\x18\x11 \x03(\tR\bwarnings\"\xb9\x01\n" +
+	"\bwarnings\x18\x11 \x03(\tR\bwarnings\x121\n" +
+	"\bschedule\x18\x12 \x01(\v2\x15.distattr.v1.ScheduleR\bschedule\x120\n" +
+	"\bsections\x18\x13 \x03(\v2\x14.distattr.v1.SectionR\bsections\"Y\n" +
+	"\bSchedule\x12\x16\n" +
+	"\x06chunks\x18\x01 \x01(\x05R\x06chunks\x12\x1d\n" +
+	"\n" +
+	"round_size\x18\x02 \x01(\x05R\troundSize\x12\x16\n" +
+	"\x06warmup\x18\x03 \x01(\x03R\x06warmup\"{\n" +
+	"\aSection\x12\"\n" +
+	"\finstructions\x18\x01 \x01(\x05R\finstructions\x12\x14\n" +
+	"\x05chunk\x18\x02 \x01(\x05R\x05chunk\x12\x1e\n" +
+	"\n" +
+	"recomputed\x18\x03 \x01(\tR\n" +
+	"recomputed\x12\x16\n" +
+	"\x06copied\x18\x04 \x03(\tR\x06copied\"\xb9\x01\n" +
 	"\n" +
 	"LocalValue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
@@ -1763,7 +1951,7 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\x05R\x04type\x12\x14\n" +
 	"\x05route\x18\x03 \x01(\x05R\x05route\x12&\n" +
-	"\x0edifferentiated\x18\x04 \x01(\bR\x0edifferentiated\"\x94\x02\n" +
+	"\x0edifferentiated\x18\x04 \x01(\bR\x0edifferentiated\"\xa8\x02\n" +
 	"\x04Move\x12\x14\n" +
 	"\x05input\x18\x01 \x01(\tR\x05input\x12\x16\n" +
 	"\x06output\x18\x02 \x01(\tR\x06output\x12\x14\n" +
@@ -1773,18 +1961,21 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\x06bucket\x18\x06 \x01(\x05R\x06bucket\x12'\n" +
 	"\x0fbackward_bucket\x18\a \x01(\x05R\x0ebackwardBucket\x12'\n" +
 	"\x0fregather_bucket\x18\b \x01(\x05R\x0eregatherBucket\x12\x14\n" +
-	"\x05cause\x18\t \x01(\tR\x05causeB\v\n" +
+	"\x05cause\x18\t \x01(\tR\x05cause\x12\x12\n" +
+	"\x04fsdp\x18\n" +
+	" \x01(\bR\x04fsdpB\v\n" +
 	"\t_backward\"T\n" +
 	"\n" +
 	"Assignment\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x16\n" +
-	"\x06output\x18\x03 \x01(\tR\x06output\"z\n" +
+	"\x06output\x18\x03 \x01(\tR\x06output\"\xa3\x01\n" +
 	"\vLocalUpdate\x12\x14\n" +
 	"\x05value\x18\x01 \x01(\tR\x05value\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\x05R\x04type\x12%\n" +
 	"\x04move\x18\x03 \x01(\v2\x11.distattr.v1.MoveR\x04move\x12\x1a\n" +
-	"\bgradient\x18\x04 \x01(\tR\bgradient\"^\n" +
+	"\bgradient\x18\x04 \x01(\tR\bgradient\x12'\n" +
+	"\x0feach_microbatch\x18\x05 \x01(\bR\x0eeachMicrobatch\"^\n" +
 	"\n" +
 	"LocalRoute\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
@@ -1820,67 +2011,71 @@ func file_distattr_v1_lowered_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_lowered_proto_rawDescData
 }
 
-var file_distattr_v1_lowered_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_distattr_v1_lowered_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_distattr_v1_lowered_proto_goTypes = []any{
 	(*RankProgram)(nil),   // 0: distattr.v1.RankProgram
-	(*LocalValue)(nil),    // 1: distattr.v1.LocalValue
-	(*LocalSequence)(nil), // 2: distattr.v1.LocalSequence
-	(*LocalType)(nil),     // 3: distattr.v1.LocalType
-	(*LocalTensor)(nil),   // 4: distattr.v1.LocalTensor
-	(*LocalPort)(nil),     // 5: distattr.v1.LocalPort
-	(*Instruction)(nil),   // 6: distattr.v1.Instruction
-	(*LocalOp)(nil),       // 7: distattr.v1.LocalOp
-	(*LocalBlock)(nil),    // 8: distattr.v1.LocalBlock
-	(*Lookup)(nil),        // 9: distattr.v1.Lookup
-	(*Statistics)(nil),    // 10: distattr.v1.Statistics
-	(*Statistic)(nil),     // 11: distattr.v1.Statistic
-	(*Move)(nil),          // 12: distattr.v1.Move
-	(*Assignment)(nil),    // 13: distattr.v1.Assignment
-	(*LocalUpdate)(nil),   // 14: distattr.v1.LocalUpdate
-	(*LocalRoute)(nil),    // 15: distattr.v1.LocalRoute
-	(*LocalStep)(nil),     // 16: distattr.v1.LocalStep
-	(*Piece)(nil),         // 17: distattr.v1.Piece
-	(*Spec)(nil),          // 18: distattr.v1.Spec
-	(*IntList)(nil),       // 19: distattr.v1.IntList
-	(*DimRanges)(nil),     // 20: distattr.v1.DimRanges
-	(*Op)(nil),            // 21: distattr.v1.Op
-	(*Range)(nil),         // 22: distattr.v1.Range
+	(*Schedule)(nil),      // 1: distattr.v1.Schedule
+	(*Section)(nil),       // 2: distattr.v1.Section
+	(*LocalValue)(nil),    // 3: distattr.v1.LocalValue
+	(*LocalSequence)(nil), // 4: distattr.v1.LocalSequence
+	(*LocalType)(nil),     // 5: distattr.v1.LocalType
+	(*LocalTensor)(nil),   // 6: distattr.v1.LocalTensor
+	(*LocalPort)(nil),     // 7: distattr.v1.LocalPort
+	(*Instruction)(nil),   // 8: distattr.v1.Instruction
+	(*LocalOp)(nil),       // 9: distattr.v1.LocalOp
+	(*LocalBlock)(nil),    // 10: distattr.v1.LocalBlock
+	(*Lookup)(nil),        // 11: distattr.v1.Lookup
+	(*Statistics)(nil),    // 12: distattr.v1.Statistics
+	(*Statistic)(nil),     // 13: distattr.v1.Statistic
+	(*Move)(nil),          // 14: distattr.v1.Move
+	(*Assignment)(nil),    // 15: distattr.v1.Assignment
+	(*LocalUpdate)(nil),   // 16: distattr.v1.LocalUpdate
+	(*LocalRoute)(nil),    // 17: distattr.v1.LocalRoute
+	(*LocalStep)(nil),     // 18: distattr.v1.LocalStep
+	(*Piece)(nil),         // 19: distattr.v1.Piece
+	(*Spec)(nil),          // 20: distattr.v1.Spec
+	(*IntList)(nil),       // 21: distattr.v1.IntList
+	(*DimRanges)(nil),     // 22: distattr.v1.DimRanges
+	(*Op)(nil),            // 23: distattr.v1.Op
+	(*Range)(nil),         // 24: distattr.v1.Range
 }
 var file_distattr_v1_lowered_proto_depIdxs = []int32{
-	18, // 0: distattr.v1.RankProgram.spec:type_name -> distattr.v1.Spec
-	1,  // 1: distattr.v1.RankProgram.values:type_name -> distattr.v1.LocalValue
-	3,  // 2: distattr.v1.RankProgram.types:type_name -> distattr.v1.LocalType
-	15, // 3: distattr.v1.RankProgram.routes:type_name -> distattr.v1.LocalRoute
-	4,  // 4: distattr.v1.RankProgram.tensors:type_name -> distattr.v1.LocalTensor
-	5,  // 5: distattr.v1.RankProgram.inputs:type_name -> distattr.v1.LocalPort
-	5,  // 6: distattr.v1.RankProgram.outputs:type_name -> distattr.v1.LocalPort
-	6,  // 7: distattr.v1.RankProgram.instructions:type_name -> distattr.v1.Instruction
-	14, // 8: distattr.v1.RankProgram.updates:type_name -> distattr.v1.LocalUpdate
-	19, // 9: distattr.v1.LocalValue.constant:type_name -> distattr.v1.IntList
-	2,  // 10: distattr.v1.LocalValue.sequence:type_name -> distattr.v1.LocalSequence
-	20, // 11: distattr.v1.LocalType.dims:type_name -> distattr.v1.DimRanges
-	17, // 12: distattr.v1.LocalType.owned:type_name -> distattr.v1.Piece
-	12, // 13: distattr.v1.LocalPort.move:type_name -> distattr.v1.Move
-	7,  // 14: distattr.v1.Instruction.op:type_name -> distattr.v1.LocalOp
-	12, // 15: distattr.v1.Instruction.move:type_name -> distattr.v1.Move
-	13, // 16: distattr.v1.Instruction.assignment:type_name -> distattr.v1.Assignment
-	21, // 17: distattr.v1.LocalOp.op:type_name -> distattr.v1.Op
-	8,  // 18: distattr.v1.LocalOp.blocks:type_name -> distattr.v1.LocalBlock
-	9,  // 19: distattr.v1.LocalOp.lookups:type_name -> distattr.v1.Lookup
-	10, // 20: distattr.v1.LocalOp.statistics:type_name -> distattr.v1.Statistics
-	6,  // 21: distattr.v1.LocalBlock.instructions:type_name -> distattr.v1.Instruction
-	22, // 22: distattr.v1.Lookup.held:type_name -> distattr.v1.Range
-	11, // 23: distattr.v1.Statistics.reductions:type_name -> distattr.v1.Statistic
-	12, // 24: distattr.v1.LocalUpdate.move:type_name -> distattr.v1.Move
-	16, // 25: distattr.v1.LocalRoute.steps:type_name -> distattr.v1.LocalStep
-	17, // 26: distattr.v1.LocalStep.sends:type_name -> distattr.v1.Piece
-	17, // 27: distattr.v1.LocalStep.receives:type_name -> distattr.v1.Piece
-	20, // 28: distattr.v1.Piece.dims:type_name -> distattr.v1.DimRanges
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	20, // 0: distattr.v1.RankProgram.spec:type_name -> distattr.v1.Spec
+	3,  // 1: distattr.v1.RankProgram.values:type_name -> distattr.v1.LocalValue
+	5,  // 2: distattr.v1.RankProgram.types:type_name -> distattr.v1.LocalType
+	17, // 3: distattr.v1.RankProgram.routes:type_name -> distattr.v1.LocalRoute
+	6,  // 4: distattr.v1.RankProgram.tensors:type_name -> distattr.v1.LocalTensor
+	7,  // 5: distattr.v1.RankProgram.inputs:type_name -> distattr.v1.LocalPort
+	7,  // 6: distattr.v1.RankProgram.outputs:type_name -> distattr.v1.LocalPort
+	8,  // 7: distattr.v1.RankProgram.instructions:type_name -> distattr.v1.Instruction
+	16, // 8: distattr.v1.RankProgram.updates:type_name -> distattr.v1.LocalUpdate
+	1,  // 9: distattr.v1.RankProgram.schedule:type_name -> distattr.v1.Schedule
+	2,  // 10: distattr.v1.RankProgram.sections:type_name -> distattr.v1.Section
+	21, // 11: distattr.v1.LocalValue.constant:type_name -> distattr.v1.IntList
+	4,  // 12: distattr.v1.LocalValue.sequence:type_name -> distattr.v1.LocalSequence
+	22, // 13: distattr.v1.LocalType.dims:type_name -> distattr.v1.DimRanges
+	19, // 14: distattr.v1.LocalType.owned:type_name -> distattr.v1.Piece
+	14, // 15: distattr.v1.LocalPort.move:type_name -> distattr.v1.Move
+	9,  // 16: distattr.v1.Instruction.op:type_name -> distattr.v1.LocalOp
+	14, // 17: distattr.v1.Instruction.move:type_name -> distattr.v1.Move
+	15, // 18: distattr.v1.Instruction.assignment:type_name -> distattr.v1.Assignment
+	23, // 19: distattr.v1.LocalOp.op:type_name -> distattr.v1.Op
+	10, // 20: distattr.v1.LocalOp.blocks:type_name -> distattr.v1.LocalBlock
+	11, // 21: distattr.v1.LocalOp.lookups:type_name -> distattr.v1.Lookup
+	12, // 22: distattr.v1.LocalOp.statistics:type_name -> distattr.v1.Statistics
+	8,  // 23: distattr.v1.LocalBlock.instructions:type_name -> distattr.v1.Instruction
+	24, // 24: distattr.v1.Lookup.held:type_name -> distattr.v1.Range
+	13, // 25: distattr.v1.Statistics.reductions:type_name -> distattr.v1.Statistic
+	14, // 26: distattr.v1.LocalUpdate.move:type_name -> distattr.v1.Move
+	18, // 27: distattr.v1.LocalRoute.steps:type_name -> distattr.v1.LocalStep
+	19, // 28: distattr.v1.LocalStep.sends:type_name -> distattr.v1.Piece
+	19, // 29: distattr.v1.LocalStep.receives:type_name -> distattr.v1.Piece
+	22, // 30: distattr.v1.Piece.dims:type_name -> distattr.v1.DimRanges
+	31, // [31:31] is the sub-list for method output_type
+	31, // [31:31] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_lowered_proto_init() }
@@ -1891,22 +2086,22 @@ func file_distattr_v1_lowered_proto_init() {
 	file_distattr_v1_plan_proto_init()
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_init()
-	file_distattr_v1_lowered_proto_msgTypes[5].OneofWrappers = []any{}
-	file_distattr_v1_lowered_proto_msgTypes[6].OneofWrappers = []any{
+	file_distattr_v1_lowered_proto_msgTypes[7].OneofWrappers = []any{}
+	file_distattr_v1_lowered_proto_msgTypes[8].OneofWrappers = []any{
 		(*Instruction_Op)(nil),
 		(*Instruction_Move)(nil),
 		(*Instruction_Assignment)(nil),
 	}
-	file_distattr_v1_lowered_proto_msgTypes[7].OneofWrappers = []any{}
 	file_distattr_v1_lowered_proto_msgTypes[9].OneofWrappers = []any{}
-	file_distattr_v1_lowered_proto_msgTypes[12].OneofWrappers = []any{}
+	file_distattr_v1_lowered_proto_msgTypes[11].OneofWrappers = []any{}
+	file_distattr_v1_lowered_proto_msgTypes[14].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_lowered_proto_rawDesc), len(file_distattr_v1_lowered_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -53,8 +53,11 @@ type Summary struct {
 	ReserveBytes int64   `protobuf:"varint,17,opt,name=reserve_bytes,json=reserveBytes,proto3" json:"reserve_bytes,omitempty"`
 	// Whether the figures include a backward pass that was derived from a forward graph.
 	DerivedBackward bool `protobuf:"varint,18,opt,name=derived_backward,json=derivedBackward,proto3" json:"derived_backward,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// If a step has several microbatches: their number, and recv_bytes for all of them. Otherwise 0.
+	Microbatches  int32 `protobuf:"varint,19,opt,name=microbatches,proto3" json:"microbatches,omitempty"`
+	StepRecvBytes int64 `protobuf:"varint,20,opt,name=step_recv_bytes,json=stepRecvBytes,proto3" json:"step_recv_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Summary) Reset() {
@@ -211,6 +214,20 @@ func (x *Summary) GetDerivedBackward() bool {
 		return x.DerivedBackward
 	}
 	return false
+}
+
+func (x *Summary) GetMicrobatches() int32 {
+	if x != nil {
+		return x.Microbatches
+	}
+	return 0
+}
+
+func (x *Summary) GetStepRecvBytes() int64 {
+	if x != nil {
+		return x.StepRecvBytes
+	}
+	return 0
 }
 
 type CollectiveTotal struct {
@@ -2598,7 +2615,7 @@ var File_distattr_v1_plan_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\x8d\x05\n" +
+	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\xd9\x05\n" +
 	"\aSummary\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x14\n" +
 	"\x05ranks\x18\x02 \x01(\x05R\x05ranks\x12\x10\n" +
@@ -2622,7 +2639,9 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"recv_bytes\x18\x0f \x01(\x03R\trecvBytes\x12!\n" +
 	"\fcomm_seconds\x18\x10 \x01(\x01R\vcommSeconds\x12#\n" +
 	"\rreserve_bytes\x18\x11 \x01(\x03R\freserveBytes\x12)\n" +
-	"\x10derived_backward\x18\x12 \x01(\bR\x0fderivedBackward\"\x8a\x01\n" +
+	"\x10derived_backward\x18\x12 \x01(\bR\x0fderivedBackward\x12\"\n" +
+	"\fmicrobatches\x18\x13 \x01(\x05R\fmicrobatches\x12&\n" +
+	"\x0fstep_recv_bytes\x18\x14 \x01(\x03R\rstepRecvBytes\"\x8a\x01\n" +
 	"\x0fCollectiveTotal\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x1d\n" +

@@ -418,7 +418,9 @@ type Var struct {
 	// For a quantised weight: the rows and columns that share a scale, if its checkpoint states them.
 	ScaleBlock []int64 `protobuf:"varint,14,rep,packed,name=scale_block,json=scaleBlock,proto3" json:"scale_block,omitempty"`
 	// For a quantised weight: its inputs are not in the order of their groups, as with GPTQ's desc_act.
-	ActOrder      bool `protobuf:"varint,15,opt,name=act_order,json=actOrder,proto3" json:"act_order,omitempty"`
+	ActOrder bool `protobuf:"varint,15,opt,name=act_order,json=actOrder,proto3" json:"act_order,omitempty"`
+	// For a parameter: the model does not train it.
+	Frozen        bool `protobuf:"varint,16,opt,name=frozen,proto3" json:"frozen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -554,6 +556,13 @@ func (x *Var) GetScaleBlock() []int64 {
 func (x *Var) GetActOrder() bool {
 	if x != nil {
 		return x.ActOrder
+	}
+	return false
+}
+
+func (x *Var) GetFrozen() bool {
+	if x != nil {
+		return x.Frozen
 	}
 	return false
 }
@@ -1489,7 +1498,7 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\bConstant\x12\x14\n" +
 	"\x05dtype\x18\x01 \x01(\tR\x05dtype\x12\x14\n" +
 	"\x05shape\x18\x02 \x03(\x03R\x05shape\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\"\xcb\x03\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\"\xe3\x03\n" +
 	"\x03Var\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x14\n" +
@@ -1508,7 +1517,8 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\tdist_attr\x18\r \x01(\v2\x17.distattr.v1.TensorAttrR\bdistAttr\x12\x1f\n" +
 	"\vscale_block\x18\x0e \x03(\x03R\n" +
 	"scaleBlock\x12\x1b\n" +
-	"\tact_order\x18\x0f \x01(\bR\bactOrderB\v\n" +
+	"\tact_order\x18\x0f \x01(\bR\bactOrder\x12\x16\n" +
+	"\x06frozen\x18\x10 \x01(\bR\x06frozenB\v\n" +
 	"\t_unranked\".\n" +
 	"\x04Slot\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +

@@ -55,7 +55,14 @@ type Spec struct {
 	// For messages only: the line of each key ("mesh") and entry ("shard/0") in the file.
 	Lines map[string]int32 `protobuf:"bytes,19,rep,name=lines,proto3" json:"lines,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// How many times its even share of routed tokens the busiest rank is taken to get. 1 if absent.
-	Imbalance     *float64 `protobuf:"fixed64,20,opt,name=imbalance,proto3,oneof" json:"imbalance,omitempty"`
+	Imbalance *float64 `protobuf:"fixed64,20,opt,name=imbalance,proto3,oneof" json:"imbalance,omitempty"`
+	// How many microbatches' gradients are added up for one step. Absent means the pipeline's, or 1.
+	Microbatches *int32 `protobuf:"varint,21,opt,name=microbatches,proto3,oneof" json:"microbatches,omitempty"`
+	// Patterns of the modules that keep only their inputs, and run again in the backward pass.
+	Recompute []string   `protobuf:"bytes,22,rep,name=recompute,proto3" json:"recompute,omitempty"`
+	Precision *Precision `protobuf:"bytes,23,opt,name=precision,proto3" json:"precision,omitempty"`
+	// Patterns of the parameters that are not trained, besides those that the program marks.
+	Frozen        []string `protobuf:"bytes,24,rep,name=frozen,proto3" json:"frozen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -230,6 +237,34 @@ func (x *Spec) GetImbalance() float64 {
 	return 0
 }
 
+func (x *Spec) GetMicrobatches() int32 {
+	if x != nil && x.Microbatches != nil {
+		return *x.Microbatches
+	}
+	return 0
+}
+
+func (x *Spec) GetRecompute() []string {
+	if x != nil {
+		return x.Recompute
+	}
+	return nil
+}
+
+func (x *Spec) GetPrecision() *Precision {
+	if x != nil {
+		return x.Precision
+	}
+	return nil
+}
+
+func (x *Spec) GetFrozen() []string {
+	if x != nil {
+		return x.Frozen
+	}
+	return nil
+}
+
 // The value of a symbolic dim.
 type DimValue struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -393,10 +428,14 @@ func (x *ShardPattern) GetSharding() string {
 type Pipeline struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Axis  string                 `protobuf:"bytes,1,opt,name=axis,proto3" json:"axis,omitempty"`
-	// One pattern per stage after the first. Empty balances the parameters.
+	// One pattern per chunk after the first. Empty balances the parameters.
 	SplitBefore []string `protobuf:"bytes,2,rep,name=split_before,json=splitBefore,proto3" json:"split_before,omitempty"`
 	// 0 means 1.
-	Microbatches  int32 `protobuf:"varint,3,opt,name=microbatches,proto3" json:"microbatches,omitempty"`
+	Microbatches int32 `protobuf:"varint,3,opt,name=microbatches,proto3" json:"microbatches,omitempty"`
+	// How many parts of the model each stage has, dealt round robin. 1 if absent.
+	Chunks *int32 `protobuf:"varint,4,opt,name=chunks,proto3,oneof" json:"chunks,omitempty"`
+	// "1f1b", which is the default, or "gpipe".
+	Schedule      string `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -452,19 +491,90 @@ func (x *Pipeline) GetMicrobatches() int32 {
 	return 0
 }
 
+func (x *Pipeline) GetChunks() int32 {
+	if x != nil && x.Chunks != nil {
+		return *x.Chunks
+	}
+	return 0
+}
+
+func (x *Pipeline) GetSchedule() string {
+	if x != nil {
+		return x.Schedule
+	}
+	return ""
+}
+
+// Dtypes such as "bfloat16". One that is empty is left as the program has it.
+type Precision struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// That in which parameters are gathered and used.
+	Compute string `protobuf:"bytes,1,opt,name=compute,proto3" json:"compute,omitempty"`
+	// That in which ranks add up the parameters' gradients.
+	Reduce        string `protobuf:"bytes,2,opt,name=reduce,proto3" json:"reduce,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Precision) Reset() {
+	*x = Precision{}
+	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Precision) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Precision) ProtoMessage() {}
+
+func (x *Precision) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Precision.ProtoReflect.Descriptor instead.
+func (*Precision) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Precision) GetCompute() string {
+	if x != nil {
+		return x.Compute
+	}
+	return ""
+}
+
+func (x *Precision) GetReduce() string {
+	if x != nil {
+		return x.Reduce
+	}
+	return ""
+}
+
 type Optimizer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "adam" or "sgd" (with momentum).
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	// The axes that cut the optimiser's state further.
-	Shard         []string `protobuf:"bytes,2,rep,name=shard,proto3" json:"shard,omitempty"`
+	Shard []string `protobuf:"bytes,2,rep,name=shard,proto3" json:"shard,omitempty"`
+	// ZeRO's stage: 1, which is the default, or 2, at which shard cuts the gradients too.
+	Stage         *int32 `protobuf:"varint,3,opt,name=stage,proto3,oneof" json:"stage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Optimizer) Reset() {
 	*x = Optimizer{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	mi := &file_distattr_v1_spec_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -476,7 +586,7 @@ func (x *Optimizer) String() string {
 func (*Optimizer) ProtoMessage() {}
 
 func (x *Optimizer) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	mi := &file_distattr_v1_spec_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -489,7 +599,7 @@ func (x *Optimizer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Optimizer.ProtoReflect.Descriptor instead.
 func (*Optimizer) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{5}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Optimizer) GetKind() string {
@@ -506,6 +616,13 @@ func (x *Optimizer) GetShard() []string {
 	return nil
 }
 
+func (x *Optimizer) GetStage() int32 {
+	if x != nil && x.Stage != nil {
+		return *x.Stage
+	}
+	return 0
+}
+
 // A persistent tensor that the graph does not have.
 type DeclaredTensor struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -519,7 +636,7 @@ type DeclaredTensor struct {
 
 func (x *DeclaredTensor) Reset() {
 	*x = DeclaredTensor{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[6]
+	mi := &file_distattr_v1_spec_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -531,7 +648,7 @@ func (x *DeclaredTensor) String() string {
 func (*DeclaredTensor) ProtoMessage() {}
 
 func (x *DeclaredTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[6]
+	mi := &file_distattr_v1_spec_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -544,7 +661,7 @@ func (x *DeclaredTensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeclaredTensor.ProtoReflect.Descriptor instead.
 func (*DeclaredTensor) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{6}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DeclaredTensor) GetName() string {
@@ -588,7 +705,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[7]
+	mi := &file_distattr_v1_spec_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -600,7 +717,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[7]
+	mi := &file_distattr_v1_spec_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -613,7 +730,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{7}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Source) GetMatch() string {
@@ -697,7 +814,7 @@ type OpRule struct {
 
 func (x *OpRule) Reset() {
 	*x = OpRule{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[8]
+	mi := &file_distattr_v1_spec_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -709,7 +826,7 @@ func (x *OpRule) String() string {
 func (*OpRule) ProtoMessage() {}
 
 func (x *OpRule) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[8]
+	mi := &file_distattr_v1_spec_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -722,7 +839,7 @@ func (x *OpRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpRule.ProtoReflect.Descriptor instead.
 func (*OpRule) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{8}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *OpRule) GetOpType() string {
@@ -750,7 +867,7 @@ type Bandwidth struct {
 
 func (x *Bandwidth) Reset() {
 	*x = Bandwidth{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[9]
+	mi := &file_distattr_v1_spec_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -762,7 +879,7 @@ func (x *Bandwidth) String() string {
 func (*Bandwidth) ProtoMessage() {}
 
 func (x *Bandwidth) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[9]
+	mi := &file_distattr_v1_spec_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -775,7 +892,7 @@ func (x *Bandwidth) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bandwidth.ProtoReflect.Descriptor instead.
 func (*Bandwidth) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{9}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Bandwidth) GetAxis() string {
@@ -808,7 +925,7 @@ type Edit struct {
 
 func (x *Edit) Reset() {
 	*x = Edit{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[10]
+	mi := &file_distattr_v1_spec_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -820,7 +937,7 @@ func (x *Edit) String() string {
 func (*Edit) ProtoMessage() {}
 
 func (x *Edit) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[10]
+	mi := &file_distattr_v1_spec_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -833,7 +950,7 @@ func (x *Edit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Edit.ProtoReflect.Descriptor instead.
 func (*Edit) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{10}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Edit) GetTensor() string {
@@ -868,7 +985,7 @@ var File_distattr_v1_spec_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\xf7\x06\n" +
+	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\x9d\b\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x1f\n" +
 	"\vprocess_ids\x18\x02 \x01(\tR\n" +
@@ -891,14 +1008,19 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x06strict\x18\x11 \x01(\bR\x06strict\x12/\n" +
 	"\toverrides\x18\x12 \x03(\v2\x11.distattr.v1.EditR\toverrides\x122\n" +
 	"\x05lines\x18\x13 \x03(\v2\x1c.distattr.v1.Spec.LinesEntryR\x05lines\x12!\n" +
-	"\timbalance\x18\x14 \x01(\x01H\x01R\timbalance\x88\x01\x01\x1a8\n" +
+	"\timbalance\x18\x14 \x01(\x01H\x01R\timbalance\x88\x01\x01\x12'\n" +
+	"\fmicrobatches\x18\x15 \x01(\x05H\x02R\fmicrobatches\x88\x01\x01\x12\x1c\n" +
+	"\trecompute\x18\x16 \x03(\tR\trecompute\x124\n" +
+	"\tprecision\x18\x17 \x01(\v2\x16.distattr.v1.PrecisionR\tprecision\x12\x16\n" +
+	"\x06frozen\x18\x18 \x03(\tR\x06frozen\x1a8\n" +
 	"\n" +
 	"LinesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01B\x0f\n" +
 	"\r_reuse_inputsB\f\n" +
 	"\n" +
-	"_imbalance\"4\n" +
+	"_imbalanceB\x0f\n" +
+	"\r_microbatches\"4\n" +
 	"\bDimValue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value\"6\n" +
@@ -908,14 +1030,22 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x05shape\x18\x02 \x03(\x03R\x05shape\"@\n" +
 	"\fShardPattern\x12\x14\n" +
 	"\x05match\x18\x01 \x01(\tR\x05match\x12\x1a\n" +
-	"\bsharding\x18\x02 \x01(\tR\bsharding\"e\n" +
+	"\bsharding\x18\x02 \x01(\tR\bsharding\"\xa9\x01\n" +
 	"\bPipeline\x12\x12\n" +
 	"\x04axis\x18\x01 \x01(\tR\x04axis\x12!\n" +
 	"\fsplit_before\x18\x02 \x03(\tR\vsplitBefore\x12\"\n" +
-	"\fmicrobatches\x18\x03 \x01(\x05R\fmicrobatches\"5\n" +
+	"\fmicrobatches\x18\x03 \x01(\x05R\fmicrobatches\x12\x1b\n" +
+	"\x06chunks\x18\x04 \x01(\x05H\x00R\x06chunks\x88\x01\x01\x12\x1a\n" +
+	"\bschedule\x18\x05 \x01(\tR\bscheduleB\t\n" +
+	"\a_chunks\"=\n" +
+	"\tPrecision\x12\x18\n" +
+	"\acompute\x18\x01 \x01(\tR\acompute\x12\x16\n" +
+	"\x06reduce\x18\x02 \x01(\tR\x06reduce\"Z\n" +
 	"\tOptimizer\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
-	"\x05shard\x18\x02 \x03(\tR\x05shard\"8\n" +
+	"\x05shard\x18\x02 \x03(\tR\x05shard\x12\x19\n" +
+	"\x05stage\x18\x03 \x01(\x05H\x00R\x05stage\x88\x01\x01B\b\n" +
+	"\x06_stage\"8\n" +
 	"\x0eDeclaredTensor\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\"\xf2\x01\n" +
@@ -958,42 +1088,44 @@ func file_distattr_v1_spec_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_spec_proto_rawDescData
 }
 
-var file_distattr_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_distattr_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_distattr_v1_spec_proto_goTypes = []any{
 	(*Spec)(nil),           // 0: distattr.v1.Spec
 	(*DimValue)(nil),       // 1: distattr.v1.DimValue
 	(*InputShape)(nil),     // 2: distattr.v1.InputShape
 	(*ShardPattern)(nil),   // 3: distattr.v1.ShardPattern
 	(*Pipeline)(nil),       // 4: distattr.v1.Pipeline
-	(*Optimizer)(nil),      // 5: distattr.v1.Optimizer
-	(*DeclaredTensor)(nil), // 6: distattr.v1.DeclaredTensor
-	(*Source)(nil),         // 7: distattr.v1.Source
-	(*OpRule)(nil),         // 8: distattr.v1.OpRule
-	(*Bandwidth)(nil),      // 9: distattr.v1.Bandwidth
-	(*Edit)(nil),           // 10: distattr.v1.Edit
-	nil,                    // 11: distattr.v1.Spec.LinesEntry
-	(*TensorAttr)(nil),     // 12: distattr.v1.TensorAttr
-	(*OpAttr)(nil),         // 13: distattr.v1.OpAttr
+	(*Precision)(nil),      // 5: distattr.v1.Precision
+	(*Optimizer)(nil),      // 6: distattr.v1.Optimizer
+	(*DeclaredTensor)(nil), // 7: distattr.v1.DeclaredTensor
+	(*Source)(nil),         // 8: distattr.v1.Source
+	(*OpRule)(nil),         // 9: distattr.v1.OpRule
+	(*Bandwidth)(nil),      // 10: distattr.v1.Bandwidth
+	(*Edit)(nil),           // 11: distattr.v1.Edit
+	nil,                    // 12: distattr.v1.Spec.LinesEntry
+	(*TensorAttr)(nil),     // 13: distattr.v1.TensorAttr
+	(*OpAttr)(nil),         // 14: distattr.v1.OpAttr
 }
 var file_distattr_v1_spec_proto_depIdxs = []int32{
 	1,  // 0: distattr.v1.Spec.dims:type_name -> distattr.v1.DimValue
 	2,  // 1: distattr.v1.Spec.shapes:type_name -> distattr.v1.InputShape
 	3,  // 2: distattr.v1.Spec.shard:type_name -> distattr.v1.ShardPattern
 	4,  // 3: distattr.v1.Spec.pipeline:type_name -> distattr.v1.Pipeline
-	5,  // 4: distattr.v1.Spec.optimizer:type_name -> distattr.v1.Optimizer
-	6,  // 5: distattr.v1.Spec.tensors:type_name -> distattr.v1.DeclaredTensor
-	7,  // 6: distattr.v1.Spec.sources:type_name -> distattr.v1.Source
-	8,  // 7: distattr.v1.Spec.rules:type_name -> distattr.v1.OpRule
-	9,  // 8: distattr.v1.Spec.bandwidth:type_name -> distattr.v1.Bandwidth
-	10, // 9: distattr.v1.Spec.overrides:type_name -> distattr.v1.Edit
-	11, // 10: distattr.v1.Spec.lines:type_name -> distattr.v1.Spec.LinesEntry
-	12, // 11: distattr.v1.Edit.tensor_attr:type_name -> distattr.v1.TensorAttr
-	13, // 12: distattr.v1.Edit.op_attr:type_name -> distattr.v1.OpAttr
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	6,  // 4: distattr.v1.Spec.optimizer:type_name -> distattr.v1.Optimizer
+	7,  // 5: distattr.v1.Spec.tensors:type_name -> distattr.v1.DeclaredTensor
+	8,  // 6: distattr.v1.Spec.sources:type_name -> distattr.v1.Source
+	9,  // 7: distattr.v1.Spec.rules:type_name -> distattr.v1.OpRule
+	10, // 8: distattr.v1.Spec.bandwidth:type_name -> distattr.v1.Bandwidth
+	11, // 9: distattr.v1.Spec.overrides:type_name -> distattr.v1.Edit
+	12, // 10: distattr.v1.Spec.lines:type_name -> distattr.v1.Spec.LinesEntry
+	5,  // 11: distattr.v1.Spec.precision:type_name -> distattr.v1.Precision
+	13, // 12: distattr.v1.Edit.tensor_attr:type_name -> distattr.v1.TensorAttr
+	14, // 13: distattr.v1.Edit.op_attr:type_name -> distattr.v1.OpAttr
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_spec_proto_init() }
@@ -1003,13 +1135,15 @@ func file_distattr_v1_spec_proto_init() {
 	}
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_msgTypes[0].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[4].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_spec_proto_rawDesc), len(file_distattr_v1_spec_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -69,7 +69,29 @@ class Call:
 #: Ends a graph.
 BREAK = Call(lambda: (), (), ())
 
-Item = Plain | Call
+
+@dataclass
+class Group:
+    """Items that run as one call."""
+
+    items: Sequence[Item]
+    #: Returns that call, given the group's own calls, the values that they read, and those that are needed after them.
+    wrap: Callable[[Sequence[Call], Sequence[Hashable], Sequence[Hashable]], Call]
+
+    @property
+    def reads(self) -> list[Hashable]:
+        return inputs_of(self.items)
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return list(dict.fromkeys(key for item in self.items for key in item.writes))
+
+    def call(self, live: Collection[Hashable]) -> Call:
+        writes = [key for key in self.writes if key in live]
+        return self.wrap(assemble(self.items, writes), self.reads, writes)
+
+
+Item = Plain | Call | Group
 
 
 def inputs_of(items: Iterable[Item], results: Iterable[Hashable] = ()) -> list[Hashable]:
@@ -89,8 +111,11 @@ def assemble(items: Sequence[Item], results: Collection[Hashable]) -> list[Call]
     calls: list[Call] = []
     live = set(results)
     for plain, run in reversed(runs):
-        made = [_graph_call(cast(list[Plain], run), live)] if plain else [call for call in cast(list[Call], run) if call is not BREAK]
-        for call in reversed(made):
+        made = [_graph_call(cast(list[Plain], run), live)] if plain else cast(list[Call | Group], run)
+        for item in reversed(made):
+            if item is BREAK:
+                continue
+            call = item.call(live) if isinstance(item, Group) else item
             call.frees = [key for key in dict.fromkeys([*call.reads, *call.writes]) if key not in live]
             live.difference_update(call.writes)
             live.update(call.reads)

@@ -62,6 +62,8 @@ class Skeleton:
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         self.device = device
+        #: That of its parameters and floating-point inputs, once it has been converted.
+        self.dtype: torch.dtype | None = None
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         fakes: dict[int, Any] = {}
         for name, tensor in named_tensors(model):
@@ -80,6 +82,19 @@ class Skeleton:
         with self._mode:
             return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def convert(self, dtype: torch.dtype) -> None:
+        """Gives the parameters another dtype, as FSDP's mixed precision does. Buffers keep theirs."""
+        self.dtype = dtype
+        converted = {old: torch.nn.Parameter(self._like(old), old.requires_grad) for old in self.model.parameters()}
+        for module in self.model.modules():
+            for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, converted[old])
+
+    def _like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a fake parameter or input. One of 8 bits or fewer is quantised, and is never converted."""
+        is_converted = tensor.is_floating_point() and tensor.itemsize > 1
+        return self.fake(tensor.shape, self.dtype if self.dtype and is_converted else tensor.dtype)
+
     def _move_attributes(self) -> None:
         """Puts the tensors that are plain attributes on the device. They are constants of the graph."""
         for module in self.model.modules():
@@ -90,7 +105,7 @@ class Skeleton:
     def export(self, example: Arguments) -> ExportedProgram:
         """Exports the model in its present mode. Its inputs have the names of forward's arguments."""
         # Each input is a tensor of its own, since one that is passed twice would become one input.
-        leaves = [self.fake(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in example.leaves]
+        leaves = [self._like(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in example.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, example.structure)
         try:
             with torch.enable_grad(), watching(self.model) as findings:

@@ -29,7 +29,7 @@ def batched_inputs(example: Arguments, count: int) -> list[bool]:
     tensors = example.tensors()
     name, batch = next(((name, len(tensor)) for name, tensor in tensors.items() if tensor.ndim), ("", 0))
     if not batch or batch % count:
-        raise InvalidArgument(f"the pipeline has {count} microbatches, which do not divide the first dim of {name!r}, of size {batch}")
+        raise InvalidArgument(f"the plan has {count} microbatches, which do not divide the first dim of {name!r}, of size {batch}")
     return [tensor.ndim > 0 and len(tensor) == batch for tensor in tensors.values()]
 
 

@@ -21,6 +21,8 @@ from .variants import Variant, Variants
 from .weights import Weight
 
 _FLAT = dcp_state.StateDictOptions(flatten_optimizer_state_dict=True)
+#: What a rank tells the others before a call: that a frozen parameter now requires a gradient, or that the call is wrong.
+_THAWED, _FAILED = 1, 2
 
 
 class _Part(torch.nn.Module):
@@ -38,12 +40,13 @@ class ParallelModule(torch.nn.Module):
         #: By name, the dict of its module in which each shard is.
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
         originals = dict(variants.skeleton.model.named_parameters(remove_duplicate=False))
+        frozen = set(variants.frozen)
         for weight in weights:
             if weight.type:
                 shard = shards[weight.names[0]]
-                self._register(
-                    weight, torch.nn.Parameter(shard, originals[weight.names[0]].requires_grad) if weight.is_parameter else shard
-                )
+                if weight.is_parameter:
+                    shard = torch.nn.Parameter(shard, originals[weight.names[0]].requires_grad and frozen.isdisjoint(weight.names))
+                self._register(weight, shard)
         self.register_state_dict_post_hook(_wrap_shards)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_unwrap_shards)  # type: ignore[no-untyped-call]
 
@@ -111,17 +114,20 @@ class ParallelModule(torch.nn.Module):
         try:
             inputs = self._inputs(Arguments.of(variants.skeleton.signature, args, kwargs))
         except Exception as error:
-            world.largest([1, 0, 0])
+            world.largest([_FAILED, 0, 0])
             raise world.first_error(error) from error
         mode = variants.mode(self._parts, inputs)
         state = zlib.crc32(repr((mode, torch.is_grad_enabled())).encode()) >> 1
-        failed, most, least = world.largest([0, state, -state])
-        if failed:
+        tensors = {name: slots[attribute] for name, (slots, attribute) in self._slots.items()}
+        thawed = [name for name in variants.frozen if tensors[name].requires_grad and torch.is_grad_enabled()]
+        news, most, least = world.largest([_THAWED if thawed else 0, state, -state])
+        if news == _FAILED:
             raise world.first_error(None)
         if most != -least:
             raise InvalidArgument("the ranks differ in train or eval mode, in autocast, in no_grad, or in which inputs require a gradient")
+        if news == _THAWED:
+            variants.thaw(thawed, mode)
         variant = variants.get(mode)
-        tensors = {name: slots[attribute] for name, (slots, attribute) in self._slots.items()}
         # The seed comes from PyTorch's own generator, so that torch.manual_seed makes a run repeat.
         seed = world.largest([int(torch.randint(2**31 - 1, (), device="cpu"))])[0] if variant.is_random else 0
         return variant, tensors, list(inputs.values()), seed

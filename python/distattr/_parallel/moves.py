@@ -60,6 +60,11 @@ def follow(route: Route, tensor: torch.Tensor | None, direction: str = "forward"
     return tensor
 
 
+def as_summed(route: Route, gradient: torch.Tensor) -> torch.Tensor:
+    """Returns a gradient in the dtype of its backward route, which `precision.reduce` may have changed."""
+    return gradient.to(route[0].dtype) if route else gradient
+
+
 def start_all(routes: Sequence[Route], buckets: Sequence[int], tensors: Sequence[torch.Tensor]) -> Pending:
     """Starts some routes. Those of one bucket are one call, and a single collective is not waited for."""
     calls: list[tuple[list[int], Pending]] = []
@@ -117,6 +122,7 @@ def start_backward(
     for i, (move, gradient, term) in reversed(list(enumerate(zip(moves, gradients, terms, strict=True)))):
         if gradient is None or move.backward is None:
             continue
+        gradient = as_summed(move.backward, gradient)
         if move.backward_bucket:
             fused[i] = move.backward, gradient
         else:
@@ -175,7 +181,7 @@ class _Receive(Node):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor, token: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        follow(ctx.move.backward, gradient, "backward")
+        follow(ctx.move.backward, as_summed(ctx.move.backward, gradient), "backward")
         return None, token
 
 

@@ -1,4 +1,4 @@
-"""Runs a batch through a pipeline, behind the same `forward` and `backward` as any module.
+"""Runs a batch in microbatches or through a pipeline, behind the same `forward` and `backward` as any module.
 
 If the model returns its loss, `forward` runs both passes of every microbatch on a schedule, and
 `backward` hands over the gradients. Otherwise all microbatches go forwards, and autograd takes them back.
@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from .._errors import InvalidArgument
-from .code import around_compiled, uncompiled
+from .chunks import ChunkEnd
+from .code import Values, around_compiled, uncompiled
 from .moves import Frame
 from .node import Node, in_backward_pass
 from .runner import Runner
-from .schedule import Schedule
+from .schedule import Schedule, passes
+from .updates import Gradients
 
 Number = torch.Tensor | float
 
@@ -30,23 +32,24 @@ class Pipeline:
         outputs = enumerate(zip(runner.outputs, runner.joins, strict=True))
         numbers = [k for k, (port, join) in outputs if port.differentiated and join.dim is None and not join.is_constant]
         #: The output that a schedule differentiates.
-        self.loss = numbers[0] if numbers and self.count > 1 and runner.program.stages and may_schedule else None
+        self.loss = numbers[0] if numbers and self.count > 1 and may_schedule else None
+        self.chunks: int = runner.program.message["schedule"]["chunks"]
+        self._passes = list(passes(runner.program.message))
         self._schedule: Schedule | None = None
 
     @around_compiled
     def call(self, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> Any:
         batch = _Batch(self, tensors, inputs, seed)
-        if batch.is_scheduled:
-            self._scheduled().run(batch.microbatch)
+        if batch.is_scheduled and self.runner.program.stages:
+            self._scheduled().run(batch)
         else:
-            for index in range(self.count):
-                batch.microbatch(index)
+            for microbatch, chunk, is_backward in self._passes:
+                (batch.backward if is_backward else batch.forward)(microbatch, chunk)
         return batch.finish()
 
     @uncompiled
     def _scheduled(self) -> Schedule:
-        program = self.runner.program
-        self._schedule = self._schedule or Schedule(self.runner.world, program.stages, self.count, program.device)
+        self._schedule = self._schedule or Schedule(self.runner.world, self.runner.program)
         return self._schedule
 
 
@@ -61,61 +64,75 @@ class _Batch:
         count = pipeline.count
         self.inputs = [t.tensor_split(count) if cut else [t] * count for t, cut in zip(inputs, pipeline.batched, strict=True)]
         self.start, reductions = self.runner.start(tensors)
-        self.anchor = reductions.anchor
-        self.parameters = {key: value for key, value in self.start.items() if isinstance(value, torch.Tensor) and value.requires_grad}
+        self.anchor, self.gradients = reductions.anchor, reductions.gradients
         self.is_scheduled = pipeline.loss is not None and self.anchor is not None
-        if self.is_scheduled:
-            # The microbatches' gradients add up on leaves of their own, and are reduced once.
-            self.start.update({key: value.detach().requires_grad_() for key, value in self.parameters.items()})
         self.shards: list[list[torch.Tensor | None]] = []
         self.frames: list[Frame] = []
+        # The values of the microbatches that are between two chunks, and the chunks that await their backward pass.
+        self._values: dict[int, Values] = {}
+        self._ends: dict[tuple[int, int], ChunkEnd] = {}
 
     @around_compiled
-    def microbatch(self, index: int) -> list[torch.Tensor]:
-        frame, inputs = self._begin(index)
-        shards, _ = self.runner.run(self.start, frame, inputs)
-        return self._end(frame, shards)
+    def forward(self, microbatch: int, chunk: int) -> None:
+        self.runner.run(chunk, self._begin(microbatch, chunk))
+        self._end(microbatch, chunk)
 
     @uncompiled
-    def _begin(self, index: int) -> tuple[Frame, list[torch.Tensor]]:
-        anchor = self.anchor
-        if self.is_scheduled and anchor is not None:
-            anchor = anchor.detach().requires_grad_()
-        return Frame(hash((self.seed, index)), anchor), [parts[index] for parts in self.inputs]
+    def _begin(self, index: int, chunk: int) -> Values:
+        """Returns the values that a forward pass works on."""
+        if chunk == 0:
+            anchor = self.anchor
+            if self.is_scheduled and anchor is not None:
+                anchor = anchor.detach().requires_grad_()
+            self.frames.append(Frame(hash((self.seed, index)), anchor))
+            self._values[index] = self.runner.with_inputs(self.start, self.frames[index], [parts[index] for parts in self.inputs])
+        return self._values[index]
 
     @uncompiled
-    def _end(self, frame: Frame, shards: list[torch.Tensor | None]) -> list[torch.Tensor]:
-        """Keeps a microbatch's outputs, and returns where its backward pass starts on a schedule."""
-        if not self.is_scheduled:
-            self.frames.append(frame)
+    def _end(self, microbatch: int, chunk: int) -> None:
+        """Keeps a microbatch's outputs after its last chunk, and on a schedule where each backward pass starts."""
+        frame, is_last = self.frames[microbatch], chunk == self.pipeline.chunks - 1
+        shards = self.runner.results_in(self._values.pop(microbatch))[0] if is_last else []
+        if self.is_scheduled:
+            assert frame.anchor is not None
+            end = self._ends[microbatch, chunk] = ChunkEnd([*frame.tokens, *(self._loss(frame, shards) if is_last else ())])
+            end.hand_on(self._values.get(microbatch, {}), frame.anchor)
+            frame.tokens.clear()
+            frame.freed.clear()
+            shards = [None if shard is None else shard.detach() for shard in shards]
+        if is_last:
             self.shards.append(shards)
-            return []
+
+    @uncompiled
+    def backward(self, microbatch: int, chunk: int) -> None:
+        if self.is_scheduled:
+            self._ends.pop((microbatch, chunk)).backward()
+
+    def _loss(self, frame: Frame, shards: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+        """Returns a microbatch's share of the loss, if this stage has it."""
         assert self.pipeline.loss is not None
-        self.frames.append(Frame(frame.seed, None, weights=frame.weights))
-        self.shards.append([None if shard is None else shard.detach() for shard in shards])
         k = self.pipeline.loss
         loss, port, join = shards[k], self.runner.outputs[k], self.runner.joins[k]
         if loss is None or not loss.requires_grad:
-            return frame.tokens
-        return [*frame.tokens, self.runner.gathered(port, loss) * join.weight(frame.weights)]
+            return []
+        return [self.runner.gathered(port, loss) * join.weight(frame.weights)]
 
     @uncompiled
     def finish(self) -> Any:
         outputs, divisors = zip(*[self._output(k) for k in range(len(self.runner.outputs))], strict=True)
+        self.gradients.settle()
         self.runner.world.flush()
         results = list(outputs)
         if self.anchor is not None:
             differentiated = [k for k, port in enumerate(self.runner.outputs) if port.differentiated]
-            behind = [self.anchor, *self.parameters.values()]
             if self.is_scheduled:
                 assert self.pipeline.loss is not None
                 names = [self.runner.outputs[k].name for k in differentiated]
-                gradients = [self.start[key].grad for key in self.parameters]
-                delivery = _Delivery(names, differentiated.index(self.pipeline.loss), divisors[self.pipeline.loss], gradients)
-                tied = _Deliver.record(delivery, [results[k] for k in differentiated], *behind)
+                delivery = _Delivery(names, differentiated.index(self.pipeline.loss), divisors[self.pipeline.loss], self.gradients)
+                tied = _Deliver.record(delivery, [results[k] for k in differentiated], self.anchor)
             else:
                 tokens = [token for frame in self.frames for token in frame.tokens]
-                tied = _Tie.record(len(differentiated), *[results[k] for k in differentiated], *tokens, *behind)
+                tied = _Tie.record(len(differentiated), *[results[k] for k in differentiated], *tokens, self.anchor)
             for k, result in zip(differentiated, tied, strict=True):
                 results[k] = result
         return self.runner.nested(results, [])
@@ -133,7 +150,7 @@ class _Batch:
             weights = [join.weight(frame.weights) for frame in self.frames]
             number = join.join([self.runner.gathered(port, shard) for shard in shards if shard is not None], weights)
             divisor = join.divisor(weights)
-        if join.weighed_by is not None and self.is_scheduled and k == self.pipeline.loss:
+        if join.weighed_by is not None and self.is_scheduled and k == self.pipeline.loss and self.runner.program.stages:
             divisor = self._from_its_stage(divisor if port.value else None)
         elif not port.value:
             divisor = join.divisor([1.0] * len(shards))
@@ -154,12 +171,12 @@ class _Delivery:
     outputs: Sequence[str]
     loss: int
     divisor: Number
-    gradients: Sequence[torch.Tensor | None]
+    gradients: Gradients
 
 
 class _Deliver(Node):
     @staticmethod
-    def forward(ctx: Any, delivery: _Delivery, outputs: Sequence[torch.Tensor], *behind: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, delivery: _Delivery, outputs: Sequence[torch.Tensor], anchor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.delivery = delivery
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)
@@ -176,8 +193,8 @@ class _Deliver(Node):
                 raise InvalidArgument(f"the pipeline has differentiated {loss!r}, and cannot also {other!r}; return the whole loss first")
         of_loss = of_outputs[delivery.loss]
         assert of_loss is not None
-        scale = (of_loss.double() / delivery.divisor).nan_to_num(posinf=0, neginf=0).reshape(())
-        return None, None, of_loss.new_empty(0), *[None if gradient is None else gradient.mul_(scale) for gradient in delivery.gradients]
+        delivery.gradients.scale = (of_loss.double() / delivery.divisor).nan_to_num(posinf=0, neginf=0).reshape(())
+        return None, None, of_loss.new_empty(0)
 
 
 class _Tie(Node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,16 +88,20 @@ class Runner:
         translator = Translator(program, exported.graph, [join.weighed_by for join in joins if join.weighed_by])
         self._constants = translator.constants
         self._read_tensors(exported)
+        self._converts = bool((program.message["spec"].get("precision") or {}).get("compute"))
+        planned = {update["value"] for update in program.message["updates"]}
+        parameters = [tensor["value"] for tensor in program.message["tensors"] if tensor["role"] == "parameter"]
+        self._frozen = [value for value in parameters if value not in planned]
         self.updates = self._read_updates()
         self._buckets = in_buckets(self.updates)
-        items = translator.items(program.message["instructions"])
+        chunks = translator.chunks()
         self.is_random = translator.is_random
-        written = set(_written(program.message["instructions"]))
-        self._overwrites = bool(written)
-        if gathered := [update.value for update in self.updates if update.move.route and update.value in written]:
+        self._written = set(_written(program.message["instructions"]))
+        if gathered := [update.value for update in self.updates if update.move.route and update.value in self._written]:
             raise LayoutError(f"the model writes into {gathered[0]!r}, of which optimizer.shard leaves it only a copy")
-        results = [*(port.value for port in self.outputs if port.value), *self._numbers]
-        self._calls = code.assemble(items if self.is_pipelined else self._entering(items, results), results)
+        if converted := [value for value in parameters if self._converts and value in self._written]:
+            raise LayoutError(f"the model writes into {converted[0]!r}, of which precision.compute leaves it only a copy")
+        self._chunks = self._assemble(chunks, [*(port.value for port in self.outputs if port.value), *self._numbers])
 
     def _read_tensors(self, exported: ExportedProgram) -> None:
         signature = exported.graph_signature
@@ -120,70 +125,77 @@ class Runner:
     def _read_updates(self) -> list[Update]:
         """Returns the updates that have something to do. The other parameters are read as they are."""
         others = set(self.program.stages) - {self.world.rank}
-        moves = {update["value"]: self.program.move(update["move"]) for update in self.program.message["updates"]}
-        return [
-            Update(value, move, any(others.intersection(step.group) for step in move.backward or ()))
-            for value, move in moves.items()
-            if move.route or move.backward
-        ]
+        updates = []
+        for message in self.program.message["updates"]:
+            value, move = message["value"], self.program.move(message["move"])
+            across_stages = any(others.intersection(step.group) for step in move.backward or ())
+            if move.route or move.backward or self.is_pipelined or self._converts:
+                updates.append(Update(value, move, across_stages, self.program.type_of(value).dtype, message["eachMicrobatch"]))
+        return updates
+
+    def frozen(self) -> list[str]:
+        """Returns the names in the model of this rank's parameters that the program does not train."""
+        return [self.names[value] for value in self._frozen]
 
     def stored_types(self) -> dict[str, LocalType]:
         """Returns, by name in the model, what this rank keeps between steps. Of a parameter that is the part which it updates."""
         updated = {update["value"]: self.program.types[update["type"]] for update in self.program.message["updates"]}
         return {name: updated.get(value) or self.program.type_of(value) for value, name in self.names.items()}
 
-    def _entering(self, items: Sequence[Item], results: Sequence[Hashable]) -> list[Item]:
-        """Returns the items with a call that enters each bucket of parameters, just before the first of them is read."""
+    def _assemble(self, chunks: Sequence[Sequence[Item]], results: Sequence[Hashable]) -> list[list[Call]]:
+        """Returns each chunk's calls, with one that enters each bucket of parameters just before the first of them is read."""
         waiting: dict[Hashable, list[Update]] = {update.value: bucket for bucket in self._buckets for update in bucket}
-        entering: list[Item] = []
 
-        def enter(keys: Sequence[Hashable]) -> None:
+        def entering(keys: Sequence[Hashable]) -> Iterator[Call]:
             for key in keys:
                 if bucket := waiting.get(key):
                     values = [update.value for update in bucket]
-                    entering.append(Call(uncompiled(lambda reductions, bucket=bucket: reductions.enter(bucket)), [_REDUCTIONS], values))
+                    yield Call(uncompiled(functools.partial(_enter, bucket)), [_REDUCTIONS, FRAME], values)
                     for value in values:
                         del waiting[value]
 
-        for item in items:
-            enter(item.reads)
-            entering.append(item)
-        enter(results)
-        return entering
+        entered = [[each for item in items for each in (*entering(item.reads), item)] for items in chunks]
+        entered[-1] += entering(results)
+        calls = []
+        for items in reversed(entered):
+            calls.append(code.assemble(items, results))
+            results = code.inputs_of(items, results)
+        return calls[::-1]
 
     @uncompiled
     def start(self, tensors: Mapping[str, torch.Tensor]) -> tuple[code.Values, Reductions]:
         """Returns the values that all microbatches of a call start from, given this rank's parameters and buffers by name."""
         values = {value: tensors[name] for value, name in self.names.items()}
-        reductions = Reductions(self.world, self.updates, values, bool(self.program.stages))
+        for value in self._frozen:
+            values[value] = values[value].detach().to(self.program.type_of(value).dtype)
+        reductions = Reductions(self.world, self.updates, values, self.is_pipelined)
         for update in self.updates:
             del values[update.value]
-        if self.is_pipelined:
-            for bucket in reversed(self._buckets):
-                values.update(zip([update.value for update in bucket], reductions.enter(bucket), strict=True))
         return dict([*self._constants.items(), *values.items(), (_REDUCTIONS, reductions)]), reductions
 
     @around_compiled
-    def run(self, start: code.Values, frame: Frame, inputs: Sequence[Any]) -> tuple[list[torch.Tensor | None], list[Any]]:
-        """Returns this rank's shard of each output or None, and the numbers among the results."""
-        values = self._with_inputs(start, frame, inputs)
-        code.run(self._calls, values)
-        return self._results_in(values)
+    def run(self, chunk: int, values: code.Values) -> None:
+        """Takes a microbatch's values through one of the rank's chunks."""
+        code.run(self._chunks[chunk], values)
 
     @uncompiled
-    def _with_inputs(self, start: code.Values, frame: Frame, inputs: Sequence[Any]) -> code.Values:
+    def with_inputs(self, start: code.Values, frame: Frame, inputs: Sequence[Any]) -> code.Values:
+        """Returns the values that a microbatch starts with."""
         values = {**start, FRAME: frame}
         for port, tensor in zip(self.inputs, inputs, strict=True):
             if port.move is None:
                 continue
+            if self._converts and port.type:
+                tensor = tensor.to(port.type.dtype)
             if port.move.route and not self.options.local_inputs:
                 (tensor,) = move_all([port.move], tensor.to(self.program.device) if tensor.requires_grad else tensor)
             # A write into an input would reach only some of the caller's elements, so it reaches none.
-            values[port.value] = tensor.to(self.program.device, copy=self._overwrites)
+            values[port.value] = tensor.to(self.program.device, copy=bool(self._written))
         return values
 
     @uncompiled
-    def _results_in(self, values: code.Values) -> tuple[list[torch.Tensor | None], list[Any]]:
+    def results_in(self, values: code.Values) -> tuple[list[torch.Tensor | None], list[Any]]:
+        """Returns this rank's shard of each output or None, and the numbers among the results."""
         return [values.get(port.value) for port in self.outputs], [values[node] for node in self._numbers]
 
     def is_whole(self, port: Port) -> bool:
@@ -217,8 +229,15 @@ class Runner:
     def call(self, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], seed: int) -> Any:
         """Runs a batch, with no pipeline."""
         start, _ = self.start(tensors)
-        shards, numbers = self.run(start, Frame(seed, None), inputs)
+        values = self.with_inputs(start, Frame(seed, None), inputs)
+        for chunk in range(len(self._chunks)):
+            self.run(chunk, values)
+        shards, numbers = self.results_in(values)
         return self.nested(list(map(self.hand_over, self.outputs, shards)), numbers)
+
+
+def _enter(bucket: Sequence[Update], reductions: Reductions, frame: Frame) -> tuple[torch.Tensor, ...]:
+    return reductions.enter(bucket, frame.anchor)
 
 
 def _written(instructions: Sequence[Message]) -> Iterator[str]:

@@ -104,7 +104,7 @@ class Step:
                 piece.put(result, self.sends[rank].take(tensor))
                 continue
             data = result if piece.shape == self.shape else result.new_empty(piece.shape)
-            dist.recv(_as_bytes(data), peer, self.world.group(direction))
+            dist.recv(_as_bytes(data), peer, self.world.link(peer, rank, direction))
             if data is not result:
                 piece.put(result, data)
         return result

@@ -19,8 +19,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from .._errors import LayoutError
 from .._views import ints
-from . import code, fsdp, moves, reducing, special
-from .code import BREAK, Call, Item, Plain, Read, around_compiled, uncompiled
+from . import code, fsdp, moves, recompute, reducing, regather, special
+from .code import BREAK, Call, Group, Item, Plain, Read, around_compiled, uncompiled
 from .moves import Move
 from .pieces import Message, ranges_from
 from .program import RankProgram
@@ -84,10 +84,25 @@ class Translator:
         # The results of moves that have memory of their own, and those that the backward pass gathers again.
         self._copies: set[str] = set()
         self._regathered: dict[str, tuple[Move, str]] = {}
+        # For each activation that is gathered again, the key of its regather.Gathered.
+        self._noted: dict[str, Hashable] = {}
         for name, value in program.values.items():
             if value["standIn"]:
                 own = program.type_of(name)
                 self.constants[name] = torch.empty((), dtype=own.dtype, device=program.device).expand([abs(size) for size in own.shape])
+
+    def chunks(self) -> list[list[Item]]:
+        """Returns the items of each of the rank's chunks."""
+        message = self._program.message
+        chunks: list[list[Item]] = [[] for _ in range(message["schedule"]["chunks"] if message.get("schedule") else 1)]
+        instructions = iter(message["instructions"])
+        for section in message["sections"]:
+            items = self.items(list(itertools.islice(instructions, section["instructions"])))
+            if module := section["recomputed"]:
+                items = [Group(items, recompute.Section(module, set(section["copied"]), self._program.device).wrap)]
+            chunks[section["chunk"]] += items
+        chunks[0] += self.items(list(instructions))
+        return chunks
 
     def items(self, instructions: Sequence[Message]) -> list[Item]:
         items: list[Item] = []
@@ -102,13 +117,13 @@ class Translator:
                     items.append(finish)
                     ahead = len(items)
                 else:
-                    items.append(self._moves(messages))
+                    items += [self._moves(messages), *self._notes(messages)]
                 continue
             for instruction in run:
                 if instruction.get("op"):
                     items += self._op(instruction["op"])
                 elif instruction.get("move"):
-                    items.append(self._moves([instruction["move"]]))
+                    items += [self._moves([instruction["move"]]), *self._notes([instruction["move"]])]
                 else:
                     source, target, output = operator.itemgetter("source", "target", "output")(instruction["assignment"])
                     items.append(Plain(torch.ops.aten.copy_.default, (Read(target), Read(source)), {}, output or object()))
@@ -121,9 +136,15 @@ class Translator:
         for move, message in zip(made, messages, strict=True):
             if move.route:
                 self._copies.add(message["output"])
-            if message["regather"]:
+            if message["regather"] and message["fsdp"]:
                 self._regathered[message["output"]] = move, message["input"]
         return made, inputs, outputs
+
+    def _notes(self, messages: Sequence[Message]) -> Iterator[Call]:
+        for message in messages:
+            if message["regather"] and not message["fsdp"]:
+                key = self._noted[message["output"]] = object()
+                yield regather.noting(self._program.move(message), message["input"], message["output"], key)
 
     def _fetch(self, messages: Sequence[Message]) -> tuple[Call, Call]:
         made, inputs, outputs = self._read_moves(messages)
@@ -155,6 +176,8 @@ class Translator:
         if isinstance(results := node.meta.get("val"), (list, tuple)):
             positions = [i for i, result in enumerate(results) if isinstance(result, torch.Tensor)]
             items += [Plain(operator.getitem, (Read(node), i), {}, name) for i, name in zip(positions, outputs, strict=True)]
+        if noted := [self._noted[name] for name in local["keeps"] if name in self._noted]:
+            items = [regather.keeping_shards(noted, items)]
         return self._free_gathered(local["keeps"], outputs, items)
 
     def _scalar(self, arg: Any) -> Any:

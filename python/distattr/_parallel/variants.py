@@ -16,7 +16,7 @@ from .._errors import InvalidArgument, LayoutError
 from . import microbatches
 from .export import Arguments, Skeleton
 from .microbatches import Join
-from .pieces import Message
+from .pieces import Message, dtype_from
 from .pipeline import Pipeline
 from .program import RankProgram, lower
 from .runner import Options, Runner, results_of
@@ -51,6 +51,8 @@ class Variants:
         self._plan = plan
         self._made: dict[Mode, Variant] = {}
         self._first: Runner | None = None
+        #: The names of this rank's parameters that the programs do not train.
+        self.frozen: list[str] = []
 
     def mode(self, modules: Sequence[torch.nn.Module], inputs: Mapping[str, torch.Tensor]) -> Mode:
         kind = self.skeleton.device.type
@@ -67,14 +69,39 @@ class Variants:
                 self._made[mode] = self._make(mode)
         return self._made[mode]
 
+    def thaw(self, names: Sequence[str], mode: Mode) -> None:
+        """Plans again, since some frozen parameters now require a gradient. Each rank names those that it holds."""
+        names = sorted({name for listed in self.world.gather(names) for name in listed})
+        parameters = [self.skeleton.model.get_parameter(name) for name in names]
+        before = [parameter.requires_grad for parameter in parameters], self._made, self.frozen
+        for parameter in parameters:
+            parameter.requires_grad_()
+        self._made = {}
+        try:
+            self.get(mode)
+            self.world.together(lambda: self._check_trained(names))
+        except (InvalidArgument, LayoutError) as error:
+            flags, self._made, self.frozen = before
+            for parameter, flag in zip(parameters, flags, strict=True):
+                parameter.requires_grad_(flag)
+            raise InvalidArgument(f"{names[0]!r} was frozen when the module was made, and cannot be trained now: {error}") from error
+
+    def _check_trained(self, names: Sequence[str]) -> None:
+        if set(names).intersection(self.frozen):
+            raise InvalidArgument("the plan file has it under frozen")
+
     def _make(self, mode: Mode) -> Variant:
         for (_, module), training in zip(self.skeleton.model.named_modules(remove_duplicate=False), mode.training, strict=True):
             module.training = training
         exported = self.world.together(lambda: self.skeleton.export(self.example))
         message = self.world.together(lambda: self._lower(exported, mode))
         self._check_agreement(exported, message)
+        compute = (message["spec"].get("precision") or {}).get("compute")
+        if compute and self.skeleton.dtype is None:
+            self.skeleton.convert(dtype_from(compute))
+            return self._make(mode)
         variant = self.world.together(lambda: self._variant(exported, message, mode))
-        program = variant.runner.program
+        program, self.frozen = variant.runner.program, variant.runner.frozen()
         self.world.open_groups(program.groups(), program.links())
         if self._first is None:
             self._first = variant.runner
@@ -108,7 +135,7 @@ class Variants:
     def _variant(self, exported: ExportedProgram, message: Message, mode: Mode) -> Variant:
         count, device = message["microbatches"], self.skeleton.device
         if mode.input_gradients and (count > 1 or len(message["pipelineRanks"]) > 1):
-            raise InvalidArgument(f"a pipeline gives its inputs no gradient, but {mode.input_gradients[0]!r} requires one")
+            raise InvalidArgument(f"microbatches or a pipeline give the inputs no gradient, but {mode.input_gradients[0]!r} requires one")
         outputs = [result for result in results_of(exported) if holds_tensor(result)]
         batched, joins = [False] * len(self.example.tensors()), [Join(dim=0)] * len(outputs)
         if count > 1:
@@ -146,5 +173,6 @@ class Variants:
         for name, own in runner.stored_types().items():
             if name not in held or held[name].held.dims != own.held.dims:
                 raise LayoutError(
-                    f"in this mode the plan needs other shards of {name!r} than the module has; name each stage's split_before"
+                    f"in this mode the plan needs other shards of {name!r} than the module has"
+                    + ("; name each stage's split_before" if runner.program.stages else "")
                 )

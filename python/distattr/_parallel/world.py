@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -85,26 +86,30 @@ class World:
                 if self.rank in ranks:
                     self._groups[ranks] = group
         pairs = {(min(link), max(link)) for listed in self.gather(sorted(set(links))) for link in listed}
-        # NCCL runs the messages between two ranks in order, so each direction between stages needs a group of its own.
-        for direction in ("forward", "backward") if pairs else ():
-            if direction not in self._groups:
-                self._groups[direction] = dist.new_group()
+        # NCCL runs the messages between two ranks in order, so each pass needs a group of its own for each way.
+        for key in itertools.product(("forward", "backward"), (True, False)) if pairs else ():
+            if key not in self._groups:
+                self._groups[key] = dist.new_group()
             # Its first message between two ranks makes the sender wait for the receiver, which a later one must not.
             for low, high in sorted(pairs):
                 word = torch.zeros(1, device=self.device)
-                for source, target in ((low, high), (high, low)) if self.rank in (low, high) else ():
-                    if self.rank == source:
-                        dist.send(word, target, self._groups[direction])
-                    else:
-                        dist.recv(word, source, self._groups[direction])
+                source, target = (low, high) if key[1] else (high, low)
+                if self.rank == source:
+                    dist.send(word, target, self._groups[key])
+                elif self.rank == target:
+                    dist.recv(word, source, self._groups[key])
 
     def group(self, key: Hashable) -> dist.ProcessGroup:
-        """Returns the group of some ranks, or "control", or the link "forward" or "backward"."""
+        """Returns the group of some ranks, or "control"."""
         return self._groups[key]
+
+    def link(self, source: int, target: int, direction: str) -> dist.ProcessGroup:
+        """Returns the group for one rank's messages to another, in the pass "forward" or "backward"."""
+        return self._groups[direction, source < target]
 
     def send(self, tensor: torch.Tensor, peer: int, direction: str) -> None:
         """Starts a send. Nothing waits for it until `flush`, since the peer may first need something else of this rank."""
-        work = dist.isend(tensor, peer, self._groups[direction])
+        work = dist.isend(tensor, peer, self.link(self.rank, peer, direction))
         assert work is not None
         self._sending = [(earlier, data) for earlier, data in self._sending if not earlier.is_completed()]
         self._sending.append((work, tensor))

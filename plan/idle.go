@@ -1,0 +1,41 @@
+package plan
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/planfile"
+)
+
+// withoutBackward ends the warning about a key that only a backward pass uses.
+const withoutBackward = " changes no figure: with no optimizer, the plan has no backward pass"
+
+// idleKeys warns of the keys that have no effect on the plan. Some do if a backward pass is asked for later.
+func idleKeys(file *planfile.File, p *lowered.Program) (warnings []string) {
+	g := p.Flat
+	if file.Optimizer != nil {
+		isFrozen := func(v flat.Var) bool { return v.Frozen }
+		if len(p.Updates) == 0 && (len(file.Frozen) > 0 || slices.ContainsFunc(g.Vars, isFrozen)) {
+			return []string{"optimizer: every parameter is frozen, so nothing is trained"}
+		}
+		return nil
+	}
+	if len(file.Recompute) > 0 {
+		warnings = append(warnings, "recompute"+withoutBackward)
+	}
+	if len(file.Frozen) > 0 {
+		warnings = append(warnings, "frozen"+withoutBackward)
+	}
+	isGradient := func(v flat.Var) bool { return v.GradientOf != "" }
+	if file.Precision.Reduce != "" && !slices.ContainsFunc(g.Vars, isGradient) {
+		warnings = append(warnings, "precision.reduce"+withoutBackward)
+	}
+	return warnings
+}
+
+// withoutIdleKeys returns the warnings that still hold once there is a backward pass.
+func withoutIdleKeys(warnings []string) []string {
+	return slices.DeleteFunc(slices.Clone(warnings), func(w string) bool { return strings.HasSuffix(w, withoutBackward) })
+}
