@@ -37,5 +37,6 @@ func idleKeys(file *planfile.File, p *lowered.Program) (warnings []string) {
 
 // withoutIdleKeys returns the warnings that still hold once there is a backward pass.
 func withoutIdleKeys(warnings []string) []string {
-	return slices.DeleteFunc(slices.Clone(warnings), func(w string) bool { return strings.HasSuffix(w, withoutBackward) })
+	isIdle := func(warning string) bool { return strings.HasSuffix(warning, withoutBackward) }
+	return slices.DeleteFunc(slices.Clone(warnings), isIdle)
 }

@@ -167,7 +167,9 @@ type schedule struct {
 func train(
 	work *budget.Meter, file *planfile.File, known analysis, code lowered.Program, backward bool, inputs []int32,
 ) (*schedule, error) {
-	trained, err := optimizer.Run(work, optimizer.Input{Program: code, Typed: known.typed, File: file, Anyway: backward})
+	trained, err := optimizer.Run(work, optimizer.Input{
+		Program: code, Typed: known.typed, File: file, Anyway: backward,
+	})
 	if err != nil {
 		return nil, err
 	}

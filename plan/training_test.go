@@ -2,6 +2,7 @@ package plan_test
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/format"
+	"github.com/distattr/distattrd/internal/corpus"
 	"github.com/distattr/distattrd/internal/plantest"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
@@ -124,6 +126,23 @@ func TestAGatheredInputIsNotKept(t *testing.T) {
 	// Only a weight's gradient reads it.
 	p, _ = train(t, blocks(2), `frozen: "blocks.1.up.weight", `+shard)
 	expect(t, received(p, "all_gather"), 5*streamBytes/2)
+}
+
+func TestAJointGraphUnderSequenceParallelism(t *testing.T) {
+	folder := corpus.Path(t, "torch")
+	spec := must(plan.ReadSpec(filepath.Join(folder, "qwen3.sp.yaml")))
+	p := must(plan.New(t.Context(), must(format.ReadFile(filepath.Join(folder, "qwen3.joint.json.gz"))), spec))
+	// Two layers and the head have five inputs. Each is gathered for both passes, and five gradients are too.
+	expect(t, received(p, "all_gather")>>20, 15*224, received(p, "reduce_scatter")>>20, 10*224, received(p, "all_to_all"), 0)
+}
+
+func TestReshapesOfOneTensorShareAGather(t *testing.T) {
+	g := newGraph().input("x", 2, 8, 16).ints("rows", 16, 16)
+	for _, name := range []string{"q", "k"} {
+		g.weight(name+".w", 16, 16).op(name + ".x = Reshape x rows").op(fmt.Sprintf("%s = MatMul %[1]s.x %[1]s.w", name))
+	}
+	p, _ := train(t, g.op("y = Mul q k").Program, `mesh: tp=2, shard: {x: [_, tp, _], "{q,k,*.w}": [_, tp]}`)
+	expect(t, communication(p), "all_gather q.x; all_gather q.x")
 }
 
 func TestRecompute(t *testing.T) {

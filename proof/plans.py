@@ -13,6 +13,10 @@ LLAMA_PLANS = {
     "data and tensor": {"mesh": "dp=2,tp=2", "shard": {"input_ids": "[dp, _]", **TENSOR}},
     "fsdp": {"mesh": "dp=2", "fsdp": ["dp"], "shard": {"input_ids": "[dp, _]", "*{_proj,embed_tokens,lm_head}.weight": "[dp, _]"}},
     "sequence": {"mesh": "tp=2", "shard": {"embedding": "[_, tp, _]", **TENSOR}},
+    "sequence and data": {
+        "mesh": "dp=2,tp=2",
+        "shard": {"input_ids": "[dp, _]", "embedding": "[dp, tp, _]", "*embed_tokens.weight": "[tp, _]", **TENSOR},
+    },
     "context": {"mesh": "sp=4", "shard": {"input_ids": "[_, sp]"}},
     "pipeline": {"mesh": "pp=2", "pipeline": {"axis": "pp", "microbatches": 2}},
     "shuffled pipeline": {"mesh": "tp=2,pp=2", "process_ids": [7, 2, 4, 9], "pipeline": {"axis": "pp"}, "shard": TENSOR},

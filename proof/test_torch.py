@@ -28,6 +28,13 @@ def test_tiny_llama_joint(plan, testdata, prove):
     assert ("send" in run.features()) == ("pipeline" in spec)
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+def test_the_gradients_that_an_optimizer_scatters(stage, testdata, prove):
+    spec = {**LLAMA_PLANS["data and tensor"], "optimizer": {"kind": "sgd", "shard": ["dp"], "stage": stage}}
+    run = prove(AtenModel((testdata / "tiny-llama.joint.json.gz").read_bytes(), np.random.default_rng(3)), spec)
+    assert {c["kind"]: c["count"] for c in run.summary["collectives"]}["reduce_scatter"] == 21
+
+
 def test_the_gradient_of_a_fused_weight_stays_in_segments(prove):
     run = prove(export(Fused, joint=True), {"mesh": "tp=2", "shard": {"qkv.weight": "[8@tp + 4@tp + 4@tp, _]"}})
     assert [(c["kind"], c["count"]) for c in run.summary["collectives"]] == [("all_reduce", 1)]  # the loss

@@ -97,7 +97,11 @@ class Run:
         for rank in self.ranks:
             if not any(op["blocks"] for op in rank.ops_run):
                 received = sum(int(step["recvBytes"]) for step in self.steps[rank.id])
-                assert received * rank.program["microbatches"] == int(rank.program["recvBytes"])
+                # The optimiser's step is not run.
+                moves = [update["move"] for update in rank.program["updates"]]
+                routes = [rank.program["routes"][move[key]] for move in moves for key in ("route", "backward") if key in move]
+                updating = sum(int(step["recvBytes"]) for route in routes for step in route["steps"])
+                assert received * rank.program["microbatches"] + updating == int(rank.program["recvBytes"])
 
     def cut_ops(self):
         """The type of each op that has an operand of which some rank lacks a part."""

@@ -41,9 +41,9 @@ func Find(work *budget.Meter, g *flat.Graph, text string) ([]Call, error) {
 			module = outermost(work, pattern, scope)
 			matched[scope] = module
 		}
-		switch {
-		case module == "":
-		case module == previous:
+		switch module {
+		case "":
+		case previous:
 			calls[len(calls)-1].End = g.Ops[i].End
 		default:
 			calls = append(calls, Call{module, i, g.Ops[i].End})

@@ -141,7 +141,7 @@ func newChooser(t *Layouts, op Op) *chooser {
 			}
 			l = c.On(l, c.Mesh)
 			if o.Gathered && o.Stated == nil {
-				l = c.gathered(l, c.FSDP)
+				l = c.Gathered(l, c.FSDP)
 			}
 			c.offers[k] = append(c.offers[k], l)
 		}

@@ -197,8 +197,8 @@ func (t *Layouts) On(l *Layout, m int32) *Layout {
 	return t.Replicated(m, l.Type)
 }
 
-// gathered returns l after an all-gather over the given axes.
-func (t *Layouts) gathered(l *Layout, axes uint32) *Layout {
+// Gathered returns l after an all-gather over the given axes.
+func (t *Layouts) Gathered(l *Layout, axes uint32) *Layout {
 	dims := make([]digit.Dim, len(l.Dims))
 	for i, d := range l.Dims {
 		dims[i] = t.grid(l.Mesh).Without(d, t.shape(l)[i], axes)

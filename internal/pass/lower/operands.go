@@ -8,12 +8,17 @@ import (
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/program"
 )
 
 // This file finds the cheapest way to bring each operand to its place.
 
 // A heldCopy is the result of a move, and the block in which it was made.
-type heldCopy struct{ value, block int32 }
+type heldCopy struct {
+	value, block int32
+	// forwardOnly says that it is freed before the graph's own backward pass.
+	forwardOnly bool
+}
 
 func (l *lowerer) dropCopies(vars ...int32) {
 	for _, v := range vars {
@@ -58,11 +63,11 @@ func (l *lowerer) input(i int32, k int, beside int32) (int32, error) {
 	if err != nil || len(l.table.Routes[best].Steps) == 0 {
 		return source, err
 	}
-	block := l.graph.BlockOf(beside)
-	for _, earlier := range l.copies[v] {
+	block, twin := l.graph.BlockOf(beside), l.twin(v)
+	for _, earlier := range l.copies[twin] {
 		l.work.Spend(budget.Reshards, 200)
 		// A copy made in one body is not there in another.
-		if earlier.block != block {
+		if earlier.block != block || earlier.forwardOnly && op.Phase == program.Backward {
 			continue
 		}
 		id, err := l.table.Route(l.out.Values[earlier.value].Place, need)
@@ -76,7 +81,7 @@ func (l *lowerer) input(i int32, k int, beside int32) (int32, error) {
 	// What FSDP gathers is freed after its op.
 	move.Gathered = moves && beside == i && l.fsdp[l.Graph.OpMeshes[i]] && l.Flow.Gathers(op, l.Typed.Rules[i], v)
 	if moves && !move.Gathered {
-		l.copies[v] = append(l.copies[v], heldCopy{result, block})
+		l.copies[twin] = append(l.copies[twin], heldCopy{result, block, l.freedAfterForward(i, k, best)})
 	}
 	l.transfer(beside, sharded.InputTick(beside), source, result, move)
 	return result, nil

@@ -1,4 +1,4 @@
-// Package regather frees the inputs that sequence parallelism gathers, and has a derived backward pass gather them again.
+// Package regather frees the inputs that sequence parallelism gathers, for a derived backward pass to gather again.
 //
 // Such an input is gathered along its rows for products with weights that the same ranks
 // cut. Those need it again for the weights' gradients, and until then a rank keeps only its shard.
@@ -13,7 +13,6 @@ import (
 	"github.com/distattr/distattrd/internal/pass/dataflow"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
-	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/sharded"
 )
@@ -108,13 +107,8 @@ func (f *finder) followMove(i int, in *lowered.Instruction) {
 		g.needed = g.needed || len(route.Steps) > 0
 		return
 	}
-	isOther := func(s sharded.Step) bool { return s.Kind != reshard.AllGather }
-	if len(route.Steps) == 0 || slices.ContainsFunc(route.Steps, isOther) || f.Flow.Weight[in.Move.Var] {
-		return
-	}
-	from, to := f.table.Usage(route.From), f.table.Usage(route.To)
-	if last := len(from.Dims) - 1; last > 0 && slices.Equal(from.Dims[last], to.Dims[last]) {
-		g := &gather{at: i, along: from.Cut.Minus(to.Cut)}
+	if along := lowered.GatheredRows(f.table, in.Move.Route); len(along) > 0 && !f.Flow.Weight[in.Move.Var] {
+		g := &gather{at: i, along: along}
 		f.gathers = append(f.gathers, g)
 		f.of[in.Out[0]] = g
 	}
@@ -130,28 +124,12 @@ func (f *finder) followRun(i int, run *lowered.Instruction) {
 		case r.SharesMemory():
 			g.needed = true
 		case run.Derivative == nil || !slices.Contains(run.Derivative.Keeps, value):
-		case f.multipliesByCutWeight(run.Op, k, g.along):
+		case f.Program.WeightCuts(f.table, f.Flow.Weight, r, run.Op, k).Has(g.along):
 			g.keepers = append(g.keepers, i)
 		default:
 			g.needed = true
 		}
 	}
-}
-
-// multipliesByCutWeight reports whether op i sums over the last dim of its input k, with a weight that some digits cut.
-func (f *finder) multipliesByCutWeight(i int32, k int, along digit.Set) bool {
-	r := f.Typed.Rules[i]
-	dims := r.In[k].Dims
-	isSummed := func(factor int) bool { return r.Factors[factor].Reduces }
-	if len(dims) == 0 || !slices.ContainsFunc(dims[len(dims)-1].Factors, isSummed) || f.Program.Statistics[i] != nil {
-		return false
-	}
-	for j, v := range f.Program.Flat.Ops[i].In {
-		if v >= 0 && f.Flow.Weight[v] && f.table.Usage(f.Program.OperandPlace(i, j)).Cut.Has(along) {
-			return true
-		}
-	}
-	return false
 }
 
 // free has the last of a gather's keepers, whose backward pass is first, make it again.

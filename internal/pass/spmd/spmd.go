@@ -82,15 +82,16 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 	if err := p.readTargets(); err != nil {
 		return nil, err
 	}
-	best := p.solve(false)
+	best := p.solve(false, map[int32]*strategy.Layout{})
 	// Moving a cut to another dim is cheaper than gathering it, but may cost
 	// more later. Only the totals can tell.
 	if best.couldMoveCut {
-		if other := p.solve(true); cost.Less(other.totalCost(), best.totalCost()) {
+		other := p.solve(true, map[int32]*strategy.Layout{})
+		if cost.Less(other.totalCost(), best.totalCost()) {
 			best = other
 		}
 	}
-	return best.result(), nil
+	return p.gatherGradients(best).result(), nil
 }
 
 // checkStatedOps checks the ops' attributes against the inferred shapes, which the program may not have declared.
@@ -217,8 +218,8 @@ func (p *problem) checkOps() []Finding {
 	return a.findings()
 }
 
-func (p *problem) solve(mayMoveCuts bool) *attempt {
-	hints := map[int32]*strategy.Layout{}
+// solve takes ownership of hints.
+func (p *problem) solve(mayMoveCuts bool, hints map[int32]*strategy.Layout) *attempt {
 	for round := 1; ; round++ {
 		a := p.newAttempt(mayMoveCuts, hints)
 		a.forward()
