@@ -7,12 +7,27 @@ import json
 import zipfile
 
 import aten_statistics
+import ml_dtypes
 import numpy as np
 import torch
 from simulator import attribute
+from torch.utils import _pytree as pytree
 
-DTYPES = {5: torch.int64, 7: torch.float32, 8: torch.float64, 12: torch.bool}
-FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
+DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool bfloat16"
+DTYPES = {number: getattr(torch, name) for number, name in enumerate(DTYPE_NAMES.split(), 1)}
+FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d, 4: torch.preserve_format}
+
+
+def to_array(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.resolve_conj().resolve_neg().numpy()
+
+
+def to_tensor(array):
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.view(np.int16)).view(torch.bfloat16).contiguous()
+    return torch.tensor(array).contiguous()
 
 
 def argument(arg, tensor):
@@ -23,6 +38,8 @@ def argument(arg, tensor):
         "as_optional_tensors": lambda: [argument(t, tensor) for t in value],
         "as_none": lambda: None,
         "as_float": lambda: float(value),
+        "as_floats": lambda: [float(item) for item in value],
+        "as_complex": lambda: complex(float(value["real"]), float(value["imag"])),
         "as_scalar_type": lambda: DTYPES[value],
         "as_memory_format": lambda: FORMATS[value],
         "as_layout": lambda: torch.strided,
@@ -39,8 +56,8 @@ def find_op(op_type):
 def call(op_type, args):
     result = find_op(op_type)(**args)
     if "empty" in op_type:  # its elements are anything
-        result.zero_()
-    return list(result) if isinstance(result, (list, tuple)) else [] if result is None else [result]
+        result.untyped_storage().fill_(0)
+    return [] if result is None else pytree.tree_leaves(result)
 
 
 def names(args):
@@ -85,7 +102,7 @@ def run_whole(graph, values, history, prefix=""):
         else:
             step(node, values)
         for name in filter(None, outputs(node)):
-            history[prefix + name].append(values[name].numpy().copy())
+            history[prefix + name].append(to_array(values[name]).copy())
     return [values[name] for name in names(graph["outputs"])]
 
 
@@ -113,6 +130,8 @@ def local_arguments(op, inputs):
         name, kind = formal.name, str(formal.real_type)
         if name in slots:
             args[name] = slots.pop(name) if "List" in kind else slots.pop(name)[0]
+        elif kind == "Device":
+            args[name] = torch.device("cpu")
         elif name not in attrs:
             args[name] = formal.default_value
         elif "ScalarType" in kind:
@@ -128,24 +147,25 @@ def local_arguments(op, inputs):
 class AtenModel:
     tolerance = 2e-4
 
-    def __init__(self, file, rng):
+    def __init__(self, file, rng, tensors=None):
+        """The graph takes the given tensors, or else random ones."""
         self.file = file
         module = read_module(file)
-        values = feeds(module["graph"], rng)
+        if tensors is None:
+            values = feeds(module["graph"], rng)
+        else:
+            values = {name: tensor.clone() for name, tensor in zip(names(module["graph"]["inputs"]), tensors, strict=True)}
         renamed = module_names(module["signature"])
-        inputs = {renamed.get(name, name): tensor.numpy() for name, tensor in values.items()}
+        inputs = {renamed.get(name, name): to_array(tensor) for name, tensor in values.items()}
         self.given = {name: array.copy() for name, array in inputs.items()}
         self.history = collections.defaultdict(list)
         run_whole(module["graph"], values, self.history)
         # What the inputs, parameters and buffers that are written in place hold at the end.
-        self.written = {name: array for name, array in inputs.items() if (array != self.given[name]).any()}
-        self.results = {name: values[name].numpy() for name in names(module["graph"]["outputs"])}
+        self.written = {name: array for name, array in inputs.items() if array.tobytes() != self.given[name].tobytes()}
+        self.results = {name: to_array(values[name]) for name in names(module["graph"]["outputs"])}
 
-    array = staticmethod(torch.Tensor.numpy)
-
-    @staticmethod
-    def tensor(array):
-        return torch.tensor(array).contiguous()
+    array = staticmethod(to_array)
+    tensor = staticmethod(to_tensor)
 
     def run(self, local, inputs):
         if "randomStream" in local:

@@ -104,8 +104,12 @@ class Sharding:
         for rank, terms in groups.values():
             if self.partial:
                 assert len(terms) == self.mesh.number(self.partial, rank)[1] and len({term.shape for term in terms}) == 1
-                terms = [COMBINE[self.reduce]([term.astype(np.float64) for term in terms])]
+                terms = [COMBINE[self.reduce]([widen(term) for term in terms])]
             assert_close(terms[0], self.shard(whole, rank), tolerance, f"at {rank}")
+
+
+def widen(array):
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
 def assert_close(got, want, tolerance, where):
@@ -118,7 +122,7 @@ def assert_close(got, want, tolerance, where):
     if want.dtype.kind in "OUS":
         assert (got == want).all(), where
         return
-    got, want = got.astype(np.float64), want.astype(np.float64)
+    got, want = widen(got), widen(want)
     assert np.allclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=True), f"{where} it is off by {np.abs(got - want).max()}"
 
 

@@ -156,6 +156,9 @@ func (g *Graph) Title(i int32) string {
 	if i < 0 {
 		return "the optimizer"
 	}
+	if len(g.Ops) == 0 { // the moves of its inputs and results are still put beside op 0
+		return "the program"
+	}
 	title := fmt.Sprintf("%s #%d", g.Ops[i].Type, i)
 	if scope := g.Ops[i].Scope; scope != "" {
 		title += " in " + scope

@@ -24,6 +24,7 @@ var dtypes = map[int]program.DType{
 	9: program.Complex32, 10: program.Complex64, 11: program.Complex128,
 	12: program.Bool, 13: program.BFloat16, 28: program.Uint16,
 	29: program.Float8E4M3FN, 30: program.Float8E5M2, 31: program.Float8E4M3FNUZ, 32: program.Float8E5M2FNUZ,
+	33: program.Float8E8M0, 34: program.Uint32, 35: program.Uint64,
 }
 
 type exported struct {
@@ -69,6 +70,9 @@ type graph struct {
 		Trained *bool `json:"requires_grad"`
 	} `json:"tensor_values"`
 	Symbols map[string]size `json:"sym_int_values"`
+	// Of these only the expressions are read.
+	Truths map[string]size `json:"sym_bool_values"`
+	Reals  map[string]size `json:"sym_float_values"`
 }
 
 type size struct {
@@ -268,7 +272,7 @@ func (s *scope) readBody() {
 		}
 		var outputs []string
 		for _, output := range node.Outputs {
-			if output.None && len(node.Outputs) > 1 {
+			if output.isNone() && len(node.Outputs) > 1 {
 				outputs = append(outputs, "")
 			}
 			for _, value := range output.tensors() {

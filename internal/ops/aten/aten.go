@@ -7,6 +7,7 @@
 package aten
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -18,7 +19,7 @@ import (
 var Dialect = newDialect()
 
 func newDialect() *ops.Dialect {
-	t := table{ops.Table{}}
+	t := table{builders: ops.Table{}}
 	defineElementwise(t)
 	defineFactories(t)
 	defineReductions(t)
@@ -31,6 +32,19 @@ func newDialect() *ops.Dialect {
 	defineNorms(t)
 	defineAttention(t)
 	defineLosses(t)
+	composites := table{builders: t.builders, lenient: true}
+	defineSpecial(composites)
+	defineRandom(composites)
+	defineFourier(composites)
+	defineLinalg(composites)
+	defineContractions(composites)
+	defineMeasures(composites)
+	defineDistances(composites)
+	defineViews(composites)
+	defineArrangements(composites)
+	defineResampling(composites)
+	defineSearches(composites)
+	defineForEach(t)
 	defineKept(t)
 	return &ops.Dialect{
 		IsOriginOf:      isExport,
@@ -48,10 +62,17 @@ func isExport(p *program.Program) bool {
 }
 
 // A table holds builders under types with no overload, such as "aten.add".
-type table struct{ builders ops.Table }
+type table struct {
+	builders ops.Table
+	// lenient says that an op whose operands do not fit its builder has no rule, and is no error.
+	lenient bool
+}
 
 // define adds the builder under each of the space-separated names, such as "add sub".
 func (t table) define(names string, b ops.Builder) {
+	if t.lenient {
+		b = ops.Lenient(b)
+	}
 	for name := range strings.FieldsSeq(names) {
 		t.builders.Define("aten."+name, b)
 	}
@@ -66,10 +87,27 @@ func (t table) resolve(opType string) ops.Builder {
 	if len(parts) != 3 || parts[0] != "aten" {
 		return nil
 	}
-	if b := t.builders["aten."+parts[1]]; b != nil || !inPlace(opType) {
+	if strings.HasSuffix("_"+parts[2], "_out") && t.named(parts[1]) != nil {
+		return intoOut
+	}
+	if b := t.named(parts[1]); b != nil || !inPlace(opType) {
 		return b
 	}
-	return t.builders["aten."+strings.TrimSuffix(parts[1], "_")]
+	return t.named(strings.TrimSuffix(parts[1], "_"))
+}
+
+// intoOut describes an overload that writes its result into its argument out. The builders know only those that do not.
+func intoOut(c *ops.Call) {
+	c.Updates = ops.Operands(c.Op.Inputs, "out*")
+	if len(c.Updates) == 0 {
+		c.NoRule("it writes its results into arguments")
+	}
+	whole(c)
+}
+
+// named returns the builder for any of an op's names, or nil.
+func (t table) named(name string) ops.Builder {
+	return t.builders["aten."+cmp.Or(otherNames[name], name)]
 }
 
 // inPlace reports whether an op's name ends in a single underscore, as that of
@@ -138,6 +176,10 @@ func except(rank, axis int) []int {
 // indices in input 1. PyTorch takes a scalar for either, as if it had one dim.
 func orScalar(b ops.Builder) ops.Builder {
 	return func(c *ops.Call) {
+		if c.Has(1) && slices.Contains(c.Shape(1), 0) { // it does not check the rank of no indices
+			whole(c)
+			return
+		}
 		if c.Rank(0) == 0 || c.Has(1) && c.Rank(1) == 0 {
 			batchedOver(c, except(c.Rank(0), c.AttrDim("dim", 0))...)
 			return

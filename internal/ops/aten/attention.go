@@ -48,6 +48,9 @@ func attentionBackward(c *ops.Call) {
 // and returns the result's dims.
 func bindAttention(c *ops.Call) []ops.Dim {
 	q, k, v := c.Shape(0), c.Shape(1), c.Shape(2)
+	if len(q) < len(k) { // the query is broadcast
+		q = slices.Concat(k[:len(k)-len(q)], q)
+	}
 	n := len(q) - 2
 	queryBatch := c.NewDims(q[:n])
 	keyBatch := slices.Clone(queryBatch)
@@ -65,7 +68,7 @@ func bindAttention(c *ops.Call) []ops.Dim {
 	if c.Flag("is_causal") {
 		c.KeepWhole(queries)
 	}
-	c.Bind(0, slices.Concat(queryBatch, []ops.Dim{queries, keyWidth})...)
+	c.Bind(0, slices.Concat(queryBatch, []ops.Dim{queries, keyWidth})[len(q)-c.Rank(0):]...)
 	c.BindBroadcast(1, slices.Concat(keyBatch, []ops.Dim{keys, keyWidth})...)
 	c.BindBroadcast(2, slices.Concat(keyBatch, []ops.Dim{keys, valueWidth})...)
 	c.BindBroadcast(3, slices.Concat(queryBatch, []ops.Dim{queries, keys})...)

@@ -19,11 +19,12 @@ func defineImages(t table) {
 }
 
 func convolution(c *ops.Call) {
-	if c.Rank(0) != c.Rank(1) {
-		c.NoRule("its input has no batch dim")
-	}
 	groups := c.AttrInt("groups", 1)
 	transposed := c.Flag("transposed") || strings.Contains(c.Op.Type, "transpose")
+	if c.Rank(0) != c.Rank(1) {
+		unbatchedConvolution(c, transposed)
+		return
+	}
 	conv := c.BindConv(groups, transposed, c.DeclaredShape(0)[2:])
 	c.GiveConv(conv)
 	c.SetScalarAttr("groups", conv.Groups)

@@ -65,6 +65,10 @@ func defineIndexing(t table) {
 	})
 	t.define("index_put _unsafe_index_put", func(c *ops.Call) {
 		values := len(c.Inputs) - 1
+		if slices.ContainsFunc(ops.Span(1, values), func(k int) bool { return isMask(c, k) }) {
+			putByMask(c)
+			return
+		}
 		x := bindAdvancedIndex(c, values)
 		for _, k := range c.Present()[1:] {
 			if k < values {

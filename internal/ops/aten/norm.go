@@ -12,6 +12,7 @@ import (
 func defineNorms(t table) {
 	t.define(`batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
 		_native_batch_norm_legit_no_training`, ops.Slots("input weight bias running_mean running_var", batchNorm))
+	t.define("_batch_norm_with_update", ops.Slots("input weight bias running_mean running_var", updatingBatchNorm))
 	t.define("native_batch_norm_backward",
 		ops.Slots("input grad_out weight running_mean running_var save_mean save_invstd", batchNormBackward))
 	t.define("layer_norm native_layer_norm rms_norm _fused_rms_norm", ops.Slots("input weight bias", layerNorm))
@@ -24,6 +25,10 @@ func defineNorms(t table) {
 
 // batchNorm gives statistics after its first output, which are empty outside training.
 func batchNorm(c *ops.Call) {
+	if c.Rank(0) < 2 { // PyTorch takes that only if it is empty
+		whole(c)
+		return
+	}
 	dims := c.BatchNorm(c.Flag("training"), 1, 2, 3, 4)
 	if c.Flag("training") && c.Has(3) && c.Has(4) && !strings.Contains(c.Op.Type, "_functional") {
 		c.Updates = []int{3, 4}
@@ -42,14 +47,25 @@ func batchNormBackward(c *ops.Call) {
 	c.BatchNormGrad(c.Flag("train"), slices.DeleteFunc(ops.Span(2, 7), isEmpty)...)
 }
 
-// instanceNorm takes each sample alone, unless it updates running statistics with their mean over the batch.
+// updatingBatchNorm always trains. Only its channels can be cut, since no kind of statistics has its outputs.
+func updatingBatchNorm(c *ops.Call) {
+	channels := c.BatchNorm(false, 1, 2, 3, 4)[1]
+	c.Updates = []int{3, 4}
+	c.Give(1, c.DType(0), channels)
+	c.Give(2, c.DType(0), channels)
+	c.GivePassive(3, c.DType(0), c.WholeDims(c.DeclaredShape(3))...)
+}
+
+// instanceNorm takes each channel of each sample alone, unless it updates running statistics
+// with their mean over the batch.
 func instanceNorm(c *ops.Call) {
+	dims := c.Along(ops.Span(2, c.Rank(0))...)
+	c.KeepNonEmpty(dims[:2]...)
+	c.BindPerChannel(dims[1], 1, 2, 3, 4)
 	if c.Flag("use_input_stats") && c.Has(3) && c.Has(4) {
-		batchedOver(c)
+		c.KeepWhole(dims[0])
 		c.Updates = []int{3, 4}
-		return
 	}
-	batchedOver(c, 0)
 }
 
 // firstNormalized returns the first dim of input 0 that normalized_shape covers.
