@@ -49,8 +49,26 @@ func (r *Result) Type(v int32) flat.Type { return r.Types[r.TypeOf[v]] }
 // for each, and every op's rule. Custom rules replace the dialects' for their op types.
 //
 // An op whose operands contradict each other is an error. One that is merely
-// unknown gets a rule that is marked Missing, and its outputs keep their declared types.
+// unknown gets a rule that is marked Missing, and its outputs keep their declared
+// types, or get those that follow from the declared types of later variables.
 func Run(work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[string]*ops.Custom) (*Result, error) {
+	first, err := forwards(work, g, declared, custom)
+	if err != nil {
+		return nil, err
+	}
+	if deduced := first.deduceTypes(); deduced != nil {
+		// If the ops contradict these types, some declaration was stale, and the first result stands.
+		if second, err := forwards(work, g, deduced, custom); err == nil {
+			return second.Result, nil
+		}
+	}
+	return first.Result, nil
+}
+
+// forwards goes through the ops once.
+func forwards(
+	work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[string]*ops.Custom,
+) (*inferrer, error) {
 	n := &inferrer{
 		Result:     &Result{Rules: make([]*rule.Rule, len(g.Ops)), Reasons: map[*rule.Rule]string{}},
 		work:       work,
@@ -76,7 +94,7 @@ func Run(work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[str
 	n.dropStaleRules()
 	n.guardInPlaceOps()
 	n.listTypes()
-	return n.Result, nil
+	return n, nil
 }
 
 // An inferrer is the state of one Run.

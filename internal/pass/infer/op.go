@@ -46,9 +46,7 @@ func (n *inferrer) plainOp(i int32) error {
 func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 	c := n.newCall(op)
 	var err error = ops.NoRuleError("")
-	if custom := n.custom[op.Type]; custom != nil {
-		err = c.Run(custom.Build)
-	} else if b := n.dialects.builder(op.Type); b != nil {
+	if b := n.builderOf(op); b != nil {
 		err = c.Run(b)
 	}
 	// An op in a body may be on a branch that is never taken, so nothing there is an error.
@@ -74,6 +72,14 @@ func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 		}
 	}
 	return o, nil
+}
+
+// builderOf returns the plan file's builder for an op, or else a dialect's, or nil.
+func (n *inferrer) builderOf(op *flat.Op) ops.Builder {
+	if custom := n.custom[op.Type]; custom != nil {
+		return custom.Build
+	}
+	return n.dialects.builder(op.Type)
 }
 
 func (n *inferrer) newCall(op *flat.Op) *ops.Call {
