@@ -11,7 +11,7 @@ PEER_PACKAGES := python=3.12 pytorch-cpu=2.10.0 numpy=2.5.4 jax=0.10.2 'jaxlib=0
   onnx=1.21.0 onnxscript=0.5.6 transformers=5.17.0 safetensors=0.8.0 \
   ruff=0.16.9 mypy=1.20.0 pytest=9.1.1 pip=26.2.1 setuptools=84.0.0 wheel=0.48.0
 
-.PHONY: peers test-peers lint-python bench-training
+.PHONY: peers test-peers test-opinfo lint-python bench-training
 
 peers: $(PYTHON)
 
@@ -21,6 +21,9 @@ $(PYTHON):
 test-peers: build $(PYTHON)
 	$(PYTHON_ENV) $(PYTHON) -m pytest -q python/tests
 	$(PYTHON_ENV) $(PYTHON) -m pytest -q proof
+
+test-opinfo: build $(PYTHON)
+	DISTATTR_OPINFO=all $(PYTHON_ENV) $(PYTHON) -m pytest -q -rP proof/test_opinfo.py
 
 bench-training: build $(PYTHON)
 	$(PYTHON_ENV) $(PYTHON) bench/training.py
