@@ -85,8 +85,10 @@ def export_calls(calls):
     except Exception:
         return None
     for node in model["graph_module"]["graph"]["nodes"]:
-        if ".embedding_bag." in node["target"]:  # nothing reads these two, and the CPU's kernel gives them other shapes than the export
-            node["outputs"][1:3] = [{"as_none": True}] * 2
+        if ".embedding_bag." in node["target"]:
+            # Nothing reads the outputs that have one dim, and the CPU's kernel gives them other sizes than the export.
+            types = model["graph_module"]["graph"]["tensor_values"]
+            node["outputs"] = [o if len(types[o["as_tensor"]["name"]]["sizes"]) == 2 else {"as_none": True} for o in node["outputs"]]
     file = gzip.compress(json.dumps(model).encode(), 1)
     constants = [exported.constants[spec.target] for spec in exported.graph_signature.input_specs if spec.target]
     return Export(file, constants + tensors, len(calls), bool(exported.range_constraints))

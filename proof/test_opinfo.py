@@ -116,11 +116,11 @@ def outcomes():
 def test_the_documented_shares(outcomes):
     found = collections.defaultdict(set)
     for name in opinfo.ENTRIES:
-        found[outcomes[name]].add(name)
+        found[outcomes.get(name, "failed")].add(name)
     exporting = opinfo.ENTRIES.keys() - found[None]
     dtensor = sum(opinfo.dtensor_covers(ENTRIES[name], SAMPLES) for name in exporting)
     print(f"{len(exporting)} of {len(opinfo.ENTRIES)} export, {len(found[CUT])} are cut, and DTensor covers {dtensor}")
-    print(*(f"{outcome}: {sorted(found[outcome])}" for outcome in (WHOLE, NO_RULE, None)), sep="\n")
+    print(*(f"{outcome}: {sorted(found[outcome])}" for outcome in (WHOLE, NO_RULE, None, "failed")), sep="\n")
     assert documented("No rule") == (found[NO_RULE], len(found[NO_RULE]))
     assert documented("A rule that keeps") == (found[WHOLE], len(found[WHOLE]))
     assert documented("A rule that was proved")[1] == len(found[CUT])

@@ -51,7 +51,7 @@ def exponentials(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
     x, largest = yield from _shifted(wide(x.to(arguments.get("dtype") or x.dtype)), cut)
     powers = x.exp()
     (total,) = yield powers.sum(cut.dims).unsqueeze(0)
-    if name == "logsumexp":
+    if name in ("logsumexp", "special_logsumexp"):
         return [cut.reduced(total.log() + largest, arguments)]
     if "log" in name:
         return [x - cut.spread(total.log())]
