@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import training
 from torch import nn
+from torch.distributed._tools.mem_tracker import MemTracker
 
 import distattr
 from distattr._parallel import pipeline, regather, schedule, steps
@@ -152,6 +153,37 @@ def recomputed_with_dropout():
 
 def test_dropout_draws_the_same_numbers_when_it_is_recomputed(ranks):
     ranks(recomputed_with_dropout)
+
+
+def peaks(model, batch, plans):
+    """Returns the most memory that a step of each plan takes, besides the weights."""
+    found = []
+    for plan in plans:
+        parallel, tracker = distattr.parallelize(model, batch, plan), MemTracker()
+        with tracker:
+            parallel(*batch).backward()
+        found.append(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
+    return found
+
+
+def test_recompute_and_microbatches_save_activations(ranks):
+    plans = [STACK, {**STACK, "recompute": "blocks.*"}, {**STACK, "microbatches": 4}]
+    for plain, recomputed, accumulated in ranks(peaks, Stack(blocks=8), rows(count=800), plans):
+        assert recomputed < 0.6 * plain
+        assert accumulated < 0.4 * plain
+
+
+def test_stage_2_keeps_only_a_part_of_the_gradients(ranks):
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(16)), Mean())
+    plan = {"mesh": "dp=4", "microbatches": 2, "bucket": "0", "shard": {"input": "[dp, _]"}}
+    plans = [{**plan, "optimizer": {**STAGE_2, "stage": stage}} for stage in (1, 2)]
+    for first, second in ranks(peaks, model, (torch.ones(8, 128),), plans):
+        assert first - second > 0.5 * 16 * 128 * 128 * 4
+
+
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean()
 
 
 def mixed(plan):

@@ -35,6 +35,28 @@ def in_buckets(updates: Sequence[Update]) -> list[list[Update]]:
     return list(buckets.values())
 
 
+def _gathered(updates: Sequence[Update], parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns the parameters as the program reads them. Only two buckets are on their way at a time, since each needs buffers."""
+    buckets: dict[int | str, list[Update]] = {}
+    for update in updates:
+        buckets.setdefault(update.move.bucket or update.value, []).append(update)
+    values: dict[str, torch.Tensor] = {}
+    started: list[tuple[list[Update], Pending]] = []
+
+    def finish_first() -> None:
+        bucket, pending = started.pop(0)
+        values.update({update.value: tensor.detach() for update, tensor in zip(bucket, pending(), strict=True)})
+
+    for bucket in buckets.values():
+        parts = [parameters[update.value].detach().to(update.dtype) for update in bucket]
+        started.append((bucket, start_all([update.move.route for update in bucket], [update.move.bucket for update in bucket], parts)))
+        if len(started) > 1:
+            finish_first()
+    while started:
+        finish_first()
+    return values
+
+
 class Reductions:
     """The parameters of one call.
 
@@ -44,10 +66,7 @@ class Reductions:
 
     def __init__(self, world: World, updates: Sequence[Update], parameters: Mapping[str, torch.Tensor], pipelined: bool) -> None:
         """`parameters` holds, by value, the part of each that this rank updates."""
-        with torch.no_grad():
-            parts = [parameters[update.value].to(update.dtype) for update in updates]
-            whole = start_all([update.move.route for update in updates], [update.move.bucket for update in updates], parts)()
-        self._values = {update.value: tensor.detach() for update, tensor in zip(updates, whole, strict=True)}
+        self._values = _gathered(updates, parameters)
         self._take = self._values.__getitem__ if pipelined else self._values.pop
         trained = [update for update in updates if parameters[update.value].requires_grad and torch.is_grad_enabled()]
         self._trained = {update.value for update in trained}
@@ -117,9 +136,9 @@ class Gradients:
         reached = [gradient is not None or update.across_stages for update, gradient in zip(bucket, gradients, strict=True)]
         self._calls.append(([update.value if used else None for update, used in zip(bucket, reached, strict=True)], pending))
 
-    def settle(self) -> None:
-        """Waits for the reductions that have started."""
-        while self._calls:
+    def settle(self, but: int = 0) -> None:
+        """Waits for the reductions that have started, but for the last few."""
+        while len(self._calls) > but:
             values, pending = self._calls.pop(0)
             for value, gradient in zip(values, pending(), strict=True):
                 if value in self._reduced:
@@ -131,6 +150,7 @@ class Gradients:
         for bucket in in_buckets(self._updates) if self._pipelined else ():
             if not bucket[0].each_microbatch:
                 self._start(bucket, [self._terms.pop(update.value, None) for update in bucket])
+                self.settle(but=1)
         self.settle()
         self._world.flush()
         gradients = [self._reduced.pop(update.value, None) for update in self._updates]
