@@ -226,6 +226,19 @@ def test_precision(ranks, plan):
         assert received == planned
 
 
+def mixed_with_batch_norm():
+    model, batches = models.make("cnn")
+    images, labels = batches(0)
+    parallel = distattr.parallelize(model.float(), (images.float(), labels), {"mesh": "dp=4", "precision": "bfloat16"})
+    losses = [training.one_step(module, (images.float(), labels)).float() for module in (parallel, model)]
+    torch.testing.assert_close(*losses, rtol=2e-2, atol=0)
+    torch.testing.assert_close(dict(parallel.named_buffers()), dict(model.named_buffers()), rtol=2e-2, atol=2e-3)
+
+
+def test_precision_leaves_running_statistics_as_they_are(ranks):
+    ranks(mixed_with_batch_norm)
+
+
 def thawed():
     model, plan = Stack(blocks=2), {"mesh": "pp=2,dp=2", "pipeline": "pp", "frozen": "blocks.1.down.bias", "shard": {"x": "[dp, _, _]"}}
     model.blocks[0].requires_grad_(False)

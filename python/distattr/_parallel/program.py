@@ -53,6 +53,8 @@ class RankProgram:
         self.values: dict[str, Message] = {value["name"]: value for value in message["values"]}
         self.types = [LocalType.of(own) for own in message["types"]]
         self.routes = [[Step(step, world, device) for step in route["steps"]] for route in message["routes"]]
+        #: Whether the parameters and inputs are converted to the plan file's dtype for computing.
+        self.is_converted = bool((message["spec"].get("precision") or {}).get("compute"))
         #: This rank's counterpart in each stage. It is empty without a pipeline of several stages.
         self.stages: list[int] = message["pipelineRanks"] if len(message["pipelineRanks"]) > 1 else []
 

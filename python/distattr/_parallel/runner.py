@@ -88,7 +88,6 @@ class Runner:
         translator = Translator(program, exported.graph, [join.weighed_by for join in joins if join.weighed_by])
         self._constants = translator.constants
         self._read_tensors(exported)
-        self._converts = bool((program.message["spec"].get("precision") or {}).get("compute"))
         planned = {update["value"] for update in program.message["updates"]}
         parameters = [tensor["value"] for tensor in program.message["tensors"] if tensor["role"] == "parameter"]
         self._frozen = [value for value in parameters if value not in planned]
@@ -99,7 +98,7 @@ class Runner:
         self._written = set(_written(program.message["instructions"]))
         if gathered := [update.value for update in self.updates if update.move.route and update.value in self._written]:
             raise LayoutError(f"the model writes into {gathered[0]!r}, of which optimizer.shard leaves it only a copy")
-        if converted := [value for value in parameters if self._converts and value in self._written]:
+        if converted := [value for value in parameters if self.program.is_converted and value in self._written]:
             raise LayoutError(f"the model writes into {converted[0]!r}, of which precision.compute leaves it only a copy")
         self._chunks = self._assemble(chunks, [*(port.value for port in self.outputs if port.value), *self._numbers])
 
@@ -129,7 +128,7 @@ class Runner:
         for message in self.program.message["updates"]:
             value, move = message["value"], self.program.move(message["move"])
             across_stages = any(others.intersection(step.group) for step in move.backward or ())
-            if move.route or move.backward or self.is_pipelined or self._converts:
+            if move.route or move.backward or self.is_pipelined or self.program.is_converted:
                 updates.append(Update(value, move, across_stages, self.program.type_of(value).dtype, message["eachMicrobatch"]))
         return updates
 
@@ -185,7 +184,7 @@ class Runner:
         for port, tensor in zip(self.inputs, inputs, strict=True):
             if port.move is None:
                 continue
-            if self._converts and port.type:
+            if self.program.is_converted and port.type:
                 tensor = tensor.to(port.type.dtype)
             if port.move.route and not self.options.local_inputs:
                 (tensor,) = move_all([port.move], tensor.to(self.program.device) if tensor.requires_grad else tensor)

@@ -226,6 +226,8 @@ class Translator:
             return [self._with_statistics(local, target, node, arguments, key)]
         if local["lookups"]:
             return self._looked_up(local, target, arguments, key)
+        if self._program.is_converted and isinstance(arguments.get("running_mean"), Read):
+            return _beside_running_statistics(target, arguments, key)
         call = _call(target, arguments, key)
         if target is torch.ops.aten.copy_.default:
             call.target = special.copy_into
@@ -329,6 +331,16 @@ def _call(target: OpOverload[..., Any], arguments: dict[str, Any], key: Hashable
     leading = itertools.takewhile(lambda argument: argument.name in arguments and not argument.kwarg_only, target._schema.arguments)
     names = [argument.name for argument in leading]
     return Plain(target, [arguments[name] for name in names], {name: arguments[name] for name in arguments if name not in names}, key)
+
+
+def _beside_running_statistics(target: OpOverload[..., Any], arguments: dict[str, Any], key: Hashable) -> list[Item]:
+    """Returns a norm with its parameters in the dtype of its buffers, which it needs, and which `precision` leaves alone."""
+    casts = {
+        name: Plain(torch.ops.aten.type_as.default, (arguments[name], arguments["running_mean"]), {}, object())
+        for name in ("weight", "bias")
+        if arguments.get(name) is not None
+    }
+    return [*casts.values(), _call(target, {**arguments, **{name: Read(cast.key) for name, cast in casts.items()}}, key)]
 
 
 def _is_random(target: OpOverload[..., Any], arguments: dict[str, Any]) -> bool:
