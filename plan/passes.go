@@ -15,6 +15,7 @@ import (
 	"github.com/distattr/distattrd/internal/pass/bucket"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
 	"github.com/distattr/distattrd/internal/pass/declare"
+	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/pass/grad"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/pass/lower"
@@ -30,6 +31,7 @@ import (
 	"github.com/distattr/distattrd/internal/pass/spmd"
 	"github.com/distattr/distattrd/internal/pass/strict"
 	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/internal/summary"
 )
@@ -57,6 +59,8 @@ type analysis struct {
 	flow     *dataflow.Result
 	dims     map[string]int64
 	warnings []string
+	// routed lists the routed experts that were found, or that have their rules in typed once a plan has chosen them.
+	routed *experts.Result
 }
 
 func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, error) {
@@ -77,7 +81,8 @@ func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, err
 		mixed := precision.Run(work, precision.Input{
 			Graph: g.flat, Typed: typed, Flow: flow, Compute: file.Precision.Compute,
 		})
-		return &analysis{mixed.Typed, flow, bound.Dims, mixed.Warnings}, nil
+		routed := experts.Run(work, g.flat, mixed.Typed, flow)
+		return &analysis{mixed.Typed, flow, bound.Dims, slices.Concat(mixed.Warnings, routed.Warnings), routed}, nil
 	})
 }
 
@@ -100,8 +105,7 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	if err != nil {
 		return nil, err
 	}
-	typed, flow := known.typed, known.flow
-	tensors, err := declare.Run(work, g.flat, typed.Type, file)
+	tensors, err := declare.Run(work, g.flat, known.typed.Type, file)
 	if err != nil {
 		return nil, err
 	}
@@ -109,7 +113,11 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	if err != nil {
 		return nil, err
 	}
-	solution, err := spmd.Run(work, spmd.Input{Graph: g.flat, Typed: typed, Flow: flow, Stated: stated, File: file})
+	known = known.routing(func(r *experts.Region) bool { return isFree(r, stated) || isStatedRouted(r, stated) })
+	typed, flow, regions := known.typed, known.flow, known.routed.Regions
+	solution, err := spmd.Run(work, spmd.Input{
+		Graph: g.flat, Typed: typed, Flow: flow, Stated: stated, File: file, Regions: regions,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -140,7 +148,7 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	if err != nil {
 		return nil, err
 	}
-	code, err := lower.Run(work, lower.Input{Graph: graph, Typed: typed, Flow: flow, File: file})
+	code, err := lower.Run(work, lower.Input{Graph: graph, Typed: typed, Flow: flow, File: file, Regions: regions})
 	if err != nil {
 		return nil, err
 	}
@@ -235,8 +243,10 @@ func (p *Plan) lowerAgain(work *budget.Meter, backward bool, inputs []int32) (*l
 	if err != nil {
 		return nil, err
 	}
+	graph := p.frozen.WithoutOptimizer()
+	known = known.routing(func(r *experts.Region) bool { return graph.ImplTypes[graph.OpImpls[r.Lead().Op]] == rule.Routed })
 	code, err := lower.Run(work, lower.Input{
-		Graph: p.frozen.WithoutOptimizer(), Typed: known.typed, Flow: known.flow, File: file, WholePorts: true,
+		Graph: graph, Typed: known.typed, Flow: known.flow, File: file, Regions: known.routed.Regions, WholePorts: true,
 	})
 	if err != nil {
 		return nil, err
@@ -292,8 +302,10 @@ func (g *Graph) checkStatedOps(
 	var checked *spmd.Result
 	known, err := g.analyse(work, file)
 	if err == nil {
+		known = known.routing(func(r *experts.Region) bool { return isStatedRouted(r, stated) })
 		checked, err = spmd.Run(work, spmd.Input{
 			Graph: g.flat, Typed: known.typed, Flow: known.flow, Stated: stated, File: file, CheckOnly: true,
+			Regions: known.routed.Regions,
 		})
 	}
 	switch {

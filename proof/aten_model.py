@@ -53,8 +53,21 @@ def find_op(op_type):
     return getattr(getattr(getattr(torch.ops, space), name), overload)
 
 
+def is_grouped(op_type, args):
+    return "_grouped_mm" in op_type and args["self"].ndim == 2
+
+
+def grouped_product(a, b, ends):
+    """PyTorch's own refuses sizes that are no multiples of 16 bytes, as those of tiny shards are."""
+    groups = [slice(start, end) for start, end in zip([0, *ends[:-1].tolist()], ends.tolist(), strict=True)]
+    if b.ndim == 2:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    products = [a[group] @ matrix for group, matrix in zip(groups, b, strict=True)]
+    return torch.cat([*products, a.new_zeros(len(a) - groups[-1].stop, b.shape[2])])
+
+
 def call(op_type, args):
-    result = find_op(op_type)(**args)
+    result = grouped_product(args["self"], args["mat2"], args["offs"]) if is_grouped(op_type, args) else find_op(op_type)(**args)
     if "empty" in op_type:  # its elements are anything
         result.untyped_storage().fill_(0)
     return [] if result is None else pytree.tree_leaves(result)

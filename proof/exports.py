@@ -11,12 +11,16 @@ from torch.export.experimental import _export_forward_backward
 torch.set_num_threads(1)
 
 
-def export_module(module, inputs, joint=False):
+def saved(module, inputs, joint):
     # A tensor that is passed twice would become one input.
     exported = torch.export.export(module, tuple(tensor.clone() for tensor in inputs))
     file = io.BytesIO()
     torch.export.save(_export_forward_backward(exported) if joint else exported, file)
-    return AtenModel(file.getvalue(), np.random.default_rng(3))
+    return file.getvalue()
+
+
+def export_module(module, inputs, joint=False):
+    return AtenModel(saved(module, inputs, joint), np.random.default_rng(3))
 
 
 def export_function(function, *inputs):

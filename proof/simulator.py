@@ -7,6 +7,7 @@ and the generators run_bodies and run_with_statistics.
 import collections
 
 import numpy as np
+import routing
 from steps import indexes, numpy_dtype, sizes, take_step
 
 
@@ -43,6 +44,9 @@ class Rank:
         self.history = collections.defaultdict(list)
         self.ops_run = []
         self.steps_taken = []
+        self.routings = {}
+        # For each routing and exchange, the bytes that its message states, and those that came.
+        self.routed_bytes = []
         for name, value in self.declared.items():
             if "constant" in value:
                 self.values[name] = framework.tensor(np.array(sizes(value["constant"]["values"]), dtype=np.int64))
@@ -56,7 +60,12 @@ class Rank:
         """None if it is known only when the program runs."""
         declared = self.type_of(name)
         shape = sizes(declared["shape"])
+        if away := self.declared[name].get("away"):
+            shape = (*shape[: away["dim"]], self.rows_of(away["routing"]), *shape[away["dim"] + 1 :])
         return shape if declared["dtype"] and not declared["unranked"] and -1 not in shape else None
+
+    def rows_of(self, name):
+        return len(self.routings[name][2])
 
     def zeros(self, name):
         return self.from_array(name, np.zeros(self.shape_of(name), numpy_dtype(self.type_of(name)["dtype"])))
@@ -87,8 +96,10 @@ class Rank:
         dims = [indexes(dim["ranges"]) for dim in self.type_of(name)["dims"]]
         self.give(name, self.framework.tensor(whole[np.ix_(*dims)] if dims else whole.copy()))
 
-    def follow(self, route, array, has_result=True):
+    def follow(self, route, array, has_result=True, away=None):
         steps = self.program["routes"][route]["steps"]
+        if away:
+            steps = [routing.stretched(step, away["dim"], array.shape[away["dim"]]) for step in steps]
         for step in steps:
             self.steps_taken.append(step)
             array = yield from take_step(step, self.id, array, has_result or step["kind"] != "send")
@@ -119,6 +130,10 @@ class Rank:
                 yield from self.run_op(instruction["op"])
             elif "move" in instruction:
                 yield from self.move(instruction["move"])
+            elif "routing" in instruction:
+                yield from self.route(instruction["routing"])
+            elif "exchange" in instruction:
+                yield from self.exchange(instruction["exchange"])
             else:
                 self.assign(instruction["assignment"])
 
@@ -133,9 +148,28 @@ class Rank:
         if source and target and not self.program["routes"][route]["steps"]:
             self.give(target, self.values[source])
             return
-        array = yield from self.follow(route, self.array(source) if source else None, bool(target))
+        array = yield from self.follow(route, self.array(source) if source else None, bool(target), self.declared.get(source, {}).get("away"))
         if target:
             self.give(target, self.from_array(target, array))
+
+    def route(self, message):
+        ends, self.routings[message["output"]] = yield from routing.route(message, self.id, self.array(message["input"]))
+        ends = ends.astype(self.type_of(message["output"])["dtype"])
+        self.give(message["output"], self.framework.tensor(ends))
+        self.routed_bytes.append((int(message["recvBytes"]), ends.nbytes * (len(message["group"]) - 1)))
+
+    def exchange(self, message):
+        array, received = yield from routing.exchange(message, self.id, self.routings[message["routing"]], self.array(message["input"]))
+        self.give(message["output"], self.framework.tensor(array))
+        self.routed_bytes.append((int(message["recvBytes"]), received))
+
+    def with_rows(self, local):
+        """Returns an op with the number of its rows in its attributes."""
+        attrs, rows = dict(local["op"]["attrs"]), self.rows_of(local["routing"])
+        for name in local["rowAttrs"]:
+            value = attribute(attrs[name])
+            attrs[name] = {"int": rows} if value == -1 else {"ints": {"values": [rows if size == -1 else size for size in value]}}
+        return {**local, "op": {**local["op"], "attrs": attrs}}
 
     def assign(self, assignment):
         target = self.values[assignment["target"]]
@@ -147,6 +181,8 @@ class Rank:
         inputs = [self.values[name] if name else None for name in operands(local["op"], "inputs")]
         names = operands(local["op"], "outputs")
         self.ops_run.append(local)
+        if local["routing"]:
+            local = self.with_rows(local)
         if local["blocks"]:
             outputs = yield from self.framework.run_bodies(local, inputs, self)
         elif "statistics" in local:

@@ -63,12 +63,17 @@ def exchange(step, rank, outgoing, sources):
     return got
 
 
+def swap(group, rank, pieces):
+    """Returns what each rank of a group has for this one."""
+    return (yield Call(("swap", tuple(group)), dict(pieces), set(group)))
+
+
 def all_reduce(step, rank, tensor):
     group = step["group"]
     part = places(step["receives"]).get(rank, ...)
     terms = yield from exchange(step, rank, dict.fromkeys(group, tensor[part]), group)
     ring = 2 * bytes_of(step["dtype"], tensor[part].size) * (len(group) - 1) / len(group)
-    assert abs(int(step["recvBytes"]) - ring) < 2, f"a ring gives rank {rank} {ring} bytes in {step}"
+    assert "away" in step or abs(int(step["recvBytes"]) - ring) < 2, f"a ring gives rank {rank} {ring} bytes in {step}"
     result = tensor.copy()
     result[part] = combine(step["reduce"], [terms[peer] for peer in group])
     return result
@@ -108,7 +113,7 @@ def take_step(step, rank, tensor, has_result):
         (whole,) = pieces.values()
         return copy.copy(whole)
     received = sum(bytes_of(step["dtype"], piece.size) for peer, piece in pieces.items() if peer != rank)
-    assert received == int(step["recvBytes"]), f"rank {rank} receives {received} bytes in {step}"
+    assert "away" in step or received == int(step["recvBytes"]), f"rank {rank} receives {received} bytes in {step}"
     return assemble(step, pieces, targets, numpy_dtype(step["dtype"]) if tensor is None else tensor.dtype)
 
 

@@ -62,7 +62,14 @@ class Run:
         # The steps of the instructions alone, without those of the ports.
         self.steps = {rank.id: list(rank.steps_taken) for rank in self.ranks}
 
+    def is_shard(self, name):
+        """False for the rows of routed experts, in an order or on a rank of their own, and for what counts them there."""
+        declared = [rank.declared[name] for rank in self.ranks if name in rank.declared]
+        return not any(value["ownOrder"] or "away" in value for value in declared) and not any(name in rank.routings for rank in self.ranks)
+
     def check_history(self, name, wholes):
+        if not self.is_shard(name):
+            return
         for rank in self.holders(name)[1].values():
             assert len(rank.history[name]) == len(wholes), f"rank {rank.id} writes {name} {len(rank.history[name])} times"
         for k, whole in enumerate(wholes):
@@ -97,6 +104,7 @@ class Run:
         for rank in self.ranks:
             if not any(op["blocks"] for op in rank.ops_run):
                 received = sum(int(step["recvBytes"]) for step in self.steps[rank.id])
+                received += sum(stated for stated, _ in rank.routed_bytes)
                 # The optimiser's step is not run.
                 moves = [update["move"] for update in rank.program["updates"]]
                 routes = [rank.program["routes"][move[key]] for move in moves for key in ("route", "backward") if key in move]
@@ -120,6 +128,9 @@ class Run:
             found.update(step["kind"] for step in self.steps[rank.id])
             found.update(step["reduce"] for step in self.steps[rank.id])
             found.update(op["statistics"]["kind"] for op in rank.ops_run if "statistics" in op)
+            found.update("exchange" for _ in rank.routings)
+            found.update("move while away" for step in self.steps[rank.id] if "away" in step)
+            found.update("own order" for value in rank.declared.values() if value["ownOrder"])
             found.update("lookup" for op in rank.ops_run if op["lookups"])
             found.update("assignment" for i in rank.program["instructions"] if "assignment" in i)
             found.update("empty shard" for name in rank.values if 0 in (rank.shape_of(name) or ()) and is_cut(rank, name))

@@ -50,6 +50,16 @@ func (g *Graph) BlockOf(i int32) int32 {
 	return bodies[sort.Search(len(bodies), func(k int) bool { return bodies[k].End > i })].Start
 }
 
+// IsReturned reports whether variable v is a result of the program, or of the body that writes it.
+func (g *Graph) IsReturned(v int32) bool {
+	source := g.Vars[v]
+	if source.Result || source.Writer < 0 || g.Ops[source.Writer].Owner < 0 {
+		return source.Result
+	}
+	returns := func(body Block) bool { return slices.Contains(body.Out, v) }
+	return slices.ContainsFunc(g.Ops[g.Ops[source.Writer].Owner].Bodies, returns)
+}
+
 // Readers returns the ops that have variable v as an input. The result is shared.
 func (g *Graph) Readers(v int32) []int32 { return g.readers()[v] }
 

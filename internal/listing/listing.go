@@ -113,6 +113,11 @@ func (l *lister) forward(instructions []*distattrv1.Instruction) {
 			l.add("%s = %s, overwritten by %s", assignment.Output, assignment.Target, assignment.Source)
 		case assignment != nil:
 			l.add("%s is overwritten by %s", assignment.Target, assignment.Source)
+		case in.GetRouting() != nil:
+			l.routing(in.GetRouting())
+		case in.GetExchange() != nil:
+			x := in.GetExchange()
+			l.exchange(x.Output, x.Input, x.Routing, x.Home, x.RecvBytes)
 		default:
 			l.op(in.GetOp())
 		}
@@ -127,6 +132,9 @@ func (l *lister) backward(instructions []*distattrv1.Instruction) {
 				cause = "forwards, " + cause
 			}
 			l.move(gradient(move.Input), gradient(move.Output), *move.Backward, move.BackwardBucket, cause)
+		}
+		if x := in.GetExchange(); x != nil && x.BackwardRecvBytes != nil {
+			l.exchange(gradient(x.Input), gradient(x.Output), x.Routing, !x.Home, *x.BackwardRecvBytes)
 		}
 		if op := in.GetOp(); op.GetDifferentiated() {
 			l.backwardOp(op)

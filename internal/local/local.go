@@ -43,6 +43,7 @@ func Program(work *budget.Meter, in *Input, rank int) (*distattrv1.RankProgram, 
 		routes:    map[routeKey]int32{},
 		constants: map[string]string{},
 		standIns:  map[int32]string{},
+		away:      findAway(p),
 		shards:    map[int32]distattr.Shard{},
 	}
 	for _, m := range p.Meshes {
@@ -96,6 +97,7 @@ type builder struct {
 	constants map[string]string
 	standIns  map[int32]string
 	shards    map[int32]distattr.Shard
+	away      map[int32]lowered.Away
 	// overwritten marks the variables whose memory is written in place, and read again. It is filled on first use.
 	overwritten map[int32]bool
 }
@@ -112,9 +114,11 @@ func (b *builder) holds(place int32) bool { return b.onMesh[b.table.Places[place
 // count adds what the rank receives on a route.
 func (b *builder) count(route int32) {
 	for _, step := range b.out.Routes[route].Steps {
-		b.received = min(b.received+step.RecvBytes, sharded.MaxBytes)
+		b.countBytes(step.RecvBytes)
 	}
 }
+
+func (b *builder) countBytes(n int64) { b.received = min(b.received+n, sharded.MaxBytes) }
 
 func (b *builder) addTensors() {
 	for _, v := range b.graph.Persistent {
@@ -214,6 +218,9 @@ func (b *builder) transfer(in *lowered.Instruction) *distattrv1.Instruction {
 	if !sends && !receives {
 		return nil
 	}
+	if in.Move.Exchange != nil {
+		return b.exchange(in)
+	}
 	if len(route.Steps) == 0 && len(in.Move.Back) == 0 && !in.Move.Copies && !b.Program.IsVar(in.Out[0]) {
 		b.names[in.Out[0]] = b.name(in.In[0])
 		return nil
@@ -224,6 +231,9 @@ func (b *builder) transfer(in *lowered.Instruction) *distattrv1.Instruction {
 	}
 	if receives {
 		move.Output = b.name(in.Out[0])
+	}
+	if rows, isAway := b.away[in.In[0]]; isAway {
+		b.checkRows(move, rows)
 	}
 	b.countMove(move)
 	return &distattrv1.Instruction{Kind: &distattrv1.Instruction_Move{Move: move}}

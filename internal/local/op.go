@@ -27,7 +27,9 @@ func (b *builder) run(
 		return nil, code
 	}
 	b.work.Hold(budget.Answer, 450+40*op.Operands()+200*len(op.Attrs))
-	msg := &distattrv1.LocalOp{Index: in.Op, Op: b.localOp(in).Proto(nil), Lookups: b.lookups(in.Op)}
+	msg, local := &distattrv1.LocalOp{Index: in.Op, Lookups: b.lookups(in.Op)}, b.localOp(in)
+	b.describeRowCounts(msg, local, in.Op)
+	msg.Op = local.Proto(nil)
 	b.describeEffects(msg, in)
 	for _, body := range op.Bodies {
 		block := &distattrv1.LocalBlock{Name: body.Name, Inputs: convert.Each(body.In, b.name)}

@@ -177,6 +177,11 @@ func (b *builder) digitsOf(g digit.Grid, axes []string) (digits digit.Set) {
 
 // group returns the ranks that differ from this one only in some digits, ascending.
 func (b *builder) group(g digit.Grid, digits digit.Set) []int {
+	return slices.Sorted(slices.Values(b.groupByCoords(g, digits)))
+}
+
+// groupByCoords is group in the order of the digits.
+func (b *builder) groupByCoords(g digit.Grid, digits digit.Set) []int {
 	b.work.Spend(budget.Ranks, (100+20*g.NumAxes())*int(digits.Size()))
 	b.work.Hold(budget.Ranks, 16*int(digits.Size()))
 	coords, _ := g.Coords(b.rank)
@@ -184,7 +189,6 @@ func (b *builder) group(g digit.Grid, digits digit.Set) []int {
 	for i := range ranks {
 		ranks[i] = rankAt(g.Mesh, digits.With(coords, int64(i)))
 	}
-	slices.Sort(ranks)
 	return ranks
 }
 

@@ -80,6 +80,7 @@ func (b *builder) countAgain(instructions []*distattrv1.Instruction) {
 		if move := in.GetMove(); move != nil {
 			b.count(move.Route)
 		}
+		b.countBytes(in.GetRouting().GetRecvBytes() + in.GetExchange().GetRecvBytes())
 		for _, reduction := range in.GetOp().GetStatistics().GetReductions() {
 			b.count(reduction.Route)
 		}

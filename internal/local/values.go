@@ -42,6 +42,7 @@ func (b *builder) name(value int32) string {
 	if sequence := b.Typed.Sequences[v]; sequence != nil {
 		declared.Sequence = b.sequence(sequence, place)
 	}
+	b.describeRows(declared, value)
 	b.names[value] = b.declare(declared)
 	return name
 }

@@ -29,6 +29,11 @@ type Program struct {
 	Statistics map[int32]*Statistics
 	// Sections divides the code, unless there is one chunk and nothing is recomputed.
 	Sections []Section
+	// RunsAway has the ops that run on the rows which were sent to the rank's experts, and Away the values with such rows.
+	RunsAway map[int32]*Routing
+	Away     map[int32]Away
+	// Private marks the variables that hold a rank's own rows in its own order, and so are no shards of the graph's.
+	Private map[int32]bool
 	// Backward says that a backward pass has been derived.
 	Backward bool
 	// Flaw, unless nil, says why the code cannot be run, although it can be counted.
@@ -107,6 +112,8 @@ func (p *Program) RecomputedUntil(i int) []Instruction {
 // A Move takes a value along a route, and its gradient back.
 type Move struct {
 	sharded.Reshard
+	// Exchange, unless nil, makes it one of routed experts. Its route then only counts it.
+	Exchange *Exchange
 	// Copies asks for a result with memory of its own, even if the route has no steps.
 	Copies bool
 	// Gathered marks a weight that FSDP gathers for one op. Regather says

@@ -96,6 +96,11 @@ func (l *lister) addStatistics(op int32, cause sharded.Cause) {
 }
 
 func (l *lister) addBack(m *Move, cause sharded.Cause) {
+	if m.Exchange != nil && m.Differentiated {
+		r := m.Reshard
+		r.Cause = cause
+		l.reshards = append(l.reshards, r)
+	}
 	for _, leg := range m.Back {
 		if leg.Route >= 0 && l.Routes[leg.Route].Moves() {
 			r := m.Reshard

@@ -31,6 +31,8 @@ type Dialect struct {
 	InPlace func(opType string) bool
 	// MayAlias, unless nil, reports whether an op may return its input's memory, whether or not it has a builder.
 	MayAlias func(*flat.Op) bool
+	// Meaning, unless nil, says what an op computes, if a region is found by that.
+	Meaning func(*flat.Op) rule.Meaning
 }
 
 // Builder returns the builder for an op type, or nil if the dialect has none.

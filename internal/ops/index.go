@@ -85,5 +85,8 @@ func (c *Call) GiveScatter(dims, updatesOnly []Dim, adds bool) {
 	if adds && c.DType(0) != program.Bool {
 		c.ReduceOver(distattr.Sum, updatesOnly...)
 		c.Addends = append(c.Addends, 0)
+		if updates := len(c.Inputs) - 1; c.DType(updates) == c.DType(0) && c.DType(0).IsFloat() {
+			c.LinearIn(0, updates)
+		}
 	}
 }

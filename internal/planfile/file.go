@@ -332,3 +332,11 @@ func SourceRules(work *budget.Meter, spec *distattrv1.Spec) (sources.Rules, erro
 	}
 	return rules, nil
 }
+
+// Imbalanced returns what the busiest rank has of routed tokens, given its bytes if they were spread evenly.
+func (f *File) Imbalanced(bytes int64) int64 {
+	if f.Imbalance == 1 {
+		return bytes
+	}
+	return int64(min(float64(bytes)*f.Imbalance, 1<<60))
+}

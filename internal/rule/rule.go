@@ -20,6 +20,8 @@ const (
 	// GlobalStats combines the op's statistics (a batch's mean, a softmax's
 	// sum) with the other ranks' inside the op, as a synchronised batch norm does.
 	GlobalStats = "global_stats"
+	// Routed runs an op of routed experts on the rank's own rows, or on those that were sent to its experts.
+	Routed = "routed"
 )
 
 // A Factor is a loop of the op.
@@ -27,6 +29,10 @@ type Factor struct {
 	Size int64
 	// Whole forbids any cut, Even an uneven one, and NonEmpty one that leaves a rank nothing.
 	Whole, Even, NonEmpty bool
+	// Contiguous forbids a cut that leaves a rank several ranges, since the op is told where its range starts.
+	Contiguous bool
+	// Pin, unless 0, says that a region decides the cut.
+	Pin Pin
 	// Reduces says that an output which lacks the factor is left partial, by Op, when it is cut.
 	Reduces bool
 	Op      distattr.Reduce
@@ -70,6 +76,8 @@ type Tensor struct {
 	// Passive says that an output does not depend on the factors that it lacks,
 	// nor on the operands in which the op is linear.
 	Passive bool
+	// Tally says that the operand counts the rank's own rows, and so is a partial sum along their cut and no other.
+	Tally bool
 }
 
 // A View says how an op's first output shares its first input's memory.
@@ -122,6 +130,8 @@ type Rule struct {
 	Flaw string
 	// Random says that two runs give different outputs.
 	Random bool
+	// Meaning says what the op computes, if a region is found by that.
+	Meaning Meaning
 	// Missing says that nothing is known of the op, which then runs replicated.
 	Missing bool
 }

@@ -236,6 +236,8 @@ func (g *Graph) Reason(r *Reshard, from, to string) string {
 		return fmt.Sprintf("the optimizer has it as %s and needs it as %s", from, to)
 	case r.Cause == ForStatistics || r.Cause == ForStatisticsGradient || r.Cause == ForRecomputedStatistics:
 		return op + " reduces over elements that several ranks hold"
+	case g.Routes[r.Route].RoutesTokens():
+		return op + " belongs to routed experts, which other ranks hold than their tokens"
 	case r.Cause == ForWrite:
 		return fmt.Sprintf("%s wrote into it as %s, but it must be %s", op, from, to)
 	case r.Cause == ForRegather:

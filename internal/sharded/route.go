@@ -49,6 +49,11 @@ func (r *Route) Reduces() bool {
 	return slices.ContainsFunc(r.Steps, func(s Step) bool { return s.Reduce != "" })
 }
 
+// RoutesTokens reports whether the route stands for an exchange between tokens and their experts.
+func (r *Route) RoutesTokens() bool {
+	return r.From == r.To && len(r.Steps) == 1 && r.Steps[0].Kind == reshard.AllToAll
+}
+
 // Price returns what the route costs. Local steps count as calls too.
 func (r *Route) Price(prices cost.Model) cost.Price {
 	var seconds float64

@@ -66,7 +66,7 @@ func (a *assignment) offerDim(d rule.Dim, cut digit.Dim) {
 // offer adds as much of a cut to a factor as the rule and the other cuts allow.
 func (a *assignment) offer(f int, cut digit.Dim) {
 	factor, g, old := a.rule.Factors[f], a.grid(a.mesh), a.factors[f]
-	if factor.Whole || cut.Whole() {
+	if factor.Whole || factor.Pin != 0 || cut.Whole() {
 		return
 	}
 	a.work.Spend(budget.Propagation, 500+20*len(a.factors))
@@ -145,6 +145,10 @@ func (a *assignment) dimsOf(t *rule.Tensor) ([]digit.Dim, bool) {
 
 func (a *assignment) partialOf(k int) (partial []distattr.Partial, ok bool) {
 	t, g := a.rule.Operand(k), a.grid(a.mesh)
+	if t.Tally {
+		rows := a.factors[a.rule.Pinned(rule.Rows)]
+		return g.Pending(digit.Cover(g.Spans(rows)...), distattr.Sum), true
+	}
 	result := k >= len(a.rule.In) && !t.Passive
 	if result || slices.Contains(a.through, k) {
 		partial = slices.Clone(a.passed)
@@ -152,10 +156,10 @@ func (a *assignment) partialOf(k int) (partial []distattr.Partial, ok bool) {
 	if result || slices.Contains(a.rule.Addends, k) {
 		a.work.Spend(budget.Propagation, 5*len(a.factors))
 		for f, factor := range a.rule.Factors {
-			if !factor.Reduces || a.factors[f].Whole() || hasFactor(t, f) {
+			if !factor.Reduces || a.factors[f].Whole() || t.Has(f) {
 				continue
 			}
-			for _, span := range g.Spans(a.factors[f]) {
+			for _, span := range a.summedDigits(f, t) {
 				partial = append(partial, distattr.Partial{Part: g.Part(span), Op: factor.Op})
 			}
 			// A segment that several ranks hold would be counted more than once.
@@ -170,10 +174,6 @@ func (a *assignment) partialOf(k int) (partial []distattr.Partial, ok bool) {
 // oneReduction reports whether all the partial axes await the same reduction.
 func oneReduction(partial []distattr.Partial) bool {
 	return !slices.ContainsFunc(partial, func(p distattr.Partial) bool { return p.Op != partial[0].Op })
-}
-
-func hasFactor(t *rule.Tensor, f int) bool {
-	return slices.ContainsFunc(t.Dims, func(d rule.Dim) bool { return slices.Contains(d.Factors, f) })
 }
 
 // segmentsCutAlike reports whether every segment of d is cut by the same axes.
@@ -206,10 +206,11 @@ func (a *assignment) operands() []*Layout {
 
 // impl returns how the op must be run.
 func (a *assignment) impl() string {
+	impl := distattr.Default
 	for f, factor := range a.rule.Factors {
-		if factor.Impl != "" && !a.factors[f].Whole() {
-			return factor.Impl
+		if factor.Impl != "" && !a.factors[f].Whole() && (impl == distattr.Default || factor.Pin != 0) {
+			impl = factor.Impl
 		}
 	}
-	return distattr.Default
+	return impl
 }

@@ -25,6 +25,8 @@ type Op struct {
 	// MayMoveCuts lets the first choice be one that moves an input's cut to
 	// another dim, by an all-to-all, where it would otherwise gather it.
 	MayMoveCuts bool
+	// Pins must be set if the rule has pinned factors.
+	Pins *Pins
 }
 
 // An Operand is what an op finds at an input, or must deliver at an output.
@@ -121,7 +123,7 @@ func (c *Choice) key() string {
 type chooser struct {
 	*Layouts
 	Op
-	// uncut is the assignment under which every operand is replicated.
+	// uncut is the assignment that cuts nothing but what is pinned.
 	uncut *assignment
 	// offers holds, per operand, the layouts whose cuts it suggests. The first is the one that it has.
 	offers [][]*Layout
@@ -130,6 +132,7 @@ type chooser struct {
 func newChooser(t *Layouts, op Op) *chooser {
 	c := &chooser{Layouts: t, Op: op, offers: make([][]*Layout, len(op.Operands))}
 	c.uncut = &assignment{Layouts: t, rule: op.Rule, mesh: op.Mesh, factors: make([]digit.Dim, len(op.Rule.Factors))}
+	c.uncut.pin(op.Pins)
 	for k, o := range op.Operands {
 		c.uncut.typeIDs = append(c.uncut.typeIDs, o.Type)
 		if op.Rule.Operand(k).Use == rule.Any {

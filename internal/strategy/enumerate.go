@@ -27,6 +27,9 @@ func (c *chooser) starts() (starts []*assignment) {
 		if op := partial[0].Op; op != distattr.Sum && op != distattr.Avg && c.Rule.View == rule.Copies {
 			continue
 		}
+		if g := c.grid(c.Mesh); digit.AnyOverlap(spansOf(g, c.uncut.factors, nil), spansOf(g, nil, partial)) {
+			continue
+		}
 		a := c.uncut.clone()
 		a.passed = c.grid(c.Mesh).Partials(partial)
 		a.through = group

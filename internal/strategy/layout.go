@@ -73,6 +73,7 @@ type Layouts struct {
 	// prices and commonCuts are by the IDs of two layouts.
 	prices     map[[2]int32]cost.Price
 	commonCuts map[[2]int32]*Layout
+	pins       map[Routing]*Pins
 }
 
 // NewLayouts returns an empty set, which is for one goroutine.
@@ -87,6 +88,7 @@ func NewLayouts(work *budget.Meter, meshes distattr.Meshes, types []flat.Type, m
 		unevenIDs:  map[string]int{},
 		prices:     map[[2]int32]cost.Price{},
 		commonCuts: map[[2]int32]*Layout{},
+		pins:       map[Routing]*Pins{},
 	}
 }
 

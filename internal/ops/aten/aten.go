@@ -25,6 +25,7 @@ func newDialect() *ops.Dialect {
 	defineReductions(t)
 	defineStatistics(t)
 	defineProducts(t)
+	defineGroupedProducts(t)
 	defineShapes(t)
 	defineSlices(t)
 	defineIndexing(t)
@@ -53,6 +54,7 @@ func newDialect() *ops.Dialect {
 		Controls:        controls,
 		InPlace:         inPlace,
 		MayAlias:        mayAlias,
+		Meaning:         meaning,
 		SizeExpressions: true,
 	}
 }

@@ -13,7 +13,7 @@ func defineElementwise(t table) {
 		expm1 floor floor_divide fmax fmin fmod frac ge gelu gelu_backward gt hardshrink hardsigmoid
 		hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward hypot isfinite isinf isnan
 		isneginf isposinf le leaky_relu leaky_relu_backward lerp lgamma log log10 log1p log2 log_sigmoid logaddexp
-		logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum mish mish_backward
+		logical_and logical_not logical_or logical_xor logit lt maximum minimum mish mish_backward
 		nan_to_num native_dropout_backward ne polar pow reciprocal relu relu6 remainder round rsqrt rsub selu sgn
 		sigmoid sigmoid_backward sign signbit silu silu_backward sin sinh softplus softplus_backward softshrink sqrt
 		square tan tanh tanh_backward threshold threshold_backward trunc xlogy`, pointwise)
@@ -25,6 +25,12 @@ func defineElementwise(t table) {
 		pointwise(c)
 		if len(c.Inputs) == 2 { // adding a number is not linear
 			c.LinearIn(0, 1)
+		}
+	})
+	t.define("masked_fill", func(c *ops.Call) {
+		pointwise(c)
+		if value := c.Op.Attrs["value"]; value == 0.0 || value == int64(0) {
+			c.LinearIn(0)
 		}
 	})
 	t.define("mul neg", func(c *ops.Call) {

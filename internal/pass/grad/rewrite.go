@@ -72,12 +72,29 @@ func (d *deriver) relay(reshard sharded.Reshard, place int32, back []lowered.Leg
 
 func (d *deriver) rewriteTransfer(in lowered.Instruction) {
 	move, route := *in.Move, d.table.Routes[in.Move.Route]
+	if move.Exchange != nil {
+		d.rewriteExchange(in)
+		return
+	}
 	if d.active[in.In[0]] {
 		move.Differentiated = true
 		from, to := d.formOf(in.Out[0], route.To), d.formOf(in.In[0], route.From)
 		move.Back = d.convertOf(move.Var, from, to, move.Route)
 	}
 	in.Move = &move
+	d.out.Code = append(d.out.Code, in)
+}
+
+// rewriteExchange adds an exchange of rows, whose gradient goes back as it is, and changes its form only then.
+func (d *deriver) rewriteExchange(in lowered.Instruction) {
+	source, place := in.In[0], d.table.Routes[in.Move.Route].From
+	in.Move = new(*in.Move)
+	in.Move.Differentiated = d.active[source]
+	if back := d.convert(d.formOf(in.Out[0], place), d.formOf(source, place), -1); len(back) > 0 {
+		in.In = []int32{d.out.AddValue(in.Move.Var, place), in.In[1]}
+		relay := d.relay(in.Move.Reshard, place, back)
+		d.out.Code = append(d.out.Code, lowered.NewTransfer(in.Op, in.Tick, source, in.In[0], relay))
+	}
 	d.out.Code = append(d.out.Code, in)
 }
 

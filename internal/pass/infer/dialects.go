@@ -8,6 +8,7 @@ import (
 	"github.com/distattr/distattrd/internal/ops/aten"
 	"github.com/distattr/distattrd/internal/ops/onnx"
 	"github.com/distattr/distattrd/internal/ops/paddle"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -50,6 +51,16 @@ func (ds dialects) control(opType string) ops.Control {
 // mayAlias reports whether an op may return its input's memory.
 func (ds dialects) mayAlias(op *flat.Op) bool {
 	return slices.ContainsFunc(ds, func(d *ops.Dialect) bool { return d.MayAlias != nil && d.MayAlias(op) })
+}
+
+// meaning returns what an op computes, as the dialect with its builder says.
+func (ds dialects) meaning(op *flat.Op) rule.Meaning {
+	for _, d := range ds {
+		if d.Meaning != nil && d.Builder(op.Type) != nil {
+			return d.Meaning(op)
+		}
+	}
+	return rule.Meaning{}
 }
 
 // inPlace reports whether an op writes into its first input.

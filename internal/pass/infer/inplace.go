@@ -22,7 +22,7 @@ type storage struct {
 }
 
 // guardInPlaceOps looks after ops that write into their first input and return it
-// under a new name. The two names are tied. A write to a resharded copy would not
+// under a new name. If the write can be seen, the two names are tied. A write to a resharded copy would not
 // reach other views of the storage, so if one is used afterwards, all of them stay whole.
 func (n *inferrer) guardInPlaceOps() {
 	g := n.graph
@@ -76,7 +76,7 @@ func (n *inferrer) guardInPlaceOps() {
 		seen := slices.ContainsFunc(before, func(v int32) bool { return live(v, i) })
 		n.InPlace[int32(i)] = Write{Seen: seen, Aliases: before}
 		firstName[out] = firstName[in]
-		if n.sameType(in, out) {
+		if seen && n.sameType(in, out) {
 			n.Ties = append(n.Ties, [2]int32{in, out})
 		}
 	}

@@ -48,6 +48,7 @@ func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 	var err error = ops.NoRuleError("")
 	if b := n.builderOf(op); b != nil {
 		err = c.Run(b)
+		c.Meaning = n.dialects.meaning(op)
 	}
 	// An op in a body may be on a branch that is never taken, so nothing there is an error.
 	if _, noRule := errors.AsType[ops.NoRuleError](err); err != nil && !noRule && op.Owner < 0 {

@@ -15,6 +15,7 @@ import (
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/sharded"
@@ -26,6 +27,8 @@ type Input struct {
 	Typed *infer.Result
 	Flow  *dataflow.Result
 	File  *planfile.File
+	// Regions lists the routed experts whose rules Typed has.
+	Regions []*experts.Region
 	// WholePorts asks for the moves between whole tensors and the program's inputs and results.
 	WholePorts bool
 }
@@ -42,24 +45,33 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 	g.Charge(work)
 	work.Hold(budget.Program, 100*len(g.Ops)+8*len(g.Vars))
 	l := &lowerer{
-		Input:  in,
-		work:   work,
-		graph:  g,
-		table:  in.Graph.Extend(work, in.File.Prices),
-		copies: map[int32][]heldCopy{},
-		holds:  map[[2]int32]bool{},
+		Input:     in,
+		work:      work,
+		graph:     g,
+		table:     in.Graph.Extend(work, in.File.Prices),
+		copies:    map[int32][]heldCopy{},
+		holds:     map[[2]int32]bool{},
+		away:      map[int32]*sentRegion{},
+		exchanges: map[exchangeKey]int32{},
+		rounds:    map[roundKey]int32{},
 	}
 	l.out = lowered.Program{
 		Graph:      in.Graph,
 		Values:     make([]lowered.Value, len(g.Vars), len(g.Vars)+len(g.Vars)/16),
 		Code:       make([]lowered.Instruction, 0, len(g.Ops)+len(g.Ops)/16),
 		Statistics: map[int32]*lowered.Statistics{},
+		RunsAway:   map[int32]*lowered.Routing{},
+		Away:       map[int32]lowered.Away{},
+		Private:    map[int32]bool{},
 	}
 	for v := range int32(len(g.Vars)) {
 		l.out.Values[v] = lowered.Value{Var: v, Place: in.Graph.VarPlaces[v]}
 	}
 	for _, m := range in.Graph.Meshes {
 		l.fsdp = append(l.fsdp, in.File.FSDPOn(m) != 0)
+	}
+	if err := l.planRegions(); err != nil {
+		return nil, err
 	}
 	if err := l.block(g.Root); err != nil {
 		return nil, err
@@ -96,6 +108,10 @@ type lowerer struct {
 	fetched map[int32]int32
 	// holds remembers whether one mesh has all the stages of another.
 	holds map[[2]int32]bool
+	// away has the ops that run with their experts. exchanges and rounds remember what those have been sent, and the routes.
+	away      map[int32]*sentRegion
+	exchanges map[exchangeKey]int32
+	rounds    map[roundKey]int32
 }
 
 // flaw notes the first reason for which the code cannot be run.
@@ -148,12 +164,15 @@ func (l *lowerer) start(i int32) error {
 			l.dropCopies(inner.Out...)
 		}
 	}
+	if err := l.count(i); err != nil {
+		return err
+	}
 	run := lowered.Instruction{Kind: lowered.Run, Op: i, Tick: sharded.RunTick(i), In: op.In, Out: op.Out}
 	for k, v := range op.In {
 		if !l.reads(i, k) {
 			continue
 		}
-		value, err := l.input(i, k, i)
+		value, err := l.operand(i, k)
 		if err != nil {
 			return fmt.Errorf("input %q: %w", l.graph.Name(v), err)
 		}
@@ -174,6 +193,7 @@ func (l *lowerer) start(i int32) error {
 	if err := l.protectWrites(&run); err != nil {
 		return err
 	}
+	l.giveAway(&run)
 	l.dropCopies(op.Out...)
 	l.out.Code = append(l.out.Code, run)
 	return nil
@@ -186,15 +206,16 @@ func (l *lowerer) finish(at int) error {
 	tick := sharded.OutputTick(op.End - 1)
 	assigns := l.assignsResult(&run)
 	for k, v := range op.Out {
-		result := run.Out[k]
 		route, _ := l.outputRoute(i, k) // start has planned it
+		given := l.bringHome(&run, k, route >= 0)
+		result := given
 		if route >= 0 {
 			result = v
 			if k == 0 && assigns {
 				result = l.out.AddValue(v, l.Graph.VarPlaces[v])
 			}
 			reshard := sharded.Reshard{Op: i, Operand: int32(k), Output: true, Var: v, Route: route}
-			l.transfer(i, tick, run.Out[k], result, &lowered.Move{Reshard: reshard})
+			l.transfer(i, tick, given, result, &lowered.Move{Reshard: reshard})
 		}
 		if k == 0 && assigns {
 			l.assign(i, result, op.In[0], v)
@@ -221,6 +242,9 @@ func (l *lowerer) transfer(beside, tick, from, to int32, move *lowered.Move) {
 	route := &l.table.Routes[move.Route]
 	if l.graph.Ops[beside].Owner >= 0 && l.table.Places[route.From].Mesh != l.table.Places[route.To].Mesh {
 		l.flaw(beside, "needs %q sent between meshes from inside a body", l.graph.Name(move.Var))
+	}
+	if rows, isAway := l.out.Away[from]; isAway && move.Exchange == nil {
+		l.out.Away[to] = rows
 	}
 	l.out.Code = append(l.out.Code, lowered.NewTransfer(beside, tick, from, to, move))
 }

@@ -53,12 +53,13 @@ func (l *lowerer) input(i int32, k int, beside int32) (int32, error) {
 	op := &l.graph.Ops[i]
 	v, need := op.In[k], l.Graph.OperandPlaces[op.InputIndex(k)]
 	if need == l.Graph.VarPlaces[v] {
-		return v, nil
+		return l.onSideOf(i, k, v), nil
 	}
 	source, from, err := l.nearest(v, l.table.Places[need].Mesh)
 	if err != nil {
 		return 0, err
 	}
+	source = l.onSideOf(i, k, source)
 	best, err := l.table.Route(from, need)
 	if err != nil || len(l.table.Routes[best].Steps) == 0 {
 		return source, err
@@ -67,7 +68,8 @@ func (l *lowerer) input(i int32, k int, beside int32) (int32, error) {
 	for _, earlier := range l.copies[twin] {
 		l.work.Spend(budget.Reshards, 200)
 		// A copy made in one body is not there in another.
-		if earlier.block != block || earlier.forwardOnly && op.Phase == program.Backward {
+		elsewhere := earlier.block != block || l.out.Away[earlier.value] != l.out.Away[source]
+		if elsewhere || earlier.forwardOnly && op.Phase == program.Backward {
 			continue
 		}
 		id, err := l.table.Route(l.out.Values[earlier.value].Place, need)

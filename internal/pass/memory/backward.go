@@ -47,6 +47,7 @@ func (t *tracer) traceBackward() {
 	if b.again != nil {
 		b.endRecomputation()
 	}
+	b.addImbalance(b.gradients)
 }
 
 // seed gives the results their gradients. If one is a single number, that is taken to be the loss,
@@ -128,6 +129,10 @@ func (b *backwardTracer) undoRun(run *lowered.Instruction, tick int32) {
 
 func (b *backwardTracer) undoTransfer(in *lowered.Instruction, tick int32) {
 	gradient := b.gradients[in.Out[0]]
+	if in.Move.Exchange != nil {
+		b.keep(gradient, tick+1)
+		gradient = b.allocateGradient(in.In[0], tick)
+	}
 	for _, leg := range in.Move.Back {
 		b.keep(gradient, tick+1)
 		if leg.Kind == lowered.Routed {

@@ -79,6 +79,7 @@ func (l *planner) lifetimes() []lifetime {
 	}
 	if len(l.Program.Code) > 0 {
 		t.traceForward()
+		t.addImbalance(t.values)
 	}
 	if l.Program.Backward {
 		t.traceBackward()
@@ -93,6 +94,17 @@ func (l *planner) lifetimes() []lifetime {
 		t.reuseInputs()
 	}
 	return slices.DeleteFunc(t.buffers, func(b lifetime) bool { return b.Bytes == 0 || b.mergedInto != 0 })
+}
+
+// addImbalance enlarges the buffers that hold the rows of routed experts, given a location for each value.
+func (t *tracer) addImbalance(locations []location) {
+	enlarged := map[int32]bool{}
+	for value := range t.Program.Away {
+		if at := locations[value].buffer; !enlarged[at] {
+			enlarged[at] = true
+			t.buffers[at].Bytes = t.File.Imbalanced(t.buffers[at].Bytes)
+		}
+	}
 }
 
 // addBuckets gives each bucket a buffer, and returns the tick after the optimiser's, which go one at a time.

@@ -107,6 +107,9 @@ func (f *finder) followMove(i int, in *lowered.Instruction) {
 		g.needed = g.needed || len(route.Steps) > 0
 		return
 	}
+	if f.Program.MovesRows(in) { // only the forward pass knows their number
+		return
+	}
 	if along := lowered.GatheredRows(f.table, in.Move.Route); len(along) > 0 && !f.Flow.Weight[in.Move.Var] {
 		g := &gather{at: i, along: along}
 		f.gathers = append(f.gathers, g)

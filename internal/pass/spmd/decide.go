@@ -20,6 +20,9 @@ func (p *problem) newDecision(c *strategy.Choice) *decision {
 func (p *problem) decide(op *strategy.Op) *decision {
 	key := memo.AppendInts(p.key[:0], int64(op.Rule.ID), int64(op.Mesh))
 	key = append(key, bit(op.MayMoveCuts))
+	if op.Pins != nil {
+		key = memo.AppendInts(key, int64(op.Pins.ID))
+	}
 	for i := range op.Operands {
 		o := &op.Operands[i]
 		key = memo.AppendInts(key, int64(o.Type), id(o.Have), id(o.Copied), id(o.Stated))

@@ -63,6 +63,14 @@ func (a *attempt) layoutOf(v int32) *strategy.Layout { return a.current[a.flow.C
 func (p *problem) targetOf(v int32) strategy.Target { return p.targets[p.flow.Class[v]] }
 
 func (a *attempt) forward() {
+	a.sweep()
+	if a.learnWeights() {
+		a.sweep()
+		a.learnWeights()
+	}
+}
+
+func (a *attempt) sweep() {
 	clear(a.current)
 	clear(a.copies)
 	clear(a.finer)
@@ -159,6 +167,7 @@ func (a *attempt) visit(i int32) {
 		Operands:    operands,
 		FSDP:        a.fsdp[m],
 		MayMoveCuts: a.mayMoveCuts,
+		Pins:        a.pinsOf(i, m, operands),
 	})
 	a.decided[i] = d
 	a.couldMoveCut = a.couldMoveCut || d.CouldMoveCut

@@ -20,6 +20,7 @@ import (
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/strategy"
@@ -32,6 +33,8 @@ type Input struct {
 	Flow   *dataflow.Result
 	Stated *annotate.Result
 	File   *planfile.File
+	// Regions lists the routed experts whose rules Typed has.
+	Regions []*experts.Region
 	// CheckOnly asks for nothing but the Findings on the ops that have an
 	// attribute. Each is judged by its own entries, and not by its tensors' attributes.
 	CheckOnly bool
@@ -132,6 +135,9 @@ type problem struct {
 	// targets holds each class's stated target, which has no layout where nothing is stated.
 	targets []strategy.Target
 
+	// routings holds, by op, the routed experts that it belongs to.
+	routings map[int32]*routing
+
 	// Real graphs repeat their layers, so these remember answers by the question.
 	chosen  map[string]*decision
 	refined map[string]*decision
@@ -141,16 +147,17 @@ type problem struct {
 
 func newProblem(work *budget.Meter, in Input) *problem {
 	p := &problem{
-		work:    work,
-		graph:   in.Graph,
-		typed:   in.Typed,
-		flow:    in.Flow,
-		stated:  in.Stated,
-		layouts: strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices),
-		targets: make([]strategy.Target, len(in.Graph.Vars)),
-		chosen:  map[string]*decision{},
-		refined: map[string]*decision{},
-		filled:  map[fillKey]*strategy.Layout{},
+		work:     work,
+		graph:    in.Graph,
+		typed:    in.Typed,
+		flow:     in.Flow,
+		stated:   in.Stated,
+		layouts:  strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices),
+		targets:  make([]strategy.Target, len(in.Graph.Vars)),
+		routings: routingsOf(in.Regions),
+		chosen:   map[string]*decision{},
+		refined:  map[string]*decision{},
+		filled:   map[fillKey]*strategy.Layout{},
 	}
 	if stages := in.Stated.StageMeshes; len(stages) > 0 {
 		p.baseMesh = stages[0]
@@ -213,7 +220,9 @@ func (p *problem) isCut(v int32, target strategy.Target, stated distattr.Shardin
 func (p *problem) checkOps() []Finding {
 	a := p.newAttempt(false, nil)
 	for _, i := range slices.Sorted(maps.Keys(p.stated.Ops)) {
-		a.visit(i)
+		if p.routings[i] == nil { // lowering checks those together
+			a.visit(i)
+		}
 	}
 	return a.findings()
 }

@@ -371,7 +371,10 @@ type LocalValue struct {
 	// Nothing writes it, and only its dtype and shape are read. Any tensor that has them will do.
 	StandIn bool `protobuf:"varint,4,opt,name=stand_in,json=standIn,proto3" json:"stand_in,omitempty"`
 	// Set for a list of tensors. Its type is that of their concatenation, which is what a move takes and gives.
-	Sequence      *LocalSequence `protobuf:"bytes,5,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Sequence *LocalSequence `protobuf:"bytes,5,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// It has the rank's own rows of routed experts, as the rank has sorted them, and so is no shard of the graph's variable.
+	OwnOrder      bool  `protobuf:"varint,6,opt,name=own_order,json=ownOrder,proto3" json:"own_order,omitempty"`
+	Away          *Away `protobuf:"bytes,7,opt,name=away,proto3" json:"away,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -441,6 +444,74 @@ func (x *LocalValue) GetSequence() *LocalSequence {
 	return nil
 }
 
+func (x *LocalValue) GetOwnOrder() bool {
+	if x != nil {
+		return x.OwnOrder
+	}
+	return false
+}
+
+func (x *LocalValue) GetAway() *Away {
+	if x != nil {
+		return x.Away
+	}
+	return nil
+}
+
+// Along a dim, a value has the rows that a routing has brought to the rank. Its type, and
+// the steps of its moves, have some other size there, which stands for all of those.
+type Away struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Routing       string                 `protobuf:"bytes,1,opt,name=routing,proto3" json:"routing,omitempty"`
+	Dim           int32                  `protobuf:"varint,2,opt,name=dim,proto3" json:"dim,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Away) Reset() {
+	*x = Away{}
+	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Away) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Away) ProtoMessage() {}
+
+func (x *Away) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Away.ProtoReflect.Descriptor instead.
+func (*Away) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Away) GetRouting() string {
+	if x != nil {
+		return x.Routing
+	}
+	return ""
+}
+
+func (x *Away) GetDim() int32 {
+	if x != nil {
+		return x.Dim
+	}
+	return 0
+}
+
 type LocalSequence struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Axis  int32                  `protobuf:"varint,1,opt,name=axis,proto3" json:"axis,omitempty"`
@@ -454,7 +525,7 @@ type LocalSequence struct {
 
 func (x *LocalSequence) Reset() {
 	*x = LocalSequence{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -466,7 +537,7 @@ func (x *LocalSequence) String() string {
 func (*LocalSequence) ProtoMessage() {}
 
 func (x *LocalSequence) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[4]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -479,7 +550,7 @@ func (x *LocalSequence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalSequence.ProtoReflect.Descriptor instead.
 func (*LocalSequence) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{4}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *LocalSequence) GetAxis() int32 {
@@ -523,7 +594,7 @@ type LocalType struct {
 
 func (x *LocalType) Reset() {
 	*x = LocalType{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +606,7 @@ func (x *LocalType) String() string {
 func (*LocalType) ProtoMessage() {}
 
 func (x *LocalType) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[5]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -548,7 +619,7 @@ func (x *LocalType) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalType.ProtoReflect.Descriptor instead.
 func (*LocalType) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{5}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *LocalType) GetDtype() string {
@@ -620,7 +691,7 @@ type LocalTensor struct {
 
 func (x *LocalTensor) Reset() {
 	*x = LocalTensor{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -632,7 +703,7 @@ func (x *LocalTensor) String() string {
 func (*LocalTensor) ProtoMessage() {}
 
 func (x *LocalTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[6]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -645,7 +716,7 @@ func (x *LocalTensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalTensor.ProtoReflect.Descriptor instead.
 func (*LocalTensor) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{6}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LocalTensor) GetValue() string {
@@ -696,7 +767,7 @@ type LocalPort struct {
 
 func (x *LocalPort) Reset() {
 	*x = LocalPort{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -708,7 +779,7 @@ func (x *LocalPort) String() string {
 func (*LocalPort) ProtoMessage() {}
 
 func (x *LocalPort) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[7]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -721,7 +792,7 @@ func (x *LocalPort) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalPort.ProtoReflect.Descriptor instead.
 func (*LocalPort) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{7}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *LocalPort) GetName() string {
@@ -766,6 +837,8 @@ type Instruction struct {
 	//	*Instruction_Op
 	//	*Instruction_Move
 	//	*Instruction_Assignment
+	//	*Instruction_Routing
+	//	*Instruction_Exchange
 	Kind          isInstruction_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -773,7 +846,7 @@ type Instruction struct {
 
 func (x *Instruction) Reset() {
 	*x = Instruction{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -785,7 +858,7 @@ func (x *Instruction) String() string {
 func (*Instruction) ProtoMessage() {}
 
 func (x *Instruction) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[8]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -798,7 +871,7 @@ func (x *Instruction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Instruction.ProtoReflect.Descriptor instead.
 func (*Instruction) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{8}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Instruction) GetKind() isInstruction_Kind {
@@ -835,6 +908,24 @@ func (x *Instruction) GetAssignment() *Assignment {
 	return nil
 }
 
+func (x *Instruction) GetRouting() *Routing {
+	if x != nil {
+		if x, ok := x.Kind.(*Instruction_Routing); ok {
+			return x.Routing
+		}
+	}
+	return nil
+}
+
+func (x *Instruction) GetExchange() *Exchange {
+	if x != nil {
+		if x, ok := x.Kind.(*Instruction_Exchange); ok {
+			return x.Exchange
+		}
+	}
+	return nil
+}
+
 type isInstruction_Kind interface {
 	isInstruction_Kind()
 }
@@ -851,11 +942,234 @@ type Instruction_Assignment struct {
 	Assignment *Assignment `protobuf:"bytes,3,opt,name=assignment,proto3,oneof"`
 }
 
+type Instruction_Routing struct {
+	Routing *Routing `protobuf:"bytes,4,opt,name=routing,proto3,oneof"`
+}
+
+type Instruction_Exchange struct {
+	Exchange *Exchange `protobuf:"bytes,5,opt,name=exchange,proto3,oneof"`
+}
+
 func (*Instruction_Op) isInstruction_Kind() {}
 
 func (*Instruction_Move) isInstruction_Kind() {}
 
 func (*Instruction_Assignment) isInstruction_Kind() {}
+
+func (*Instruction_Routing) isInstruction_Kind() {}
+
+func (*Instruction_Exchange) isInstruction_Kind() {}
+
+// Tells the ranks that hold routed experts how many rows each will get from this one. A row is one token for one expert.
+type Routing struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each row's expert, of which a negative one counts from the last. With sorted, where each expert's rows end.
+	Input  string `protobuf:"bytes,1,opt,name=input,proto3" json:"input,omitempty"`
+	Sorted bool   `protobuf:"varint,2,opt,name=sorted,proto3" json:"sorted,omitempty"`
+	// Where the rows of each of the rank's own experts will end. Its name also stands for the routing.
+	Output  string `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
+	Experts int64  `protobuf:"varint,4,opt,name=experts,proto3" json:"experts,omitempty"`
+	// The process ids that make the call together, and the experts that each holds. They are in the order of
+	// their coordinates, so that ranks which share an expert's weights have its rows in one order.
+	Group []int32      `protobuf:"varint,5,rep,packed,name=group,proto3" json:"group,omitempty"`
+	Held  []*DimRanges `protobuf:"bytes,6,rep,name=held,proto3" json:"held,omitempty"`
+	// The counts travel in the output's dtype.
+	RecvBytes int64 `protobuf:"varint,7,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
+	// How many rows the rank has at home.
+	Rows          int64 `protobuf:"varint,8,opt,name=rows,proto3" json:"rows,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Routing) Reset() {
+	*x = Routing{}
+	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Routing) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Routing) ProtoMessage() {}
+
+func (x *Routing) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Routing.ProtoReflect.Descriptor instead.
+func (*Routing) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Routing) GetInput() string {
+	if x != nil {
+		return x.Input
+	}
+	return ""
+}
+
+func (x *Routing) GetSorted() bool {
+	if x != nil {
+		return x.Sorted
+	}
+	return false
+}
+
+func (x *Routing) GetOutput() string {
+	if x != nil {
+		return x.Output
+	}
+	return ""
+}
+
+func (x *Routing) GetExperts() int64 {
+	if x != nil {
+		return x.Experts
+	}
+	return 0
+}
+
+func (x *Routing) GetGroup() []int32 {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
+func (x *Routing) GetHeld() []*DimRanges {
+	if x != nil {
+		return x.Held
+	}
+	return nil
+}
+
+func (x *Routing) GetRecvBytes() int64 {
+	if x != nil {
+		return x.RecvBytes
+	}
+	return 0
+}
+
+func (x *Routing) GetRows() int64 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
+// Sends each row to the rank of its expert. There the rows are in the order of their experts, then of
+// the group's ranks that they came from, and then in that which they had. Rows that have no expert stay, and come last.
+type Exchange struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Routing string                 `protobuf:"bytes,1,opt,name=routing,proto3" json:"routing,omitempty"`
+	Input   string                 `protobuf:"bytes,2,opt,name=input,proto3" json:"input,omitempty"`
+	Output  string                 `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
+	Dim     int32                  `protobuf:"varint,4,opt,name=dim,proto3" json:"dim,omitempty"`
+	// It does the reverse, as the backward pass of the other does.
+	Home bool `protobuf:"varint,5,opt,name=home,proto3" json:"home,omitempty"`
+	// If every rank has as many rows for each expert, times the plan file's imbalance. The second is absent if no gradient passes.
+	RecvBytes         int64  `protobuf:"varint,6,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
+	BackwardRecvBytes *int64 `protobuf:"varint,7,opt,name=backward_recv_bytes,json=backwardRecvBytes,proto3,oneof" json:"backward_recv_bytes,omitempty"`
+	Cause             string `protobuf:"bytes,8,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *Exchange) Reset() {
+	*x = Exchange{}
+	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Exchange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Exchange) ProtoMessage() {}
+
+func (x *Exchange) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Exchange.ProtoReflect.Descriptor instead.
+func (*Exchange) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Exchange) GetRouting() string {
+	if x != nil {
+		return x.Routing
+	}
+	return ""
+}
+
+func (x *Exchange) GetInput() string {
+	if x != nil {
+		return x.Input
+	}
+	return ""
+}
+
+func (x *Exchange) GetOutput() string {
+	if x != nil {
+		return x.Output
+	}
+	return ""
+}
+
+func (x *Exchange) GetDim() int32 {
+	if x != nil {
+		return x.Dim
+	}
+	return 0
+}
+
+func (x *Exchange) GetHome() bool {
+	if x != nil {
+		return x.Home
+	}
+	return false
+}
+
+func (x *Exchange) GetRecvBytes() int64 {
+	if x != nil {
+		return x.RecvBytes
+	}
+	return 0
+}
+
+func (x *Exchange) GetBackwardRecvBytes() int64 {
+	if x != nil && x.BackwardRecvBytes != nil {
+		return *x.BackwardRecvBytes
+	}
+	return 0
+}
+
+func (x *Exchange) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
 
 // An op of the graph, to be run as it stands here.
 type LocalOp struct {
@@ -879,13 +1193,16 @@ type LocalOp struct {
 	// Whether the backward pass goes through it, and the values that it keeps for that.
 	Differentiated bool     `protobuf:"varint,9,opt,name=differentiated,proto3" json:"differentiated,omitempty"`
 	Keeps          []string `protobuf:"bytes,10,rep,name=keeps,proto3" json:"keeps,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Set if it runs on the rows that a routing has brought. In the attributes that are listed, -1 stands for their number.
+	Routing       string   `protobuf:"bytes,11,opt,name=routing,proto3" json:"routing,omitempty"`
+	RowAttrs      []string `protobuf:"bytes,12,rep,name=row_attrs,json=rowAttrs,proto3" json:"row_attrs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *LocalOp) Reset() {
 	*x = LocalOp{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -897,7 +1214,7 @@ func (x *LocalOp) String() string {
 func (*LocalOp) ProtoMessage() {}
 
 func (x *LocalOp) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[9]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -910,7 +1227,7 @@ func (x *LocalOp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalOp.ProtoReflect.Descriptor instead.
 func (*LocalOp) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{9}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LocalOp) GetIndex() int32 {
@@ -983,6 +1300,20 @@ func (x *LocalOp) GetKeeps() []string {
 	return nil
 }
 
+func (x *LocalOp) GetRouting() string {
+	if x != nil {
+		return x.Routing
+	}
+	return ""
+}
+
+func (x *LocalOp) GetRowAttrs() []string {
+	if x != nil {
+		return x.RowAttrs
+	}
+	return nil
+}
+
 // A body or a branch.
 type LocalBlock struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -996,7 +1327,7 @@ type LocalBlock struct {
 
 func (x *LocalBlock) Reset() {
 	*x = LocalBlock{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1008,7 +1339,7 @@ func (x *LocalBlock) String() string {
 func (*LocalBlock) ProtoMessage() {}
 
 func (x *LocalBlock) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[10]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1021,7 +1352,7 @@ func (x *LocalBlock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalBlock.ProtoReflect.Descriptor instead.
 func (*LocalBlock) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{10}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *LocalBlock) GetName() string {
@@ -1074,7 +1405,7 @@ type Lookup struct {
 
 func (x *Lookup) Reset() {
 	*x = Lookup{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1417,7 @@ func (x *Lookup) String() string {
 func (*Lookup) ProtoMessage() {}
 
 func (x *Lookup) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[11]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1430,7 @@ func (x *Lookup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lookup.ProtoReflect.Descriptor instead.
 func (*Lookup) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{11}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Lookup) GetTable() int32 {
@@ -1174,7 +1505,7 @@ type Statistics struct {
 
 func (x *Statistics) Reset() {
 	*x = Statistics{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1186,7 +1517,7 @@ func (x *Statistics) String() string {
 func (*Statistics) ProtoMessage() {}
 
 func (x *Statistics) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[12]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1199,7 +1530,7 @@ func (x *Statistics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Statistics.ProtoReflect.Descriptor instead.
 func (*Statistics) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{12}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Statistics) GetKind() string {
@@ -1251,7 +1582,7 @@ type Statistic struct {
 
 func (x *Statistic) Reset() {
 	*x = Statistic{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1594,7 @@ func (x *Statistic) String() string {
 func (*Statistic) ProtoMessage() {}
 
 func (x *Statistic) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[13]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1607,7 @@ func (x *Statistic) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Statistic.ProtoReflect.Descriptor instead.
 func (*Statistic) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{13}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Statistic) GetName() string {
@@ -1335,7 +1666,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1347,7 +1678,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[14]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1360,7 +1691,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{14}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Move) GetInput() string {
@@ -1445,7 +1776,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1457,7 +1788,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[15]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1470,7 +1801,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{15}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Assignment) GetSource() string {
@@ -1513,7 +1844,7 @@ type LocalUpdate struct {
 
 func (x *LocalUpdate) Reset() {
 	*x = LocalUpdate{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1525,7 +1856,7 @@ func (x *LocalUpdate) String() string {
 func (*LocalUpdate) ProtoMessage() {}
 
 func (x *LocalUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[16]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1538,7 +1869,7 @@ func (x *LocalUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalUpdate.ProtoReflect.Descriptor instead.
 func (*LocalUpdate) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{16}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *LocalUpdate) GetValue() string {
@@ -1589,7 +1920,7 @@ type LocalRoute struct {
 
 func (x *LocalRoute) Reset() {
 	*x = LocalRoute{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1601,7 +1932,7 @@ func (x *LocalRoute) String() string {
 func (*LocalRoute) ProtoMessage() {}
 
 func (x *LocalRoute) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[17]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1614,7 +1945,7 @@ func (x *LocalRoute) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalRoute.ProtoReflect.Descriptor instead.
 func (*LocalRoute) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{17}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *LocalRoute) GetFrom() string {
@@ -1666,7 +1997,7 @@ type LocalStep struct {
 
 func (x *LocalStep) Reset() {
 	*x = LocalStep{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[18]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1678,7 +2009,7 @@ func (x *LocalStep) String() string {
 func (*LocalStep) ProtoMessage() {}
 
 func (x *LocalStep) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[18]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1691,7 +2022,7 @@ func (x *LocalStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalStep.ProtoReflect.Descriptor instead.
 func (*LocalStep) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{18}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *LocalStep) GetKind() string {
@@ -1782,7 +2113,7 @@ type Piece struct {
 
 func (x *Piece) Reset() {
 	*x = Piece{}
-	mi := &file_distattr_v1_lowered_proto_msgTypes[19]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1794,7 +2125,7 @@ func (x *Piece) String() string {
 func (*Piece) ProtoMessage() {}
 
 func (x *Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_lowered_proto_msgTypes[19]
+	mi := &file_distattr_v1_lowered_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1807,7 +2138,7 @@ func (x *Piece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Piece.ProtoReflect.Descriptor instead.
 func (*Piece) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{19}
+	return file_distattr_v1_lowered_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Piece) GetPeer() int32 {
@@ -1862,14 +2193,19 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\n" +
 	"recomputed\x18\x03 \x01(\tR\n" +
 	"recomputed\x12\x16\n" +
-	"\x06copied\x18\x04 \x03(\tR\x06copied\"\xb9\x01\n" +
+	"\x06copied\x18\x04 \x03(\tR\x06copied\"\xfd\x01\n" +
 	"\n" +
 	"LocalValue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\x05R\x04type\x120\n" +
 	"\bconstant\x18\x03 \x01(\v2\x14.distattr.v1.IntListR\bconstant\x12\x19\n" +
 	"\bstand_in\x18\x04 \x01(\bR\astandIn\x126\n" +
-	"\bsequence\x18\x05 \x01(\v2\x1a.distattr.v1.LocalSequenceR\bsequence\"X\n" +
+	"\bsequence\x18\x05 \x01(\v2\x1a.distattr.v1.LocalSequenceR\bsequence\x12\x1b\n" +
+	"\town_order\x18\x06 \x01(\bR\bownOrder\x12%\n" +
+	"\x04away\x18\a \x01(\v2\x11.distattr.v1.AwayR\x04away\"2\n" +
+	"\x04Away\x12\x18\n" +
+	"\arouting\x18\x01 \x01(\tR\arouting\x12\x10\n" +
+	"\x03dim\x18\x02 \x01(\x05R\x03dim\"X\n" +
 	"\rLocalSequence\x12\x12\n" +
 	"\x04axis\x18\x01 \x01(\x05R\x04axis\x12\x14\n" +
 	"\x05sizes\x18\x02 \x03(\x03R\x05sizes\x12\x1d\n" +
@@ -1897,14 +2233,37 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\tbroadcast\x18\x04 \x01(\x05H\x00R\tbroadcast\x88\x01\x01\x12&\n" +
 	"\x0edifferentiated\x18\x05 \x01(\bR\x0edifferentiatedB\f\n" +
 	"\n" +
-	"_broadcast\"\xa1\x01\n" +
+	"_broadcast\"\x88\x02\n" +
 	"\vInstruction\x12&\n" +
 	"\x02op\x18\x01 \x01(\v2\x14.distattr.v1.LocalOpH\x00R\x02op\x12'\n" +
 	"\x04move\x18\x02 \x01(\v2\x11.distattr.v1.MoveH\x00R\x04move\x129\n" +
 	"\n" +
 	"assignment\x18\x03 \x01(\v2\x17.distattr.v1.AssignmentH\x00R\n" +
-	"assignmentB\x06\n" +
-	"\x04kind\"\x90\x03\n" +
+	"assignment\x120\n" +
+	"\arouting\x18\x04 \x01(\v2\x14.distattr.v1.RoutingH\x00R\arouting\x123\n" +
+	"\bexchange\x18\x05 \x01(\v2\x15.distattr.v1.ExchangeH\x00R\bexchangeB\x06\n" +
+	"\x04kind\"\xde\x01\n" +
+	"\aRouting\x12\x14\n" +
+	"\x05input\x18\x01 \x01(\tR\x05input\x12\x16\n" +
+	"\x06sorted\x18\x02 \x01(\bR\x06sorted\x12\x16\n" +
+	"\x06output\x18\x03 \x01(\tR\x06output\x12\x18\n" +
+	"\aexperts\x18\x04 \x01(\x03R\aexperts\x12\x14\n" +
+	"\x05group\x18\x05 \x03(\x05R\x05group\x12*\n" +
+	"\x04held\x18\x06 \x03(\v2\x16.distattr.v1.DimRangesR\x04held\x12\x1d\n" +
+	"\n" +
+	"recv_bytes\x18\a \x01(\x03R\trecvBytes\x12\x12\n" +
+	"\x04rows\x18\b \x01(\x03R\x04rows\"\xfa\x01\n" +
+	"\bExchange\x12\x18\n" +
+	"\arouting\x18\x01 \x01(\tR\arouting\x12\x14\n" +
+	"\x05input\x18\x02 \x01(\tR\x05input\x12\x16\n" +
+	"\x06output\x18\x03 \x01(\tR\x06output\x12\x10\n" +
+	"\x03dim\x18\x04 \x01(\x05R\x03dim\x12\x12\n" +
+	"\x04home\x18\x05 \x01(\bR\x04home\x12\x1d\n" +
+	"\n" +
+	"recv_bytes\x18\x06 \x01(\x03R\trecvBytes\x123\n" +
+	"\x13backward_recv_bytes\x18\a \x01(\x03H\x00R\x11backwardRecvBytes\x88\x01\x01\x12\x14\n" +
+	"\x05cause\x18\b \x01(\tR\x05causeB\x16\n" +
+	"\x14_backward_recv_bytes\"\xc7\x03\n" +
 	"\aLocalOp\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x1f\n" +
 	"\x02op\x18\x02 \x01(\v2\x0f.distattr.v1.OpR\x02op\x12/\n" +
@@ -1918,7 +2277,9 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\x06writes\x18\b \x03(\x05R\x06writes\x12&\n" +
 	"\x0edifferentiated\x18\t \x01(\bR\x0edifferentiated\x12\x14\n" +
 	"\x05keeps\x18\n" +
-	" \x03(\tR\x05keepsB\x10\n" +
+	" \x03(\tR\x05keeps\x12\x18\n" +
+	"\arouting\x18\v \x01(\tR\arouting\x12\x1b\n" +
+	"\trow_attrs\x18\f \x03(\tR\browAttrsB\x10\n" +
 	"\x0e_random_streamB\b\n" +
 	"\x06_scale\"\x90\x01\n" +
 	"\n" +
@@ -2011,71 +2372,78 @@ func file_distattr_v1_lowered_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_lowered_proto_rawDescData
 }
 
-var file_distattr_v1_lowered_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_distattr_v1_lowered_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_distattr_v1_lowered_proto_goTypes = []any{
 	(*RankProgram)(nil),   // 0: distattr.v1.RankProgram
 	(*Schedule)(nil),      // 1: distattr.v1.Schedule
 	(*Section)(nil),       // 2: distattr.v1.Section
 	(*LocalValue)(nil),    // 3: distattr.v1.LocalValue
-	(*LocalSequence)(nil), // 4: distattr.v1.LocalSequence
-	(*LocalType)(nil),     // 5: distattr.v1.LocalType
-	(*LocalTensor)(nil),   // 6: distattr.v1.LocalTensor
-	(*LocalPort)(nil),     // 7: distattr.v1.LocalPort
-	(*Instruction)(nil),   // 8: distattr.v1.Instruction
-	(*LocalOp)(nil),       // 9: distattr.v1.LocalOp
-	(*LocalBlock)(nil),    // 10: distattr.v1.LocalBlock
-	(*Lookup)(nil),        // 11: distattr.v1.Lookup
-	(*Statistics)(nil),    // 12: distattr.v1.Statistics
-	(*Statistic)(nil),     // 13: distattr.v1.Statistic
-	(*Move)(nil),          // 14: distattr.v1.Move
-	(*Assignment)(nil),    // 15: distattr.v1.Assignment
-	(*LocalUpdate)(nil),   // 16: distattr.v1.LocalUpdate
-	(*LocalRoute)(nil),    // 17: distattr.v1.LocalRoute
-	(*LocalStep)(nil),     // 18: distattr.v1.LocalStep
-	(*Piece)(nil),         // 19: distattr.v1.Piece
-	(*Spec)(nil),          // 20: distattr.v1.Spec
-	(*IntList)(nil),       // 21: distattr.v1.IntList
-	(*DimRanges)(nil),     // 22: distattr.v1.DimRanges
-	(*Op)(nil),            // 23: distattr.v1.Op
-	(*Range)(nil),         // 24: distattr.v1.Range
+	(*Away)(nil),          // 4: distattr.v1.Away
+	(*LocalSequence)(nil), // 5: distattr.v1.LocalSequence
+	(*LocalType)(nil),     // 6: distattr.v1.LocalType
+	(*LocalTensor)(nil),   // 7: distattr.v1.LocalTensor
+	(*LocalPort)(nil),     // 8: distattr.v1.LocalPort
+	(*Instruction)(nil),   // 9: distattr.v1.Instruction
+	(*Routing)(nil),       // 10: distattr.v1.Routing
+	(*Exchange)(nil),      // 11: distattr.v1.Exchange
+	(*LocalOp)(nil),       // 12: distattr.v1.LocalOp
+	(*LocalBlock)(nil),    // 13: distattr.v1.LocalBlock
+	(*Lookup)(nil),        // 14: distattr.v1.Lookup
+	(*Statistics)(nil),    // 15: distattr.v1.Statistics
+	(*Statistic)(nil),     // 16: distattr.v1.Statistic
+	(*Move)(nil),          // 17: distattr.v1.Move
+	(*Assignment)(nil),    // 18: distattr.v1.Assignment
+	(*LocalUpdate)(nil),   // 19: distattr.v1.LocalUpdate
+	(*LocalRoute)(nil),    // 20: distattr.v1.LocalRoute
+	(*LocalStep)(nil),     // 21: distattr.v1.LocalStep
+	(*Piece)(nil),         // 22: distattr.v1.Piece
+	(*Spec)(nil),          // 23: distattr.v1.Spec
+	(*IntList)(nil),       // 24: distattr.v1.IntList
+	(*DimRanges)(nil),     // 25: distattr.v1.DimRanges
+	(*Op)(nil),            // 26: distattr.v1.Op
+	(*Range)(nil),         // 27: distattr.v1.Range
 }
 var file_distattr_v1_lowered_proto_depIdxs = []int32{
-	20, // 0: distattr.v1.RankProgram.spec:type_name -> distattr.v1.Spec
+	23, // 0: distattr.v1.RankProgram.spec:type_name -> distattr.v1.Spec
 	3,  // 1: distattr.v1.RankProgram.values:type_name -> distattr.v1.LocalValue
-	5,  // 2: distattr.v1.RankProgram.types:type_name -> distattr.v1.LocalType
-	17, // 3: distattr.v1.RankProgram.routes:type_name -> distattr.v1.LocalRoute
-	6,  // 4: distattr.v1.RankProgram.tensors:type_name -> distattr.v1.LocalTensor
-	7,  // 5: distattr.v1.RankProgram.inputs:type_name -> distattr.v1.LocalPort
-	7,  // 6: distattr.v1.RankProgram.outputs:type_name -> distattr.v1.LocalPort
-	8,  // 7: distattr.v1.RankProgram.instructions:type_name -> distattr.v1.Instruction
-	16, // 8: distattr.v1.RankProgram.updates:type_name -> distattr.v1.LocalUpdate
+	6,  // 2: distattr.v1.RankProgram.types:type_name -> distattr.v1.LocalType
+	20, // 3: distattr.v1.RankProgram.routes:type_name -> distattr.v1.LocalRoute
+	7,  // 4: distattr.v1.RankProgram.tensors:type_name -> distattr.v1.LocalTensor
+	8,  // 5: distattr.v1.RankProgram.inputs:type_name -> distattr.v1.LocalPort
+	8,  // 6: distattr.v1.RankProgram.outputs:type_name -> distattr.v1.LocalPort
+	9,  // 7: distattr.v1.RankProgram.instructions:type_name -> distattr.v1.Instruction
+	19, // 8: distattr.v1.RankProgram.updates:type_name -> distattr.v1.LocalUpdate
 	1,  // 9: distattr.v1.RankProgram.schedule:type_name -> distattr.v1.Schedule
 	2,  // 10: distattr.v1.RankProgram.sections:type_name -> distattr.v1.Section
-	21, // 11: distattr.v1.LocalValue.constant:type_name -> distattr.v1.IntList
-	4,  // 12: distattr.v1.LocalValue.sequence:type_name -> distattr.v1.LocalSequence
-	22, // 13: distattr.v1.LocalType.dims:type_name -> distattr.v1.DimRanges
-	19, // 14: distattr.v1.LocalType.owned:type_name -> distattr.v1.Piece
-	14, // 15: distattr.v1.LocalPort.move:type_name -> distattr.v1.Move
-	9,  // 16: distattr.v1.Instruction.op:type_name -> distattr.v1.LocalOp
-	14, // 17: distattr.v1.Instruction.move:type_name -> distattr.v1.Move
-	15, // 18: distattr.v1.Instruction.assignment:type_name -> distattr.v1.Assignment
-	23, // 19: distattr.v1.LocalOp.op:type_name -> distattr.v1.Op
-	10, // 20: distattr.v1.LocalOp.blocks:type_name -> distattr.v1.LocalBlock
-	11, // 21: distattr.v1.LocalOp.lookups:type_name -> distattr.v1.Lookup
-	12, // 22: distattr.v1.LocalOp.statistics:type_name -> distattr.v1.Statistics
-	8,  // 23: distattr.v1.LocalBlock.instructions:type_name -> distattr.v1.Instruction
-	24, // 24: distattr.v1.Lookup.held:type_name -> distattr.v1.Range
-	13, // 25: distattr.v1.Statistics.reductions:type_name -> distattr.v1.Statistic
-	14, // 26: distattr.v1.LocalUpdate.move:type_name -> distattr.v1.Move
-	18, // 27: distattr.v1.LocalRoute.steps:type_name -> distattr.v1.LocalStep
-	19, // 28: distattr.v1.LocalStep.sends:type_name -> distattr.v1.Piece
-	19, // 29: distattr.v1.LocalStep.receives:type_name -> distattr.v1.Piece
-	22, // 30: distattr.v1.Piece.dims:type_name -> distattr.v1.DimRanges
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	24, // 11: distattr.v1.LocalValue.constant:type_name -> distattr.v1.IntList
+	5,  // 12: distattr.v1.LocalValue.sequence:type_name -> distattr.v1.LocalSequence
+	4,  // 13: distattr.v1.LocalValue.away:type_name -> distattr.v1.Away
+	25, // 14: distattr.v1.LocalType.dims:type_name -> distattr.v1.DimRanges
+	22, // 15: distattr.v1.LocalType.owned:type_name -> distattr.v1.Piece
+	17, // 16: distattr.v1.LocalPort.move:type_name -> distattr.v1.Move
+	12, // 17: distattr.v1.Instruction.op:type_name -> distattr.v1.LocalOp
+	17, // 18: distattr.v1.Instruction.move:type_name -> distattr.v1.Move
+	18, // 19: distattr.v1.Instruction.assignment:type_name -> distattr.v1.Assignment
+	10, // 20: distattr.v1.Instruction.routing:type_name -> distattr.v1.Routing
+	11, // 21: distattr.v1.Instruction.exchange:type_name -> distattr.v1.Exchange
+	25, // 22: distattr.v1.Routing.held:type_name -> distattr.v1.DimRanges
+	26, // 23: distattr.v1.LocalOp.op:type_name -> distattr.v1.Op
+	13, // 24: distattr.v1.LocalOp.blocks:type_name -> distattr.v1.LocalBlock
+	14, // 25: distattr.v1.LocalOp.lookups:type_name -> distattr.v1.Lookup
+	15, // 26: distattr.v1.LocalOp.statistics:type_name -> distattr.v1.Statistics
+	9,  // 27: distattr.v1.LocalBlock.instructions:type_name -> distattr.v1.Instruction
+	27, // 28: distattr.v1.Lookup.held:type_name -> distattr.v1.Range
+	16, // 29: distattr.v1.Statistics.reductions:type_name -> distattr.v1.Statistic
+	17, // 30: distattr.v1.LocalUpdate.move:type_name -> distattr.v1.Move
+	21, // 31: distattr.v1.LocalRoute.steps:type_name -> distattr.v1.LocalStep
+	22, // 32: distattr.v1.LocalStep.sends:type_name -> distattr.v1.Piece
+	22, // 33: distattr.v1.LocalStep.receives:type_name -> distattr.v1.Piece
+	25, // 34: distattr.v1.Piece.dims:type_name -> distattr.v1.DimRanges
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_lowered_proto_init() }
@@ -2086,22 +2454,25 @@ func file_distattr_v1_lowered_proto_init() {
 	file_distattr_v1_plan_proto_init()
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_init()
-	file_distattr_v1_lowered_proto_msgTypes[7].OneofWrappers = []any{}
-	file_distattr_v1_lowered_proto_msgTypes[8].OneofWrappers = []any{
+	file_distattr_v1_lowered_proto_msgTypes[8].OneofWrappers = []any{}
+	file_distattr_v1_lowered_proto_msgTypes[9].OneofWrappers = []any{
 		(*Instruction_Op)(nil),
 		(*Instruction_Move)(nil),
 		(*Instruction_Assignment)(nil),
+		(*Instruction_Routing)(nil),
+		(*Instruction_Exchange)(nil),
 	}
-	file_distattr_v1_lowered_proto_msgTypes[9].OneofWrappers = []any{}
 	file_distattr_v1_lowered_proto_msgTypes[11].OneofWrappers = []any{}
+	file_distattr_v1_lowered_proto_msgTypes[12].OneofWrappers = []any{}
 	file_distattr_v1_lowered_proto_msgTypes[14].OneofWrappers = []any{}
+	file_distattr_v1_lowered_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_lowered_proto_rawDesc), len(file_distattr_v1_lowered_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

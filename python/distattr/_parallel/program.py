@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -49,7 +49,7 @@ class RankProgram:
     """The message, with its types and routes read."""
 
     def __init__(self, message: Message, world: World, device: torch.device) -> None:
-        self.message, self.device = message, device
+        self.message, self.world, self.device = message, world, device
         self.values: dict[str, Message] = {value["name"]: value for value in message["values"]}
         self.types = [LocalType.of(own) for own in message["types"]]
         self.routes = [[Step(step, world, device) for step in route["steps"]] for route in message["routes"]]
@@ -73,4 +73,13 @@ class RankProgram:
     def groups(self) -> list[tuple[int, ...]]:
         """Returns the ranks of each group that the program needs."""
         groups = [step.group for route in self.routes for step in route if step.group]
+        groups += _routing_groups(self.message["instructions"])
         return [*groups, tuple(sorted(self.stages))] if self.stages else groups
+
+
+def _routing_groups(instructions: Sequence[Message]) -> Iterator[tuple[int, ...]]:
+    for instruction in instructions:
+        if instruction.get("routing"):
+            yield tuple(sorted(instruction["routing"]["group"]))
+        for block in (instruction.get("op") or {}).get("blocks", ()):
+            yield from _routing_groups(block["instructions"])

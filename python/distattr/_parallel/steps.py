@@ -94,7 +94,7 @@ class Step:
             if peer != rank:
                 # The copy lets later ops write into the tensor while the send waits for its peer.
                 data = piece.take(tensor).to(self.dtype, copy=True, memory_format=torch.contiguous_format)
-                self.world.send(_as_bytes(data), peer, direction)
+                self.world.send(as_bytes(data), peer, direction)
         if tensor is not None and self.receives.keys() <= {rank} and tensor.shape == self.shape:
             return tensor
         result = torch.empty(self.shape, dtype=self.dtype, device=self.device)
@@ -104,7 +104,7 @@ class Step:
                 piece.put(result, self.sends[rank].take(tensor))
                 continue
             data = result if piece.shape == self.shape else result.new_empty(piece.shape)
-            dist.recv(_as_bytes(data), peer, self.world.link(peer, rank, direction))
+            dist.recv(as_bytes(data), peer, self.world.link(peer, rank, direction))
             if data is not result:
                 piece.put(result, data)
         return result
@@ -135,7 +135,7 @@ def has_own_kernels(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a dense tensor's memory, since no back end moves every type."""
     return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
@@ -161,9 +161,9 @@ def _all_reduce(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> Pendi
     if len(first.group) == 2 and not has_own_kernels(flat.device):
         # Two ranks that swap their terms move the same bytes as a ring, in one round.
         theirs, sizes = torch.empty_like(flat), [0 if rank == first.world.rank else flat.nbytes for rank in first.group]
-        work = dist.all_to_all_single(_as_bytes(theirs), _as_bytes(flat), sizes, sizes, group, async_op=True)
+        work = dist.all_to_all_single(as_bytes(theirs), as_bytes(flat), sizes, sizes, group, async_op=True)
     else:
-        work = dist.all_reduce(_as_bytes(flat) if flat.dtype == torch.bool else flat, op, group, async_op=True)
+        work = dist.all_reduce(as_bytes(flat) if flat.dtype == torch.bool else flat, op, group, async_op=True)
 
     def finish() -> list[torch.Tensor]:
         work.wait()
@@ -177,7 +177,7 @@ def _all_reduce(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> Pendi
 def _all_gather(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> Pending:
     first, own = steps[0], _join(tensors, tensors[0])
     flat = own.new_empty(len(first.group) * len(own))
-    work = dist.all_gather_into_tensor(_as_bytes(flat), _as_bytes(own), first.world.group(first.group), async_op=True)
+    work = dist.all_gather_into_tensor(as_bytes(flat), as_bytes(own), first.world.group(first.group), async_op=True)
 
     def finish() -> list[torch.Tensor]:
         work.wait()
@@ -194,7 +194,7 @@ def _reduce_scatter(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> P
     first = steps[0]
     terms = _join([step.sends[peer].take(tensor) for peer in first.group for step, tensor in zip(steps, tensors, strict=True)], tensors[0])
     flat = terms.new_empty(len(terms) // len(first.group))
-    data = (_as_bytes(flat), _as_bytes(terms)) if flat.dtype == torch.bool else (flat, terms)
+    data = (as_bytes(flat), as_bytes(terms)) if flat.dtype == torch.bool else (flat, terms)
     work = dist.reduce_scatter_tensor(*data, _REDUCTIONS[first.reduce][0], first.world.group(first.group), async_op=True)
 
     def finish() -> list[torch.Tensor]:
@@ -215,7 +215,7 @@ def _exchange(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> Pending
         received.append(like.itemsize * sum(step.receives[peer].size for step in steps if peer != rank and peer in step.receives))
     flat = like.new_empty(sum(received) // like.itemsize)
     group = first.world.group(first.group)
-    work = dist.all_to_all_single(_as_bytes(flat), _as_bytes(_join(outgoing, like)), received, sent, group, async_op=True)
+    work = dist.all_to_all_single(as_bytes(flat), as_bytes(_join(outgoing, like)), received, sent, group, async_op=True)
     results = [like.new_empty(step.shape) for step in steps]
     for step, tensor, result in zip(steps, tensors, results, strict=True):
         if rank in step.sends:

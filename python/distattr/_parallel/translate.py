@@ -19,7 +19,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from .._errors import LayoutError
 from .._views import ints
-from . import code, fsdp, moves, recompute, reducing, regather, special
+from . import code, fsdp, moves, recompute, reducing, regather, routing, special
 from .code import BREAK, Call, Group, Item, Plain, Read, around_compiled, uncompiled
 from .moves import Move
 from .pieces import Message, ranges_from
@@ -124,6 +124,8 @@ class Translator:
                     items += self._op(instruction["op"])
                 elif instruction.get("move"):
                     items += [self._moves([instruction["move"]]), *self._notes([instruction["move"]])]
+                elif instruction.get("routing") or instruction.get("exchange"):
+                    items.append(routing.call_of(instruction, self._program))
                 else:
                     source, target, output = operator.itemgetter("source", "target", "output")(instruction["assignment"])
                     items.append(Plain(torch.ops.aten.copy_.default, (Read(target), Read(source)), {}, output or object()))
@@ -155,6 +157,8 @@ class Translator:
 
     def _moves(self, messages: Sequence[Message]) -> Call:
         made, inputs, outputs = self._read_moves(messages)
+        if away := self._program.values.get(inputs[0], {}).get("away"):
+            return Call(uncompiled(functools.partial(routing.move_rows, made[0], away["dim"])), inputs, outputs)
         if not outputs[0]:
             return Call(uncompiled(functools.partial(moves.send, made[0])), [FRAME, *inputs], [])
         if not inputs[0]:
@@ -222,6 +226,14 @@ class Translator:
         target = operator.attrgetter(op["type"])(torch.ops)
         arguments = self._arguments(op, target, node)
         self._check_writes(local, target)
+        counted = {name: object() for name in local["rowAttrs"]}
+        counts = [routing.counting(arguments[name], local["routing"], count) for name, count in counted.items()]
+        arguments.update({name: Read(count) for name, count in counted.items()})
+        return [*counts, *self._with_arguments(local, target, node, arguments, key)]
+
+    def _with_arguments(
+        self, local: Message, target: OpOverload[..., Any], node: fx.Node, arguments: dict[str, Any], key: Hashable
+    ) -> list[Item]:
         if local.get("statistics") or node in self._weighed:
             return [self._with_statistics(local, target, node, arguments, key)]
         if local["lookups"]:
