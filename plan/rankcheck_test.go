@@ -73,6 +73,12 @@ func (s scope) follow(instructions []*distattrv1.Instruction) {
 		case assignment != nil:
 			s.read(assignment.Source, assignment.Target)
 			s.write(assignment.Output)
+		case in.GetRouting() != nil:
+			s.read(in.GetRouting().Input)
+			s.write(in.GetRouting().Output)
+		case in.GetExchange() != nil:
+			s.read(in.GetExchange().Input, in.GetExchange().Routing)
+			s.write(in.GetExchange().Output)
 		default:
 			s.followOp(in.GetOp())
 		}

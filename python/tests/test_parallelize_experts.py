@@ -51,7 +51,9 @@ def train(way, plan, routing=None):
         reference.lm.set_experts_implementation("eager")  # a loop over the experts
     received = training.train_both(parallel, reference, models.tokens, steps=3)
     program = training.program_of(parallel)
-    return sum(received) - training.ring(12, 4), int(program["recvBytes"]), sum("exchange" in i for i in program["instructions"])
+    # The ranks agree on each call in three words, and on a seed in a fourth if some op is not PyTorch's own.
+    agreement = training.ring(16 if way == "grouped_mm" else 12, 4)
+    return sum(received) - agreement, int(program["recvBytes"]), sum("exchange" in i for i in program["instructions"])
 
 
 def plans(way):

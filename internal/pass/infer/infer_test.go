@@ -86,8 +86,8 @@ func TestAProgramMayMixFrameworks(t *testing.T) {
 				t.Errorf("with opset %d, %s has no rule", opset, p.Ops[i].Type)
 			}
 		}
-		if len(result.Ties) != 1 {
-			t.Errorf("with opset %d, the ties are %v; only ATen's op writes in place", opset, result.Ties)
+		if len(result.InPlace) != 1 {
+			t.Errorf("with opset %d, the writes are %v; only ATen's op writes in place", opset, result.InPlace)
 		}
 	}
 }
