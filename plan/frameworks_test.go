@@ -129,13 +129,16 @@ func TestBackwardOpsAreOnTheirForwardOpsStage(t *testing.T) {
 	}
 }
 
-func TestAWriteThroughAViewKeepsItsTensorWhole(t *testing.T) {
+func TestAWriteThroughAViewKeepsItsTensorCutUnlessItMayCopy(t *testing.T) {
 	g := newGraph().input("x", 8, 4)
 	for _, name := range []string{"a", "view", "written", "y"} {
 		g.AddVar(name, program.Activation, program.Float32, 8, 4)
 	}
 	g.op("a = aten.neg.default x").op("view = aten.alias.default a").op("written = aten.relu_.default view").op("y = aten.neg.default a")
 	p := complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}")
+	expect(t, sharding(p, "a"), "[dp, _]", sharding(p, "written"), "[dp, _]", p.Summary().OpsWithoutRule, 0)
+	g.Ops[1].Type = "aten.reshape.default"
+	p = complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}")
 	expect(t, sharding(p, "a"), "[_, _]", sharding(p, "written"), "[_, _]", p.Summary().OpsWithoutRule, 0)
 	g.Ops[3].Inputs[0].Vars[0] = "written"
 	expect(t, sharding(complete(t, g.Program, "{mesh: dp=2, shard: {x: [dp, _]}}"), "y"), "[dp, _]")

@@ -11,6 +11,7 @@ import (
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/accumulate"
 	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/attention"
 	"github.com/distattr/distattrd/internal/pass/bind"
 	"github.com/distattr/distattrd/internal/pass/bucket"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
@@ -60,7 +61,8 @@ type analysis struct {
 	dims     map[string]int64
 	warnings []string
 	// routed lists the routed experts that were found, or that have their rules in typed once a plan has chosen them.
-	routed *experts.Result
+	routed    *experts.Result
+	attention *attention.Result
 }
 
 func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, error) {
@@ -82,7 +84,10 @@ func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, err
 			Graph: g.flat, Typed: typed, Flow: flow, Compute: file.Precision.Compute,
 		})
 		routed := experts.Run(work, g.flat, mixed.Typed, flow)
-		return &analysis{mixed.Typed, flow, bound.Dims, slices.Concat(mixed.Warnings, routed.Warnings), routed}, nil
+		return &analysis{
+			typed: mixed.Typed, flow: flow, dims: bound.Dims, warnings: slices.Concat(mixed.Warnings, routed.Warnings),
+			routed: routed, attention: attention.Run(work, g.flat, mixed.Typed),
+		}, nil
 	})
 }
 
@@ -116,7 +121,8 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	known = known.routing(func(r *experts.Region) bool { return isFree(r, stated) || isStatedRouted(r, stated) })
 	typed, flow, regions := known.typed, known.flow, known.routed.Regions
 	solution, err := spmd.Run(work, spmd.Input{
-		Graph: g.flat, Typed: typed, Flow: flow, Stated: stated, File: file, Regions: regions,
+		Graph: g.flat, Typed: typed, Flow: flow, Stated: stated, File: file,
+		Regions: regions, Attention: known.attention.Regions,
 	})
 	if err != nil {
 		return nil, err
@@ -127,7 +133,7 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 	}
 	staged, err := pipeline.Run(work, pipeline.Input{
 		Tensors: placed, Rules: typed.Rules, Mutations: flow.Mutations, InPlace: typed.InPlace,
-		Stated: stated, File: file,
+		Regions: regions, Stated: stated, File: file,
 	})
 	if err != nil {
 		return nil, err
@@ -211,9 +217,10 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 	if err := sourcecheck.Run(work, code.Program.Roster, file); err != nil {
 		return nil, err
 	}
+	fused := cmp.Or(s.known.attention, &attention.Result{})
 	laidOut, err := memory.Run(work, memory.Input{
 		Program: code.Program, Buckets: code.Buckets, Stated: s.stated,
-		Typed: s.known.typed, Stages: s.stages, File: file,
+		Typed: s.known.typed, Unstored: fused.Unstored, Stages: s.stages, File: file,
 	})
 	if err != nil {
 		return nil, err
@@ -228,7 +235,7 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 		Summary: summary.New(work, summary.Input{
 			Program: &listed, Memory: laidOut, File: file, Completed: completed,
 			LacksBackward: code.lacksBackward, Derived: code.Program.Backward, OpsWithoutRule: s.opsWithoutRule,
-			Updates: code.Program.Updates,
+			Updates: code.Program.Updates, FusedAttentions: fused.Fused,
 		}),
 	}, nil
 }

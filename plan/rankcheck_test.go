@@ -164,6 +164,13 @@ func (l *callList) add(route *int32, bucket int32) {
 	}
 }
 
+// addRouted adds the bytes of routed experts, which have no pieces to compare.
+func (l *callList) addRouted(bytes int64) {
+	if bytes > 0 {
+		l.calls = append(l.calls, call{LocalStep: &distattrv1.LocalStep{Kind: "all_to_all", RecvBytes: bytes}, phase: l.phase})
+	}
+}
+
 func (l *callList) forward(instructions []*distattrv1.Instruction) {
 	for _, in := range instructions {
 		if move := in.GetMove(); move != nil {
@@ -172,6 +179,7 @@ func (l *callList) forward(instructions []*distattrv1.Instruction) {
 				l.gathers[move.Output] = move
 			}
 		}
+		l.addRouted(in.GetRouting().GetRecvBytes() + in.GetExchange().GetRecvBytes())
 		for _, reduction := range in.GetOp().GetStatistics().GetReductions() {
 			l.add(&reduction.Route, 0)
 		}
@@ -186,6 +194,7 @@ func (l *callList) backward(instructions []*distattrv1.Instruction) {
 		if move := in.GetMove(); move != nil {
 			l.add(move.Backward, move.BackwardBucket)
 		}
+		l.addRouted(in.GetExchange().GetBackwardRecvBytes())
 		op := in.GetOp()
 		if !op.GetDifferentiated() {
 			continue

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from simulator import attribute
+from steps import indexes
 from torch.utils import _pytree as pytree
 
 DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool bfloat16"
@@ -184,7 +185,12 @@ class AtenModel:
         if "randomStream" in local:
             torch.manual_seed(1000 * local["index"] + int(local["randomStream"]))
         versions = [t._version if t is not None else 0 for t in inputs]
-        results = call(local["op"]["type"], local_arguments(local["op"], inputs))
+        args = local_arguments(local["op"], inputs)
+        if "causalRows" in local:
+            later = np.arange(args["key"].shape[-2]) > indexes(local["causalRows"]["ranges"])[:, None]
+            mask = torch.zeros(later.shape) if args["attn_mask"] is None else args["attn_mask"]
+            args.update(is_causal=False, attn_mask=mask.to(args["query"].dtype).masked_fill(torch.tensor(later), -torch.inf))
+        results = call(local["op"]["type"], args)
         changed = any(t is not None and t._version != version for t, version in zip(inputs, versions, strict=True))
         assert not changed or local["writes"], f"{local['op']['type']} writes into an input, and the program does not say so"
         return results

@@ -195,6 +195,8 @@ class Rank:
             outputs = [self.look_up(local, inputs, names[0])]
         else:
             outputs = self.framework.run(local, inputs)
+        if local["zeros"]:
+            outputs = [self.zeros(names[0])]
         for name, value in zip(names, outputs[: len(names)], strict=True):
             if name:
                 self.give(name, value)

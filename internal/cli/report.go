@@ -126,6 +126,9 @@ func printStages(w io.Writer, s *plan.Summary) {
 		}
 		printf(w, "peak at %s; largest then: %s", heaviest.PeakOp, strings.Join(alive, ", "))
 	}
+	if s.FusedAttentions > 0 {
+		printf(w, "%d attention(s) that the graph spells out are counted as fused, as their gradients are", s.FusedAttentions)
+	}
 }
 
 func shorten(s string, most int) string {

@@ -64,6 +64,15 @@ func (b *builder) held(i int32, factors []int) ([]distattr.Range, bool) {
 }
 
 func (b *builder) evaluate(c rule.Count, i int32) int64 {
+	if c.Times != 0 {
+		return c.Times * b.evaluate(rule.Count{Dim: c.Dim, Per: c.Per, From: c.From, To: c.To, Start: c.Start}, i)
+	}
+	if c.Start {
+		if held, _ := b.held(i, c.Dim); len(held) > 0 {
+			return held[0].Start
+		}
+		return 0
+	}
 	n := c.To - c.From
 	if held, found := b.held(i, c.Dim); found {
 		n = b.countBetween(held, c.From, c.To)
@@ -88,6 +97,12 @@ func (b *builder) apply(op *program.Op, a rule.Argument, i int32) {
 		op.Attrs[a.Name] = sizes
 	case rule.SetScalarAttr:
 		op.Attrs[a.Name] = sizes[0]
+	case rule.SetSumAttr:
+		var sum int64
+		for _, size := range sizes {
+			sum += size
+		}
+		op.Attrs[a.Name] = sum
 	case rule.RemoveAttr:
 		delete(op.Attrs, a.Name)
 	case rule.SetInput:

@@ -13,7 +13,7 @@ func (b *builder) lookups(i int32) (all []*distattrv1.Lookup) {
 	r := b.Typed.Rules[i]
 	for _, lookup := range r.Lookups {
 		table, dim, found := r.Find(lookup.Dim)
-		if !found || len(b.table.Usage(b.Program.OperandPlace(i, table)).Dims[dim]) == 0 {
+		if !found || lookup.Indices < 0 || len(b.table.Usage(b.Program.OperandPlace(i, table)).Dims[dim]) == 0 {
 			continue
 		}
 		place := b.Program.OperandPlace(i, table)
@@ -36,6 +36,24 @@ func (b *builder) lookups(i int32) (all []*distattrv1.Lookup) {
 		all = append(all, msg)
 	}
 	return all
+}
+
+// localIndex replaces an attribute that holds an op's one index by its position, and reports whether that is not held.
+func (b *builder) localIndex(op *program.Op, lookup rule.Lookup, i int32) (absent bool) {
+	index, given := op.Attrs[lookup.IndexAttr].(int64)
+	held, found := b.held(i, lookup.Dim)
+	if !given || !found || !b.isCut(i) {
+		return false
+	}
+	if index < 0 {
+		index += b.Typed.Rules[i].Factors[lookup.Dim[0]].Size
+	}
+	absent = b.countBetween(held, index, index+1) == 0
+	op.Attrs[lookup.IndexAttr] = b.countBetween(held, 0, index)
+	if absent {
+		op.Attrs[lookup.IndexAttr] = int64(0)
+	}
+	return absent
 }
 
 // localPadding replaces an attribute that holds an index of the whole table by its position, or -1 if it is not held.

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/digit"
@@ -29,6 +30,10 @@ func (b *builder) run(
 	b.work.Hold(budget.Answer, 450+40*op.Operands()+200*len(op.Attrs))
 	msg, local := &distattrv1.LocalOp{Index: in.Op, Lookups: b.lookups(in.Op)}, b.localOp(in)
 	b.describeRowCounts(msg, local, in.Op)
+	for _, lookup := range b.Typed.Rules[in.Op].Lookups {
+		msg.Zeros = b.localIndex(local, lookup, in.Op) || msg.Zeros
+	}
+	msg.CausalRows = b.causalRows(in.Op)
 	msg.Op = local.Proto(nil)
 	b.describeEffects(msg, in)
 	for _, body := range op.Bodies {
@@ -74,6 +79,20 @@ func (b *builder) localOp(in *lowered.Instruction) *program.Op {
 		b.localPadding(local, lookup, in.Op)
 	}
 	return local
+}
+
+// causalRows returns the queries that the rank holds, if op i masks by their positions and it lacks some.
+func (b *builder) causalRows(i int32) *distattrv1.DimRanges {
+	r := b.Typed.Rules[i]
+	queries := slices.IndexFunc(r.Factors, func(f rule.Factor) bool { return f.Impl == rule.GlobalPositions })
+	if queries < 0 {
+		return nil
+	}
+	held, _ := b.held(i, []int{queries})
+	if size := r.Factors[queries].Size; b.countBetween(held, 0, size) == size {
+		return nil
+	}
+	return b.rangesMessage([][]distattr.Range{held})[0]
 }
 
 // wantsStandIn reports whether the op reads only the type of input k, and the rank's own tensor would not do for that.

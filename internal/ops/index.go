@@ -19,7 +19,9 @@ func (c *Call) LookUp(dims ...Dim) {
 	}
 	c.ReduceOver(distattr.Sum, dims...)
 	c.NeedImpl(rule.Masked, dims...)
-	c.LinearIn(0)
+	if len(c.Linear) == 0 {
+		c.LinearIn(0)
+	}
 }
 
 // IndexedBy says that input k holds indexes into a dim.

@@ -28,17 +28,20 @@ func (c *Call) LocalSegments(axis int, sizes []int64) []rule.Count {
 	})
 }
 
-// LocalBounds returns where a range of input 0, whose step is 1, starts and ends in a rank's shard.
+// LocalBounds returns where a range of input 0 that can be cut starts and ends in a rank's shard.
 func (c *Call) LocalBounds(r Range) (start, end rule.Count) {
 	d := c.In[0].Dims[r.Axis].Factors
+	if r.Step != 1 {
+		return Fixed(r.Start), c.LocalSize(d)
+	}
 	return rule.Count{Dim: d, To: r.Start}, rule.Count{Dim: d, To: r.Start + r.Count}
 }
 
-// LocalRanges is LocalBounds for several ranges. One with another step is whole, and keeps the bounds that the op has.
+// LocalRanges is LocalBounds for several ranges. One that cannot be cut is whole, and keeps the bounds that the op has.
 func (c *Call) LocalRanges(ranges []Range, starts, ends []int64) (localStarts, localEnds []rule.Count) {
 	for i, r := range ranges {
 		start, end := Fixed(starts[i]), Fixed(ends[i])
-		if r.Step == 1 {
+		if c.CanCut(r) {
 			start, end = c.LocalBounds(r)
 		}
 		localStarts = append(localStarts, start)
@@ -60,6 +63,17 @@ func (c *Call) SetAttr(name string, sizes ...rule.Count) {
 // SetScalarAttr has a rank put one size in an attribute.
 func (c *Call) SetScalarAttr(name string, size rule.Count) {
 	c.change(rule.Argument{Change: rule.SetScalarAttr, Name: name, Sizes: []rule.Count{size}})
+}
+
+// SetSumAttr has a rank put the sum of some counts in an attribute.
+func (c *Call) SetSumAttr(name string, terms ...rule.Count) {
+	c.change(rule.Argument{Change: rule.SetSumAttr, Name: name, Sizes: terms})
+}
+
+// LocalStart returns a multiple of the first index that a rank holds of a dim, which is then cut into one range for each.
+func (c *Call) LocalStart(d Dim, times int64) rule.Count {
+	c.eachFactor([]Dim{d}, func(f *rule.Factor) { f.Contiguous = true })
+	return rule.Count{Dim: d, Start: true, Times: times}
 }
 
 // RemoveAttrs has a rank leave out some attributes.

@@ -38,18 +38,41 @@ func (c *Call) SliceRange(axis int, start, stop, step int64) Range {
 	return Range{axis, start, max((stop-start+step-1)/step, 0), step}
 }
 
+// CanCut reports whether a range of input 0 has no gaps, or has one element of each Step of the whole dim.
+func (c *Call) CanCut(r Range) bool {
+	return r.Step == 1 || r.Step > 1 && r.Start < r.Step && r.Count*r.Step == c.Shape(0)[r.Axis]
+}
+
+// BindSteps binds a dim of input 0, which has its dims, as the steps of a range. It returns the range's dim.
+func (c *Call) BindSteps(r Range) Dim {
+	steps := c.NewDim(r.Count)
+	c.KeepWhole(c.In[0].Dims[r.Axis].Factors)
+	c.In[0].Dims[r.Axis].Factors = slices.Concat(steps, c.WholeDim(r.Step))
+	return steps
+}
+
+// UseOnly says that of the three segments of an axis of input 0, only the second is in another operand.
+func (c *Call) UseOnly(axis int, segment Dim) {
+	c.In[0].Dims[axis].Window = true
+	// A single element may be on one rank, as it is in the whole dim.
+	c.Factors[segment[0]].Whole = c.Size(segment) == 0
+}
+
 // Slice describes taking the ranges of input 0, and then dropping some dims of size 1.
 func (c *Call) Slice(ranges []Range, dropped ...int) {
 	dims := c.BindNew(0)
 	for _, r := range ranges {
 		n := c.Size(dims[r.Axis])
 		switch {
+		case r.Step != 1 && c.CanCut(r):
+			dims[r.Axis] = c.BindSteps(r)
 		case r.Step != 1:
 			c.KeepWhole(dims[r.Axis])
 			dims[r.Axis] = c.WholeDim(r.Count)
 		case r.Count != n:
 			all, parts := c.segments([]int64{r.Start, r.Count, n - r.Start - r.Count})
 			c.In[0].Dims[r.Axis] = all
+			c.UseOnly(r.Axis, parts[1])
 			dims[r.Axis] = parts[1]
 		}
 	}

@@ -49,7 +49,9 @@ func (c *Call) adopt(inner *Call, in, out []int) {
 	c.Addends = gatherAt(in, inner.Addends)
 	c.Updates = gatherAt(in, inner.Updates)
 	for i, lookup := range c.Lookups {
-		c.Lookups[i].Indices = in[lookup.Indices]
+		if lookup.Indices >= 0 {
+			c.Lookups[i].Indices = in[lookup.Indices]
+		}
 	}
 	c.Linear = nil
 	for _, group := range inner.Linear {

@@ -17,6 +17,8 @@ type Value struct {
 	flat.Type
 	// Elements holds those of a small constant, row-major, and is otherwise nil.
 	Elements []Num
+	// CountsAlong, unless 0, says that each element is its own index along dim CountsAlong-1.
+	CountsAlong int
 	// Sequence, unless nil, says that the value is a list of tensors. Type is then that of their concatenation.
 	Sequence *Sequence
 }

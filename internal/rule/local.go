@@ -10,6 +10,10 @@ type Count struct {
 	// Dim and Per are the factors of some operands' dims. With no Dim all the indexes count, and with no Per it is 1.
 	Dim, Per []int
 	From, To int64
+	// Start makes it the first index that the rank holds of Dim.
+	Start bool
+	// Times, unless 0, multiplies it.
+	Times int64
 }
 
 // An Argument is one change to an op.
@@ -28,6 +32,8 @@ type Change uint8
 const (
 	SetAttr Change = iota
 	SetScalarAttr
+	// SetSumAttr puts the sum of the sizes in an attribute.
+	SetSumAttr
 	RemoveAttr
 	SetInput
 	SetSlot
@@ -39,8 +45,10 @@ const (
 
 // A Lookup says that an input holds indexes into a dim of another.
 type Lookup struct {
-	Dim     []int
-	Indices int
+	Dim []int
+	// Indices is that input, or -1 if the attribute IndexAttr holds one index instead.
+	Indices   int
+	IndexAttr string
 	// Column is where those are in the last dim of that input, or -1 if it holds nothing else.
 	Column int
 	// PaddingAttr, unless empty, names an attribute that holds one such index, or -1 for none.

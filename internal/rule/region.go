@@ -23,6 +23,8 @@ const (
 	FloorDivides
 	// Caps replaces what is above Number by that, and leaves all other numbers from 0 up as they are.
 	Caps
+	// Repeats gives its input as it is.
+	Repeats
 	// Counts counts how often each number from 0 up occurs.
 	Counts
 	// Accumulates gives running sums.

@@ -20,6 +20,8 @@ const (
 	// GlobalStats combines the op's statistics (a batch's mean, a softmax's
 	// sum) with the other ranks' inside the op, as a synchronised batch norm does.
 	GlobalStats = "global_stats"
+	// GlobalPositions runs causal attention with a mask that goes by its queries' places in the whole sequence.
+	GlobalPositions = "global_positions"
 	// Routed runs an op of routed experts on the rank's own rows, or on those that were sent to its experts.
 	Routed = "routed"
 )
@@ -52,6 +54,9 @@ type Factor struct {
 type Dim struct {
 	Factors []int
 	Concat  bool
+	// Window marks three segments of which only the second is in another operand. The dim may then have any cut
+	// that suits that one.
+	Window bool
 }
 
 // A Use says what an op does with an operand.

@@ -25,6 +25,8 @@ type assignment struct {
 	// passed lists the axes over which the outputs, and the inputs listed in through, are partial.
 	passed  []distattr.Partial
 	through []int
+	// widened lists the dims with a window that keep a cut as it was offered.
+	widened []widened
 }
 
 func (a *assignment) clone() *assignment {
@@ -58,7 +60,11 @@ func (a *assignment) offerDim(d rule.Dim, cut digit.Dim) {
 	if d.Concat {
 		split = g.Slice
 	}
-	for j, part := range split(cut, a.sizes(d)) {
+	parts := split(cut, a.sizes(d))
+	if d.Window && parts[1].Whole() && a.offerWindow(d, cut) {
+		return
+	}
+	for j, part := range parts {
 		a.offer(d.Factors[j], part)
 	}
 }
@@ -79,6 +85,9 @@ func (a *assignment) offer(f int, cut digit.Dim) {
 	cut = g.Union(old, cut, factor.Size, taken)
 	least, most := g.Bounds(cut, factor.Size)
 	if factor.Even && least != most || factor.NonEmpty && least == 0 || g.Equal(cut, old, factor.Size) {
+		return
+	}
+	if factor.Contiguous && !g.Contiguous(cut, factor.Size) {
 		return
 	}
 	// A segment that several ranks hold would count twice in statistics, and its copies would draw different numbers.
@@ -125,6 +134,12 @@ func (a *assignment) dimsOf(t *rule.Tensor) ([]digit.Dim, bool) {
 		a.work.Spend(budget.Propagation, 3*len(d.Factors))
 		if !slices.ContainsFunc(d.Factors, func(f int) bool { return !a.factors[f].Whole() }) {
 			continue
+		}
+		if d.Window {
+			if whole, ok := a.widen(d); ok {
+				dims[i] = whole
+				continue
+			}
 		}
 		parts := make([]digit.Dim, len(d.Factors))
 		for j, f := range d.Factors {

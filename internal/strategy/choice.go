@@ -39,6 +39,8 @@ type Operand struct {
 	Want Target
 	// Stated is the layout that the op's attribute gives, or nil.
 	Stated *Layout
+	// Like, unless nil, has the cuts of the weight whose gradient an output is on its way to.
+	Like *Layout
 	// Weight marks a parameter or a view of one, and Gathered one that is gathered for this op alone.
 	Weight, Gathered bool
 	// MustReduce says that a partial input may not pass through the op, or that an output may not stay partial.
@@ -138,7 +140,7 @@ func newChooser(t *Layouts, op Op) *chooser {
 		if op.Rule.Operand(k).Use == rule.Any {
 			continue
 		}
-		for _, l := range []*Layout{o.Stated, o.Have, o.Copied, o.Want.Layout} {
+		for _, l := range []*Layout{o.Stated, o.Have, o.Copied, o.Want.Layout, o.Like} {
 			if l == nil || o.Stated != nil && l != o.Stated {
 				continue
 			}
@@ -235,6 +237,9 @@ func (c *chooser) scoreOutput(choice *Choice, k int, result *Layout) {
 		score.Broken++
 	}
 	score.OutputBytes += result.Bytes
+	if o.Like != nil && c.Misses(gives, o.Like) {
+		score.Weights += c.Price(gives, o.Like).Cost
+	}
 	switch {
 	case o.Want.Layout != nil:
 		score.Price = score.Price.Plus(c.Price(gives, result))

@@ -26,6 +26,8 @@ type Input struct {
 	// LacksBackward says that the program trains but has no backward pass, and Derived that it was given one.
 	LacksBackward, Derived bool
 	OpsWithoutRule         int
+	// FusedAttentions counts those that the graph spells out, and memory takes to be fused.
+	FusedAttentions int
 	// Updates holds the optimiser's.
 	Updates []lowered.Update
 }
@@ -40,6 +42,7 @@ func New(work *budget.Meter, in Input) *distattrv1.Summary {
 		ReserveBytes:    in.File.Reserve,
 		NotCounted:      notCounted(in),
 		DerivedBackward: in.Derived,
+		FusedAttentions: int32(in.FusedAttentions),
 	}
 	for i := range in.Memory.Groups {
 		stage := newStage(work, in, &in.Memory.Groups[i])

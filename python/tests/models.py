@@ -28,11 +28,11 @@ def tokens(step):
     return ids, labels.masked_fill(ignored, -100)
 
 
-def llama(layers=2, tied=True, hidden=32):
+def llama(layers=2, tied=True, hidden=32, key_heads=2, attention="sdpa"):
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY, hidden_size=hidden, intermediate_size=44, num_hidden_layers=layers, num_attention_heads=4,
-        num_key_value_heads=2, max_position_embeddings=LENGTH, tie_word_embeddings=tied, use_cache=False, initializer_range=0.2,
-        pad_token_id=3,
+        num_key_value_heads=key_heads, max_position_embeddings=LENGTH, tie_word_embeddings=tied, use_cache=False, initializer_range=0.2,
+        pad_token_id=3, attn_implementation=attention,
     )  # fmt: skip
     return Loss(transformers.LlamaForCausalLM(config))
 

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/ops"
+	"github.com/distattr/distattrd/internal/rule"
 )
 
 func defineAttention(t table) {
@@ -66,7 +67,7 @@ func bindAttention(c *ops.Call) []ops.Dim {
 	c.KeepNonEmpty(queryBatch...)
 	c.KeepNonEmpty(queries)
 	if c.Flag("is_causal") {
-		c.KeepWhole(queries)
+		c.NeedImpl(rule.GlobalPositions, queries)
 	}
 	c.Bind(0, slices.Concat(queryBatch, []ops.Dim{queries, keyWidth})[len(q)-c.Rank(0):]...)
 	c.BindBroadcast(1, slices.Concat(keyBatch, []ops.Dim{keys, keyWidth})...)

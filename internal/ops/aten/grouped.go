@@ -13,7 +13,6 @@ const groupedFallback = "transformers.grouped_mm_fallback.default"
 func defineGroupedProducts(t table) {
 	t.define("_grouped_mm", groupedProduct)
 	t.builders.Define(groupedFallback, groupedProduct)
-	t.define("histc", func(c *ops.Call) { c.Give(0, outType(c), c.WholeDims(c.DeclaredShape(0))...) })
 }
 
 // groupedProduct multiplies two operands group by group. One of three dims has a matrix for each

@@ -49,6 +49,9 @@ func verbOf(name string, op *flat.Op, number func(name string, otherwise int64) 
 	case "clamp", "clamp_max", "clip":
 		m = rule.Meaning{Does: rule.Caps, Number: number("max", -1)}
 		holds = len(op.In) == 1 && number("min", 0) == 0
+	case "add":
+		m.Does = rule.Repeats
+		holds = len(op.In) == 1 && number("other", 1) == 0
 	case "histc":
 		m.Does = rule.Counts
 		bins, top := number("bins", 100), number("max", 0)

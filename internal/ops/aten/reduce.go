@@ -25,7 +25,7 @@ func defineReductions(t table) {
 			batchedOver(c)
 		}
 	}))
-	t.define("tril triu", func(c *ops.Call) { c.Along(c.Rank(0)-2, c.Rank(0)-1) })
+	t.define("tril triu", triangle)
 }
 
 func reduce(op distattr.Reduce) ops.Builder {
@@ -49,4 +49,17 @@ func reducedAxes(c *ops.Call) []int {
 		return ops.Span(0, c.Rank(0))
 	}
 	return axes
+}
+
+// triangle keeps what is on one side of a diagonal, which a rank moves by where its rows and columns start.
+func triangle(c *ops.Call) {
+	diagonal, known := c.Op.Attrs["diagonal"].(int64)
+	if !known && c.Op.Attrs["diagonal"] != nil {
+		c.Along(c.Rank(0)-2, c.Rank(0)-1)
+		return
+	}
+	dims := c.Along()
+	rows, columns := dims[len(dims)-2], dims[len(dims)-1]
+	diagonal = min(max(diagonal, -c.Size(rows)), c.Size(columns))
+	c.SetSumAttr("diagonal", ops.Fixed(diagonal), c.LocalStart(rows, 1), c.LocalStart(columns, -1))
 }

@@ -27,7 +27,7 @@ func defineSlices(t table) {
 		localShape(c, "input_sizes")
 	})
 	t.define("slice_scatter", sliceScatter)
-	t.define("select", func(c *ops.Call) { c.GiveMoved(rule.Strided, ops.Drop(c.BindNew(0), c.AttrDim("dim", 0))) })
+	t.define("select", selectOne)
 	t.define("select_backward", func(c *ops.Call) {
 		axis := c.Axis(c.AttrInt("dim", 0), c.Rank(0)+1)
 		c.GiveMoved(rule.Copies, slices.Insert(c.BindNew(0), axis, c.WholeDim(c.DeclaredShape(0)[axis])))
@@ -69,9 +69,20 @@ func defineSlices(t table) {
 	t.define("stack", func(c *ops.Call) { c.Stack(c.AttrInt("dim", 0)) })
 }
 
+// selectOne drops a dim at one index. If that dim is cut, the rank that has the index gives it, and the others zeros.
+func selectOne(c *ops.Call) {
+	axis, dims := c.AttrDim("dim", 0), c.BindNew(0)
+	c.GiveMoved(rule.Strided, ops.Drop(dims, axis))
+	if _, known := c.Op.Attrs["index"].(int64); known {
+		c.LookUp(dims[axis])
+		c.KeepNonEmpty(dims[axis])
+		c.IndexedBy(dims[axis], -1).IndexAttr = "index"
+	}
+}
+
 // localBounds has a rank take its own part of a range of input 0.
 func localBounds(c *ops.Call, r ops.Range) {
-	if r.Step == 1 {
+	if c.CanCut(r) {
 		start, end := c.LocalBounds(r)
 		c.SetScalarAttr("start", start)
 		c.SetScalarAttr("end", end)
@@ -87,13 +98,20 @@ func hasSymbolicBounds(c *ops.Call) bool {
 func sliceScatter(c *ops.Call) {
 	axis := c.AttrDim("dim", 0)
 	c.LinearInAll()
-	if hasSymbolicBounds(c) || c.AttrInt("step", 1) != 1 {
+	r := c.SliceRange(axis, c.AttrInt("start", 0), c.AttrInt("end", math.MaxInt64), c.AttrInt("step", 1))
+	if hasSymbolicBounds(c) || !c.CanCut(r) {
 		batchedOver(c, except(c.Rank(0), axis)...)
 		return
 	}
-	r := c.SliceRange(axis, c.AttrInt("start", 0), c.AttrInt("end", math.MaxInt64), 1)
-	dims, parts := c.BindSegments(axis, []int64{r.Start, r.Count, c.Shape(0)[axis] - r.Start - r.Count})
-	c.Bind(1, ops.Replace(dims, axis, parts[1])...)
+	var dims, parts []ops.Dim
+	if r.Step == 1 {
+		dims, parts = c.BindSegments(axis, []int64{r.Start, r.Count, c.Shape(0)[axis] - r.Start - r.Count})
+		c.UseOnly(axis, parts[1])
+		c.Bind(1, ops.Replace(dims, axis, parts[1])...)
+	} else {
+		dims = c.BindNew(0)
+		c.Bind(1, ops.Replace(dims, axis, c.BindSteps(r))...)
+	}
 	c.Give(0, c.DType(0), dims...)
 	c.Out[0].Dims = c.In[0].Dims
 	localBounds(c, r)

@@ -52,6 +52,7 @@ func Run(work *budget.Meter, g *flat.Graph, typed *infer.Result) *Result {
 	}
 	r.joinClasses(typed.Ties)
 	r.describeClasses(g, typed)
+	r.describeStorages(typed.Storages)
 	r.followOps(g, typed.Rules)
 	return r
 }
@@ -113,6 +114,29 @@ func (r *Result) describeClasses(g *flat.Graph, typed *infer.Result) {
 	}
 	for _, v := range typed.Whole {
 		r.Replicated[r.Class[v]] = true
+	}
+}
+
+// describeStorages keeps a storage whole if any of it must be, or is one value with a variable outside it.
+func (r *Result) describeStorages(storages []infer.Storage) {
+	if len(storages) == 0 {
+		return
+	}
+	outside := make([]int32, len(r.Class)) // by class
+	for _, class := range r.Class {
+		outside[class]++
+	}
+	for _, s := range storages {
+		for _, v := range s.Vars {
+			outside[r.Class[v]]--
+		}
+		isBound := func(v int32) bool { return outside[r.Class[v]] > 0 || r.Replicated[r.Class[v]] }
+		whole := slices.ContainsFunc(s.Vars, isBound)
+		for _, v := range s.Vars {
+			outside[r.Class[v]]++
+			r.Rewritten[r.Class[v]] = true
+			r.Replicated[r.Class[v]] = whole
+		}
 	}
 }
 

@@ -117,7 +117,7 @@ type lookup struct {
 
 // lookupOf reports whether an op is a lookup.
 func lookupOf(r *rule.Rule) (lookup, bool) {
-	if len(r.Lookups) != 1 || len(r.Out) != 1 || r.Lookups[0].Column >= 0 {
+	if len(r.Lookups) != 1 || len(r.Out) != 1 || r.Lookups[0].Column >= 0 || r.Lookups[0].Indices < 0 {
 		return lookup{}, false
 	}
 	own := r.Lookups[0]

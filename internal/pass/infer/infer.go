@@ -32,6 +32,8 @@ type Result struct {
 	// sharded alike, and Whole lists those that it needs replicated.
 	Ties  [][2]int32
 	Whole []int32
+	// Storages lists the tensors that are written through one view while another is in use, unless they are in Whole.
+	Storages []Storage
 	// Loops lists the ops whose bodies may run more than once.
 	Loops []int32
 	// InPlace has the ops that write into their first input, and return it under a new name.
@@ -65,21 +67,32 @@ func Run(work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[str
 	return first.Result, nil
 }
 
-// forwards goes through the ops once.
+// forwards goes through the ops, and again if it has relied on indexes that some op overwrites.
 func forwards(
 	work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[string]*ops.Custom,
 ) (*inferrer, error) {
+	n, err := sweep(work, g, declared, custom, true)
+	if err == nil && n.overwritesIndexes() {
+		return sweep(work, g, declared, custom, false)
+	}
+	return n, err
+}
+
+func sweep(
+	work *budget.Meter, g *flat.Graph, declared []flat.Type, custom map[string]*ops.Custom, trustsIndexes bool,
+) (*inferrer, error) {
 	n := &inferrer{
-		Result:     &Result{Rules: make([]*rule.Rule, len(g.Ops)), Reasons: map[*rule.Rule]string{}},
-		work:       work,
-		graph:      g,
-		dialects:   allDialects.of(g.Program),
-		custom:     custom,
-		values:     make([]*value, len(g.Vars)),
-		declared:   make([]*value, len(g.Vars)),
-		interned:   map[string]*value{},
-		outcomes:   map[string]*outcome{},
-		visitsLeft: 8*len(g.Ops) + 1000,
+		trustsIndexes: trustsIndexes,
+		Result:        &Result{Rules: make([]*rule.Rule, len(g.Ops)), Reasons: map[*rule.Rule]string{}},
+		work:          work,
+		graph:         g,
+		dialects:      allDialects.of(g.Program),
+		custom:        custom,
+		values:        make([]*value, len(g.Vars)),
+		declared:      make([]*value, len(g.Vars)),
+		interned:      map[string]*value{},
+		outcomes:      map[string]*outcome{},
+		visitsLeft:    8*len(g.Ops) + 1000,
 	}
 	n.SizeExpressions = n.dialects[0].SizeExpressions
 	for v, t := range declared {
@@ -104,6 +117,8 @@ type inferrer struct {
 	graph    *flat.Graph
 	dialects dialects
 	custom   map[string]*ops.Custom
+	// trustsIndexes says that no op overwrites a list of indexes that is known.
+	trustsIndexes bool
 	// values holds what has been inferred of each variable, or nil, and declared what the caller gave.
 	values, declared []*value
 	// interned and outcomes hold the distinct values and the builders' results, by their keys.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/rule"
 )
 
 // A Write is an op's write into its first input.
@@ -17,13 +18,18 @@ type Write struct {
 
 // A storage is the variables that share memory: a tensor, its views, and the results of in-place ops on them.
 type storage struct {
-	vars  []int32
-	whole bool
+	Storage
+	// written is what it had at the last write that can be seen, and shared says that another view saw one.
+	written Storage
+	shared  bool
 }
 
+// A Storage is a tensor, and the results of the ops that take views of it or write into those.
+type Storage struct{ Vars, Ops []int32 }
+
 // guardInPlaceOps looks after ops that write into their first input and return it
-// under a new name. If the write can be seen, the two names are tied. A write to a resharded copy would not
-// reach other views of the storage, so if one is used afterwards, all of them stay whole.
+// under a new name. If the write can be seen, the two names are tied. A write to a resharded
+// copy would not reach other views of the storage, so if one is used afterwards, they are all cut together, or stay whole.
 func (n *inferrer) guardInPlaceOps() {
 	g := n.graph
 	if !slices.ContainsFunc(g.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {
@@ -36,9 +42,9 @@ func (n *inferrer) guardInPlaceOps() {
 	// firstName maps a variable to the name that its tensor had before any in-place op.
 	firstName := map[int32]int32{}
 	// share adds some outputs to the storage of an input, and returns that.
-	share := func(in int32, outs []int32) *storage {
+	share := func(i int, in int32, outs []int32) *storage {
 		if storageOf[in] == nil {
-			storageOf[in] = &storage{vars: []int32{in}}
+			storageOf[in] = &storage{Storage: Storage{Vars: []int32{in}}}
 			firstName[in] = in
 		}
 		s := storageOf[in]
@@ -46,7 +52,7 @@ func (n *inferrer) guardInPlaceOps() {
 			storageOf[v] = s
 			firstName[v] = v
 		}
-		s.vars = append(s.vars, outs...)
+		s.Vars, s.Ops = append(s.Vars, outs...), append(s.Ops, int32(i))
 		return s
 	}
 	for i, op := range g.Ops {
@@ -59,32 +65,50 @@ func (n *inferrer) guardInPlaceOps() {
 		}
 		if n.Rules[i].MayAlias && len(op.In) == len(op.Out) && !slices.Contains(op.In, -1) {
 			for k, in := range op.In {
-				share(in, op.Out[k:k+1])
+				share(i, in, op.Out[k:k+1])
 			}
 			continue
 		}
 		in, out := op.In[0], op.Out[0]
-		s := share(in, op.Out)
+		s := share(i, in, op.Out)
 		if !inPlace {
 			continue
 		}
-		before := slices.Clip(s.vars[:len(s.vars)-len(op.Out)])
+		before := slices.Clip(s.Vars[:len(s.Vars)-len(op.Out)])
 		n.work.Spend(budget.Program, 30*len(before))
-		s.whole = s.whole || slices.ContainsFunc(before, func(v int32) bool {
+		s.shared = s.shared || slices.ContainsFunc(before, func(v int32) bool {
 			return live(v, i) && firstName[v] != firstName[in]
 		})
 		seen := slices.ContainsFunc(before, func(v int32) bool { return live(v, i) })
 		n.InPlace[int32(i)] = Write{Seen: seen, Aliases: before}
 		firstName[out] = firstName[in]
+		if seen {
+			s.written = s.Storage
+		}
 		if seen && n.sameType(in, out) {
 			n.Ties = append(n.Ties, [2]int32{in, out})
 		}
 	}
 	for v := range int32(len(g.Vars)) {
-		if s := storageOf[v]; s != nil && s.whole {
-			n.Whole = append(n.Whole, v)
+		switch s := storageOf[v]; {
+		case s == nil || !s.shared || v != s.Vars[0]:
+		case slices.ContainsFunc(s.written.Ops, n.mayCopyAShard):
+			n.Whole = append(n.Whole, s.written.Vars...)
+		default:
+			n.Storages = append(n.Storages, s.written)
 		}
 	}
+}
+
+// mayCopyAShard reports whether op i of a storage might give other memory than it takes, if that were cut.
+// A reshape goes by strides, and a shard need not have the whole tensor's.
+func (n *inferrer) mayCopyAShard(i int32) bool {
+	op, r := &n.graph.Ops[i], n.Rules[i]
+	if _, writes := n.InPlace[i]; writes {
+		return len(op.Out) > 1 || !n.sameType(op.In[0], op.Out[0])
+	}
+	changesType := func(a rule.Argument) bool { return a.Change == rule.SetType }
+	return r.Missing || r.View != rule.Strided && (r.View != rule.Same || slices.ContainsFunc(r.Arguments, changesType))
 }
 
 // lastReads returns the index of the last op that reads each variable, or 0.

@@ -31,7 +31,7 @@ func (n *inferrer) intern(v ops.Value) *value {
 	val := &value{Value: v, id: int64(len(n.interned))}
 	n.interned[string(n.valueKey)] = val
 	val.typeOnly = val
-	if v.Elements != nil || v.Sequence != nil {
+	if v.Elements != nil || v.Sequence != nil || v.CountsAlong > 0 {
 		val.typeOnly = n.intern(ops.Value{Type: v.Type})
 	}
 	return val
@@ -49,6 +49,9 @@ func appendValue(key []byte, v *ops.Value) []byte {
 		for _, x := range v.Elements {
 			key = memo.AppendInts(key, x.Int, int64(math.Float64bits(x.Float)))
 		}
+	}
+	if v.CountsAlong > 0 {
+		key = memo.AppendInts(append(key, 'c'), int64(v.CountsAlong))
 	}
 	if v.Sequence != nil {
 		key = fmt.Append(key, "p", *v.Sequence)

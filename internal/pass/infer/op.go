@@ -57,6 +57,7 @@ func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 	o := &outcome{outputs: make([]*value, len(op.Out))}
 	if err == nil {
 		o.rule = n.number(c.Rule)
+		n.useKnownIndexes(c)
 	} else {
 		o.rule = n.replicatedRule(op)
 		o.rule.Missing = true

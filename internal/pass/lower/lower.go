@@ -70,7 +70,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 	for _, m := range in.Graph.Meshes {
 		l.fsdp = append(l.fsdp, in.File.FSDPOn(m) != 0)
 	}
-	if err := l.planRegions(); err != nil {
+	if err := cmp.Or(l.planRegions(), l.checkViews()); err != nil {
 		return nil, err
 	}
 	if err := l.block(g.Root); err != nil {

@@ -43,6 +43,31 @@ func (l *lowerer) protectWrites(run *lowered.Instruction) error {
 	return l.copyInput(run, 0)
 }
 
+// checkViews notes a flaw if a view that is written through would be one of a copy. Only what is stated can cause that.
+func (l *lowerer) checkViews() error {
+	for _, s := range l.Typed.Storages {
+		for _, i := range s.Ops {
+			if _, writes := l.Typed.InPlace[i]; writes {
+				continue
+			}
+			for k := range l.graph.Ops[i].Operands() {
+				v := l.graph.Ops[i].Operand(k)
+				if k > 0 && k < len(l.graph.Ops[i].In) || l.Graph.PlaceOf(v).Mesh != l.Graph.OpMeshes[i] {
+					continue
+				}
+				route, err := l.table.Route(l.Graph.VarPlaces[v], l.Graph.OperandPlace(i, k))
+				if err != nil {
+					return err
+				}
+				if len(l.table.Routes[route].Steps) > 0 {
+					l.flaw(i, "reshards %q, which is written in place through a view", l.graph.Name(v))
+				}
+			}
+		}
+	}
+	return nil
+}
+
 // checkReach notes a write by op i that some holders of the variables would not see.
 func (l *lowerer) checkReach(i int32, vars ...int32) {
 	for _, v := range vars {

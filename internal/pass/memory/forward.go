@@ -91,7 +91,7 @@ func (t *tracer) traceRun(run *lowered.Instruction) {
 	}
 	for k, v := range op.Out {
 		switch {
-		case v < 0 || t.graph.Vars[v].Opaque || t.Typed.Static[v]:
+		case v < 0 || t.graph.Vars[v].Opaque || t.Typed.Static[v] || t.Unstored[v]:
 		case t.hasOneHome(op, run.Out[k]):
 			t.use(i, t.home(i, v), sharded.RunTick(op.End-1))
 		default:

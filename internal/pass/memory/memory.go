@@ -31,6 +31,8 @@ type Input struct {
 	Stated  *annotate.Result
 	// Typed is nil for a plan that is as stated, whose activations are not counted.
 	Typed *infer.Result
+	// Unstored marks the variables that a fused kernel never writes out.
+	Unstored map[int32]bool
 	// Stages is nil without a pipeline.
 	Stages *pipeline.Stages
 	File   *planfile.File

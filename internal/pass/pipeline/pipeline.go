@@ -14,6 +14,7 @@ import (
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
+	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/rule"
@@ -29,6 +30,8 @@ type Input struct {
 	Mutations []dataflow.Mutation
 	// InPlace is infer.Result's.
 	InPlace map[int32]infer.Write
+	// Regions lists the routed experts, each of which stays on one stage.
+	Regions []*experts.Region
 	Stated  *annotate.Result
 	File    *planfile.File
 }

@@ -31,6 +31,7 @@ func (s *stager) parameterUses() []use {
 	// made and lastRead hold, per variable, the ops between which it would cross a split.
 	made := slices.Repeat([]int32{-1}, len(g.Vars))
 	lastRead := make([]int32, len(g.Vars))
+	together := s.regionEnds()
 	for i := int32(0); int(i) < len(g.Ops); i = g.Ops[i].End {
 		if !s.isForward(i) {
 			continue
@@ -44,7 +45,12 @@ func (s *stager) parameterUses() []use {
 			u.bytes += s.Tensors.PlaceOf(parameter).Bytes
 		}
 		s.work.Hold(budget.Program, 4*cap(u.parameters))
-		if len(u.parameters) > 0 {
+		switch last := len(uses) - 1; {
+		case len(u.parameters) == 0:
+		case last >= 0 && i <= together[uses[last].op]:
+			uses[last].parameters = append(uses[last].parameters, u.parameters...)
+			uses[last].bytes += u.bytes
+		default:
 			uses = append(uses, u)
 		}
 		for _, v := range g.Ops[i].Out {
@@ -53,12 +59,32 @@ func (s *stager) parameterUses() []use {
 			}
 		}
 	}
-	s.findStarts(uses, made, lastRead)
+	s.findStarts(uses, made, lastRead, together)
 	return uses
 }
 
+// regionEnds returns, for each op amid the forward pass of routed experts, the last op of that.
+func (s *stager) regionEnds() map[int32]int32 {
+	ends := map[int32]int32{}
+	for _, region := range s.Regions {
+		var ops []int32
+		for _, m := range region.Members {
+			if outer := s.graph.Outermost(m.Op); s.isForward(outer) {
+				ops = append(ops, outer)
+			}
+		}
+		for k := 1; k < len(ops); k++ {
+			s.work.Spend(budget.Program, 50*int(ops[k]-ops[k-1]))
+			for i := ops[k-1]; i < ops[k]; i++ {
+				ends[i] = max(ends[i], ops[len(ops)-1])
+			}
+		}
+	}
+	return ends
+}
+
 // findStarts gives each use the last op since the one before at which the fewest bytes cross.
-func (s *stager) findStarts(uses []use, made, lastRead []int32) {
+func (s *stager) findStarts(uses []use, made, lastRead []int32, together map[int32]int32) {
 	change := make([]int64, len(s.graph.Ops)+1)
 	for v, i := range made {
 		if i >= 0 && lastRead[v] > i {
@@ -73,6 +99,10 @@ func (s *stager) findStarts(uses []use, made, lastRead []int32) {
 			change[first+1] += forbidden
 			change[i+1] -= forbidden
 		}
+	}
+	for i := range together {
+		change[i+1] += forbidden
+		change[i+2] -= forbidden
 	}
 	var crossing int64
 	for i, next := int32(0), 0; next < len(uses); i++ {

@@ -6,13 +6,15 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/attention"
+	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/strategy"
 )
 
 // An attempt is one go at a whole solution.
 type attempt struct {
 	*problem
-	mayMoveCuts bool
+	options
 	// hints holds layouts that an earlier round found for some classes.
 	hints map[int32]*strategy.Layout
 
@@ -26,9 +28,17 @@ type attempt struct {
 	mustReduce []bool
 	pulled     []uint32
 	// finer holds, for a rewritten class, a layout with more cuts that one of its writes had to give up.
-	finer        map[int32]*strategy.Layout
-	couldMoveCut bool
-	scratch      []strategy.Operand
+	finer map[int32]*strategy.Layout
+	// asked holds, per storage, all the cuts that its writes have asked for. stale says that a sweep has taken some.
+	asked map[*infer.Storage]*strategy.Layout
+	stale bool
+	// frozen says that this sweep is the last, and must take none.
+	frozen bool
+	// traded holds the layout that each attention's queries had before they were traded.
+	traded map[*attention.Region]*strategy.Layout
+	// couldMoveCut and couldTrade say that those options would change something.
+	couldMoveCut, couldTrade bool
+	scratch                  []strategy.Operand
 }
 
 // A reshardedCopy serves only the ops that have the same owner as the one that made it.
@@ -37,18 +47,20 @@ type reshardedCopy struct {
 	owner  int32
 }
 
-func (p *problem) newAttempt(mayMoveCuts bool, hints map[int32]*strategy.Layout) *attempt {
+func (p *problem) newAttempt(o options, hints map[int32]*strategy.Layout) *attempt {
 	n := len(p.graph.Vars)
 	a := &attempt{
-		problem:     p,
-		mayMoveCuts: mayMoveCuts,
-		hints:       hints,
-		current:     make([]*strategy.Layout, n),
-		decided:     make([]*decision, len(p.graph.Ops)),
-		copies:      make([]reshardedCopy, n),
-		mustReduce:  make([]bool, n),
-		pulled:      make([]uint32, n),
-		finer:       map[int32]*strategy.Layout{},
+		problem:    p,
+		options:    o,
+		asked:      map[*infer.Storage]*strategy.Layout{},
+		traded:     map[*attention.Region]*strategy.Layout{},
+		hints:      hints,
+		current:    make([]*strategy.Layout, n),
+		decided:    make([]*decision, len(p.graph.Ops)),
+		copies:     make([]reshardedCopy, n),
+		mustReduce: make([]bool, n),
+		pulled:     make([]uint32, n),
+		finer:      map[int32]*strategy.Layout{},
 	}
 	for v, readers := range p.flow.Readers {
 		a.mustReduce[v] = readers > 1
@@ -62,11 +74,14 @@ func (a *attempt) layoutOf(v int32) *strategy.Layout { return a.current[a.flow.C
 // targetOf returns what is stated for variable v.
 func (p *problem) targetOf(v int32) strategy.Target { return p.targets[p.flow.Class[v]] }
 
+// forward decides all ops, and does so again if it has found too late how a storage or some experts are cut.
 func (a *attempt) forward() {
-	a.sweep()
-	if a.learnWeights() {
+	for round := 1; ; round++ {
+		a.stale, a.frozen = false, round == maxRounds
 		a.sweep()
-		a.learnWeights()
+		if !a.learnWeights() && !a.stale || a.frozen {
+			return
+		}
 	}
 }
 
@@ -74,6 +89,7 @@ func (a *attempt) sweep() {
 	clear(a.current)
 	clear(a.copies)
 	clear(a.finer)
+	clear(a.traded)
 	for i := range int32(len(a.graph.Ops)) {
 		a.visit(i)
 	}
@@ -161,14 +177,19 @@ func (a *attempt) visit(i int32) {
 	if stated := a.stated.Ops[i]; stated != nil {
 		a.addStated(i, stated, operands)
 	}
-	d := a.decide(&strategy.Op{
+	a.keepView(i, operands)
+	if l := a.early[i]; l != nil {
+		operands[len(op.In)].Stated = l
+	}
+	described := &strategy.Op{
 		Rule:        a.typed.Rules[i],
 		Mesh:        m,
 		Operands:    operands,
 		FSDP:        a.fsdp[m],
 		MayMoveCuts: a.mayMoveCuts,
 		Pins:        a.pinsOf(i, m, operands),
-	})
+	}
+	d := a.tradeHeads(i, described, a.decide(described))
 	a.decided[i] = d
 	a.couldMoveCut = a.couldMoveCut || d.CouldMoveCut
 	for k, v := range op.In {
@@ -178,7 +199,7 @@ func (a *attempt) visit(i int32) {
 	}
 	for k, v := range op.Out {
 		if d.Results[k] != nil {
-			a.write(v, d.Operands[len(op.In)+k], d.Results[k])
+			a.write(v, d.Operands[len(op.In)+k], a.tradeBack(i, k, described, d.Results[k]))
 		}
 	}
 }
@@ -210,6 +231,7 @@ func (a *attempt) describeOutput(o *strategy.Operand, v int32) {
 	if o.Want.Layout == nil {
 		o.Want = a.wanted(v)
 	}
+	o.Like = a.like[v]
 	o.MustReduce = a.flow.Rewritten[a.flow.Class[v]] || a.graph.Vars[v].Result
 }
 
@@ -242,10 +264,16 @@ func (a *attempt) noteCopy(v int32, from, to *strategy.Layout, owner int32) {
 // write records that an op gives v in one layout, from which it is resharded to result.
 func (a *attempt) write(v int32, gives, result *strategy.Layout) {
 	class := a.flow.Class[v]
-	if a.current[class] != nil && gives != result && a.layouts.Contains(gives, result) {
+	rewritten := a.current[class] != nil
+	a.current[class] = result
+	if gives == result {
+		return
+	}
+	if s := a.storages[class]; s != nil && !a.frozen {
+		a.cutStorage(s, v, gives)
+	} else if s == nil && rewritten && a.layouts.Contains(gives, result) {
 		a.finer[class] = a.layouts.Reduced(gives)
 	}
-	a.current[class] = result
 }
 
 // learn adds to hints what this attempt found too late to use, and reports whether there was any.

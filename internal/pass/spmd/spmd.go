@@ -8,6 +8,7 @@
 package spmd
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,6 +20,7 @@ import (
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/attention"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
 	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/pass/infer"
@@ -35,6 +37,8 @@ type Input struct {
 	File   *planfile.File
 	// Regions lists the routed experts whose rules Typed has.
 	Regions []*experts.Region
+	// Attention may be nil.
+	Attention map[int32]*attention.Region
 	// CheckOnly asks for nothing but the Findings on the ops that have an
 	// attribute. Each is judged by its own entries, and not by its tensors' attributes.
 	CheckOnly bool
@@ -82,19 +86,66 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 	if in.CheckOnly {
 		return &Result{Findings: p.checkOps()}, nil
 	}
-	if err := p.readTargets(); err != nil {
+	if err := cmp.Or(p.readTargets(), p.readStorages()); err != nil {
 		return nil, err
 	}
-	best := p.solve(false, map[int32]*strategy.Layout{})
-	// Moving a cut to another dim is cheaper than gathering it, but may cost
-	// more later. Only the totals can tell.
+	return p.best().result(), nil
+}
+
+// options are the ways in which an attempt departs from taking each op alone. Each may save
+// at one op and cost more at later ones, so only the totals can tell.
+type options struct {
+	// mayMoveCuts lets an op move a cut to another dim, where it would gather it.
+	mayMoveCuts bool
+	// trades has attention trade its cut of the sequence for one of the heads.
+	trades bool
+	// like holds, by variable, the cuts of the weight whose gradient it leads to.
+	like map[int32]*strategy.Layout
+	// early holds, by op, a layout that it gives in place of a later reshard.
+	early map[int32]*strategy.Layout
+}
+
+// best tries each option that could help, and keeps those that do.
+func (p *problem) best() *attempt {
+	best := p.solve(options{})
 	if best.couldMoveCut {
-		other := p.solve(true, map[int32]*strategy.Layout{})
-		if cost.Less(other.totalCost(), best.totalCost()) {
-			best = other
+		best = cheaper(best, p.solve(options{mayMoveCuts: true}))
+	}
+	if o := best.options; len(p.flow.Gradients) > 0 {
+		o.like = best.gradientCuts()
+		if o.like != nil {
+			return p.bestAttention(cheaper(p.withEarlyReshards(best), p.withEarlyReshards(p.solve(o))))
 		}
 	}
-	return p.gatherGradients(best).result(), nil
+	return p.bestAttention(p.withEarlyReshards(best))
+}
+
+func (p *problem) bestAttention(gathering *attempt) *attempt {
+	if !gathering.couldTrade {
+		return gathering
+	}
+	o := gathering.options
+	o.trades, o.early = true, nil
+	return cheaper(gathering, p.withEarlyReshards(p.solve(o)))
+}
+
+func (p *problem) withEarlyReshards(a *attempt) *attempt {
+	o := a.options
+	o.early = a.earlyOutputs()
+	if len(o.early) == 0 {
+		return a
+	}
+	early := p.solve(o)
+	early.couldTrade = a.couldTrade
+	return cheaper(a, early)
+}
+
+// cheaper returns b only if it costs less.
+func cheaper(a, b *attempt) *attempt {
+	if cost.Less(b.totalCost(), a.totalCost()) {
+		return b
+	}
+	return a
 }
 
 // checkStatedOps checks the ops' attributes against the inferred shapes, which the program may not have declared.
@@ -136,28 +187,37 @@ type problem struct {
 	targets []strategy.Target
 
 	// routings holds, by op, the routed experts that it belongs to.
-	routings map[int32]*routing
+	routings   map[int32]*routing
+	attentions map[int32]*attention.Region
+	// storages holds, by class, the storage that it is in, and firstHints the layout that it starts with there.
+	storages   map[int32]*infer.Storage
+	firstHints map[int32]*strategy.Layout
 
 	// Real graphs repeat their layers, so these remember answers by the question.
-	chosen  map[string]*decision
-	refined map[string]*decision
-	filled  map[fillKey]*strategy.Layout
-	key     []byte
+	chosen       map[string]*decision
+	refined      map[string]*decision
+	filled       map[fillKey]*strategy.Layout
+	implications map[string][]*strategy.Layout
+	key          []byte
 }
 
 func newProblem(work *budget.Meter, in Input) *problem {
 	p := &problem{
-		work:     work,
-		graph:    in.Graph,
-		typed:    in.Typed,
-		flow:     in.Flow,
-		stated:   in.Stated,
-		layouts:  strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices),
-		targets:  make([]strategy.Target, len(in.Graph.Vars)),
-		routings: routingsOf(in.Regions),
-		chosen:   map[string]*decision{},
-		refined:  map[string]*decision{},
-		filled:   map[fillKey]*strategy.Layout{},
+		work:         work,
+		graph:        in.Graph,
+		typed:        in.Typed,
+		flow:         in.Flow,
+		stated:       in.Stated,
+		layouts:      strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices),
+		targets:      make([]strategy.Target, len(in.Graph.Vars)),
+		routings:     routingsOf(in.Regions),
+		attentions:   in.Attention,
+		storages:     map[int32]*infer.Storage{},
+		firstHints:   map[int32]*strategy.Layout{},
+		implications: map[string][]*strategy.Layout{},
+		chosen:       map[string]*decision{},
+		refined:      map[string]*decision{},
+		filled:       map[fillKey]*strategy.Layout{},
 	}
 	if stages := in.Stated.StageMeshes; len(stages) > 0 {
 		p.baseMesh = stages[0]
@@ -198,7 +258,7 @@ func (p *problem) readTargets() error {
 		}
 		if p.flow.Replicated[class] && p.isCut(int32(v), target, stated.Sharding) {
 			return fmt.Errorf("tensor %q must stay whole: its shape is not known, "+
-				"or an op writes into it in place while another view of it is in use, "+
+				"or an op writes into it in place while a reshaped view of it is in use, "+
 				"or it steers or leaves a body in a way that no rule covers", name)
 		}
 		p.targets[class] = target
@@ -218,7 +278,7 @@ func (p *problem) isCut(v int32, target strategy.Target, stated distattr.Shardin
 }
 
 func (p *problem) checkOps() []Finding {
-	a := p.newAttempt(false, nil)
+	a := p.newAttempt(options{}, nil)
 	for _, i := range slices.Sorted(maps.Keys(p.stated.Ops)) {
 		if p.routings[i] == nil { // lowering checks those together
 			a.visit(i)
@@ -227,10 +287,10 @@ func (p *problem) checkOps() []Finding {
 	return a.findings()
 }
 
-// solve takes ownership of hints.
-func (p *problem) solve(mayMoveCuts bool, hints map[int32]*strategy.Layout) *attempt {
+func (p *problem) solve(o options) *attempt {
+	hints := maps.Clone(p.firstHints)
 	for round := 1; ; round++ {
-		a := p.newAttempt(mayMoveCuts, hints)
+		a := p.newAttempt(o, hints)
 		a.forward()
 		if a.placeReductions() {
 			a.forward()

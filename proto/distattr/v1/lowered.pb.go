@@ -1194,8 +1194,13 @@ type LocalOp struct {
 	Differentiated bool     `protobuf:"varint,9,opt,name=differentiated,proto3" json:"differentiated,omitempty"`
 	Keeps          []string `protobuf:"bytes,10,rep,name=keeps,proto3" json:"keeps,omitempty"`
 	// Set if it runs on the rows that a routing has brought. In the attributes that are listed, -1 stands for their number.
-	Routing       string   `protobuf:"bytes,11,opt,name=routing,proto3" json:"routing,omitempty"`
-	RowAttrs      []string `protobuf:"bytes,12,rep,name=row_attrs,json=rowAttrs,proto3" json:"row_attrs,omitempty"`
+	Routing  string   `protobuf:"bytes,11,opt,name=routing,proto3" json:"routing,omitempty"`
+	RowAttrs []string `protobuf:"bytes,12,rep,name=row_attrs,json=rowAttrs,proto3" json:"row_attrs,omitempty"`
+	// The op picks an index that the rank does not hold. Its result is to be replaced by zeros.
+	Zeros bool `protobuf:"varint,13,opt,name=zeros,proto3" json:"zeros,omitempty"`
+	// Set for causal attention on some of the queries: their places in the whole sequence.
+	// The op's own causal mask is to be replaced by one in which each sees the keys up to its place.
+	CausalRows    *DimRanges `protobuf:"bytes,14,opt,name=causal_rows,json=causalRows,proto3" json:"causal_rows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1310,6 +1315,20 @@ func (x *LocalOp) GetRouting() string {
 func (x *LocalOp) GetRowAttrs() []string {
 	if x != nil {
 		return x.RowAttrs
+	}
+	return nil
+}
+
+func (x *LocalOp) GetZeros() bool {
+	if x != nil {
+		return x.Zeros
+	}
+	return false
+}
+
+func (x *LocalOp) GetCausalRows() *DimRanges {
+	if x != nil {
+		return x.CausalRows
 	}
 	return nil
 }
@@ -2263,7 +2282,7 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"recv_bytes\x18\x06 \x01(\x03R\trecvBytes\x123\n" +
 	"\x13backward_recv_bytes\x18\a \x01(\x03H\x00R\x11backwardRecvBytes\x88\x01\x01\x12\x14\n" +
 	"\x05cause\x18\b \x01(\tR\x05causeB\x16\n" +
-	"\x14_backward_recv_bytes\"\xc7\x03\n" +
+	"\x14_backward_recv_bytes\"\x96\x04\n" +
 	"\aLocalOp\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x1f\n" +
 	"\x02op\x18\x02 \x01(\v2\x0f.distattr.v1.OpR\x02op\x12/\n" +
@@ -2279,7 +2298,10 @@ const file_distattr_v1_lowered_proto_rawDesc = "" +
 	"\x05keeps\x18\n" +
 	" \x03(\tR\x05keeps\x12\x18\n" +
 	"\arouting\x18\v \x01(\tR\arouting\x12\x1b\n" +
-	"\trow_attrs\x18\f \x03(\tR\browAttrsB\x10\n" +
+	"\trow_attrs\x18\f \x03(\tR\browAttrs\x12\x14\n" +
+	"\x05zeros\x18\r \x01(\bR\x05zeros\x127\n" +
+	"\vcausal_rows\x18\x0e \x01(\v2\x16.distattr.v1.DimRangesR\n" +
+	"causalRowsB\x10\n" +
 	"\x0e_random_streamB\b\n" +
 	"\x06_scale\"\x90\x01\n" +
 	"\n" +
@@ -2431,19 +2453,20 @@ var file_distattr_v1_lowered_proto_depIdxs = []int32{
 	13, // 24: distattr.v1.LocalOp.blocks:type_name -> distattr.v1.LocalBlock
 	14, // 25: distattr.v1.LocalOp.lookups:type_name -> distattr.v1.Lookup
 	15, // 26: distattr.v1.LocalOp.statistics:type_name -> distattr.v1.Statistics
-	9,  // 27: distattr.v1.LocalBlock.instructions:type_name -> distattr.v1.Instruction
-	27, // 28: distattr.v1.Lookup.held:type_name -> distattr.v1.Range
-	16, // 29: distattr.v1.Statistics.reductions:type_name -> distattr.v1.Statistic
-	17, // 30: distattr.v1.LocalUpdate.move:type_name -> distattr.v1.Move
-	21, // 31: distattr.v1.LocalRoute.steps:type_name -> distattr.v1.LocalStep
-	22, // 32: distattr.v1.LocalStep.sends:type_name -> distattr.v1.Piece
-	22, // 33: distattr.v1.LocalStep.receives:type_name -> distattr.v1.Piece
-	25, // 34: distattr.v1.Piece.dims:type_name -> distattr.v1.DimRanges
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	25, // 27: distattr.v1.LocalOp.causal_rows:type_name -> distattr.v1.DimRanges
+	9,  // 28: distattr.v1.LocalBlock.instructions:type_name -> distattr.v1.Instruction
+	27, // 29: distattr.v1.Lookup.held:type_name -> distattr.v1.Range
+	16, // 30: distattr.v1.Statistics.reductions:type_name -> distattr.v1.Statistic
+	17, // 31: distattr.v1.LocalUpdate.move:type_name -> distattr.v1.Move
+	21, // 32: distattr.v1.LocalRoute.steps:type_name -> distattr.v1.LocalStep
+	22, // 33: distattr.v1.LocalStep.sends:type_name -> distattr.v1.Piece
+	22, // 34: distattr.v1.LocalStep.receives:type_name -> distattr.v1.Piece
+	25, // 35: distattr.v1.Piece.dims:type_name -> distattr.v1.DimRanges
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_lowered_proto_init() }

@@ -56,8 +56,10 @@ type Summary struct {
 	// If a step has several microbatches: their number, and recv_bytes for all of them. Otherwise 0.
 	Microbatches  int32 `protobuf:"varint,19,opt,name=microbatches,proto3" json:"microbatches,omitempty"`
 	StepRecvBytes int64 `protobuf:"varint,20,opt,name=step_recv_bytes,json=stepRecvBytes,proto3" json:"step_recv_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// How many attentions the graph spells out whose scores take no memory, since their gradient shows that they were fused.
+	FusedAttentions int32 `protobuf:"varint,21,opt,name=fused_attentions,json=fusedAttentions,proto3" json:"fused_attentions,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Summary) Reset() {
@@ -226,6 +228,13 @@ func (x *Summary) GetMicrobatches() int32 {
 func (x *Summary) GetStepRecvBytes() int64 {
 	if x != nil {
 		return x.StepRecvBytes
+	}
+	return 0
+}
+
+func (x *Summary) GetFusedAttentions() int32 {
+	if x != nil {
+		return x.FusedAttentions
 	}
 	return 0
 }
@@ -2615,7 +2624,7 @@ var File_distattr_v1_plan_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\xd9\x05\n" +
+	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\x84\x06\n" +
 	"\aSummary\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x14\n" +
 	"\x05ranks\x18\x02 \x01(\x05R\x05ranks\x12\x10\n" +
@@ -2641,7 +2650,8 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\rreserve_bytes\x18\x11 \x01(\x03R\freserveBytes\x12)\n" +
 	"\x10derived_backward\x18\x12 \x01(\bR\x0fderivedBackward\x12\"\n" +
 	"\fmicrobatches\x18\x13 \x01(\x05R\fmicrobatches\x12&\n" +
-	"\x0fstep_recv_bytes\x18\x14 \x01(\x03R\rstepRecvBytes\"\x8a\x01\n" +
+	"\x0fstep_recv_bytes\x18\x14 \x01(\x03R\rstepRecvBytes\x12)\n" +
+	"\x10fused_attentions\x18\x15 \x01(\x05R\x0ffusedAttentions\"\x8a\x01\n" +
 	"\x0fCollectiveTotal\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x1d\n" +

@@ -55,6 +55,17 @@ def masked(result: torch.Tensor, located: torch.Tensor, output_dims: Sequence[in
     return result.masked_fill((located < 0).reshape(shape), 0)
 
 
+def zeroed(result: torch.Tensor) -> torch.Tensor:
+    """Returns zeros through which the backward pass still reaches the op, as it does on the other ranks."""
+    return result.masked_fill(result.new_ones((), dtype=torch.bool), 0)
+
+
+def causal_mask(places: torch.Tensor, query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """Returns what to add to the scores, so that each query sees only the keys up to its place in the whole sequence."""
+    later = torch.arange(key.shape[-2], device=key.device) > places[:, None]
+    return torch.where(later, -math.inf, query.new_zeros(()) if mask is None else mask)
+
+
 def copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     """Is `copy_`, which an export also has for `self.buffer += 1`. Autograd would take that for a second write."""
     return target if target is source else target.copy_(source, non_blocking)

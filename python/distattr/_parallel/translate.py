@@ -22,7 +22,7 @@ from .._views import ints
 from . import code, fsdp, moves, recompute, reducing, regather, routing, special
 from .code import BREAK, Call, Group, Item, Plain, Read, around_compiled, uncompiled
 from .moves import Move
-from .pieces import Message, ranges_from
+from .pieces import Message, indexes, ranges_from
 from .program import RankProgram
 
 #: The key under which the values hold their Frame.
@@ -229,7 +229,19 @@ class Translator:
         counted = {name: object() for name in local["rowAttrs"]}
         counts = [routing.counting(arguments[name], local["routing"], count) for name, count in counted.items()]
         arguments.update({name: Read(count) for name, count in counted.items()})
-        return [*counts, *self._with_arguments(local, target, node, arguments, key)]
+        masking = self._causal_mask(local, target, arguments) if local.get("causalRows") else []
+        zeroing = [Plain(special.zeroed, (Read(key),), {}, key)] if local["zeros"] else []
+        return [*counts, *masking, *self._with_arguments(local, target, node, arguments, key), *zeroing]
+
+    def _causal_mask(self, local: Message, target: OpOverload[..., Any], arguments: dict[str, Any]) -> list[Item]:
+        """Gives attention a mask in place of its argument `is_causal`."""
+        if not any(argument.name == "attn_mask" for argument in target._schema.arguments):
+            raise LayoutError(f"{target} takes no mask, so its queries cannot be cut; call scaled_dot_product_attention")
+        places, mask = object(), object()
+        self.constants[places] = indexes(ranges_from(local["causalRows"]["ranges"]), self._program.device)
+        call = Plain(special.causal_mask, (Read(places), arguments["query"], arguments["key"], arguments.get("attn_mask")), {}, mask)
+        arguments.update(attn_mask=Read(mask), is_causal=False)
+        return [call]
 
     def _with_arguments(
         self, local: Message, target: OpOverload[..., Any], node: fx.Node, arguments: dict[str, Any], key: Hashable
