@@ -104,8 +104,9 @@ def draw_samples(entry, limit):
     rng = np.random.default_rng(zlib.crc32(entry.full_name.encode()))
     torch.manual_seed(0)
     samples = []
+    options = {"num_input_tensors": [4]} if entry.name in FOREACH_ENTRIES else {}
     with contextlib.suppress(Exception):  # some entries make their samples on a GPU only
-        samples.extend(itertools.islice(entry.sample_inputs("cpu", choose_dtype(entry)), 1000))
+        samples.extend(itertools.islice(entry.sample_inputs("cpu", choose_dtype(entry), **options), 1000))
     samples = [samples[k] for k in rng.permutation(len(samples)) if Call(None, samples[k]).is_usable()]
     large = [sample for sample in samples if Call(None, sample).can_be_cut()]
     small = [sample for sample in samples if not Call(None, sample).can_be_cut()]

@@ -76,7 +76,7 @@ def runs_cut(name, run):
 
 def prove_entry(name, prove, lower):
     """Returns how the entry fares, or None if it does not export."""
-    exported = opinfo.export(ENTRIES[name], SAMPLES if name in opinfo.ENTRIES else 3)
+    exported = opinfo.export(ENTRIES[name], SAMPLES if name in opinfo.ENTRIES else 6)
     if exported is None:
         return None
     if name in NOT_SIMULATED or b"as_expr" in gzip.decompress(exported.file):
@@ -86,7 +86,7 @@ def prove_entry(name, prove, lower):
     rng = np.random.default_rng([zlib.crc32(name.encode()), int(os.environ.get("DISTATTR_SEED", "0"))])
     outcome = WHOLE
     # An entry with few samples gets more plans.
-    for mesh in MESHES * (3 if exported.calls < 8 else 1) if EVERYTHING else MESHES[:3]:
+    for mesh in MESHES * (2 if exported.calls < 8 else 1) if EVERYTHING else MESHES[:3]:
         run = prove(model, random_spec(model, mesh, rng))
         check_draws(model, run)
         if runs_cut(name, run):

@@ -2,6 +2,7 @@ package aten
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/ops"
@@ -56,9 +57,8 @@ func defineViews(t table) {
 
 // defineCopies adds the ops that give what a view would, in memory of their own.
 func defineCopies(t table) {
-	for _, name := range []string{
-		"alias", "diagonal", "expand", "narrow", "permute", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze",
-	} {
+	const names = "alias diagonal expand narrow permute squeeze t transpose unbind unfold unsqueeze"
+	for name := range strings.FieldsSeq(names) {
 		view := t.builders["aten."+name]
 		t.define(name+"_copy", func(c *ops.Call) {
 			view(c)

@@ -45,7 +45,8 @@ func (n *inferrer) deduceTypes() []flat.Type {
 func (n *inferrer) deduceInput(op *flat.Op) (int, flat.Type) {
 	isUnknown := func(v int32) bool { return v >= 0 && !n.value(v).Known() }
 	k := slices.IndexFunc(op.In, isUnknown)
-	if k < 0 || slices.ContainsFunc(op.In[k+1:], isUnknown) || len(op.Out) == 0 || op.Out[0] < 0 || isUnknown(op.Out[0]) {
+	hasKnownOutput := len(op.Out) > 0 && op.Out[0] >= 0 && !isUnknown(op.Out[0])
+	if k < 0 || slices.ContainsFunc(op.In[k+1:], isUnknown) || !hasKnownOutput {
 		return -1, flat.Type{}
 	}
 	if source := n.graph.Vars[op.In[k]]; source.Role != program.Activation || source.Writes != 1 || source.Opaque {
@@ -137,7 +138,7 @@ func (t trial) isTied(r *rule.Rule, d rule.Dim) bool {
 	return false
 }
 
-// ruleFor returns the op's rule if, with nothing declared, the input's type gives the output's. Otherwise it returns nil.
+// ruleFor returns the op's rule if, with nothing declared, the input's type gives the output's, or else nil.
 func (t trial) ruleFor(input flat.Type) *rule.Rule {
 	b := t.builderOf(t.op)
 	if b == nil {
@@ -151,7 +152,7 @@ func (t trial) ruleFor(input flat.Type) *rule.Rule {
 			c.Declared[k] = &ops.Value{Type: flat.Type{Unranked: true}}
 		}
 	}
-	if c.Run(b) != nil || !c.Outputs[0].Type.Equal(t.want) {
+	if c.Run(b) != nil || !c.Outputs[0].Equal(t.want) {
 		return nil
 	}
 	return c.Rule
