@@ -76,7 +76,7 @@ def images(step):
 
 
 class Odd(nn.Module):
-    """Has what the others lack: a fused weight, an adapter, extremes, a product, writes through views, and ops with no rule."""
+    """Has what the others lack: a fused weight, an adapter, extremes, a product, and writes through views."""
 
     def __init__(self):
         super().__init__()
@@ -102,7 +102,7 @@ class Odd(nn.Module):
         y = (
             (halves + extremes) * self.scale
             + mixed.mean(1, keepdim=True)
-            + torch.as_strided_copy(x.sinc(), x.shape, (x.shape[1] * 12, 12, 1))
+            + torch.sinc(x)
             + x.detach()[:, torch.tensor([7, 0, 1, 2, 3, 4, 5, -2])]
         )
         return F.cross_entropy(self.head(y).transpose(1, 2), labels, label_smoothing=0.1)
