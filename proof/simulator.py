@@ -195,6 +195,8 @@ class Rank:
             outputs = [self.look_up(local, inputs, names[0])]
         else:
             outputs = self.framework.run(local, inputs)
+        if "scale" in local:
+            outputs = [outputs[0] * local["scale"]]
         if local["zeros"]:
             outputs = [self.zeros(names[0])]
         for name, value in zip(names, outputs[: len(names)], strict=True):

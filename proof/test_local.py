@@ -77,6 +77,11 @@ def test_one_column_moves_alone(function, most, prove):
     assert 0 < sum(received(prove(export_function(function, x), {"mesh": "x=4", "shard": {"x": "[_, x]"}})).values()) <= most
 
 
+def test_a_mean_over_uneven_shares_moves_one_number(prove):
+    model = export_function(lambda x: F.mse_loss(x[:, :-1], x.cos()[:, :-1]) + x[:5].mean(), x)
+    assert sum(received(prove(model, {"mesh": "x=2,y=3", "shard": {"x": "[x, y]"}})).values()) < 16
+
+
 @pytest.mark.parametrize("function", [filled, halves, interleaved, padding_mask, moved_indexes, triangles], ids=lambda f: f.__name__)
 def test_under_random_shardings(function, prove):
     model, rng = export_function(function, x), np.random.default_rng(7)

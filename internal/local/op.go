@@ -157,11 +157,35 @@ func (b *builder) describeEffects(msg *distattrv1.LocalOp, in *lowered.Instructi
 	if r.Random {
 		msg.RandomStream = new(b.table.Usage(place).Used().Index(b.coords[output.Mesh]))
 	}
+	if share := b.share(in.Op); share != 1 {
+		msg.Scale = &share
+	}
 	// Such an op divides by the number of elements that it is given, where it should by that of the whole.
 	dividesBySize := slices.ContainsFunc(r.Factors, func(f rule.Factor) bool { return f.Impl == rule.GlobalShape })
 	if dividesBySize && len(b.table.Usage(place).Cut) > 0 {
 		msg.Scale = new(float64(elements(b.shard(place).Dims)) / float64(digit.Product(output.Shape)))
 	}
+}
+
+// share returns how much the rank has of the elements of op i's mean, against an even share.
+func (b *builder) share(i int32) float64 {
+	r, held, even := b.Typed.Rules[i], 1.0, 1.0
+	for f, factor := range r.Factors {
+		if !factor.Weighed {
+			continue
+		}
+		k, dim, found := r.Find([]int{f})
+		if !found || b.table.Places[b.Program.OperandPlace(i, k)].Layout == nil {
+			continue
+		}
+		place := b.Program.OperandPlace(i, k)
+		held *= float64(b.shard(place).Shape()[dim]) * float64(b.table.Usage(place).Dims[dim].Size())
+		even *= float64(factor.Size)
+	}
+	if even == 0 {
+		return 1
+	}
+	return held / even
 }
 
 func (b *builder) statistics(stats *lowered.Statistics, in *lowered.Instruction) *distattrv1.Statistics {

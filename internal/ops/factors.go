@@ -109,6 +109,15 @@ func (c *Call) ReduceOver(op distattr.Reduce, dims ...Dim) {
 	})
 }
 
+// WeighShares lets the op's means be cut unevenly. It must have one output, to which it adds nothing.
+func (c *Call) WeighShares() {
+	for f := range c.Factors {
+		if factor := &c.Factors[f]; factor.Reduces && factor.Op == distattr.Avg {
+			factor.Even, factor.NonEmpty, factor.Weighed = false, true, true
+		}
+	}
+}
+
 // SumOverAll says that each output is summed over all the factors that it lacks, as a gradient is.
 func (c *Call) SumOverAll() {
 	for f := range c.Factors {

@@ -38,6 +38,8 @@ type Factor struct {
 	// Reduces says that an output which lacks the factor is left partial, by Op, when it is cut.
 	Reduces bool
 	Op      distattr.Reduce
+	// Weighed lets a mean be cut unevenly, since each rank multiplies its own by how much it has against an even share.
+	Weighed bool
 	// Impl is how the op must be run once the factor is cut, if not as it is.
 	Impl string
 	// Stats says what the op exchanges once the factor is cut, if its Impl is GlobalStats.

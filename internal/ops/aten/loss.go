@@ -79,6 +79,7 @@ func giveLoss(c *ops.Call, samples []ops.Dim, plainMean bool) {
 		c.ReduceOver(distattr.Sum, samples...)
 	case plainMean:
 		c.ReduceOver(distattr.Avg, samples...)
+		c.WeighShares()
 	default:
 		c.SyncStatsOver(rule.MeanLoss, samples...)
 		c.GivePassive(0, outType(c))

@@ -39,6 +39,7 @@ func reduce(op distattr.Reduce) ops.Builder {
 			return
 		}
 		c.PlainReduce(outType(c), op, reducedAxes(c), c.Flag("keepdim"))
+		c.WeighShares()
 	}
 }
 

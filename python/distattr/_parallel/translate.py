@@ -230,8 +230,12 @@ class Translator:
         counts = [routing.counting(arguments[name], local["routing"], count) for name, count in counted.items()]
         arguments.update({name: Read(count) for name, count in counted.items()})
         masking = self._causal_mask(local, target, arguments) if local.get("causalRows") else []
-        zeroing = [Plain(special.zeroed, (Read(key),), {}, key)] if local["zeros"] else []
-        return [*counts, *masking, *self._with_arguments(local, target, node, arguments, key), *zeroing]
+        items = [*counts, *masking, *self._with_arguments(local, target, node, arguments, key)]
+        if local["zeros"]:
+            items.append(Plain(special.zeroed, (Read(key),), {}, key))
+        if local.get("scale") is not None:
+            items.append(Plain(operator.mul, (Read(key), local["scale"]), {}, key))
+        return items
 
     def _causal_mask(self, local: Message, target: OpOverload[..., Any], arguments: dict[str, Any]) -> list[Item]:
         """Gives attention a mask in place of its argument `is_causal`."""
