@@ -32,7 +32,6 @@ import (
 	"github.com/distattr/distattrd/internal/pass/spmd"
 	"github.com/distattr/distattrd/internal/pass/strict"
 	"github.com/distattr/distattrd/internal/planfile"
-	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/internal/summary"
 )
@@ -251,7 +250,7 @@ func (p *Plan) lowerAgain(work *budget.Meter, backward bool, inputs []int32) (*l
 		return nil, err
 	}
 	graph := p.frozen.WithoutOptimizer()
-	known = known.routing(func(r *experts.Region) bool { return graph.ImplTypes[graph.OpImpls[r.Lead().Op]] == rule.Routed })
+	known = known.routing(func(r *experts.Region) bool { return wasRouted(r, &graph) })
 	code, err := lower.Run(work, lower.Input{
 		Graph: graph, Typed: known.typed, Flow: known.flow, File: file, Regions: known.routed.Regions, WholePorts: true,
 	})

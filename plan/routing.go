@@ -6,6 +6,7 @@ import (
 	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/rule"
+	"github.com/distattr/distattrd/internal/sharded"
 )
 
 // This file chooses which of a graph's routed experts run on each rank's own tokens.
@@ -28,4 +29,9 @@ func isFree(region *experts.Region, stated *annotate.Result) bool {
 func isStatedRouted(region *experts.Region, stated *annotate.Result) bool {
 	op := stated.Ops[region.Lead().Op]
 	return op != nil && op.Impl == rule.Routed
+}
+
+// wasRouted reports whether a stored plan cut a region's rows by its rules. One from before there were any did not.
+func wasRouted(region *experts.Region, g *sharded.Graph) bool {
+	return g.ImplTypes[g.OpImpls[region.Lead().Op]] == rule.Routed
 }

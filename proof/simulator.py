@@ -148,7 +148,9 @@ class Rank:
         if source and target and not self.program["routes"][route]["steps"]:
             self.give(target, self.values[source])
             return
-        array = yield from self.follow(route, self.array(source) if source else None, bool(target), self.declared.get(source, {}).get("away"))
+        array = yield from self.follow(
+            route, self.array(source) if source else None, bool(target), self.declared.get(source, {}).get("away")
+        )
         if target:
             self.give(target, self.from_array(target, array))
 

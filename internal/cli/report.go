@@ -127,7 +127,7 @@ func printStages(w io.Writer, s *plan.Summary) {
 		printf(w, "peak at %s; largest then: %s", heaviest.PeakOp, strings.Join(alive, ", "))
 	}
 	if s.FusedAttentions > 0 {
-		printf(w, "%d attention(s) that the graph spells out are counted as fused, as their gradients are", s.FusedAttentions)
+		printf(w, "%d attention(s) that the graph spells out are counted as fused", s.FusedAttentions)
 	}
 }
 

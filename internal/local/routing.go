@@ -115,7 +115,8 @@ func (b *builder) checkRows(move *distattrv1.Move, rows lowered.Away) {
 	}
 }
 
-// describeRowCounts names the attributes of an op that runs away in which it needs the number of its rows, and puts -1 there.
+// describeRowCounts names the attributes of an op that runs away in which it needs
+// the number of its rows, and puts -1 there.
 func (b *builder) describeRowCounts(msg *distattrv1.LocalOp, op *program.Op, i int32) {
 	routing, r := b.Program.RunsAway[i], b.Typed.Rules[i]
 	if routing == nil {

@@ -29,7 +29,8 @@ type Program struct {
 	Statistics map[int32]*Statistics
 	// Sections divides the code, unless there is one chunk and nothing is recomputed.
 	Sections []Section
-	// RunsAway has the ops that run on the rows which were sent to the rank's experts, and Away the values with such rows.
+	// RunsAway has the ops that run on the rows which were sent to the rank's experts,
+	// and Away the values with such rows.
 	RunsAway map[int32]*Routing
 	Away     map[int32]Away
 	// Private marks the variables that hold a rank's own rows in its own order, and so are no shards of the graph's.

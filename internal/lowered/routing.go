@@ -7,7 +7,8 @@ import "github.com/distattr/distattrd/internal/digit"
 
 // A Routing is one region's plan of which rows go where.
 type Routing struct {
-	// Value is the result of the Count: where the rows of each of the rank's experts end. Its place says who holds which.
+	// Value is the result of the Count: where the rows of each of the rank's experts
+	// end. Its place says who holds which.
 	Value int32
 	// Sorted says that the Count is given where each expert's rows end, and not each row's expert.
 	Sorted bool

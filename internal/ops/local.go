@@ -70,7 +70,8 @@ func (c *Call) SetSumAttr(name string, terms ...rule.Count) {
 	c.change(rule.Argument{Change: rule.SetSumAttr, Name: name, Sizes: terms})
 }
 
-// LocalStart returns a multiple of the first index that a rank holds of a dim, which is then cut into one range for each.
+// LocalStart returns a multiple of the first index that a rank holds of a dim,
+// which is then cut into one range for each.
 func (c *Call) LocalStart(d Dim, times int64) rule.Count {
 	c.eachFactor([]Dim{d}, func(f *rule.Factor) { f.Contiguous = true })
 	return rule.Count{Dim: d, Start: true, Times: times}

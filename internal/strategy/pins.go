@@ -52,8 +52,9 @@ func (t *Layouts) Pins(r Routing) *Pins {
 	p := &Pins{ID: int32(len(t.pins) + 1)}
 	if r.Weights != nil && r.Weights.Mesh == r.Source.Mesh {
 		experts := r.Weights.Dims[r.ExpertsDim]
-		finer := alsoCutBy(g, tokens, sizes[0], digit.Cover(g.Spans(experts)...))
-		if usable(experts, r.Experts) && usable(finer, sizes[0]) && digit.Cover(g.Spans(finer)...).Has(digit.Cover(g.Spans(experts)...)) {
+		over := digit.Cover(g.Spans(experts)...)
+		finer := alsoCutBy(g, tokens, sizes[0], over)
+		if usable(experts, r.Experts) && usable(finer, sizes[0]) && digit.Cover(g.Spans(finer)...).Has(over) {
 			tokens, p.cuts[rule.Experts] = finer, experts
 		}
 	}

@@ -29,7 +29,8 @@ func (c *chooser) scoreStatistics(choice *Choice) {
 			continue
 		}
 		rowBytes := float64(elements * x.ElementBytes(c.types[input.Type].DType.Bits()))
-		price := cost.Price{Cost: receivedRows(x.Stats, over.Size()) * rowBytes / c.slowest(over), Calls: len(x.Reductions)}
+		bytes := receivedRows(x.Stats, over.Size()) * rowBytes
+		price := cost.Price{Cost: bytes / c.slowest(over), Calls: len(x.Reductions)}
 		choice.Score.Price = choice.Score.Price.Plus(price)
 	}
 }

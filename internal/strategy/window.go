@@ -7,7 +7,8 @@ import (
 	"github.com/distattr/distattrd/internal/rule"
 )
 
-// This file lets a dim of which an op uses only one range keep its cut, although the other segments have no cut of their own.
+// This file lets a dim of which an op uses only one range keep its cut, although the
+// other segments have no cut of their own.
 
 // A widened is a cut of a whole dim, and the cut of its window that goes with it.
 type widened struct {

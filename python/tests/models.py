@@ -102,7 +102,7 @@ class Odd(nn.Module):
         y = (
             (halves + extremes) * self.scale
             + mixed.mean(1, keepdim=True)
-            + torch.sinc(x)
+            + torch.sinc(x).as_strided(x.shape, (LENGTH * 12, 12, 1))
             + x.detach()[:, torch.tensor([7, 0, 1, 2, 3, 4, 5, -2])]
         )
         return F.cross_entropy(self.head(y).transpose(1, 2), labels, label_smoothing=0.1)

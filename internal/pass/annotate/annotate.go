@@ -33,7 +33,8 @@ type Op struct {
 	Mesh int32
 	// Operands holds the shardings of the inputs and then the outputs, or nil where none is stated.
 	Operands []*distattr.Sharding
-	Impl     string
+	// Impl is the attribute's ImplType.
+	Impl string
 }
 
 // Operand returns the sharding that is stated for operand k, or nil. The op may be nil.
@@ -204,7 +205,8 @@ func (a *annotator) originalShape(v int32) []int64 {
 func (a *annotator) readOp(i int32, attr *distattr.OpAttr) *Op {
 	g := a.tensors.Flat
 	op := &g.Ops[i]
-	stated := &Op{Mesh: a.meshIndex(attr.Mesh()), Operands: make([]*distattr.Sharding, op.Operands()), Impl: attr.ImplType}
+	stated := &Op{Mesh: a.meshIndex(attr.Mesh()), Operands: make([]*distattr.Sharding, op.Operands())}
+	stated.Impl = attr.ImplType
 	for k := range stated.Operands {
 		v := op.Operand(k)
 		if v < 0 {

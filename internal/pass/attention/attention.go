@@ -37,7 +37,8 @@ const maxOps = 128
 
 // Run finds the regions.
 func Run(work *budget.Meter, g *flat.Graph, typed *infer.Result) *Result {
-	f := &finder{work: work, graph: g, typed: typed, Result: &Result{Regions: map[int32]*Region{}, Unstored: map[int32]bool{}}}
+	result := &Result{Regions: map[int32]*Region{}, Unstored: map[int32]bool{}}
+	f := &finder{Result: result, work: work, graph: g, typed: typed}
 	work.Spend(budget.Program, 5*len(g.Ops))
 	for i := range int32(len(g.Ops)) {
 		switch typed.Rules[i].Meaning.Does {
@@ -50,7 +51,7 @@ func Run(work *budget.Meter, g *flat.Graph, typed *infer.Result) *Result {
 			f.addWrittenOut(i)
 		}
 	}
-	return f.Result
+	return result
 }
 
 type finder struct {
@@ -63,18 +64,18 @@ type finder struct {
 func (f *finder) shape(v int32) []int64 { return f.typed.Type(v).Shape }
 
 func (f *finder) add(r Region) {
-	open, close := &f.graph.Ops[r.Open], &f.graph.Ops[r.Close]
-	if len(open.In) < r.Queries+2 || slices.Contains(open.In[:r.Queries+2], -1) || close.Out[0] < 0 && !r.Backward {
+	first, last := &f.graph.Ops[r.Open], &f.graph.Ops[r.Close]
+	if len(first.In) < r.Queries+2 || slices.Contains(first.In[:r.Queries+2], -1) || last.Out[0] < 0 && !r.Backward {
 		return
 	}
-	queries, keys := f.shape(open.In[r.Queries]), f.shape(open.In[r.Queries+1])
+	queries, keys := f.shape(first.In[r.Queries]), f.shape(first.In[r.Queries+1])
 	if len(queries) < 3 || len(keys) < 2 {
 		return
 	}
 	length := queries[len(queries)-2]
 	r.SelfAttends = keys[len(keys)-2] == length
 	if !r.Backward {
-		if result := f.shape(close.Out[0]); len(result) < 3 || result[len(result)-2] != length {
+		if result := f.shape(last.Out[0]); len(result) < 3 || result[len(result)-2] != length {
 			return
 		}
 	}
@@ -88,7 +89,7 @@ func (f *finder) addWrittenOut(softmax int32) {
 	scores := digit.Product(f.shape(op.In[0]))
 	// A column may be added for the softmax and dropped again, as a sink is.
 	isScores := func(v int32) bool { return v >= 0 && 2*digit.Product(f.shape(v)) > scores }
-	open := f.nearestProduct(softmax, func(i int32) (earlier []int32) {
+	first := f.nearestProduct(softmax, func(i int32) (earlier []int32) {
 		for _, v := range f.graph.Ops[i].In {
 			if isScores(v) && f.graph.Vars[v].Writer >= 0 {
 				earlier = append(earlier, f.graph.Vars[v].Writer)
@@ -96,10 +97,10 @@ func (f *finder) addWrittenOut(softmax int32) {
 		}
 		return earlier
 	})
-	if open < 0 {
+	if first < 0 {
 		return
 	}
-	close := f.nearestProduct(softmax, func(i int32) (later []int32) {
+	last := f.nearestProduct(softmax, func(i int32) (later []int32) {
 		for _, v := range f.graph.Ops[i].Out {
 			if isScores(v) {
 				later = append(later, f.graph.Readers(v)...)
@@ -107,8 +108,8 @@ func (f *finder) addWrittenOut(softmax int32) {
 		}
 		return later
 	})
-	if close > open {
-		f.add(Region{Open: open, Close: close})
+	if last > first {
+		f.add(Region{Open: first, Close: last})
 	}
 }
 

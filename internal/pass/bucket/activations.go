@@ -15,7 +15,10 @@ func (f *fuser) fuseActivations() {
 	var indexes []int
 	for i := range f.out.Code {
 		in := &f.out.Code[i]
-		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || f.overwritten[in.Move.Var] || f.out.MovesRows(in) {
+		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || f.overwritten[in.Move.Var] {
+			continue
+		}
+		if f.out.MovesRows(in) { // their number is not known
 			continue
 		}
 		ready, due := f.window(in)

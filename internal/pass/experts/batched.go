@@ -67,7 +67,8 @@ func (f *finder) lookupsOfExperts(region *Region, first int32) (members []Member
 	return members
 }
 
-// eachNeighbour visits the ops that write or read one of a member's tensors of rows, with their own factor for the rows.
+// eachNeighbour visits the ops that write or read one of a member's tensors of
+// rows, with their own factor for the rows.
 func (f *finder) eachNeighbour(m *Member, visit func(op int32, factor int)) {
 	for k := range f.graph.Ops[m.Op].Operands() {
 		v, dim := f.graph.Ops[m.Op].Operand(k), m.Rule.PinnedDim(k, rule.Rows)

@@ -1,5 +1,5 @@
-// Package experts finds the routed experts of a graph by what its ops compute, and gives those ops rules for running them
-// where the tokens are.
+// Package experts finds the routed experts of a graph by what its ops compute, and gives those
+// ops rules for running them where the tokens are.
 //
 // A row is one token on its way to one expert. Exporters write the experts in two ways that no op's own rule can cut:
 //
@@ -58,7 +58,10 @@ type Result struct {
 
 // Run finds the regions.
 func Run(work *budget.Meter, g *flat.Graph, typed *infer.Result, flow *dataflow.Result) *Result {
-	f := &finder{work: work, graph: g, typed: typed, flow: flow, rules: map[ruleKey]*rule.Rule{}, taken: map[int32]bool{}}
+	f := &finder{
+		work: work, graph: g, typed: typed, flow: flow,
+		rules: map[ruleKey]*rule.Rule{}, taken: map[int32]bool{},
+	}
 	result := &Result{}
 	work.Spend(budget.Program, 5*len(g.Ops))
 	for i, r := range typed.Rules {

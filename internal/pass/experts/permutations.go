@@ -38,8 +38,8 @@ func (w *walk) visitLookup(i int32, l lookup) bool {
 	return true
 }
 
-// isSameInEachColumn reports whether the indexes in v go by their first dim alone, as those of a gather of whole rows do.
-// Those that count among the rank's own rows are views of a vector, and so do.
+// isSameInEachColumn reports whether the indexes in v go by their first dim alone, as those of a gather of whole rows
+// do. Those that count among the rank's own rows are views of a vector, and so do.
 func (w *walk) isSameInEachColumn(v int32) bool {
 	return len(w.shape(v)) == 1 || w.holds[v].content != experts
 }

@@ -21,7 +21,8 @@ type pins struct {
 
 func pinRows(factor int) pins { return pins{rows: factor, also: -1, tokens: -1, experts: -1} }
 
-// pinVectors is for an op whose own rule keeps the rows whole, and each of whose operands is a vector of rows or a tally.
+// pinVectors is for an op whose own rule keeps the rows whole, and each of whose
+// operands is a vector of rows or a tally.
 func pinVectors(tallies uint8) pins {
 	return pins{rows: -1, also: -1, tokens: -1, experts: -1, tallies: tallies}
 }
@@ -48,7 +49,8 @@ func pinned(own *rule.Rule, p pins, rows int64) *rule.Rule {
 	r := own.Clone()
 	if p.rows < 0 {
 		p.rows = 0
-		r = &rule.Rule{Factors: []rule.Factor{{Size: rows}}, Meaning: own.Meaning, Converts: own.Converts, View: own.View}
+		r = &rule.Rule{Meaning: own.Meaning, Converts: own.Converts, View: own.View}
+		r.Factors = []rule.Factor{{Size: rows}}
 		vector := []rule.Tensor{{Dims: []rule.Dim{{Factors: []int{0}}}}}
 		r.In, r.Out = slices.Repeat(vector, len(own.In)), slices.Repeat(vector, len(own.Out))
 	}

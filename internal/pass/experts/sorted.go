@@ -194,7 +194,8 @@ func (w *walk) visitCount(i int32) {
 	}
 }
 
-// visitTally follows the counts to the offsets. They are terms of the graph's own counts, so any other op may read them.
+// visitTally follows the counts to the offsets. They are terms of the graph's own
+// counts, so any other op may read them.
 func (w *walk) visitTally(i int32, k int) {
 	op, r := &w.graph.Ops[i], w.typed.Rules[i]
 	held := w.holds[op.In[k]]
@@ -249,7 +250,8 @@ func (w *walk) expectExperts(i int32, n int64) {
 	}
 }
 
-// takesRows reports whether, of the given inputs of op i, those that have a factor hold rows along it, and the others are shards.
+// takesRows reports whether, of the given inputs of op i, those that have a factor hold
+// rows along it, and the others are shards.
 func (w *walk) takesRows(i int32, factor int, inputs ...int) bool {
 	for _, k := range inputs {
 		if !w.reads(i, k) {

@@ -29,7 +29,8 @@ type Storage struct{ Vars, Ops []int32 }
 
 // guardInPlaceOps looks after ops that write into their first input and return it
 // under a new name. If the write can be seen, the two names are tied. A write to a resharded
-// copy would not reach other views of the storage, so if one is used afterwards, they are all cut together, or stay whole.
+// copy would not reach other views of the storage, so if one is used afterwards,
+// they are all cut together, or stay whole.
 func (n *inferrer) guardInPlaceOps() {
 	g := n.graph
 	if !slices.ContainsFunc(g.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {

@@ -71,7 +71,8 @@ func (l *lowerer) pinnedDim(i int32, pin rule.Pin) (place int32, dim int) {
 	return -1, -1
 }
 
-// checkMember notes a flaw if op i cannot run with the lead of its region. Only a pipeline, or what is stated, can cause one.
+// checkMember notes a flaw if op i cannot run with the lead of its region. Only a
+// pipeline, or what is stated, can cause one.
 func (l *lowerer) checkMember(i, lead int32, region *experts.Region) {
 	op, r := &l.graph.Ops[i], l.Typed.Rules[i]
 	l.work.Spend(budget.Program, 300*op.Operands())
@@ -158,7 +159,9 @@ func (l *lowerer) onSideOf(i int32, k int, value int32) int32 {
 }
 
 // exchanged returns an op's input after an exchange, which is made only once.
-func (l *lowerer) exchanged(value int32, reshard sharded.Reshard, away lowered.Away, direction lowered.Direction) int32 {
+func (l *lowerer) exchanged(
+	value int32, reshard sharded.Reshard, away lowered.Away, direction lowered.Direction,
+) int32 {
 	key := exchangeKey{value: value, block: l.graph.BlockOf(reshard.Op)}
 	if direction == lowered.Dispatch {
 		key.to = away.Routing
@@ -172,7 +175,8 @@ func (l *lowerer) exchanged(value int32, reshard sharded.Reshard, away lowered.A
 	return result
 }
 
-// exchange adds an all-to-all. It is counted as if the busiest rank had its even share of the rows, times the imbalance.
+// exchange adds an all-to-all. It is counted as if the busiest rank had its even
+// share of the rows, times the imbalance.
 func (l *lowerer) exchange(from, to int32, reshard sharded.Reshard, x *lowered.Exchange) {
 	place, ranks := l.out.Values[to].Place, x.Over.Size()
 	bytes := l.table.Places[place].Bytes

@@ -108,7 +108,8 @@ type lowerer struct {
 	fetched map[int32]int32
 	// holds remembers whether one mesh has all the stages of another.
 	holds map[[2]int32]bool
-	// away has the ops that run with their experts. exchanges and rounds remember what those have been sent, and the routes.
+	// away has the ops that run with their experts. exchanges and rounds remember what
+	// those have been sent, and the routes.
 	away      map[int32]*sentRegion
 	exchanges map[exchangeKey]int32
 	rounds    map[roundKey]int32

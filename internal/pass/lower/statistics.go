@@ -58,7 +58,9 @@ func (l *lowerer) addExchange(i int32, x rule.Exchange) error {
 
 // statisticRoute returns the route of one reduction of an input in a place. It has
 // the reduction's rows, and then the dims of the input that are not reduced.
-func (l *lowerer) statisticRoute(place int32, x rule.Exchange, reduction rule.Statistic, over digit.Set) (int32, error) {
+func (l *lowerer) statisticRoute(
+	place int32, x rule.Exchange, reduction rule.Statistic, over digit.Set,
+) (int32, error) {
 	input, grid := l.table.Places[place], l.table.Grid(place)
 	t := flat.Type{DType: program.Float32, Shape: []int64{reduction.Rows}}
 	if x.ElementBytes(input.DType.Bits()) == 8 {

@@ -30,7 +30,8 @@ type demand struct {
 // earlyOutputs returns, by op, the layout that it had better give at once, in place of a reshard after it.
 func (a *attempt) earlyOutputs() map[int32]*strategy.Layout {
 	demands, made := a.findDemands()
-	// least holds what it costs to have each variable as it is demanded, and pays marks those whose writer should see to it.
+	// least holds what it costs to have each variable as it is demanded, and pays marks
+	// those whose writer should see to it.
 	least, pays := map[int32]float64{}, map[int32]bool{}
 	vars := slices.SortedFunc(maps.Keys(demands), func(v, w int32) int {
 		return cmp.Or(cmp.Compare(a.graph.Vars[v].Writer, a.graph.Vars[w].Writer), cmp.Compare(v, w))
@@ -57,18 +58,16 @@ func (a *attempt) earlyOutputs() map[int32]*strategy.Layout {
 	early := map[int32]*strategy.Layout{}
 	for _, v := range slices.Backward(vars) {
 		d, writer := demands[v], a.graph.Vars[v].Writer
-		readsEarly := func(reader int32) bool {
-			k := slices.Index(a.graph.Ops[reader].In, v)
-			return early[reader] != nil || a.decided[reader].Operands[k] == d.layout || a.decided[reader].Operands[k] == nil
+		needsOther := func(reader int32) bool {
+			need := a.decided[reader].Operands[slices.Index(a.graph.Ops[reader].In, v)]
+			return early[reader] == nil && need != d.layout && need != nil
 		}
-		if pays[v] && (a.layoutOf(v) == d.layout || !slices.ContainsFunc(a.graph.Readers(v), not(readsEarly))) {
+		if pays[v] && (a.layoutOf(v) == d.layout || !slices.ContainsFunc(a.graph.Readers(v), needsOther)) {
 			early[writer] = d.layout
 		}
 	}
 	return early
 }
-
-func not(test func(int32) bool) func(int32) bool { return func(i int32) bool { return !test(i) } }
 
 // findDemands follows each reshard back through the ops that could run after it. made has those that the attempt makes.
 func (a *attempt) findDemands() (demands map[int32]*demand, made map[[2]int32]bool) {
@@ -134,10 +133,13 @@ func (a *attempt) inputsFor(i int32, d *demand) []*strategy.Layout {
 	op, r := &a.graph.Ops[i], a.typed.Rules[i]
 	isCostly := func(f rule.Factor) bool { return f.Pin != 0 || f.Stats != nil || f.Reduces && f.Impl != rule.Masked }
 	_, inPlace := a.typed.InPlace[i]
-	if d.depth >= maxEarlier || len(op.Bodies) > 0 || inPlace || r.Meaning.Does == rule.Attends || a.stated.Ops[i] != nil {
+	if d.depth >= maxEarlier || len(op.Bodies) > 0 || inPlace || a.stated.Ops[i] != nil {
 		return nil
 	}
-	if a.flow.Rewritten[a.flow.Class[op.Out[0]]] || d.layout.Mesh != a.decided[i].Mesh() || slices.ContainsFunc(r.Factors, isCostly) {
+	if r.Meaning.Does == rule.Attends || slices.ContainsFunc(r.Factors, isCostly) {
+		return nil
+	}
+	if a.flow.Rewritten[a.flow.Class[op.Out[0]]] || d.layout.Mesh != a.decided[i].Mesh() {
 		return nil
 	}
 	operands := a.implied(i, len(op.In), d.layout)

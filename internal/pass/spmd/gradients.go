@@ -27,7 +27,8 @@ func (a *attempt) gradientCuts() map[int32]*strategy.Layout {
 	return cuts
 }
 
-// followGradient notes the cuts of v, and of the terms of which it is a view, a cast or a sum. It reports whether some op missed them.
+// followGradient notes the cuts of v, and of the terms of which it is a view, a cast or a
+// sum. It reports whether some op missed them.
 func (a *attempt) followGradient(v int32, l *strategy.Layout, cuts map[int32]*strategy.Layout) (missed bool) {
 	i := a.graph.Vars[v].Writer
 	if i < 0 || cuts[v] != nil || len(a.graph.Ops[i].Bodies) > 0 || a.graph.Ops[i].Phase != program.Backward {

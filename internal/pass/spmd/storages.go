@@ -15,7 +15,8 @@ import (
 // This file cuts a tensor that is written through one view while another is in use. A write into a
 // resharded copy would not reach the others, so every view must take the tensor just as it is cut.
 
-// readStorages gives each storage the layouts that it starts with: those that follow from what is stated, or whole ones.
+// readStorages gives each storage the layouts that it starts with: those that
+// follow from what is stated, or whole ones.
 func (p *problem) readStorages() error {
 	for k := range p.typed.Storages {
 		s := &p.typed.Storages[k]
@@ -32,8 +33,9 @@ func (p *problem) readStorages() error {
 		}
 		layouts := p.throughViews(s, l)
 		if layouts == nil {
-			return fmt.Errorf("tensor %q cannot be sharded as stated: an op writes into it in place while another view "+
-				"of it is in use, so each view must take it as it is; cut only the dims that all the views keep",
+			return fmt.Errorf("tensor %q cannot be sharded as stated: an op writes into it in place while "+
+				"another view of it is in use, so each view must take it as it is; "+
+				"cut only the dims that all the views keep",
 				p.graph.Vars[max(stated, root)].Name)
 		}
 		maps.Copy(p.firstHints, layouts)

@@ -40,8 +40,8 @@ class Shuffle:
         going, coming = sum(self.sent), sum(self.received)
         result = rows.new_empty((len(self.arriving), *rows.shape[1:]))
         width = rows.itemsize * rows.shape[1:].numel()
-        sizes = [[width * count for count in counts] for counts in (self.received, self.sent)]
-        dist.all_to_all_single(as_bytes(result[:coming]), as_bytes(rows[:going]), *sizes, self.group)
+        received, sent = ([width * count for count in counts] for counts in (self.received, self.sent))
+        dist.all_to_all_single(as_bytes(result[:coming]), as_bytes(rows[:going]), received, sent, self.group)
         result[coming:] = rows[going:]
         return result.index_select(0, self.arriving).movedim(0, dim)
 

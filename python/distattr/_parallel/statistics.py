@@ -22,7 +22,7 @@ Exchanging = Generator[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]
 class Cut:
     """The dims that an op reduces."""
 
-    dims: Sequence[int]
+    dims: list[int]
     #: The whole tensor's number of elements along them.
     count: int
     #: The indexes that the rank holds of the first, and where each index of that dim is among those, or -1.
@@ -85,9 +85,9 @@ def cross_entropy(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
     x, _ = yield from _shifted(wide(arguments["self"]), cut)
     scores, weights, counted = _of_labels(x, arguments, cut)
     rows = [x.exp().sum(cut.dims), scores]
-    smoothing, classes = arguments.get("label_smoothing", 0.0), arguments.get("weight")
+    smoothing = arguments.get("label_smoothing", 0.0)
+    classes = x.new_ones(()).expand(cut.count) if arguments.get("weight") is None else arguments["weight"].to(x.dtype)
     if smoothing:
-        classes = x.new_ones(cut.count) if classes is None else classes.to(x.dtype)
         rows.append((x.movedim(cut.dims[0], -1) * classes[cut.held]).sum(-1))
     totals = yield torch.stack(rows)
     losses = (totals[0].log() - totals[1]) * weights
@@ -110,7 +110,7 @@ def _root(total: torch.Tensor, order: float) -> torch.Tensor:
 def moments(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
     x = wide(arguments["input" if "layer_norm" in name else "self"])
     # Each rank's variance is taken about its own mean, so only the sum over ranks needs the width of float64.
-    variance, mean = (moment.double() for moment in torch.var_mean(x, list(cut.dims), correction=0))
+    variance, mean = (moment.double() for moment in torch.var_mean(x, cut.dims, correction=0))
     sums = yield torch.stack([mean, variance + mean * mean]) * math.prod(x.shape[dim] for dim in cut.dims)
     mean = sums[0] / cut.count
     variance = (sums[1] / cut.count - mean * mean).clamp_min(0)
@@ -131,7 +131,7 @@ def mean_square(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
 
 def vector_norm(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
     x, order = arguments["self"], arguments.get("ord", 2)
-    own = torch.linalg.vector_norm(wide(x.to(arguments.get("dtype") or x.dtype)), order, list(cut.dims))
+    own = torch.linalg.vector_norm(wide(x.to(arguments.get("dtype") or x.dtype)), order, cut.dims)
     (total,) = yield own.pow(order).unsqueeze(0)
     return [cut.reduced(_root(total, order), arguments)]
 
