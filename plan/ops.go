@@ -66,7 +66,7 @@ func (p *Plan) Collectives() []*Collective {
 			Index:        int32(len(all)),
 			Tensor:       f.TensorOf(c.Reshard),
 			OpIndex:      c.Op,
-			Op:           f.Flat.TitleIn(c.Op, c.Cause.Backward()),
+			Op:           servedOp(f, c),
 			From:         from,
 			Step:         messages[step],
 			Seconds:      step.Seconds,
@@ -76,4 +76,16 @@ func (p *Plan) Collectives() []*Collective {
 		})
 	}
 	return all
+}
+
+// servedOp names the op that a collective is for. One that is in no module is found by its own name.
+func servedOp(f *frozen.Plan, c sharded.Collective) string {
+	title := f.Flat.TitleIn(c.Op, c.Cause.Backward())
+	if c.Op < 0 || int(c.Op) >= len(f.Flat.Ops) {
+		return title
+	}
+	if op := &f.Flat.Ops[c.Op]; op.Scope == "" && op.Name != "" {
+		return title + " named " + op.Name
+	}
+	return title
 }

@@ -84,8 +84,9 @@ func (g *Graph) analyse(work *budget.Meter, file *planfile.File) (*analysis, err
 		})
 		routed := experts.Run(work, g.flat, mixed.Typed, flow)
 		return &analysis{
-			typed: mixed.Typed, flow: flow, dims: bound.Dims, warnings: slices.Concat(mixed.Warnings, routed.Warnings),
-			routed: routed, attention: attention.Run(work, g.flat, mixed.Typed),
+			typed: mixed.Typed, flow: flow, dims: bound.Dims,
+			warnings: slices.Concat(bound.Warnings, mixed.Warnings, routed.Warnings),
+			routed:   routed, attention: attention.Run(work, g.flat, mixed.Typed),
 		}, nil
 	})
 }
@@ -293,7 +294,7 @@ func (g *Graph) shardAsStated(work *budget.Meter, file *planfile.File) (*shardin
 	return &sharding{
 		program:  lowered.Program{Graph: sharded.Graph{Tensors: placed}},
 		stated:   stated,
-		warnings: slices.Concat(stated.Warnings, unchecked, findings),
+		warnings: slices.Concat(bound.Warnings, stated.Warnings, unchecked, findings),
 	}, nil
 }
 

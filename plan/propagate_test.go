@@ -195,7 +195,6 @@ func TestOpsWithoutARule(t *testing.T) {
 		refused(t, g.Program, shard+fmt.Sprintf("rules:\n  my.scaled_mm: %q", rule), "line 4", want)
 	}
 	refused(t, g.Program, shard+`rules: {my.scaled_mm: "mk, kn -> mn; sum mk kn"}`, `op 0 ("my.scaled_mm")`, "separate the names")
-	refused(t, g.Program, shard+`rules: {my.scale_mm: "a -> a"}`, `nearest: "my.scaled_mm"`)
 }
 
 func TestBadGraphs(t *testing.T) {

@@ -19,6 +19,7 @@ const keptBytes = 4096
 
 type model struct {
 	irVersion int64
+	producer  string
 	opset     int
 	graph     *graph
 	functions map[string]*function
@@ -83,6 +84,8 @@ func (d *decoder) model() *model {
 		switch d.Field {
 		case 1:
 			m.irVersion = d.Int()
+		case 2:
+			m.producer = string(d.Bytes())
 		case 7:
 			m.graph = d.graph()
 		case 8:

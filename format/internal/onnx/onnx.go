@@ -29,18 +29,20 @@ func Read(space *room.Room, in io.Reader) (*program.Program, error) {
 	case m.opset == 0 && m.irVersion >= 3 && slices.ContainsFunc(m.graph.nodes, isStandard):
 		return nil, errors.New("it imports no operator set: the file is truncated, or was written without one")
 	}
-	b := &builder{decoder: d, functions: m.functions}
+	b := &builder{decoder: d, functions: m.functions, byPyTorch: m.producer == "pytorch"}
 	root := b.block("", m.graph, nil)
 	if err := cmp.Or(d.Err(), b.err); err != nil {
 		return nil, err
 	}
 	restoreNames(root, m.graph)
+	nameLinearWeights(root)
 	return &program.Program{Block: *root, ONNXOpset: max(m.opset, 1)}, nil
 }
 
 type builder struct {
 	*decoder
 	functions map[string]*function
+	byPyTorch bool
 	calls     int // inlined so far
 	depth     int
 	err       error
@@ -107,6 +109,15 @@ func (t *target) declare(name string, role program.Role) *program.Var {
 	return v
 }
 
+// store declares a persistent tensor.
+func (t *target) store(name string, role program.Role, value *program.Constant) {
+	v := t.declare(name, role)
+	v.DType, v.Shape, v.DimNames, v.Unranked = value.DType, value.Shape, nil, false
+	if role != program.Parameter {
+		v.Value = value.Data
+	}
+}
+
 func (b *builder) block(name string, g *graph, c *call) *program.Block {
 	values := len(g.infos) + len(g.inputs) + len(g.outputs) + len(g.initializers)
 	if c != nil && !b.Spend(int64(400*(1+values)+64*len(g.nodes))) {
@@ -132,12 +143,7 @@ func (b *builder) block(name string, g *graph, c *call) *program.Block {
 			b.err = errors.New("an initializer has no name")
 			continue
 		}
-		role := roleOf(init, t.infos[name])
-		v := t.declare(name, role)
-		v.DType, v.Shape, v.DimNames, v.Unranked = init.DType, init.Shape, nil, false
-		if role != program.Parameter {
-			v.Value = init.Data
-		}
+		t.store(name, roleOf(init, t.infos[name]), &init.Constant)
 	}
 	inputRole := program.Input
 	if b.depth > 0 {
@@ -173,6 +179,9 @@ func (b *builder) nodes(t *target, nodes []*node, c *call) {
 		}
 		if len(b.functions) > 0 && b.functions[n.functionKey()] != nil {
 			b.inline(t, n, c)
+			continue
+		}
+		if b.storeConstant(t, n, c) {
 			continue
 		}
 		op := t.AddOp(n.opType)

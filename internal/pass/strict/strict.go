@@ -23,6 +23,7 @@ type Input struct {
 }
 
 // Run returns the findings as warnings or, if the plan file is strict, as an error.
+// A batch of 1 that is cut is only ever a warning.
 func Run(work *budget.Meter, in Input) (warnings []string, err error) {
 	in.Tensors.Flat.Charge(work)
 	texts := append(cutUnits(work, &in.Tensors), unloadable(work, &in.Tensors, in.File)...)
@@ -40,7 +41,7 @@ func Run(work *budget.Meter, in Input) (warnings []string, err error) {
 	if in.File.Strict && len(texts) > 0 {
 		return nil, errors.New("strict check: " + strings.Join(texts, "\n"))
 	}
-	return texts, nil
+	return append(texts, cutBatchesOfOne(work, &in.Tensors)...), nil
 }
 
 // cutUnits reports the stated shardings that name a unit in one cut and go through it in another.
