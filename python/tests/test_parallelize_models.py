@@ -222,7 +222,7 @@ def complaint(kind, plan):
         ("clamped", {**MLP, "optimizer": {"kind": "sgd", "shard": ["dp"]}}, "error", "writes into 'down.weight'"),
         ("sum with decay", STAGES, "error", "adds a sum over the batch to something else"),
         ("stopped in autocast", MLP, "error", "torch.no_grad inside torch.autocast"),
-        ("scaled together", STAGES, "error", "which a pipeline cannot follow"),
+        ("scaled together", STAGES, "error", "put all its uses on one stage"),
         ("clipped", {"mesh": "dp=4", "shard": {"linear": "[_, _] partial(dp)"}}, "error", "would lose its gradient"),
         ("reversed", MLP, "warning", "drops Reverse.backward"),
         ("hooked", MLP, "warning", "registers a hook on a tensor"),

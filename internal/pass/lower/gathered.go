@@ -42,7 +42,7 @@ func (l *lowerer) twin(v int32) int32 {
 // isReshape reports whether variable v is all of another's elements, in the outermost block, with their gradient.
 func (l *lowerer) isReshape(v int32) bool {
 	writer := l.graph.Vars[v].Writer
-	if writer < 0 {
+	if writer < 0 || l.Typed.Sequences[v] != nil { // lists of one type may be split differently
 		return false
 	}
 	op, r := &l.graph.Ops[writer], l.Typed.Rules[writer]
