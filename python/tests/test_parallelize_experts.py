@@ -1,6 +1,7 @@
 """Models with routed experts train as they do unsharded, and their tokens travel as the plan says."""
 
 import copy
+from unittest import mock
 
 import models
 import pytest
@@ -97,3 +98,25 @@ def test_even_routing_receives_the_planned_bytes(ranks, way, kind):
 def test_some_ranks_get_no_tokens(ranks, way):
     received = [own for own, _, _ in ranks(train, way, plans(way)["experts"], first_two)]
     assert received[0] == received[1] > received[2] == received[3]
+
+
+def one_step_in_bfloat16(routing):
+    """PyTorch's own grouped product runs only in bfloat16. This model's experts have biases, and its attention has sinks."""
+    torch.manual_seed(0)
+    sizes = {**SIZES, "num_local_experts": EXPERTS, "head_dim": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    config = transformers.GptOssConfig(**sizes, sliding_window=4, experts_implementation="grouped_mm")
+    model = models.Loss(transformers.GptOssForCausalLM(config)).bfloat16()
+    for layer in model.lm.model.layers:
+        torch.nn.init.normal_(layer.mlp.experts.down_proj_bias)
+        layer.mlp.router.register_forward_hook(routing)
+    # On a CPU transformers would ask for a tensor's address, which an export does not have.
+    with mock.patch("transformers.integrations.moe._can_use_grouped_mm", return_value=True):
+        parallel = distattr.parallelize(model, models.tokens(0), plans("grouped_mm")["experts"])
+    assert any("_grouped_mm" in str(instruction) for instruction in training.program_of(parallel)["instructions"])
+    torch.testing.assert_close(*(training.one_step(module, models.tokens(0)) for module in (parallel, model)), rtol=0.01, atol=0)
+    training.assert_same_weights(parallel, model, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("routing", [in_turn, first_two])
+def test_the_grouped_product_itself(ranks, routing):
+    ranks(one_step_in_bfloat16, routing)
