@@ -8,7 +8,7 @@ PYTHON_ENV := PYTHONPATH="$(CURDIR)/python" DISTATTRD="$(CURDIR)/bin/distattrd"
 # Tests compare results bit for bit with these releases, and some results change between
 # them, such as an FP8 cast past the range. Delete PEERS after changing a version.
 PEER_PACKAGES := python=3.12 pytorch-cpu=2.10.0 numpy=2.5.4 jax=0.10.2 'jaxlib=0.10.2=cpu*' \
-  onnx=1.21.0 onnxscript=0.5.6 transformers=5.17.0 safetensors=0.8.0 \
+  onnx=1.21.0 onnxruntime=1.24.2 onnxscript=0.5.6 transformers=5.17.0 safetensors=0.8.0 \
   ruff=0.16.9 mypy=1.20.0 pytest=9.1.1 pip=26.2.1 setuptools=84.0.0 wheel=0.48.0
 
 .PHONY: peers test-peers test-opinfo lint-python bench-training

@@ -40,3 +40,13 @@ func loop(op *flat.Op, flow ops.Flow) error {
 	}
 	return flow.Loop(2, body.In[2:], body.Out[1:carried+1])
 }
+
+// wholeBody describes an op that runs its body for each slice of some tensors, or each item of some sequences.
+// All that enters or leaves the body is whole.
+func wholeBody(op *flat.Op, flow ops.Flow) error {
+	for _, body := range op.Bodies {
+		flow.KeepWhole(body.In...)
+		flow.KeepWhole(body.Out...)
+	}
+	return flow.Inline(true)
+}

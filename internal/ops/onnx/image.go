@@ -13,15 +13,12 @@ import (
 )
 
 func defineImages(t ops.Table) {
-	t.Define("Conv", func(c *ops.Call) {
-		groups := c.AttrInt("group", 1)
-		giveConv(c, c.BindConv(groups, false, window(c, c.Shape(1)[2:]).OutputSizes(c.Shape(0)[2:])))
-	})
+	t.Define("Conv", func(c *ops.Call) { giveConv(c, bindConv(c)) })
 	t.Define("ConvTranspose", func(c *ops.Call) {
 		giveConv(c, c.BindConv(c.AttrInt("group", 1), true, transposedSizes(c)))
 	})
 	t.Define("MaxPool AveragePool LpPool", func(c *ops.Call) {
-		dims := c.Pool(window(c, c.AttrInts("kernel_shape")).OutputSizes(c.Shape(0)[2:]))
+		dims := pool(c)
 		c.Give(1, program.Int64, dims...)
 		if len(c.Outputs) > 1 && c.Outputs[1] != nil {
 			c.KeepWhole(dims...) // its indices count through the whole tensor
@@ -53,6 +50,15 @@ func defineImages(t ops.Table) {
 		c.Bind(1, slices.Concat(dims[:1], points, c.WholeDims(grid[len(grid)-1:]))...)
 		c.Give(0, c.DType(0), slices.Concat(dims[:2], points)...)
 	})
+}
+
+func bindConv(c *ops.Call) ops.ConvDims {
+	return c.BindConv(c.AttrInt("group", 1), false, window(c, c.Shape(1)[2:]).OutputSizes(c.Shape(0)[2:]))
+}
+
+// pool describes pooling by a window, and returns the result's dims.
+func pool(c *ops.Call) []ops.Dim {
+	return c.Pool(window(c, c.AttrInts("kernel_shape")).OutputSizes(c.Shape(0)[2:]))
 }
 
 func giveConv(c *ops.Call, conv ops.ConvDims) {

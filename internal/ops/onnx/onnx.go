@@ -1,8 +1,11 @@
-// Package onnx describes the ops of ONNX's default domain, in every version of its operator set.
+// Package onnx describes the ops of ONNX's default domain, in every version of its operator set, and the
+// fused and quantised ops that onnxruntime adds.
 package onnx
 
 import (
 	"cmp"
+	"slices"
+	"strings"
 
 	"github.com/distattr/distattrd/internal/onnxtype"
 	"github.com/distattr/distattrd/internal/ops"
@@ -25,6 +28,17 @@ func newDialect() *ops.Dialect {
 	defineImages(t)
 	defineNorms(t)
 	defineSequenceModels(t)
+	lenient := ops.Table{}
+	defineSignals(lenient)
+	defineRegions(lenient)
+	defineUnshaped(lenient)
+	defineIntegerOps(lenient)
+	defineFusedLayers(lenient)
+	defineFusedAttention(lenient)
+	defineBlockQuantized(lenient)
+	for opType, b := range lenient {
+		t.Define(opType, ops.Lenient(b))
+	}
 	t.Keeping(rule.KeepsOutput, "Exp LogSoftmax Reciprocal Relu Sigmoid Softmax Sqrt Tanh")
 	t.Keeping(rule.KeepsInputsAndOutput, "Attention")
 	t.Keeping(rule.KeepsNothing, "GlobalAveragePool Pad")
@@ -32,7 +46,23 @@ func newDialect() *ops.Dialect {
 	return &ops.Dialect{
 		IsOriginOf: func(p *program.Program) bool { return p.ONNXOpset > 0 },
 		Builders:   t,
-		Controls:   map[string]ops.Control{"If": ifOp, "Loop": loop},
+		Controls:   map[string]ops.Control{"If": ifOp, "Loop": loop, "Scan": wholeBody, "SequenceMap": wholeBody},
+	}
+}
+
+// contrib returns the types of the space-separated ops in onnxruntime's domain.
+func contrib(names string) string {
+	const domain = "com.microsoft."
+	return domain + strings.Join(strings.Fields(names), " "+domain)
+}
+
+// hasOutput reports whether output k is there and not omitted.
+func hasOutput(c *ops.Call, k int) bool { return k < len(c.Declared) && c.Declared[k] != nil }
+
+// bindLeading binds the first dims of input k, which may be omitted or have 1 for any of them, and keeps the rest whole.
+func bindLeading(c *ops.Call, k int, dims ...ops.Dim) {
+	if c.Has(k) {
+		c.BindBroadcast(k, slices.Concat(dims, c.WholeDims(c.Shape(k)[len(dims):]))...)
 	}
 }
 

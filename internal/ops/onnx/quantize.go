@@ -9,20 +9,24 @@ import (
 )
 
 func defineQuantization(t ops.Table) {
-	t.Define("QuantizeLinear", func(c *ops.Call) {
-		dtype := program.Uint8
-		if c.Has(2) {
-			dtype = c.DType(2)
-		}
-		quantize(c, attrDType(c, "output_dtype", dtype))
-	})
-	t.Define("DequantizeLinear", func(c *ops.Call) { quantize(c, attrDType(c, "output_dtype", c.DType(1))) })
+	t.Define("QuantizeLinear", quantizeLinear)
+	t.Define("DequantizeLinear", dequantizeLinear)
 	t.Define("DynamicQuantizeLinear", func(c *ops.Call) {
 		c.Give(0, program.Uint8, c.BindNew(0)...)
 		c.Give(1, program.Float32)
 		c.Give(2, program.Uint8)
 	})
 }
+
+func quantizeLinear(c *ops.Call) {
+	dtype := program.Uint8
+	if c.Has(2) {
+		dtype = c.DType(2)
+	}
+	quantize(c, attrDType(c, "output_dtype", dtype))
+}
+
+func dequantizeLinear(c *ops.Call) { quantize(c, attrDType(c, "output_dtype", c.DType(1))) }
 
 // quantize has the inputs (x, scale, zero point). There is one scale for the
 // tensor, for each index of an axis, or for each block along it.

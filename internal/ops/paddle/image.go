@@ -11,6 +11,9 @@ import (
 func defineImages(t table) {
 	t.define("conv2d depthwise_conv2d conv3d", "Input Filter Bias ResidualData -> Output",
 		"conv2d depthwise_conv2d conv3d", "0 1 none none -> 0", anyLayout(convolution, 0))
+	t.define("conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", "Input Filter Bias -> Output",
+		"conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", "0 1 none -> 0",
+		ops.Lenient(anyLayout(transposedConvolution, 0)))
 	t.define("pool2d pool3d", descUnary, "pool2d pool3d", pirUnary, anyLayout(pool, 0))
 	t.define("nearest_interp_v2 bilinear_interp_v2", descUnary,
 		"nearest_interp bilinear_interp", pirUnary, anyLayout(interpolate, 0))
@@ -78,6 +81,24 @@ func convolution(c *ops.Call) {
 		c.NoRule("it is fused with a residual")
 	}
 	c.GiveConv(bindConv(c))
+}
+
+func transposedConvolution(c *ops.Call) {
+	sizes, w := c.Shape(0)[2:], window(c, c.Shape(1)[2:])
+	if w.Same {
+		c.NoRule("its padding is SAME")
+	}
+	for i, n := range sizes {
+		reach := (w.Kernel[i]-1)*ops.ItemOr(w.Dilations, i, 1) + 1
+		padding := ops.ItemOr(w.Pads, i, 0) + ops.ItemOr(w.Pads, len(sizes)+i, 0)
+		sizes[i] = (n-1)*ops.ItemOr(w.Strides, i, 1) + reach - padding + ops.ItemOr(c.AttrInts("output_padding"), i, 0)
+	}
+	if stated := intArray(c, "2", "output_size"); len(stated) > 0 {
+		sizes = stated
+	}
+	conv := c.BindConv(c.AttrInt("groups", 1), true, sizes)
+	c.SetScalarAttr("groups", conv.Groups)
+	c.GiveConv(conv)
 }
 
 // pool reads ksize as the kernel's sizes, or if it is adaptive as the result's.
