@@ -63,7 +63,9 @@ EXERCISED = """Add And ArgMax Attention AveragePool BatchNormalization Cast Cast
     GroupNormalization Identity InstanceNormalization IsNaN LayerNormalization LessOrEqual LSTM MatMul Max MaxPool Mul Neg Not OneHot
     Pad Pow QuantizeLinear RMSNormalization Reciprocal ReduceMax ReduceMean ReduceProd ReduceSum Relu Reshape Resize RotaryEmbedding
     ScatterElements ScatterND Shape Sigmoid Sin Slice Softmax SoftmaxCrossEntropyLoss Split Sqrt Squeeze Sub Tanh Tile TopK
-    Transpose Trilu Unsqueeze Where""".split()
+    Transpose Trilu Unsqueeze Where
+    AffineGrid BitCast CenterCropPad Col2Im ConvInteger DFT DeformConv Det QLinearMatMul ReverseSequence RoiAlign TensorScatter
+    TfIdfVectorizer""".split()
 
 
 def load_single_op(folder):
@@ -148,3 +150,22 @@ def test_single_ops(prove):
     assert not failures, "\n".join(failures)
     assert sorted(set(EXERCISED) - exercised) == []
     assert features >= {"all_gather", "all_to_all", "reduce_scatter", "permute", "avg", "max", "min", "product", "lookup", "empty shard"}
+
+
+def test_every_standard_op_has_a_rule(service):
+    """An op without operands may be refused, or told why its rule does not apply. Only an unknown type is told to add one."""
+
+    def is_unknown(op_type, has_body):
+        program = {"onnxOpset": onnx.defs.onnx_opset_version(), "ops": [{"type": op_type, "blocks": [{"name": "body"}] * has_body}]}
+        try:
+            stored = service("ProgramService/PutProgram", name=f"op-{op_type.lower()}", program=program, planFile="mesh: x=2", complete=True)
+        except RuntimeError as error:
+            assert f'op 0 ("{op_type}")' in str(error)
+            return False
+        return any("add one under rules" in warning for warning in stored["warnings"])
+
+    schemas = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == ""]
+    types = {schema.name: "body" in schema.attributes for schema in schemas} | {"Invented": False}
+    # These two have rules only if they have their operands, and test_onnx_graphs.py proves them.
+    del types["If"], types["Loop"]
+    assert [op_type for op_type, has_body in types.items() if is_unknown(op_type, has_body)] == ["Invented"]
