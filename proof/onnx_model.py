@@ -34,6 +34,14 @@ def all_nodes(graph):
             yield from all_nodes(body)
 
 
+def is_stored(node):
+    """Whether a node is a Constant that the reader takes for a weight, which is then no op."""
+    if node.op_type != "Constant" or node.attribute[0].name != "value":
+        return False
+    value = numpy_helper.to_array(node.attribute[0].t)
+    return value.dtype.kind == "f" and value.size > 8
+
+
 def as_array(value):
     return value if value is None or isinstance(value, list) else np.asarray(value)
 
@@ -63,6 +71,9 @@ class OnnxModel:
         graphs = [model.graph, *(body for node in self.nodes for body in bodies(node))]
         self.given = {t.name: numpy_helper.to_array(t) for graph in graphs for t in graph.initializer} | feeds
         self.history = run_whole(model, feeds)
+        if model.producer_name != "pytorch":
+            self.given |= {node.output[0]: self.history[node.output[0]][0] for node in filter(is_stored, self.nodes)}
+            self.nodes = [node for node in self.nodes if not is_stored(node)]
         self.results = {o.name: self.history[o.name][-1] for o in model.graph.output if o.name in self.history}
         self.written = {}
         arrays = [*self.given.values(), *(values[0] for values in self.history.values())]

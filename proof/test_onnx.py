@@ -64,7 +64,7 @@ EXERCISED = """Add And ArgMax Attention AveragePool BatchNormalization Cast Cast
     Pad Pow QuantizeLinear RMSNormalization Reciprocal ReduceMax ReduceMean ReduceProd ReduceSum Relu Reshape Resize RotaryEmbedding
     ScatterElements ScatterND Shape Sigmoid Sin Slice Softmax SoftmaxCrossEntropyLoss Split Sqrt Squeeze Sub Tanh Tile TopK
     Transpose Trilu Unsqueeze Where
-    AffineGrid BitCast CenterCropPad Col2Im ConvInteger DFT DeformConv Det QLinearMatMul ReverseSequence RoiAlign TensorScatter
+    AffineGrid BitCast CenterCropPad ConvInteger DFT Det QLinearMatMul ReverseSequence RoiAlign TensorScatter
     TfIdfVectorizer""".split()
 
 
@@ -158,7 +158,9 @@ def test_every_standard_op_has_a_rule(service):
     def is_unknown(op_type, has_body):
         program = {"onnxOpset": onnx.defs.onnx_opset_version(), "ops": [{"type": op_type, "blocks": [{"name": "body"}] * has_body}]}
         try:
-            stored = service("ProgramService/PutProgram", name=f"op-{op_type.lower()}", program=program, planFile="mesh: x=2", complete=True)
+            stored = service(
+                "ProgramService/PutProgram", name=f"op-{op_type.lower()}", program=program, planFile="mesh: x=2", complete=True
+            )
         except RuntimeError as error:
             assert f'op 0 ("{op_type}")' in str(error)
             return False

@@ -53,7 +53,12 @@ case("Attention", "0:0 1:1:blocks=3", [*PROJECTED, ints(0, 2, B, S + 2) | 1, f(2
 case("Attention", "0:0 1:1:blocks=3", [*PROJECTED, ints(1, S, B), None, f(B, N, S, S)], num_heads=N, qkv_hidden_sizes=[D, D, D])
 case("Attention", "0:0", [*PROJECTED, np.concatenate([ints(3, S, B), ints(0, 3, B)])], num_heads=N)
 case("Attention", "0:0", [f(B, S, 12), f(12, 40), f(40), ints(0, 2, B, S, S)], num_heads=N, qkv_hidden_sizes=[8, 8, 24])
-case("QAttention", "0:0 1:1:blocks=3", [u8(B, S, 12), u8(12, 3 * D), f(3 * D), scale() / 4, scale(3 * D) / 4, ints(1, S, B), zero(), zero(3 * D)], num_heads=N)
+case(
+    "QAttention",
+    "0:0 1:1:blocks=3",
+    [u8(B, S, 12), u8(12, 3 * D), f(3 * D), scale() / 4, scale(3 * D) / 4, ints(1, S, B), zero(), zero(3 * D)],
+    num_heads=N,
+)
 QKV = [f(B, S, D), f(B, 5, D), f(B, 5, D)]
 case("MultiHeadAttention", "0:0 0:1 0:2", [*QKV, f(3 * D), ints(0, 2, B, 5), f(1, N, S, 5)], num_heads=N)
 case("MultiHeadAttention", "0:0 0:1 0:2", [*QKV, None, ints(0, 2, B, S, 7), None, f(B, N, 2, W), f(B, N, 2, W)], "y,k,v", num_heads=N)
@@ -63,8 +68,19 @@ PROMPT = [None, None, np.full(B, S - 1, np.int32), np.array(S, np.int32)]
 STEP = [f(B, 2, 7, W), f(B, 2, 7, W), ints(2, 7, B), np.array(7, np.int32)]
 ANGLES = [f(9, W // 2), f(9, W // 2)]
 GROUPED = {"outputs": "y,k,v", "num_heads": N, "kv_num_heads": 2}
-case("GroupQueryAttention", "0:0 0:2", [f(B, S, D), f(B, S, 2 * W), f(B, S, 2 * W), *PROMPT, None, None, None, f(B, N, S, S), f(N)], **GROUPED)
-case("GroupQueryAttention", "0:0 3:1", [f(B, 1, D), f(B, 1, 2 * W), f(B, 1, 2 * W), *STEP, *ANGLES, ints(0, 9, B, 1, dtype=np.int64)], do_rotary=1, **GROUPED)
+case(
+    "GroupQueryAttention",
+    "0:0 0:2",
+    [f(B, S, D), f(B, S, 2 * W), f(B, S, 2 * W), *PROMPT, None, None, None, f(B, N, S, S), f(N)],
+    **GROUPED,
+)
+case(
+    "GroupQueryAttention",
+    "0:0 3:1",
+    [f(B, 1, D), f(B, 1, 2 * W), f(B, 1, 2 * W), *STEP, *ANGLES, ints(0, 9, B, 1, dtype=np.int64)],
+    do_rotary=1,
+    **GROUPED,
+)
 case("GroupQueryAttention", "0:0", [f(B, 1, 8 * W), None, None, *STEP, *ANGLES], do_rotary=1, **GROUPED)
 case("GroupQueryAttention", "0:0 0:2:blocks=3", [f(B, S, 3 * D), None, None, *PROMPT], "y,k,v", num_heads=N, kv_num_heads=N)
 case("RotaryEmbedding", "0:0 0:1 0:2", [f(B, S, D), ints(0, 9, B, S, dtype=np.int64), *ANGLES])
@@ -77,7 +93,12 @@ case(".SimplifiedLayerNormalization", "0:0 0:1", [f(B, S, W), f(W)])
 TOKENS = [ints(0, 9, B, S), ints(0, 2, B, S)]
 MASK = (np.arange(S) < ints(1, S, B, 1)).astype(np.int32)
 case("EmbedLayerNormalization", "0:0", [*TOKENS, f(9, W), f(S, W), f(2, W), f(W), f(W), MASK, ints(0, S, B, S)], "y,lengths,sum")
-case("QEmbedLayerNormalization", "0:0", [*TOKENS, u8(9, W), u8(S, W), u8(2, W), u8(W), u8(W), MASK, *[scale()] * 5, *[zero()] * 5], "y,lengths")
+case(
+    "QEmbedLayerNormalization",
+    "0:0",
+    [*TOKENS, u8(9, W), u8(S, W), u8(2, W), u8(W), u8(W), MASK, *[scale()] * 5, *[zero()] * 5],
+    "y,lengths",
+)
 for gelu in ("Gelu", "QuickGelu"):
     case(gelu, "0:0 0:1", [f(B, W)])
 for gelu in ("BiasGelu", "FastGelu"):
@@ -88,9 +109,24 @@ case("TransposeMatMul", "0:0 0:1 1:0", [f(S, 8), f(10, 8)], transB=1)
 case("FusedGemm", "0:0 1:0", [f(S, 8), f(10, 8), f(10)], transB=1, activation="Relu")
 case("FusedConv", "0:0 0:1", [f(B, 4, 5, 5), f(8, 2, 3, 3), f(8), f(B, 8, 3, 3)], group=2, activation="Relu")
 case("NhwcMaxPool", "0:0 0:3", [u8(B, 5, 5, 6)], kernel_shape=[2, 2])
-case("MoE", "0:0 0:1 4:2", [f(B, S, 8), f(B * S, 3), f(3, 24, 8), f(3, 24), f(3, 8, 12), f(3, 8)], k=2, activation_type="swiglu", swiglu_fusion=1)
+case(
+    "MoE",
+    "0:0 0:1 4:2",
+    [f(B, S, 8), f(B * S, 3), f(3, 24, 8), f(3, 24), f(3, 8, 12), f(3, 8)],
+    k=2,
+    activation_type="swiglu",
+    swiglu_fusion=1,
+)
 case("MoE", "0:0 4:2", [f(S, 8), f(S, 3), f(3, 12, 8), f(3, 12), f(3, 8, 12), f(3, 8)], k=2, activation_type="relu")
-case("QMoE", "0:0", [f(S, 16), f(S, 3), u8(3, 64, 16), scale(3, 64), None, u8(3, 16, 32), scale(3, 16)], k=2, activation_type="swiglu", swiglu_fusion=1, expert_weight_bits=8)
+case(
+    "QMoE",
+    "0:0",
+    [f(S, 16), f(S, 3), u8(3, 64, 16), scale(3, 64), None, u8(3, 16, 32), scale(3, 16)],
+    k=2,
+    activation_type="swiglu",
+    swiglu_fusion=1,
+    expert_weight_bits=8,
+)
 
 NBITS = {"K": 128, "N": 6, "block_size": 16}
 case("MatMulNBits", "0:0 0:2 1:0", [f(B, 3, 128), u8(6, 8, 8), scale(6, 8), u8(6, 4), None, f(6)], bits=4, **NBITS)
