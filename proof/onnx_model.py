@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 import onnx
+import onnx_statistics
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
@@ -81,6 +82,7 @@ class OnnxModel:
         self.tolerance = 3e-2 if rough else 1e-4
 
     array = tensor = staticmethod(as_array)
+    run_with_statistics = staticmethod(onnx_statistics.run)
 
     def run(self, local, inputs, outer=None):
         op = local["op"]

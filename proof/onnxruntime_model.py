@@ -1,6 +1,7 @@
 """One op under onnxruntime's own kernels: whole, and on each rank's shards for the simulator."""
 
 import numpy as np
+import onnx_statistics
 import onnxruntime
 from onnx import helper
 from simulator import attribute, operands
@@ -31,15 +32,16 @@ def evaluate(model, feeds):
 
 
 class RuntimeOp:
-    """It declares no output's type, so the rule has to give them. Integers of one element are constants."""
+    """It declares no output's type, so the rule has to give them. One or two integers are a constant."""
 
     tolerance = 1e-4
     array = tensor = staticmethod(np.asarray)
+    run_with_statistics = staticmethod(onnx_statistics.run)
 
     def __init__(self, op_type, inputs, outputs="y", **attrs):
         self.op_type = op_type
         self.given = {f"in{k}": value for k, value in enumerate(inputs) if value is not None}
-        constants = [name for name, value in self.given.items() if value.dtype == np.int32 and value.ndim == 0]
+        constants = [name for name, value in self.given.items() if value.dtype.kind == "i" and value.size <= 2]
         model, self.feeds = one_op(op_type, inputs, outputs.split(","), attrs, constants)
         self.file = model.SerializeToString()
         self.results = dict(zip(filter(None, outputs.split(",")), evaluate(model, self.feeds), strict=True))

@@ -11,6 +11,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx_model import OnnxModel
+from onnxruntime_model import one_op
 from plans import LLAMA_PLANS, random_plan
 from safetensors.numpy import load_file
 
@@ -171,3 +172,11 @@ def test_every_standard_op_has_a_rule(service):
     # These two have rules only if they have their operands, and test_onnx_graphs.py proves them.
     del types["If"], types["Loop"]
     assert [op_type for op_type, has_body in types.items() if is_unknown(op_type, has_body)] == ["Invented"]
+
+
+def test_deformed_convolution(prove):
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=shape).astype(np.float32) for shape in [(2, 2, 3, 3), (4, 2, 2, 2), (2, 8, 2, 2), (4,), (2, 4, 2, 2)]]
+    model = OnnxModel(*one_op("DeformConv", inputs, ["y"], {}))
+    run = prove(model, {"mesh": "x=2,y=2", "shard": {"in0": "[x, _, _, _]", "in1": "[y, _, _, _]"}})
+    assert run.ranks[0].shape_of("y") == (1, 2, 2, 2) and "all_gather" not in run.features()

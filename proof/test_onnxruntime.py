@@ -1,4 +1,4 @@
-"""Proves the rules of onnxruntime's fused and quantised ops against its CPU kernels."""
+"""Proves the rules of onnxruntime's fused and quantised ops, and of some standard ones, against its CPU kernels."""
 
 import zlib
 
@@ -89,7 +89,7 @@ case("RotaryEmbedding", "0:0 0:1 0:2", [f(B, N, S, W), ints(0, 9, B, S, dtype=np
 
 case("SkipLayerNormalization", "0:0 0:1", [f(B, S, W), f(B, S, W), f(W), f(W), f(W)], "y,,,sum")
 case("SkipSimplifiedLayerNormalization", "0:0 0:1", [f(B, S, W), f(1, S, W), f(W)], "y,,,sum")
-case(".SimplifiedLayerNormalization", "0:0 0:1", [f(B, S, W), f(W)])
+case(".SimplifiedLayerNormalization", "0:0 0:1 0:2", [f(B, S, W), f(W)])
 TOKENS = [ints(0, 9, B, S), ints(0, 2, B, S)]
 MASK = (np.arange(S) < ints(1, S, B, 1)).astype(np.int32)
 case("EmbedLayerNormalization", "0:0", [*TOKENS, f(9, W), f(S, W), f(2, W), f(W), f(W), MASK, ints(0, S, B, S)], "y,lengths,sum")
@@ -159,6 +159,19 @@ case("QLinearSoftmax", "0:0 0:2", [*q(B, S, 8), scale(), zero()], axis=1, opset=
 case("QLinearAveragePool", "0:0 0:3", [*q(B, 5, 5, 6), *OUT], kernel_shape=[2, 2], channels_last=1)
 case("QLinearGlobalAveragePool", "0:0 0:1", [*q(B, 6, 5, 5), scale(), zero()])
 case("QLinearConcat", "2:0", [*OUT, *q(S, 8), *q(S, 4)], axis=-1)
+
+# Standard ops of which onnx's own test models are too small to cut.
+case(".Col2Im", "0:0 0:1", [f(B, 8, 4), np.array([3, 3]), np.array([2, 2])])
+case(".MaxRoiPool", "0:1 1:0", [f(2, 4, 6, 6), np.array([[0, 0, 0, 3, 3], [1, 1, 2, 5, 5]] * 2, np.float32)], pooled_shape=[2, 2])
+case(".STFT", "0:0", [f(B, 32, 1), np.array(4), f(8)])
+case(".Softmax", "0:0 0:1", [f(B, D)])
+case(".LogSoftmax", "0:1 0:2", [f(2, D, 2)], axis=1)
+case(".LayerNormalization", "0:0 0:1 0:2", [f(2, S, W), f(S, W), f(W)], "y,mean,inverse", axis=1)
+case(".TopK", "0:0 0:1", [f(2, 4 * D).round(1), np.array([3])], "y,places")
+case(".TopK", "0:0", [f(4 * D, 2).round(1), np.array([3])], "y,places", axis=0, largest=0)
+for loss in (".SoftmaxCrossEntropyLoss", ".NegativeLogLikelihoodLoss"):
+    case(loss, "0:0 0:1", [f(S, D), ints(0, D, S, dtype=np.int64)])
+    case(loss, "0:0 0:1", [f(S, D), np.array([3, -100, 60, 40, 1, -100]), scale(D)], ignore_index=-100)
 
 
 @pytest.mark.parametrize(("op_type", "cuts", "inputs", "outputs", "attrs"), CASES)

@@ -32,7 +32,6 @@ func defineFusedLayers(t ops.Table) {
 		c.NotLinear()
 	})
 	t.Define(contrib("NhwcMaxPool"), ops.ChannelsLast(func(c *ops.Call) { pool(c) }))
-	t.Define("SimplifiedLayerNormalization", layerNorm)
 	t.Define(contrib("SkipLayerNormalization SkipSimplifiedLayerNormalization"), skipNorm)
 	t.Define(contrib("EmbedLayerNormalization"), func(c *ops.Call) { bindLeading(c, 8, embedNorm(c, c.DType(2))) })
 	t.Define(contrib("QEmbedLayerNormalization"), func(c *ops.Call) { embedNorm(c, program.Float32) })

@@ -1,15 +1,11 @@
 package onnx
 
-import (
-	"github.com/distattr/distattrd/internal/ops"
-	"github.com/distattr/distattrd/program"
-)
+import "github.com/distattr/distattrd/internal/ops"
 
 func defineNorms(t ops.Table) {
 	t.Define("BatchNormalization", batchNorm)
 	t.Define("InstanceNormalization", func(c *ops.Call) { c.BindPerChannel(c.Normalize(2)[1], 1, 2) })
 	t.Define("GroupNormalization", func(c *ops.Call) { c.Normalize(1) })
-	t.Define("LayerNormalization RMSNormalization", layerNorm)
 	t.Define("LpNormalization", func(c *ops.Call) { c.Along(attrAxis(c, -1)) })
 	t.Define("LRN", func(c *ops.Call) { c.Along(1) })
 	t.Define("MeanVarianceNormalization", func(c *ops.Call) {
@@ -36,15 +32,5 @@ func batchNorm(c *ops.Call) {
 	}
 	if c.Flag("training_mode") || !since(c, 7) && !c.Flag("is_test") {
 		c.KeepWhole(ops.Drop(dims, 1)...)
-	}
-}
-
-// layerNorm has the inputs (X, scale, bias). Its outputs after the first are statistics.
-func layerNorm(c *ops.Call) {
-	axis := attrAxis(c, -1)
-	dims := c.Normalize(axis, 1, 2)
-	for k := range c.Outputs[1:] {
-		statistics := ops.Reduced(dims, ops.Span(axis, len(dims)), true)
-		c.Give(k+1, attrDType(c, "stash_type", program.Float32), statistics...)
 	}
 }

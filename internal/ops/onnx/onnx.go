@@ -27,6 +27,7 @@ func newDialect() *ops.Dialect {
 	defineIndexing(t)
 	defineImages(t)
 	defineNorms(t)
+	defineStatistics(t)
 	defineSequenceModels(t)
 	lenient := ops.Table{}
 	defineSignals(lenient)
@@ -46,6 +47,7 @@ func newDialect() *ops.Dialect {
 	return &ops.Dialect{
 		IsOriginOf: func(p *program.Program) bool { return p.ONNXOpset > 0 },
 		Builders:   t,
+		Meaning:    meaning,
 		Controls:   map[string]ops.Control{"If": ifOp, "Loop": loop, "Scan": wholeBody, "SequenceMap": wholeBody},
 	}
 }

@@ -19,25 +19,12 @@ func defineReductions(t ops.Table) {
 	t.Define("ArgMax ArgMin", func(c *ops.Call) {
 		c.Reduce(program.Int64, ops.NoPartial, []int{attrAxis(c, 0)}, keepDims(c))
 	})
-	t.Define("TopK", func(c *ops.Call) {
-		axis := attrAxis(c, -1)
-		dims := ops.Replace(c.BindNew(0), axis, c.WholeDim(inputOrAttr(c, 1, "k")[0]))
-		c.Give(0, c.DType(0), dims...)
-		c.Give(1, program.Int64, dims...)
-	})
 	t.Define("CumSum", func(c *ops.Call) {
 		c.Along(c.Axis(c.Ints(1)[0], c.Rank(0)))
 		c.LinearIn(0)
 	})
 	t.Define("CumProd", func(c *ops.Call) { c.Along(c.Axis(c.Ints(1)[0], c.Rank(0))) })
-	t.Define("Softmax LogSoftmax Hardmax", func(c *ops.Call) {
-		if since(c, 13) {
-			c.Along(attrAxis(c, -1))
-		} else {
-			c.Normalize(attrAxis(c, 1))
-		}
-	})
-	t.Define("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", classLoss)
+	t.Define("Hardmax", func(c *ops.Call) { c.Along(softmaxAxes(c)...) })
 }
 
 func keepDims(c *ops.Call) bool { return c.AttrInt("keepdims", 1) != 0 }
@@ -59,27 +46,4 @@ func reduce(op distattr.Reduce, fold ops.Folder) ops.Builder {
 			c.Fold(0, []int{0}, func([]int64) ops.Num { return fold(c.Inputs[0].Elements) })
 		}
 	}
-}
-
-// classLoss has the inputs (scores [N, C, ...], labels, weights).
-func classLoss(c *ops.Call) {
-	dims := c.BindNew(0)
-	samples := ops.Drop(dims, 1)
-	c.KeepWhole(dims[1])
-	c.KeepNonEmpty(samples...)
-	c.Bind(1, samples...)
-	c.Give(1, c.DType(0), dims...)
-	switch c.AttrText("reduction", "mean") {
-	case "none":
-		c.Give(0, c.DType(0), samples...)
-		return
-	case "sum":
-		c.ReduceOver(distattr.Sum, samples...)
-	default:
-		// With weights or ignored labels, the mean's divisor depends on each rank's labels.
-		if !c.Has(2) && c.Op.Attrs["ignore_index"] == nil {
-			c.ReduceOver(distattr.Avg, samples...)
-		}
-	}
-	c.Give(0, c.DType(0))
 }
