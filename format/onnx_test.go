@@ -32,7 +32,8 @@ func TestWeightsInConstantNodesArePersistent(t *testing.T) {
 	for producer, role := range map[string]program.Role{"converter": program.Parameter, "pytorch": program.Const} {
 		p := read(t, msg(1, 10, 2, producer, 7, graph, 8, msg(2, 21)))
 		if p.Var("wh").Role != role || p.Var("half").Role != program.Activation || len(p.Ops) != 9 {
-			t.Errorf("from %s, a weight is a %v, a setting a %v, and there are %d ops", producer, p.Var("wh").Role, p.Var("half").Role, len(p.Ops))
+			t.Errorf("from %s, a weight is a %v, a setting a %v, and there are %d ops",
+				producer, p.Var("wh").Role, p.Var("half").Role, len(p.Ops))
 		}
 		if s := planOf(t, p, "{mesh: tp=1, memory: 1MiB}").Summary(); s.Fits != "no" || s.PeakBytes < 2<<20 {
 			t.Errorf("2 MiB of weights from %s take %d bytes; fits: %s", producer, s.PeakBytes, s.Fits)

@@ -246,7 +246,7 @@ func TestBranchesAndLoops(t *testing.T) {
 }
 
 func TestWritesInPlace(t *testing.T) {
-	g := newGraph().input("x", 4, 8).weight("w", 8, 8).op("h = MatMul x w").op("a = Softmax h").op("h = Relu h").op("b = Softmax h")
+	g := newGraph().input("x", 4, 8).weight("w", 8, 8).op("h = MatMul x w").op("a = Hardmax h").op("h = Relu h").op("b = Hardmax h")
 	p := complete(t, g.Program, "{mesh: tp=2, shard: {h: [_, tp]}}")
 	// The copy made for the first reader is stale for the second.
 	expect(t, len(p.Collectives()), 2, sharding(p, "h"), "[_, tp]")

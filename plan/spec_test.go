@@ -97,7 +97,7 @@ func TestPlanFilesRefused(t *testing.T) {
 }
 
 func TestBandwidthGivesSeconds(t *testing.T) {
-	g := newGraph().input("x", 1000).op("y = Softmax x")
+	g := newGraph().input("x", 1000).op("y = Hardmax x")
 	for _, rate := range []string{"2kB/s", "16 kbit/s", "16kbps"} {
 		expect(t, complete(t, g.Program, "{mesh: x=2, shard: {x: [x]}, bandwidth: {x: "+rate+"}}").Summary().CommSeconds, 1)
 	}

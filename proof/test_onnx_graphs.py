@@ -178,3 +178,20 @@ def test_ops_on_a_mesh_of_another_grid(axes, ids, lower):
         run.check_results()
         run.check_bytes()
         assert "send" in run.features()
+
+
+ATTENTION = """
+g (float[1,4,16,2] q, float[1,4,16,2] k, float[1,4,16,2] v, float[16,16] mask) => (y) {
+    keys = Transpose<perm=[0,1,3,2]>(k)
+    scores = MatMul(q, keys)
+    masked = Add(scores, mask)
+    weights = Softmax(masked)
+    mixed = MatMul(weights, v)
+    y = Relu(mixed)
+}"""
+
+
+def test_written_out_attention_trades_its_sequence_for_heads(prove):
+    run = prove(parse(ATTENTION), {"mesh": "cp=4", "shard": {"{q,k,v}": "[_, _, cp, _]", "mask": "[_, _]"}})
+    assert run.ranks[0].type_of("weights")["sharding"] == "[_, cp, _, _]"
+    assert "all_to_all" in run.features() and "all_gather" not in run.features()

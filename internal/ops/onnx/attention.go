@@ -69,7 +69,8 @@ func bindKeyMask(c *ops.Call, k int, batch, queries ops.Dim) {
 	}
 }
 
-// multiHeadAttention has the inputs (Q, K, V, their bias, mask, bias of the scores, past K, past V, past length, beams).
+// multiHeadAttention has the inputs (Q, K, V, their bias, mask, bias of the scores, past K, past V,
+// past length, beams).
 func multiHeadAttention(c *ops.Call) {
 	q := c.Shape(0)
 	batch, queries, heads := c.NewDim(q[0]), c.NewDim(q[1]), c.NewDim(c.AttrInt("num_heads", 0))

@@ -61,7 +61,7 @@ func contrib(names string) string {
 // hasOutput reports whether output k is there and not omitted.
 func hasOutput(c *ops.Call, k int) bool { return k < len(c.Declared) && c.Declared[k] != nil }
 
-// bindLeading binds the first dims of input k, which may be omitted or have 1 for any of them, and keeps the rest whole.
+// bindLeading binds the first dims of input k, which may be omitted or have 1 for any of them. The rest stay whole.
 func bindLeading(c *ops.Call, k int, dims ...ops.Dim) {
 	if c.Has(k) {
 		c.BindBroadcast(k, slices.Concat(dims, c.WholeDims(c.Shape(k)[len(dims):]))...)

@@ -9,7 +9,8 @@ import (
 
 func defineSignals(t ops.Table) {
 	t.Define("BlackmanWindow HammingWindow HannWindow", func(c *ops.Call) {
-		c.Constant(attrDType(c, "output_datatype", program.Float32), sizesOr(c, func() []int64 { return c.Ints(0) }, 0), nil)
+		shape := sizesOr(c, func() []int64 { return c.Ints(0) }, 0)
+		c.Constant(attrDType(c, "output_datatype", program.Float32), shape, nil)
 	})
 	t.Define("MelWeightMatrix", func(c *ops.Call) {
 		shape := sizesOr(c, func() []int64 { return []int64{c.Ints(1)[0]/2 + 1, c.Ints(0)[0]} }, 0, 1)

@@ -14,7 +14,7 @@ func defineUnshaped(t ops.Table) {
 	t.Define("ConcatFromSequence", concatFromSequence)
 }
 
-// asDeclared describes an op that runs whole, and whose outputs have a shape only if the program or plan file gives one.
+// asDeclared describes an op that runs whole. Its outputs have a shape only if the program or plan file gives one.
 func asDeclared(c *ops.Call) {
 	for k := range c.Out {
 		c.Out[k].Passive = true

@@ -93,9 +93,9 @@ func TestAProgramMayMixFrameworks(t *testing.T) {
 }
 
 func TestOpsetChoosesTheRule(t *testing.T) {
-	// Softmax normalises over the dims from its axis on until version 13, and over that axis alone since.
+	// Hardmax normalises over the dims from its axis on until version 13, and over that axis alone since.
 	for opset, wantWhole := range map[int]bool{11: true, 13: false, 0: false} {
-		p := chain("Softmax")
+		p := chain("Hardmax")
 		p.Ops[0].Set("axis", 0)
 		p.ONNXOpset = opset
 		r := run(t, p, nil).Rules[0]

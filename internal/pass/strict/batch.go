@@ -24,7 +24,7 @@ func cutBatchesOfOne(work *budget.Meter, t *sharded.Tensors) []string {
 		}
 		if dims[id] >= 0 {
 			found.add("", t.Name(v), fmt.Sprintf("dim %d has size 1, so its cut leaves some ranks nothing to do; "+
-				"if that is the batch, export with a larger or a symbolic one, and give the whole batch's size", dims[id]))
+				"if that is the batch, export the model with a larger or a symbolic one", dims[id]))
 		}
 	}
 	return found.texts()
