@@ -251,7 +251,7 @@ func (p *Plan) lowerAgain(work *budget.Meter, backward bool, inputs []int32) (*l
 		return nil, err
 	}
 	graph := p.frozen.WithoutOptimizer()
-	known = known.routing(func(r *experts.Region) bool { return wasRouted(r, &graph) })
+	known = known.routing(func(r *experts.Region) bool { return wasRouted(r, &graph) }).asStored(&graph)
 	code, err := lower.Run(work, lower.Input{
 		Graph: graph, Typed: known.typed, Flow: known.flow, File: file, Regions: known.routed.Regions, WholePorts: true,
 	})

@@ -27,9 +27,6 @@ func (l *lowerer) addStatistics(i int32) error {
 
 func (l *lowerer) addExchange(i int32, x rule.Exchange) error {
 	id := l.Graph.OperandPlace(i, x.Input)
-	if l.table.Places[id].Layout == nil { // the plan was stored before some rule gave the input its shape
-		return nil
-	}
 	input, usage := l.table.Places[id], l.table.Usage(id)
 	var over digit.Set
 	for _, d := range x.Dims {
