@@ -45,10 +45,16 @@ func TestTorchScriptsMatricesGetTheirModulesNames(t *testing.T) {
 	graph := msg(11, onnxInfo("x", 1, 4),
 		1, msg(1, "x", 1, "onnx::MatMul_7", 2, "a", 3, "/net/net.0/fc/MatMul", 4, "MatMul"),
 		1, msg(1, "x", 1, "onnx::MatMul_8", 2, "b", 3, "/net/MatMul", 4, "MatMul"),
+		1, msg(1, "x", 1, "onnx::MatMul_9", 2, "c", 3, "/q/MatMul", 4, "MatMul"),
+		1, msg(1, "blocks.q.bias", 1, "c", 2, "d", 3, "/q/Add", 4, "Add"),
+		5, msg(1, 4, 1, 6, 2, 1, 8, "onnx::MatMul_9"), 5, msg(1, 6, 2, 1, 8, "blocks.q.bias"),
 		5, msg(1, 4, 1, 6, 2, 1, 8, "onnx::MatMul_7"), 5, msg(1, 4, 1, 6, 2, 1, 8, "onnx::MatMul_8"))
 	p := read(t, msg(1, 10, 7, graph, 8, msg(2, 14)))
 	if name := p.Var("onnx::MatMul_8").OriginalName; name != "" {
 		t.Errorf("the matrix of a module that is no linear layer is named %q", name)
+	}
+	if name := p.Var("onnx::MatMul_9").OriginalName; name != "blocks.q.weight" {
+		t.Errorf("the matrix beside blocks.q.bias is named %q", name)
 	}
 	for _, entry := range []string{`net.0.fc.weight: "[tp, _]"`, `"onnx::MatMul_7": "[_, tp]"`} {
 		a, err := planOf(t, p, "{mesh: tp=2, shard: {"+entry+"}}").Tensor("a")

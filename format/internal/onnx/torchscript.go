@@ -38,7 +38,7 @@ func nameLinearWeights(b *program.Block) {
 		if len(in) != 2 || at+1 < len(sorted) && strings.HasPrefix(sorted[at+1], path) {
 			continue
 		}
-		v, name := vars[in[1]], moduleName(path)+".weight"
+		v, name := vars[in[1]], layerName(path, ops)+".weight"
 		if v == nil || !v.Role.Persistent() || !foldedMatrix.MatchString(v.Name) {
 			continue
 		}
@@ -46,6 +46,16 @@ func nameLinearWeights(b *program.Block) {
 			v.Role, v.Value, v.OriginalName, v.OriginalDims = program.Parameter, nil, name, []int{1, 0}
 		}
 	}
+}
+
+// layerName returns a linear layer's name. Its bias has that in full, whereas a path leaves out a ModuleDict.
+func layerName(path string, ops []*program.Op) string {
+	for _, input := range ops[len(ops)-1].InputNames() {
+		if name, isBias := strings.CutSuffix(input, ".bias"); isBias {
+			return name
+		}
+	}
+	return moduleName(path)
 }
 
 // moduleName turns a node's path into a module's name. A path repeats the name of a Sequential in that of each
