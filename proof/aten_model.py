@@ -14,6 +14,8 @@ from simulator import attribute
 from steps import indexes
 from torch.utils import _pytree as pytree
 
+from distattr._parallel.special import causal_mask
+
 DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool bfloat16"
 DTYPES = {number: getattr(torch, name) for number, name in enumerate(DTYPE_NAMES.split(), 1)}
 FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d, 4: torch.preserve_format}
@@ -187,9 +189,8 @@ class AtenModel:
         versions = [t._version if t is not None else 0 for t in inputs]
         args = local_arguments(local["op"], inputs)
         if "causalRows" in local:
-            later = np.arange(args["key"].shape[-2]) > indexes(local["causalRows"]["ranges"])[:, None]
-            mask = torch.zeros(later.shape) if args["attn_mask"] is None else args["attn_mask"]
-            args.update(is_causal=False, attn_mask=mask.to(args["query"].dtype).masked_fill(torch.tensor(later), -torch.inf))
+            places = torch.tensor(indexes(local["causalRows"]["ranges"]))
+            args.update(is_causal=False, attn_mask=causal_mask(places, args["query"], args["key"], args["attn_mask"]))
         results = call(local["op"]["type"], args)
         changed = any(t is not None and t._version != version for t, version in zip(inputs, versions, strict=True))
         assert not changed or local["writes"], f"{local['op']['type']} writes into an input, and the program does not say so"

@@ -48,7 +48,7 @@ class Experts(nn.Module):
         order = chosen.view(-1).argsort(stable=True)
         ends, owners = counts.cumsum(0).int(), (order // CHOSEN).view(-1, 1).expand(-1, WIDTH)
         rows = grouped(self.gate(grouped(tokens.gather(0, owners), self.up.transpose(1, 2), ends)), self.down, ends)
-        return tokens.scatter_add(0, owners, rows * scores.index_select(0, order)) / counts.amax()
+        return tokens.scatter_add(0, owners, rows * scores.index_select(0, order)) / (counts.amax() + counts.bool().float().sum())
 
     def sorted_twice(self, tokens, chosen, scores):
         """Repeats the tokens, and finds the way back by a second sort. Its last expert gets no rows, and some rows have none."""
@@ -57,13 +57,19 @@ class Experts(nn.Module):
         ends = torch.histc(ids.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
         rows = grouped(tokens.repeat_interleave(CHOSEN, 0)[order], self.up.transpose(1, 2), ends)
         rows = grouped(self.gate(rows), self.down, ends).masked_fill((ids >= EXPERTS)[:, None], 0)
+        rows = rows + self.down_bias[ids.clamp(max=EXPERTS - 1)]
         return (rows[order.argsort()] * scores).view(TOKENS, CHOSEN, WIDTH).sum(1)
 
     def batched(self, tokens, chosen, scores):
         ids = chosen.view(-1) - EXPERTS  # they count from the last
         rows = torch.bmm(self.up[ids], tokens.repeat_interleave(CHOSEN, 0).unsqueeze(2)).squeeze(2) + self.up_bias[ids]
-        rows = torch.bmm(self.gate(rows).unsqueeze(1), self.down[ids]).squeeze(1)
+        rows = torch.bmm(self.gate(torch.ops.aten.slice(rows, 0, 0, len(rows))).unsqueeze(1), self.down[ids]).squeeze(1)
         return (rows * scores).view(TOKENS, CHOSEN, WIDTH).sum(1)
+
+    def related(self, tokens, chosen, scores):
+        """Has each row meet all the others."""
+        rows = torch.bmm(tokens.repeat_interleave(CHOSEN, 0).unsqueeze(1), self.down[chosen.view(-1)]).squeeze(1)
+        return (rows[:, None] * rows[None]).sum(1).view(TOKENS, CHOSEN, WIDTH).sum(1)
 
     def dense(self, tokens, chosen, scores):
         weights = tokens.new_zeros(TOKENS, EXPERTS).scatter(1, chosen, scores.view(TOKENS, CHOSEN))

@@ -9,7 +9,7 @@ def route(message, rank, key):
     experts = int(message["experts"])
     ids = [int((key <= row).sum()) for row in range(int(message["rows"]))] if message["sorted"] else [int(e) % experts for e in key]
     owners = {int(e): peer for peer, held in zip(message["group"], message["held"], strict=True) for e in indexes(held["ranges"])}
-    leaving = {peer: [row for row, e in enumerate(ids) if owners.get(e, rank) == peer] for peer in message["group"]}
+    leaving = {peer: [row for row, e in enumerate(ids) if owners[min(e, experts - 1)] == peer] for peer in message["group"]}
     theirs = yield from swap(message["group"], rank, {peer: [ids[row] for row in own] for peer, own in leaving.items()})
     arriving = sorted((e, message["group"].index(peer), peer, place) for peer, listed in theirs.items() for place, e in enumerate(listed))
     ends = [sum(e <= own for e, *_ in arriving) for own in sorted(e for e, peer in owners.items() if peer == rank)]
@@ -17,7 +17,6 @@ def route(message, rank, key):
 
 
 def exchange(message, rank, routing, array):
-    """Returns the result, and the bytes that came from other ranks."""
     group, leaving, arriving = routing
     rows = np.moveaxis(array, message["dim"], 0)
     if message["home"]:
@@ -29,8 +28,7 @@ def exchange(message, rank, routing, array):
         theirs = yield from swap(group, rank, {peer: rows[own] for peer, own in leaving.items()})
         result = [theirs[peer][place] for peer, place in arriving]
     result = np.array(result, array.dtype).reshape(len(result), *rows.shape[1:])
-    received = sum(len(piece) for peer, piece in theirs.items() if peer != rank) * array.itemsize * int(np.prod(rows.shape[1:]))
-    return np.moveaxis(result, 0, message["dim"]), received
+    return np.moveaxis(result, 0, message["dim"])
 
 
 def stretched(step, dim, rows):

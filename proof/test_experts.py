@@ -59,7 +59,7 @@ def test_tokens_go_out_and_back(way, prove):
     assert 2 * one_way < bytes_by_kind(run)["all_to_all"] < 3 * one_way  # some counts, and for biases the experts of the rows
     assert moved(run) <= {"histc"}
     uneven = prove(export(way), {**spec, "imbalance": 1.5})
-    counts = EXPERTS // 2 * 4
+    counts = (EXPERTS // 2 + 1) * 4
     assert bytes_by_kind(uneven)["all_to_all"] - counts == 1.5 * (bytes_by_kind(run)["all_to_all"] - counts)
     assert int(uneven.summary["activationBytes"]) >= int(run.summary["activationBytes"])
 
@@ -81,6 +81,10 @@ def test_under_random_shardings(way, joint, prove):
             spec["shard"] = {"*up": "[x, y, _]" if "y" in mesh else "[x(balanced), _, _]", **spec["shard"]}
         features.update(prove(model, spec).features())
     assert features >= ({"exchange", "move while away"} if way is not Experts.dense else set())
+
+
+def test_rows_come_home_to_meet_each_other(prove):
+    assert "exchange" in prove(export(Experts.related), {"mesh": "e=2", "shard": {"x": "[e, _, _]", **BY_EXPERT}}).features()
 
 
 SPOILERS = {

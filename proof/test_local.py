@@ -50,6 +50,15 @@ def moved_indexes(x):
     return x[rows] + x
 
 
+def written_by_argument(x):
+    out, rows = x * 1, torch.arange(8)
+    first = out[:, :4]
+    torch.mul(x[:, :4], 0, out=out[:, 2:13:3])
+    torch._foreach_add_([out], [x])
+    torch._foreach_mul_([rows], 0)
+    return out[rows] + first.sum()
+
+
 def triangles(x):
     return x.tril(1) + torch.ones(8, 16).triu(-2) * x + torch.arange(40, 8, -2)
 
@@ -82,7 +91,9 @@ def test_a_mean_over_uneven_shares_moves_one_number(prove):
     assert sum(received(prove(model, {"mesh": "x=2,y=3", "shard": {"x": "[x, y]"}})).values()) < 16
 
 
-@pytest.mark.parametrize("function", [filled, halves, interleaved, padding_mask, moved_indexes, triangles], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "function", [filled, halves, interleaved, padding_mask, moved_indexes, written_by_argument, triangles], ids=lambda f: f.__name__
+)
 def test_under_random_shardings(function, prove):
     model, rng = export_function(function, x), np.random.default_rng(7)
     for mesh in MESHES[:5] * 3:
@@ -140,6 +151,16 @@ def test_context_parallelism_takes_the_cheaper_way(way, sharding, prove):
     for key_heads, kind, bytes_ in (1, "all_gather", 2 * head * 3 // 4), (8, "all_to_all", 4 * 8 * head * 3 // 16):
         run = prove(export_module(Attention(way, key_heads), (torch.zeros(1, 16, 8),)), {"mesh": "x=4", "shard": {"x": sharding}})
         assert received(run) == {kind: bytes_, "all_reduce": 6}
+
+
+def test_a_causal_mask_joins_one_of_booleans(prove):
+    def attend(x):
+        return F.scaled_dot_product_attention(
+            x, x[:, :1], x[:, :1], torch.arange(8) % 3 < torch.full((8, 1), 2), is_causal=True, enable_gqa=True
+        )
+
+    run = prove(export_function(attend, torch.zeros(1, 8, 8, 4)), {"mesh": "x=4", "shard": {"x": "[_, _, x, _]"}})
+    assert any("causalRows" in op for op in run.ranks[1].ops_run)
 
 
 @pytest.mark.parametrize("way", ["fused", "written out"])

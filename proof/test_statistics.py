@@ -102,3 +102,11 @@ def test_a_short_row_is_gathered_where_its_best_elements_would_take_more(prove):
 def test_a_rank_may_hold_fewer_elements_than_are_picked(prove):
     model = export_function(lambda x: (*x.topk(3), *x.topk(3, largest=False)), torch.zeros(2, 400))
     assert "top_k" in prove(model, {"mesh": "x=3", "shard": {"x": "[_, x(sizes=1+199+200)]"}}).features()
+
+
+def test_nan_wins_a_minimum_and_a_maximum(prove):
+    def extremes(x):
+        x = x.masked_fill(torch.arange(96) == 70, torch.nan)
+        return x.min(1)[1], x.argmin(1), x.argmax(1), x.topk(2, largest=False)[1], x.min(1)[0].isnan()
+
+    assert "top_k" in prove(export_function(extremes, torch.zeros(2, 96)), {"mesh": "x=2", "shard": {"x": "[_, x]"}}).features()

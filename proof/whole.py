@@ -104,7 +104,7 @@ class Run:
         for rank in self.ranks:
             if not any(op["blocks"] for op in rank.ops_run):
                 received = sum(int(step["recvBytes"]) for step in self.steps[rank.id])
-                received += sum(stated for stated, _ in rank.routed_bytes)
+                received += rank.routed_bytes
                 # The optimiser's step is not run.
                 moves = [update["move"] for update in rank.program["updates"]]
                 routes = [rank.program["routes"][move[key]] for move in moves for key in ("route", "backward") if key in move]

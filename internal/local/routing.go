@@ -9,7 +9,6 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/reshard"
-	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -67,14 +66,17 @@ func (b *builder) routing(in *lowered.Instruction, group []int) *distattrv1.Rout
 	place := b.Program.Values[x.Value].Place
 	offsets := b.table.Places[place]
 	msg := &distattrv1.Routing{
-		Input:     b.name(in.In[0]),
-		Sorted:    x.Sorted,
-		Output:    b.name(x.Value),
-		Experts:   offsets.Shape[0],
-		Rows:      b.shard(x.Rows).Shape()[x.RowsDim],
-		Group:     int32s(group),
-		RecvBytes: offsets.DType.Bytes(elements(b.shard(place).Dims)) * int64(len(group)-1),
+		Input:   b.name(in.In[0]),
+		Sorted:  x.Sorted,
+		Output:  b.name(x.Value),
+		Experts: offsets.Shape[0],
+		Rows:    b.shard(x.Rows).Shape()[x.RowsDim],
+		Group:   int32s(group),
 	}
+	// The rank with the last expert is also told of the rows that have none.
+	held := b.shard(place).Dims
+	counts := elements(held) + b.countBetween(held[0], msg.Experts-1, msg.Experts)
+	msg.RecvBytes = offsets.DType.Bytes(counts) * int64(len(group)-1)
 	for _, peer := range group {
 		msg.Held = append(msg.Held, b.rangesMessage(b.shardOf(offsets.Layout, peer).Dims)...)
 	}
@@ -123,9 +125,8 @@ func (b *builder) describeRowCounts(msg *distattrv1.LocalOp, op *program.Op, i i
 		return
 	}
 	msg.Routing = b.name(routing.Value)
-	rows := []int{r.Pinned(rule.Rows)}
 	for _, a := range r.Arguments {
-		k := slices.IndexFunc(a.Sizes, func(c rule.Count) bool { return slices.Equal(c.Dim, rows) })
+		k := slices.IndexFunc(a.Sizes, r.CountsAllRows)
 		if k < 0 {
 			continue
 		}

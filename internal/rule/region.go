@@ -23,8 +23,8 @@ const (
 	FloorDivides
 	// Caps replaces what is above Number by that, and leaves all other numbers from 0 up as they are.
 	Caps
-	// Repeats gives its input as it is.
-	Repeats
+	// AddsZero gives its input as it is, by arithmetic.
+	AddsZero
 	// Counts counts how often each number from 0 up occurs.
 	Counts
 	// Accumulates gives running sums.
@@ -64,6 +64,19 @@ func (r *Rule) Pinned(pin Pin) int {
 func (r *Rule) PinnedDim(k int, pin Pin) int {
 	isPinned := func(d Dim) bool { return len(d.Factors) == 1 && r.Factors[d.Factors[0]].Pin == pin }
 	return slices.IndexFunc(r.Operand(k).Dims, isPinned)
+}
+
+// CountsRows reports whether a count depends on the number of a rank's rows.
+func (r *Rule) CountsRows(c Count) bool {
+	rows := r.Pinned(Rows)
+	return slices.Contains(c.Dim, rows) && (c.To > c.From || c.Start) || slices.Contains(c.Per, rows)
+}
+
+// CountsAllRows reports whether a count is the number of a rank's rows.
+func (r *Rule) CountsAllRows(c Count) bool {
+	rows := r.Pinned(Rows)
+	isPlain := !c.Start && c.Times == 0 && len(c.Per) == 0
+	return isPlain && slices.Equal(c.Dim, []int{rows}) && c.From == 0 && c.To == r.Factors[rows].Size
 }
 
 // Clone returns a copy whose factors, operands and lookups can be replaced.

@@ -19,8 +19,8 @@ type Pins struct {
 
 // Routing is what decides the pins of routed experts.
 type Routing struct {
-	// Source is the layout of the rows' experts, and PerToken the number of rows that a token has.
-	Source   *Layout
+	// IDs is the layout of the rows' experts, and PerToken the number of rows that a token has.
+	IDs      *Layout
 	PerToken int64
 	// Weights is the layout of a weight, or nil, and ExpertsDim its dim for the experts.
 	Weights    *Layout
@@ -38,19 +38,19 @@ func (t *Layouts) Pins(r Routing) *Pins {
 		return known
 	}
 	t.work.Hold(budget.Propagation, 1000)
-	g, shape := t.grid(r.Source.Mesh), t.shape(r.Source)
+	g, shape := t.grid(r.IDs.Mesh), t.shape(r.IDs)
 	sizes := []int64{digit.Product(shape) / r.PerToken, r.PerToken}
 	usable := func(cut digit.Dim, size int64) bool {
 		least, _ := g.Bounds(cut, size)
 		return least > 0 && (cut.Odd == nil || segmentsCutAlike(g, cut.Odd))
 	}
-	rows, _ := g.Join(r.Source.Dims, shape)
+	rows, _ := g.Join(r.IDs.Dims, shape)
 	tokens := g.Without(g.Split(rows, sizes)[0], sizes[0], r.Inside)
 	if !usable(tokens, sizes[0]) {
 		tokens = digit.Dim{}
 	}
 	p := &Pins{ID: int32(len(t.pins) + 1)}
-	if r.Weights != nil && r.Weights.Mesh == r.Source.Mesh {
+	if r.Weights != nil && r.Weights.Mesh == r.IDs.Mesh {
 		experts := r.Weights.Dims[r.ExpertsDim]
 		over := digit.Cover(g.Spans(experts)...)
 		finer := alsoCutBy(g, tokens, sizes[0], over)

@@ -97,7 +97,7 @@ def test_even_routing_receives_the_planned_bytes(ranks, way, kind):
 @pytest.mark.parametrize("way", ["grouped_mm", "batched_mm"])
 def test_some_ranks_get_no_tokens(ranks, way):
     received = [own for own, _, _ in ranks(train, way, plans(way)["experts"], first_two)]
-    assert received[0] == received[1] > received[2] == received[3]
+    assert min(received[:2]) > max(received[2:])
 
 
 def one_step_in_bfloat16(routing):

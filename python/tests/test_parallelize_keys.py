@@ -258,3 +258,38 @@ def thawed():
 def test_a_frozen_weight_moves_nothing_until_it_is_thawed(ranks):
     before, after = ranks(thawed)[0]
     assert after - before >= 8 * sum(parameter.numel() for parameter in Block(0).parameters())
+
+
+class Counting(nn.Module):
+    """Writes into a buffer that a later module reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.block = Scaled()
+
+    def forward(self, x):
+        self.calls += 1
+        return self.block(x, self.calls)
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, calls):
+        return (super().forward(x) + calls).sin().sum()
+
+
+def two_calls_before_their_backward_pass():
+    torch.manual_seed(0)
+    model, x = Counting().double(), torch.randn(8, 4, dtype=torch.float64)
+    parallel = distattr.parallelize(model, x, {"mesh": "dp=4", "shard": {"x": "[dp, _]"}, "recompute": ["block"]})
+    for module in parallel, model:
+        (module(x) + module(x)).backward()
+        torch.optim.SGD(module.parameters(), lr=0.1).step()
+    training.assert_same_weights(parallel, model)
+
+
+def test_a_recomputed_module_reads_a_buffer_as_it_was(ranks):
+    ranks(two_calls_before_their_backward_pass)

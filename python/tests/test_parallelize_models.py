@@ -95,6 +95,12 @@ def stopped_in_autocast(m, x):
         return (y / size).sum()
 
 
+def added_together(m, x):
+    h = x * 1
+    torch._foreach_add_([h], [m.up(x)[:, : x.shape[1]]])
+    return (h * h).mean() + m.scores(x).mean()
+
+
 def scaled_together(m, x):
     h, y = m.up(x), x * 1
     torch._foreach_mul_([h, y], 2.0)
@@ -122,6 +128,7 @@ FORWARDS = {
     "cast idly": cast_idly,
     "stopped in autocast": stopped_in_autocast,
     "scaled together": scaled_together,
+    "added together": added_together,
     "normed": normed,
     "masked": lambda m, x: (m.up(x)[x[:, 0] > 0].sum(0) * m.up(x)).square().mean(),
     "experts": experts,
@@ -223,6 +230,7 @@ def complaint(kind, plan):
         ("sum with decay", STAGES, "error", "adds a sum over the batch to something else"),
         ("stopped in autocast", MLP, "error", "torch.no_grad inside torch.autocast"),
         ("scaled together", STAGES, "error", "put all its uses on one stage"),
+        ("added together", MLP, "error", "would lose the gradient"),
         ("clipped", {"mesh": "dp=4", "shard": {"linear": "[_, _] partial(dp)"}}, "error", "would lose its gradient"),
         ("reversed", MLP, "warning", "drops Reverse.backward"),
         ("hooked", MLP, "warning", "registers a hook on a tensor"),

@@ -54,8 +54,8 @@ func forEach(c *ops.Call) {
 }
 
 // separateDims returns dims for tensors that are each cut in their own way, except that an axis
-// cuts the same dim in all that it cuts. No gradient may pass through such an op, since the
-// gradient of an input that is not cut would be summed over the ranks that cut another.
+// cuts the same dim in all that it cuts. That suits only an op in place, into which the backward pass
+// lets no gradient pass: that of an input which is not cut would be summed over the ranks that cut another.
 func separateDims(c *ops.Call, shapes [][]int64) [][]ops.Dim {
 	var groups []int
 	all := make([][]ops.Dim, len(shapes))

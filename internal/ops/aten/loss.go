@@ -1,10 +1,11 @@
 package aten
 
 import (
+	"strings"
+
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
-	"strings"
 )
 
 // The values of a loss's argument reduction.

@@ -50,7 +50,7 @@ func verbOf(name string, op *flat.Op, number func(name string, otherwise int64) 
 		m = rule.Meaning{Does: rule.Caps, Number: number("max", -1)}
 		holds = len(op.In) == 1 && number("min", 0) == 0
 	case "add":
-		m.Does = rule.Repeats
+		m.Does = rule.AddsZero
 		holds = len(op.In) == 1 && number("other", 1) == 0
 	case "histc":
 		m.Does = rule.Counts
@@ -60,7 +60,7 @@ func verbOf(name string, op *flat.Op, number func(name string, otherwise int64) 
 		m.Does = rule.Accumulates
 	case "arange":
 		m = rule.Meaning{Does: rule.Enumerates, Attr: "end"}
-		holds = number("start", 0) == 0 && number("step", 1) == 1
+		holds = len(op.In) == 0 && number("start", 0) == 0 && number("step", 1) == 1
 	case "index_put", "index_copy", "scatter":
 		m.Does = rule.Overwrites
 		holds = op.Attrs["accumulate"] != true && op.Attrs["reduce"] == nil

@@ -56,13 +56,13 @@ func syncRealStats(c *ops.Call, stats *rule.Stats, dims ...ops.Dim) {
 	c.SyncStatsOver(stats, dims...)
 }
 
-// hasPlainPower reports whether a norm is a root of a sum of positive powers.
+// hasPlainPower reports whether a norm is a root of a sum of powers whose gradient is finite at 0.
 func hasPlainPower(c *ops.Call) bool {
 	switch order := c.Op.Attrs["ord"].(type) {
 	case int64:
-		return order > 0
+		return order >= 1
 	case float64:
-		return order > 0 && !math.IsInf(order, 1)
+		return order >= 1 && !math.IsInf(order, 1)
 	}
 	return c.Op.Attrs["ord"] == nil
 }

@@ -112,6 +112,11 @@ func (r *Result) describeClasses(g *flat.Graph, typed *infer.Result) {
 			r.Aliased[v] = r.Aliased[v] || write.Seen
 		}
 	}
+	for _, aliases := range typed.Updated {
+		for _, v := range aliases {
+			r.Aliased[v] = true
+		}
+	}
 	for _, v := range typed.Whole {
 		r.Replicated[r.Class[v]] = true
 	}

@@ -25,7 +25,7 @@ func (f *finder) batchedRegion(i int32) *Region {
 	if len(f.shape(ids)) != 1 || !f.hasOneValue(ids) || f.typed.Static[ids] {
 		return nil
 	}
-	region := &Region{Source: ids, Key: ids, Rows: f.shape(ids)[0], Experts: f.shape(op.In[0])[0], PerToken: 1}
+	region := &Region{IDs: ids, Key: ids, Rows: f.shape(ids)[0], Experts: f.shape(op.In[0])[0], PerToken: 1}
 	members := f.lookupsOfExperts(region, i)
 	if len(members) == 0 || members[0].Op != i {
 		return nil

@@ -23,8 +23,8 @@ import (
 
 // A Region is one layer's routed experts.
 type Region struct {
-	// Source holds the expert of each row, in any shape. It is written before all the Members.
-	Source int32
+	// IDs holds the expert of each row, in any shape. It is written before all the Members.
+	IDs int32
 	// Key tells the ranks which rows to send where. It is one expert for each row, or, if
 	// the region is Sorted, where each expert's rows end.
 	Key    int32

@@ -18,7 +18,7 @@ func (w *walk) visitLookup(i int32, l lookup) bool {
 		p.experts = l.table
 	case indices.content == tokens && size*w.region.PerToken == w.region.Rows && (!l.writes || l.adds):
 		p.tokens = l.table
-	case (indices.content == places || indices.content == ranks) && size == w.region.Rows:
+	case (indices.content == order || indices.content == inverse) && size == w.region.Rows:
 		p.also = l.table
 	default:
 		return false
@@ -48,9 +48,9 @@ func (w *walk) isSameInEachColumn(v int32) bool {
 func (w *walk) followRead(i int32, l lookup, indices content) (content, bool) {
 	table := w.graph.Ops[i].In[0]
 	switch {
-	case indices == ranks:
+	case indices == inverse:
 		return shard, w.takesRows(i, l.table, 0)
-	case indices == places && w.sources[table]:
+	case indices == order && w.idNames[table]:
 		return experts, true
 	}
 	return data, w.holds[table].content == shard
@@ -65,14 +65,14 @@ func (w *walk) followWrite(i int32, l lookup, indices content) (content, bool) {
 	}
 	values := op.In[last]
 	switch {
-	case indices == ranks:
+	case indices == inverse:
 		return data, w.holds[values].content == shard && w.takesRows(i, l.table, 0)
 	case w.holds[op.In[0]].content != shard:
 		return shard, false
-	case indices == places && w.overwrites(i) && w.enumeratesRows(values):
+	case indices == order && w.overwrites(i) && w.enumeratesRows(values):
 		w.join(w.graph.Vars[values].Writer, pinVectors(0))
 		w.holds[values] = holding{content: unread}
-		return ranks, true
+		return inverse, true
 	}
 	return shard, w.takesRows(i, l.rows, last)
 }

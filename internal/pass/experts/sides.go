@@ -85,12 +85,15 @@ func canRunAway(r *rule.Rule) bool {
 		}
 	}
 	isTally := func(t rule.Tensor) bool { return t.Tally }
-	setsNoAttribute := func(a rule.Argument) bool {
-		return len(a.Sizes) > 0 && a.Change != rule.SetAttr && a.Change != rule.SetScalarAttr
+	// A rank's program can name only all of the rows, and only once in an attribute.
+	needsMore := func(a rule.Argument) bool {
+		counts := slices.DeleteFunc(slices.Clone(a.Sizes), func(c rule.Count) bool { return !r.CountsRows(c) })
+		isAttr := a.Change == rule.SetAttr || a.Change == rule.SetScalarAttr
+		return len(counts) > 1 || len(counts) == 1 && (!isAttr || !r.CountsAllRows(counts[0]))
 	}
 	return pinned == 1 && r.Meaning.Does != rule.Sorts && r.Meaning.Does != rule.Enumerates &&
 		r.Meaning.Does != rule.FloorDivides && !slices.ContainsFunc(r.Out, isTally) &&
-		!slices.ContainsFunc(r.Arguments, setsNoAttribute)
+		!slices.ContainsFunc(r.Arguments, needsMore)
 }
 
 // A network has edges in pairs: edge e^1 is the reverse of e.

@@ -7,7 +7,9 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
+	"github.com/distattr/distattrd/program"
 )
 
 // This file follows the results of a sort through the graph, and proves that ranks may each sort their own rows.
@@ -18,14 +20,14 @@ type content uint8
 const (
 	// shard is the graph's own tensor.
 	shard content = iota
-	// data, experts, places and tokens have something for each row, in the sorted order: anything; its
+	// data, experts, order and tokens have something for each row, in the sorted order: anything; its
 	// expert; its place before the sort; and its token. The last two count among the rank's own.
 	data
 	experts
-	places
+	order
 	tokens
-	// ranks holds each row's place after the sort, in the order before it.
-	ranks
+	// inverse holds each row's place after the sort, in the order before it.
+	inverse
 	// counts holds the number of rows of each expert, and ends their running sums.
 	counts
 	ends
@@ -46,9 +48,9 @@ type walk struct {
 	*finder
 	region *Region
 	sort   int32
-	// holds has the variables that are no shards, and sources the source under each of its names.
+	// holds has the variables that are no shards, and idNames the region's IDs under each of their names.
 	holds   map[int32]holding
-	sources map[int32]bool
+	idNames map[int32]bool
 	// queue holds the ops that are yet to be visited, ascending.
 	queue   []int32
 	members map[int32]Member
@@ -66,11 +68,11 @@ func (f *finder) sortedRegion(sort int32) (*Region, error) {
 		region:  &Region{Key: -1, Sorted: true, Rows: f.shape(ids)[0], PerToken: 1},
 		sort:    sort,
 		holds:   map[int32]holding{},
-		sources: map[int32]bool{},
+		idNames: map[int32]bool{},
 		members: map[int32]Member{},
 	}
-	w.findSources(ids)
-	w.visitSort(sort, experts, places)
+	w.findIDs(ids)
+	w.visitSort(sort, experts, order)
 	for len(w.queue) > 0 {
 		i := w.queue[0]
 		w.queue = w.queue[1:]
@@ -90,27 +92,39 @@ func (w *walk) fail(i int32, reason string) {
 	w.fault = cmp.Or(w.fault, fmt.Errorf("%s %s", w.graph.Label(i), reason))
 }
 
-// keepsOrder reports whether an op only gives its input another shape or dtype.
-func keepsOrder(r *rule.Rule) bool {
-	return r.View == rule.Same || r.View == rule.Reshaped || r.Converts
+// keepsNumbers reports whether op i gives its first input, in any shape and order,
+// and in a dtype that holds every count.
+func (w *walk) keepsNumbers(i int32) bool {
+	return w.typed.Rules[i].ViewOrCast() && w.holdsCounts(w.graph.Ops[i].Out[0])
 }
 
-// findSources finds the first name of the sorted experts, and queues the ops that count them under any.
-func (w *walk) findSources(ids int32) {
+// holdsCounts reports whether v's dtype is wide enough for any number of rows.
+func (w *walk) holdsCounts(v int32) bool {
+	wide := []program.DType{program.Int32, program.Int64, program.Float32, program.Float64}
+	return v >= 0 && slices.Contains(wide, w.typed.Type(v).DType)
+}
+
+// keepsOrder is keepsNumbers for an op that also leaves them in their order.
+func (w *walk) keepsOrder(i int32) bool {
+	return w.keepsNumbers(i) && w.typed.Rules[i].View != rule.Strided
+}
+
+// findIDs finds the first name of the sorted experts, and queues the ops that count them under any.
+func (w *walk) findIDs(ids int32) {
 	for w.hasOneValue(ids) {
 		writer := w.graph.Vars[ids].Writer
-		if writer < 0 || !keepsOrder(w.typed.Rules[writer]) || !w.hasOneValue(w.graph.Ops[writer].In[0]) {
+		if writer < 0 || !w.keepsOrder(writer) || !w.hasOneValue(w.graph.Ops[writer].In[0]) {
 			break
 		}
 		ids = w.graph.Ops[writer].In[0]
 	}
-	w.region.Source = ids
+	w.region.IDs = ids
 	for names := []int32{ids}; len(names) > 0 && w.hasOneValue(ids); names = names[1:] {
-		w.sources[names[0]] = true
+		w.idNames[names[0]] = true
 		for _, i := range w.graph.Readers(names[0]) {
 			w.work.Spend(budget.Program, 100)
 			op, r := &w.graph.Ops[i], w.typed.Rules[i]
-			if keepsOrder(r) && op.In[0] == names[0] && w.hasOneValue(op.Out[0]) {
+			if w.keepsOrder(i) && op.In[0] == names[0] && w.hasOneValue(op.Out[0]) {
 				names = append(names, op.Out[0])
 			}
 			if r.Meaning.Does == rule.Counts {
@@ -148,11 +162,11 @@ func (w *walk) join(i int32, p pins) {
 }
 
 // visitSort gives a sort's elements and its order their contents.
-func (w *walk) visitSort(i int32, elements, order content) {
+func (w *walk) visitSort(i int32, elements, permutation content) {
 	op := &w.graph.Ops[i]
 	w.join(i, pinVectors(0))
 	last := len(op.Out) - 1
-	w.give(op.Out[last], holding{content: order})
+	w.give(op.Out[last], holding{content: permutation})
 	if last > 0 {
 		w.give(op.Out[0], holding{content: elements})
 	}
@@ -176,8 +190,8 @@ func (w *walk) visit(i int32) {
 	case isLookup && w.visitLookup(i, l):
 	case w.holds[op.In[first]].content >= counts:
 		w.visitTally(i, first)
-	case r.Meaning.Does == rule.Sorts && w.holds[op.In[0]].content == places && len(w.shape(op.In[0])) == 1:
-		w.visitSort(i, unread, ranks)
+	case r.Meaning.Does == rule.Sorts && w.holds[op.In[0]].content == order && len(w.shape(op.In[0])) == 1:
+		w.visitSort(i, unread, inverse)
 	default:
 		w.visitRowWise(i, first)
 	}
@@ -186,10 +200,10 @@ func (w *walk) visit(i int32) {
 func (w *walk) visitCount(i int32) {
 	op := &w.graph.Ops[i]
 	ids := op.In[0]
-	if (w.sources[ids] || w.holds[ids].content == experts) && w.isVector(ids, w.region.Rows) {
+	if (w.idNames[ids] || w.holds[ids].content == experts) && w.isVector(ids, w.region.Rows) {
 		w.join(i, pinVectors(0b10))
 		w.give(op.Out[0], holding{content: counts})
-	} else if !w.sources[ids] {
+	} else if !w.idNames[ids] {
 		w.fail(i, "counts something else than the rows' experts")
 	}
 }
@@ -205,7 +219,7 @@ func (w *walk) visitTally(i int32, k int) {
 		}
 	}
 	accumulates := r.Meaning.Does == rule.Accumulates && held.content == counts
-	if len(op.In) > 1 || !accumulates && !r.Converts || !w.canJoin(i, w.sort) {
+	if len(op.In) > 1 || !accumulates && !r.Converts || !w.canJoin(i, w.sort) || !w.holdsCounts(op.Out[0]) {
 		return
 	}
 	if accumulates {
@@ -305,14 +319,14 @@ func (w *walk) visitRowWise(i int32, first int) {
 	switch {
 	case !held.isSorted() || !isRowWise(r, factor):
 		result = unread
-	case r.ViewOrCast() && first == 0:
+	case first == 0 && w.keepsNumbers(i):
 		result = held.content
 	case alone && held.content == experts && r.Meaning.Does == rule.Caps:
 		w.expectExperts(i, r.Meaning.Number+1)
 		result = experts
-	case alone && held.content == places && r.Meaning.Does == rule.FloorDivides && w.setPerToken(r.Meaning.Number):
+	case alone && held.content == order && r.Meaning.Does == rule.FloorDivides && w.setPerToken(r.Meaning.Number):
 		result = tokens
-	case !w.takesRows(i, factor, span(len(op.In))...):
+	case !w.takesRows(i, factor, ops.Span(0, len(op.In))...):
 		result = unread
 	}
 	if result == unread {
@@ -325,14 +339,6 @@ func (w *walk) visitRowWise(i int32, first int) {
 			w.give(v, holding{result, dim})
 		}
 	}
-}
-
-func span(n int) []int {
-	all := make([]int, n)
-	for k := range all {
-		all[k] = k
-	}
-	return all
 }
 
 // setPerToken reports whether each token can have so many rows.

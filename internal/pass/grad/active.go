@@ -1,6 +1,7 @@
 package grad
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -30,6 +31,7 @@ func (d *deriver) findActive() {
 		results = append(results, port.Value)
 	}
 	d.active = reach(len(d.Program.Values), edges, append(sources, d.Inputs...))
+	d.checkUpdates()
 	for i, e := range edges {
 		edges[i] = edge{e.to, e.from}
 	}
@@ -37,6 +39,30 @@ func (d *deriver) findActive() {
 		d.active[value] = d.active[value] && needed
 	}
 	d.checkHandedOn()
+}
+
+// checkUpdates finds the flaw of an op that gives nothing, and writes what has a gradient into its inputs, or
+// into a copy of one that has. The backward pass follows only what ops give. active must mark all that may have one.
+func (d *deriver) checkUpdates() {
+	for i := 0; i < len(d.Program.Code) && len(d.Typed.Updated) > 0; i++ {
+		run := &d.Program.Code[i]
+		op, r := &d.graph.Ops[run.Op], d.Typed.Rules[run.Op]
+		if run.Kind != lowered.Run || len(r.Updates) == 0 || len(op.Out) > 0 || d.isStopped(run.Op) {
+			continue
+		}
+		for k, value := range run.In {
+			if d.isActive(value) && (value != op.In[k] || !slices.Contains(r.Updates, k)) {
+				d.out.Flaw = cmp.Or(d.out.Flaw, fmt.Errorf("%s would lose the gradient of %q; use each tensor's own "+
+					"in-place method", d.graph.Label(run.Op), d.graph.Name(op.In[k])))
+			}
+		}
+	}
+}
+
+// isStopped reports whether op i is in a body through which no gradient passes.
+func (d *deriver) isStopped(i int32) bool {
+	owner := d.graph.Ops[i].Owner
+	return owner >= 0 && (d.Typed.Rules[owner].NoGradient || d.isStopped(owner))
 }
 
 // checkHandedOn finds the flaw of an op that is to hand on a tensor with its gradient,

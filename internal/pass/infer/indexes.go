@@ -30,7 +30,7 @@ func countsAlong(c *ops.Call) int {
 	if c.Meaning.Does == rule.Enumerates {
 		return 1
 	}
-	if !c.Has(0) || c.Inputs[0].CountsAlong == 0 || !c.ViewOrCast() && c.Meaning.Does != rule.Repeats {
+	if !c.Has(0) || c.Inputs[0].CountsAlong == 0 || !c.ViewOrCast() && c.Meaning.Does != rule.AddsZero {
 		return 0
 	}
 	dim := c.Inputs[0].CountsAlong - 1
@@ -64,8 +64,14 @@ func alignLookups(c *ops.Call) {
 
 // overwritesIndexes reports whether an op writes, where that can be seen, into indexes that were taken to be known.
 func (n *inferrer) overwritesIndexes() bool {
+	isKnown := func(v int32) bool { return n.value(v).CountsAlong > 0 }
 	for _, write := range n.InPlace {
-		if write.Seen && slices.ContainsFunc(write.Aliases, func(v int32) bool { return n.value(v).CountsAlong > 0 }) {
+		if write.Seen && slices.ContainsFunc(write.Aliases, isKnown) {
+			return true
+		}
+	}
+	for _, aliases := range n.Updated {
+		if slices.ContainsFunc(aliases, isKnown) {
 			return true
 		}
 	}

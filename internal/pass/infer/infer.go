@@ -38,6 +38,9 @@ type Result struct {
 	Loops []int32
 	// InPlace has the ops that write into their first input, and return it under a new name.
 	InPlace map[int32]Write
+	// Updated has the ops that write into inputs without returning them, with all that
+	// shares those inputs' memory by then.
+	Updated map[int32][]int32
 	// SizeExpressions is that of the dialect which the program comes from.
 	SizeExpressions bool
 	// Sequences has the variables that are lists of tensors. The type of each is that of their concatenation.

@@ -33,10 +33,11 @@ type Storage struct{ Vars, Ops []int32 }
 // they are all cut together, or stay whole.
 func (n *inferrer) guardInPlaceOps() {
 	g := n.graph
-	if !slices.ContainsFunc(g.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {
+	updates := slices.ContainsFunc(n.Rules, func(r *rule.Rule) bool { return len(r.Updates) > 0 })
+	if !updates && !slices.ContainsFunc(g.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {
 		return
 	}
-	n.InPlace = map[int32]Write{}
+	n.InPlace, n.Updated = map[int32]Write{}, map[int32][]int32{}
 	lastRead := lastReads(g)
 	live := func(v int32, op int) bool { return lastRead[v] > op || g.Vars[v].Result || g.Vars[v].Writes == 0 }
 	storageOf := map[int32]*storage{}
@@ -57,6 +58,17 @@ func (n *inferrer) guardInPlaceOps() {
 		return s
 	}
 	for i, op := range g.Ops {
+		for _, k := range n.Rules[i].Updates {
+			aliases := op.In[k : k+1]
+			if s := storageOf[op.In[k]]; s != nil {
+				aliases = s.Vars
+			}
+			n.work.Hold(budget.Program, 30*len(aliases))
+			n.Updated[int32(i)] = append(n.Updated[int32(i)], aliases...)
+			if slices.ContainsFunc(aliases, func(v int32) bool { return v != op.In[k] && live(v, i) }) {
+				n.Whole = append(n.Whole, aliases...)
+			}
+		}
 		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || slices.Contains(op.Out, -1) {
 			continue
 		}

@@ -15,8 +15,8 @@ func (r *Result) LastWrites(work *budget.Meter, g *flat.Graph) map[int32]int32 {
 		for _, v := range aliases {
 			last[v] = i
 		}
-		for _, k := range r.Rules[i].Updates {
-			last[op.In[k]] = i
+		for _, v := range r.Updated[i] {
+			last[v] = i
 		}
 		for _, v := range op.Out {
 			if v >= 0 && (g.Vars[v].Writer != i || g.Vars[v].Role.Persistent()) {

@@ -145,14 +145,18 @@ func (l *lowerer) operand(i int32, k int) (int32, error) {
 	if err != nil || dim < 0 || l.out.Away[value].Routing != nil {
 		return value, err
 	}
-	reshard := sharded.Reshard{Op: i, Operand: int32(k), Var: l.graph.Ops[i].In[k]}
-	return l.exchanged(value, reshard, lowered.Away{Routing: sent.Routing, Dim: dim}, lowered.Dispatch), nil
+	listed := sharded.Reshard{Op: i, Operand: int32(k), Var: l.graph.Ops[i].In[k]}
+	return l.exchanged(value, listed, lowered.Away{Routing: sent.Routing, Dim: dim}, lowered.Dispatch), nil
 }
 
-// onSideOf returns a value as it is, or brought home if it is away where op i is not.
+// onSideOf returns a value as it is, or brought home unless op i takes its rows where they are.
 func (l *lowerer) onSideOf(i int32, k int, value int32) int32 {
 	away := l.out.Away[value]
-	if sent := l.away[i]; away.Routing == nil || sent != nil && sent.Routing == away.Routing {
+	if away.Routing == nil {
+		return value
+	}
+	sent := l.away[i]
+	if sent != nil && sent.Routing == away.Routing && l.Typed.Rules[i].PinnedDim(k, rule.Rows) == away.Dim {
 		return value
 	}
 	return l.exchanged(value, sharded.Reshard{Op: i, Operand: int32(k), Var: value}, away, lowered.Combine)
@@ -160,16 +164,16 @@ func (l *lowerer) onSideOf(i int32, k int, value int32) int32 {
 
 // exchanged returns an op's input after an exchange, which is made only once.
 func (l *lowerer) exchanged(
-	value int32, reshard sharded.Reshard, away lowered.Away, direction lowered.Direction,
+	value int32, listed sharded.Reshard, away lowered.Away, direction lowered.Direction,
 ) int32 {
-	key := exchangeKey{value: value, block: l.graph.BlockOf(reshard.Op)}
+	key := exchangeKey{value: value, block: l.graph.BlockOf(listed.Op)}
 	if direction == lowered.Dispatch {
 		key.to = away.Routing
 	}
 	result, done := l.exchanges[key]
 	if !done {
-		result = l.out.AddValue(reshard.Var, l.out.Values[value].Place)
-		l.exchange(value, result, reshard, &lowered.Exchange{Away: away, Direction: direction})
+		result = l.out.AddValue(listed.Var, l.out.Values[value].Place)
+		l.exchange(value, result, listed, &lowered.Exchange{Away: away, Direction: direction})
 		l.exchanges[key] = result
 	}
 	return result
@@ -177,10 +181,11 @@ func (l *lowerer) exchanged(
 
 // exchange adds an all-to-all. It is counted as if the busiest rank had its even
 // share of the rows, times the imbalance.
-func (l *lowerer) exchange(from, to int32, reshard sharded.Reshard, x *lowered.Exchange) {
+func (l *lowerer) exchange(from, to int32, listed sharded.Reshard, x *lowered.Exchange) {
 	place, ranks := l.out.Values[to].Place, x.Over.Size()
 	bytes := l.table.Places[place].Bytes
-	step := sharded.Step{Kind: kindAllToAll, LocalBytes: bytes, RecvBytes: bytes * (ranks - 1)}
+	step := sharded.Step{Kind: reshard.AllToAll, LocalBytes: bytes}
+	step.RecvBytes = (bytes + l.table.Places[place].DType.Bytes(1)) * (ranks - 1)
 	if x.Direction != lowered.Count {
 		step.LocalBytes = l.File.Imbalanced(bytes)
 		step.RecvBytes = l.File.Imbalanced(bytes - bytes/ranks)
@@ -189,12 +194,12 @@ func (l *lowerer) exchange(from, to int32, reshard sharded.Reshard, x *lowered.E
 	if _, known := l.rounds[key]; !known {
 		l.rounds[key] = l.table.AddRound(place, []sharded.Step{step}, []digit.Set{x.Over})
 	}
-	reshard.Route = l.rounds[key]
-	tick := sharded.InputTick(reshard.Op)
-	if reshard.Output {
-		tick = sharded.OutputTick(reshard.Op)
+	listed.Route = l.rounds[key]
+	tick := sharded.InputTick(listed.Op)
+	if listed.Output {
+		tick = sharded.OutputTick(listed.Op)
 	}
-	l.transfer(reshard.Op, tick, from, to, &lowered.Move{Reshard: reshard, Exchange: x})
+	l.transfer(listed.Op, tick, from, to, &lowered.Move{Reshard: listed, Exchange: x})
 	if x.Direction == lowered.Count {
 		return
 	}
@@ -204,8 +209,6 @@ func (l *lowerer) exchange(from, to int32, reshard sharded.Reshard, x *lowered.E
 		l.out.Away[to] = x.Away
 	}
 }
-
-const kindAllToAll = reshard.AllToAll
 
 type roundKey struct {
 	place  int32
@@ -264,7 +267,7 @@ func (l *lowerer) bringHome(run *lowered.Instruction, k int, moves bool) int32 {
 	if moves {
 		result = l.out.AddValue(v, l.out.Values[given].Place)
 	}
-	reshard := sharded.Reshard{Op: run.Op, Operand: int32(k), Output: true, Var: v}
-	l.exchange(given, result, reshard, &lowered.Exchange{Away: away, Direction: lowered.Combine})
+	listed := sharded.Reshard{Op: run.Op, Operand: int32(k), Output: true, Var: v}
+	l.exchange(given, result, listed, &lowered.Exchange{Away: away, Direction: lowered.Combine})
 	return result
 }

@@ -15,7 +15,8 @@ import (
 func (l *lowerer) protectWrites(run *lowered.Instruction) error {
 	i, op := run.Op, &l.graph.Ops[run.Op]
 	for _, k := range l.Typed.Rules[i].Updates {
-		l.checkReach(i, op.In[k])
+		l.checkReach(i, l.Typed.Updated[i]...)
+		l.dropCopies(l.Typed.Updated[i]...)
 		if run.In[k] != op.In[k] {
 			if err := l.copyInput(run, k); err != nil {
 				return err

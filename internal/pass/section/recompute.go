@@ -33,8 +33,9 @@ func (d *divider) addRecomputed(s lowered.Section, module string, code []lowered
 	}
 	s.Module, s.Inputs = module, d.inputsOf(own)
 	s.Copied = slices.DeleteFunc(slices.Clone(s.Inputs), func(value int32) bool {
-		last, isWritten := d.lastWrite(d.Program.Values[value].Var)
-		return !isWritten || last < own[0].Op
+		v := d.Program.Values[value].Var
+		last, isWritten := d.lastWrite(v)
+		return (!isWritten || last < own[0].Op) && !d.isWrittenInEachCall(v)
 	})
 	d.append(s, own)
 	return d.checkCopies(s, own)
@@ -89,6 +90,24 @@ func (d *divider) lastWrite(v int32) (op int32, found bool) {
 	}
 	op, found = d.lastWrites[v]
 	return op, found
+}
+
+// isWrittenInEachCall reports whether v is a persistent tensor that the program writes into, under any of
+// its names. The next call may do so before this one's backward pass.
+func (d *divider) isWrittenInEachCall(v int32) bool {
+	g := d.Program.Flat
+	_, isWritten := d.lastWrite(v)
+	for !g.Vars[v].Role.Persistent() {
+		d.work.Spend(budget.Program, 50)
+		i := g.Vars[v].Writer
+		_, inPlace := d.Typed.InPlace[i]
+		if i < 0 || !inPlace && !d.Typed.Rules[i].SharesMemory() || !g.Vars[g.Ops[i].In[0]].SettledBefore(i) {
+			return false
+		}
+		v = g.Ops[i].In[0]
+		_, isWritten = d.lastWrite(v)
+	}
+	return isWritten
 }
 
 // checkCopies refuses a write into memory that a section is given under two names, whose copies would be apart.

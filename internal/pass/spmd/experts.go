@@ -44,7 +44,7 @@ func (a *attempt) pinsOf(i, m int32, operands []strategy.Operand) *strategy.Pins
 	}
 	a.noteWeights(r, i, operands)
 	return a.layouts.Pins(strategy.Routing{
-		Source:     a.layouts.On(a.read(r.Source, m), m),
+		IDs:        a.layouts.On(a.read(r.IDs, m), m),
 		PerToken:   r.PerToken,
 		Weights:    r.used.layout,
 		ExpertsDim: r.used.expertsDim,

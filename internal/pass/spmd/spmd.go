@@ -252,7 +252,7 @@ func (p *problem) readTargets() error {
 		}
 		target, class, name := known[key], p.flow.Class[v], p.graph.Vars[v].Name
 		if old := p.targets[class]; old.Layout != nil && old != target {
-			return fmt.Errorf("tensors %q and %q are one value of a branch or loop, "+
+			return fmt.Errorf("tensors %q and %q are one value of a branch or loop, or of a write in place, "+
 				"so they cannot be sharded as %s and %s",
 				p.graph.Vars[statedBy[class]].Name, name, p.layouts.Text(old.Layout), p.layouts.Text(target.Layout))
 		}

@@ -973,7 +973,7 @@ type Routing struct {
 	// their coordinates, so that ranks which share an expert's weights have its rows in one order.
 	Group []int32      `protobuf:"varint,5,rep,packed,name=group,proto3" json:"group,omitempty"`
 	Held  []*DimRanges `protobuf:"bytes,6,rep,name=held,proto3" json:"held,omitempty"`
-	// The counts travel in the output's dtype.
+	// The counts travel in the output's dtype. The last expert's rank gets one more from each, for the rows that have none.
 	RecvBytes int64 `protobuf:"varint,7,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
 	// How many rows the rank has at home.
 	Rows          int64 `protobuf:"varint,8,opt,name=rows,proto3" json:"rows,omitempty"`
@@ -1068,7 +1068,7 @@ func (x *Routing) GetRows() int64 {
 }
 
 // Sends each row to the rank of its expert. There the rows are in the order of their experts, then of
-// the group's ranks that they came from, and then in that which they had. Rows that have no expert stay, and come last.
+// the group's ranks that they came from, and then in that which they had. Rows that have no expert go with the last, and follow it.
 type Exchange struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Routing string                 `protobuf:"bytes,1,opt,name=routing,proto3" json:"routing,omitempty"`

@@ -73,11 +73,15 @@ class Router:
         self._own = self._group.index(world.rank)
         listed = [message["group"].index(peer) for peer in self._group]
         held = [indexes(ranges_from(message["held"][place]["ranges"]), device) for place in listed]
+        # Having no expert counts as having one more, which the last one's rank holds.
+        none = torch.tensor([self._experts], device=device)
+        self._own_experts = len(held[self._own])
+        held = [torch.cat([experts, none]) if self._experts - 1 in experts else experts for experts in held]
         # Rows arrive from the other ranks in the order of their ids, and then from this one.
         self._sources = torch.tensor([*listed[: self._own], *listed[self._own + 1 :], listed[self._own]], device=device)
         self._held = [len(experts) for experts in held]
-        # Rows leave in the order of their experts' turns. The rank's own experts come last, but for no expert at all.
-        in_turn = [*held[: self._own], *held[self._own + 1 :], held[self._own], torch.tensor([self._experts], device=device)]
+        # Rows leave in the order of their experts' turns. The rank's own experts come last.
+        in_turn = [*held[: self._own], *held[self._own + 1 :], held[self._own]]
         self._turns = _inverse(torch.cat(in_turn))
 
     def route(self, key: torch.Tensor) -> tuple[torch.Tensor, Routing]:
@@ -94,16 +98,15 @@ class Router:
         group = self._world.group(self._group)
         dist.all_to_all_single(theirs.view(-1), counts[: sum(per_peer)], [own * bool(held) for held in per_peer], per_peer, group)
 
-        on_host, mine = counts.cpu(), counts[sum(per_peer) : -1]
+        on_host, mine = counts.cpu(), counts[sum(per_peer) :]
         sent = [int(part.sum()) for part in on_host[: sum(per_peer)].split(per_peer)]
         received = theirs.sum(1).tolist()
         received.insert(self._own, 0)
         # The rows arrive rank by rank, and are wanted expert by expert.
         places = torch.arange(own, device=key.device) * (others + 1) + self._sources[:, None]
-        places = torch.cat([places.view(-1), places.new_tensor([own * (others + 1)])])
-        arriving = places.repeat_interleave(torch.cat([theirs.view(-1), counts[sum(per_peer) :]]).long()).argsort(stable=True)
+        arriving = places.view(-1).repeat_interleave(torch.cat([theirs.view(-1), mine]).long()).argsort(stable=True)
         out = Shuffle(turns.argsort(stable=True), sent, received, arriving, group)
-        return (theirs.sum(0) + mine).cumsum(0).to(self._dtype), Routing(out, out.reverse())
+        return (theirs.sum(0) + mine)[: self._own_experts].cumsum(0).to(self._dtype), Routing(out, out.reverse())
 
 
 class _Exchange(Node):

@@ -61,8 +61,10 @@ def zeroed(result: torch.Tensor) -> torch.Tensor:
 
 
 def causal_mask(places: torch.Tensor, query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    """Returns what to add to the scores, so that each query sees only the keys up to its place in the whole sequence."""
+    """Returns a mask by which each query also sees only the keys up to its place in the whole sequence."""
     later = torch.arange(key.shape[-2], device=key.device) > places[:, None]
+    if mask is not None and mask.dtype == torch.bool:
+        return mask & ~later
     return torch.where(later, -math.inf, query.new_zeros(()) if mask is None else mask)
 
 

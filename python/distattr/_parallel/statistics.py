@@ -139,7 +139,10 @@ def vector_norm(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
 def top_k(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
     """Of elements that tie, it takes those with the lowest indexes."""
     x, k = arguments["self"].movedim(cut.dims[0], 0), arguments.get("k", 1)
-    largest = arguments.get("largest", "min" not in name)
+    if "min" in name:  # NaN wins a minimum too, though it loses among the k smallest
+        results = yield from top_k(name.replace("min", "max"), {**arguments, "self": -arguments["self"]}, cut)
+        return results if name == "argmin" else [-results[0], results[1]]
+    largest = arguments.get("largest", True)
     values, places = (ranked[:k] for ranked in x.detach().sort(dim=0, descending=largest, stable=True))
     # A rank that holds fewer than k makes up the number with elements that lose to all others.
     rows = x.new_full((2, k, *x.shape[1:]), cut.count, dtype=torch.float64)
