@@ -10,6 +10,7 @@ import (
 
 	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
 )
 
 func tryStated(t testing.TB, g *plan.Graph, text string) (*plan.Plan, error) {
@@ -74,6 +75,29 @@ func TestSourcesMapEveryElement(t *testing.T) {
 			`"%s"}, sources: {%s}}`, c.shape, c.sharding, c.sources))
 		if got := gathered(t, from, to); got != c.want {
 			t.Errorf("%s:\n got %s\nwant %s", c.sources, got, c.want)
+		}
+	}
+}
+
+// An entry for the name that TorchScript made up makes the matrix as it is stored, whose transpose is the module's weight.
+func TestSourcesMayUseAMatrixsFormerName(t *testing.T) {
+	from := statedPlan(t, nil, strings.Replace(sourcePlan, "{a:", `{"onnx::MatMul_7": "f32[3,2]", a:`, 1))
+	for _, c := range []struct {
+		rows, columns int64
+		entry, want   string
+	}{
+		{3, 2, "{rename: a, transpose: true}", "a0 a1 a2 a3 a4 a5"},
+		{2, 3, "b", "b0 b3 b1 b4 b2 b5"},
+		{3, 3, "{concat: [a, c]}", "a0 a3 c0 a1 a4 c1 a2 a5 c2"},
+		{3, 3, "{concat: [a, c], dim: 1, transpose: true}", "a0 a1 a2 a3 a4 a5 c0 c1 c2"},
+		{3, 2, "{}", "70 72 74 71 73 75"},
+	} {
+		source := &program.Program{}
+		v := source.AddVar("onnx::MatMul_7", program.Parameter, program.Float32, c.rows, c.columns)
+		v.OriginalName, v.OriginalDims = "w", []int{1, 0}
+		to := statedPlan(t, must(plan.Prepare(source)), `{mesh: y=2, shard: {w: [y, _]}, sources: {"onnx::*": `+c.entry+`}}`)
+		if got := strings.ReplaceAll(gathered(t, from, to), "onnx::MatMul_", ""); got != c.want {
+			t.Errorf("%s:\n got %s\nwant %s", c.entry, got, c.want)
 		}
 	}
 }

@@ -119,6 +119,16 @@ func (r *Roster) CheckpointNames(v int32) []string {
 	return append([]string{r.Name(v)}, r.Aliases(v)...)
 }
 
+// FormerName returns the name that TorchScript's exporter made up for a transposed matrix, if reports give v its
+// module's. Plan files may still say under that name where its elements come from.
+func (r *Roster) FormerName(v int32) string {
+	source := r.Var(v)
+	if r.Renamed(v) && strings.HasPrefix(source.Name, "onnx::") && slices.Equal(source.OriginalDims, []int{1, 0}) {
+		return source.Name
+	}
+	return ""
+}
+
 // Renamed reports whether reports give v its original name and not its stored
 // one. The stored name then stands for the tensor in its stored dim order.
 func (r *Roster) Renamed(v int32) bool {

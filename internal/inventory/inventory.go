@@ -85,6 +85,7 @@ func describe(placed *sharded.Tensors, v int32) sources.Tensor {
 	p, source := placed.PlaceOf(v), placed.Var(v)
 	t := sources.Tensor{
 		Names:      placed.CheckpointNames(v),
+		FormerName: placed.FormerName(v),
 		Kind:       sources.Buffer,
 		DType:      p.DType,
 		Shape:      placed.OriginalShape(v),

@@ -10,6 +10,7 @@ package sources
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -41,6 +42,8 @@ type Tensor struct {
 	Names []string
 	// StoredName is what an exporter called it. Only an entry can ask for that name.
 	StoredName string
+	// FormerName is the name that a weight had before the reader knew its module's, or "". It was then the transpose.
+	FormerName string
 	Kind       Kind
 	DType      program.DType
 	Shape      []int64
@@ -96,6 +99,9 @@ func NewModel(work *budget.Meter, tensors []Tensor, rules Rules) (*Model, error)
 		}
 		work.Spend(budget.Program, 1000)
 		r := book.recipe(i, t.Names)
+		if r.rule == asItIs && t.FormerName != "" {
+			r = cmp.Or(book.formerRecipe(i, t.FormerName), r)
+		}
 		m.recipes = append(m.recipes, r)
 		m.applied[r.rule] = true
 	}

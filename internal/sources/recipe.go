@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/distattr/distattrd/internal/budget"
 )
 
@@ -50,6 +52,32 @@ func (b *rulebook) recipe(tensor int, names []string) *recipe {
 	if rule.Rename != "" && len(root.operands) == 1 {
 		root.operands[0].names = append(root.operands[0].names, b.otherRenames(rule, name, names)...)
 	}
+	return root
+}
+
+// formerRecipe returns the recipe of a matrix whose transpose some entry makes, under another name, or else nil.
+func (b *rulebook) formerRecipe(tensor int, name string) *recipe {
+	root := b.recipe(tensor, []string{name})
+	rule := root.rule
+	if rule == asItIs || rule.join() == stack {
+		return nil
+	}
+	if rule.Ignore {
+		return root
+	}
+	turned := proto.CloneOf(rule.Source)
+	turned.Transpose = []int32{1, 0}
+	if len(rule.Transpose) > 0 {
+		turned.Transpose = slices.Clone(rule.Transpose)
+		slices.Reverse(turned.Transpose)
+	}
+	if slices.Equal(turned.Transpose, []int32{0, 1}) {
+		turned.Transpose = nil
+	}
+	if dim, ok := rule.dim(2); ok {
+		turned.Dim = int32(1 - dim)
+	}
+	root.rule = &Rule{Source: turned, Pattern: rule.Pattern, names: rule.names}
 	return root
 }
 

@@ -21,6 +21,9 @@ func Run(work *budget.Meter, tensors *flat.Roster, file *planfile.File) error {
 	var names [][]string
 	for _, v := range tensors.Persistent() {
 		names = append(names, tensors.CheckpointNames(v))
+		if former := tensors.FormerName(v); former != "" {
+			names = append(names, []string{former})
+		}
 	}
 	reached, err := rules.Reached(work.Context(), names)
 	if err != nil {
