@@ -36,6 +36,7 @@ func TestTodaysModelsPlanAsByHand(t *testing.T) {
 		{"qwen3moe.joint", "moe.ep", received{"all_to_all": 896, "all_reduce": 2205}},
 		{"dsv3.fwd", "moe.ep", received{"all_to_all": 784}},
 		{"qwen3moe.fwd", "qwen3moe.tp", received{"all_reduce": 768}},
+		{"qwen3moe.joint", "qwen3moe.tp", received{"all_reduce": 1537}}, // with the routing weights' gradients
 		{"dsv3.fwd", "dsv3.tp", received{"all_reduce": 3136}},
 		{"phi3.fwd", "phi3.tp", received{"all_reduce": 1280}},
 		{"phi3.joint", "phi3.tp", received{"all_reduce": 2560}},

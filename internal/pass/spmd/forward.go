@@ -63,7 +63,8 @@ func (p *problem) newAttempt(o options, hints map[int32]*strategy.Layout) *attem
 		finer:      map[int32]*strategy.Layout{},
 	}
 	for v, readers := range p.flow.Readers {
-		a.mustReduce[v] = readers > 1
+		// The rows of routed experts are several times their tokens, so it pays to carry them on to each reader.
+		a.mustReduce[v] = readers > 1 && p.routings[p.graph.Vars[v].Writer] == nil
 	}
 	return a
 }

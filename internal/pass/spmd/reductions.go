@@ -7,8 +7,8 @@ import (
 )
 
 // placeReductions finds where each partial value is cheapest to reduce, and
-// reports whether that is anywhere earlier than the forward sweep carried it. A
-// partial value passes only to a sole reader, so its paths form trees, and this is exact.
+// reports whether that is anywhere earlier than the forward sweep carried it. Outside
+// routed experts, a partial value passes only to a sole reader. Its paths then form trees, and this is exact.
 func (a *attempt) placeReductions() (changed bool) {
 	before := a.bytesToReduceBefore()
 	// goesOn marks the values that stay partial through their reader, and inResult those that end in a result.
