@@ -79,7 +79,8 @@ func TestSourcesMapEveryElement(t *testing.T) {
 	}
 }
 
-// An entry for the name that TorchScript made up makes the matrix as it is stored, whose transpose is the module's weight.
+// An entry for the name that TorchScript made up makes the matrix as it is stored,
+// whose transpose is the module's weight.
 func TestSourcesMayUseAMatrixsFormerName(t *testing.T) {
 	from := statedPlan(t, nil, strings.Replace(sourcePlan, "{a:", `{"onnx::MatMul_7": "f32[3,2]", a:`, 1))
 	for _, c := range []struct {
@@ -100,6 +101,22 @@ func TestSourcesMayUseAMatrixsFormerName(t *testing.T) {
 			t.Errorf("%s:\n got %s\nwant %s", c.entry, got, c.want)
 		}
 	}
+}
+
+// The module may have scaled its weight before the exporter folded it, so its name is trusted only on request.
+func TestAGuessedNameIsReadOnlyIfAnEntryAsks(t *testing.T) {
+	source := &program.Program{}
+	v := source.AddVar("onnx::MatMul_7", program.Parameter, program.Float32, 2, 2)
+	v.OriginalName, v.OriginalDims = "w", []int{1, 0}
+	g, stateDict := must(plan.Prepare(source)), statedPlan(t, nil, sourcePlan)
+	plain := statedPlan(t, g, "{mesh: y=2, shard: {w: [y, _]}}")
+	if _, err := plain.TransfersFrom(t.Context(), stateDict, 0); err == nil || !strings.Contains(err.Error(), "onnx::MatMul_7") {
+		t.Errorf("with no entry: %v", err)
+	}
+	initializers := statedPlan(t, nil, `{mesh: x=1, tensors: {"onnx::MatMul_7": "f32[2,2]"}}`)
+	expect(t, gathered(t, stateDict, statedPlan(t, g, "{mesh: y=2, sources: {w: {}}}")), "w0 w1 w2 w3",
+		strings.ReplaceAll(gathered(t, initializers, plain), "onnx::MatMul_7", ""), "0 2 1 3",
+		gathered(t, statedPlan(t, g, "{mesh: x=2, shard: {w: [_, x]}}"), plain), "w0 w1 w2 w3")
 }
 
 func TestSourcesAreNotAppliedBetweenVersions(t *testing.T) {

@@ -59,6 +59,18 @@ def written_by_argument(x):
     return out[rows] + first.sum()
 
 
+def written_again(x):
+    out, values, order = torch.ones(8, 16), torch.zeros(8, 16), torch.zeros(8, 16, dtype=torch.long)
+    first, last = out[:, :4], values[4:]
+    torch.mul(x, 2, out=out)
+    out.add_(x)
+    torch.sort(x, 1, out=(values, order))
+    column = x[:, 0] * 1
+    rows, columns = torch.meshgrid(column, x[0], indexing="ij")
+    column.add_(x[:, 1])
+    return first * 1, out * 1, last * 1, rows * columns
+
+
 def triangles(x):
     return x.tril(1) + torch.ones(8, 16).triu(-2) * x + torch.arange(40, 8, -2)
 
@@ -92,7 +104,9 @@ def test_a_mean_over_uneven_shares_moves_one_number(prove):
 
 
 @pytest.mark.parametrize(
-    "function", [filled, halves, interleaved, padding_mask, moved_indexes, written_by_argument, triangles], ids=lambda f: f.__name__
+    "function",
+    [filled, halves, interleaved, padding_mask, moved_indexes, written_by_argument, written_again, triangles],
+    ids=lambda f: f.__name__,
 )
 def test_under_random_shardings(function, prove):
     model, rng = export_function(function, x), np.random.default_rng(7)

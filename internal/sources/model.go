@@ -10,7 +10,6 @@ package sources
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"strings"
 
@@ -99,8 +98,8 @@ func NewModel(work *budget.Meter, tensors []Tensor, rules Rules) (*Model, error)
 		}
 		work.Spend(budget.Program, 1000)
 		r := book.recipe(i, t.Names)
-		if r.rule == asItIs && t.FormerName != "" {
-			r = cmp.Or(book.formerRecipe(i, t.FormerName), r)
+		if t.FormerName != "" {
+			r = book.formerRecipe(r, t.FormerName)
 		}
 		m.recipes = append(m.recipes, r)
 		m.applied[r.rule] = true

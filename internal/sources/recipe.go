@@ -55,13 +55,15 @@ func (b *rulebook) recipe(tensor int, names []string) *recipe {
 	return root
 }
 
-// formerRecipe returns the recipe of a matrix whose transpose some entry makes, under another name, or else nil.
-func (b *rulebook) formerRecipe(tensor int, name string) *recipe {
-	root := b.recipe(tensor, []string{name})
+// formerRecipe returns the recipe of a matrix whose own name is a guess, and whose transpose has another name for sure.
+// It is read under its own name only if an entry asks for that, and none matches the other.
+func (b *rulebook) formerRecipe(own *recipe, name string) *recipe {
+	root := b.recipe(own.tensor, []string{name})
 	rule := root.rule
-	if rule == asItIs || rule.join() == stack {
-		return nil
+	if rule == asItIs && own.rule != asItIs || rule.join() == stack {
+		return own
 	}
+	root.names = own.names
 	if rule.Ignore {
 		return root
 	}

@@ -5,8 +5,8 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// storeConstant treats a Constant node as an initializer if it holds a weight or is large, and reports whether it did.
-// A runtime keeps such a tensor for as long as the model is loaded.
+// storeConstant treats a Constant node as an initializer if it is too large for its elements to be kept, and reports
+// whether it did. A runtime keeps such a tensor for as long as the model is loaded.
 func (b *builder) storeConstant(t *target, n *node, c *call) bool {
 	if n.opType != "Constant" || !standard(n.domain) || len(n.attrs) != 1 || len(n.outputs) != 1 {
 		return false
@@ -22,7 +22,7 @@ func (b *builder) storeConstant(t *target, n *node, c *call) bool {
 		role = program.Const // PyTorch's weights are initializers, and a function has none of its own
 	}
 	elements, _ := distattr.Elements(value.Shape)
-	if role == program.Const && value.DType.Bytes(elements) <= keptBytes {
+	if value.DType.Bytes(elements) <= keptBytes {
 		return false
 	}
 	t.store(name, role, value)

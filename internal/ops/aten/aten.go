@@ -89,7 +89,7 @@ func (t table) resolve(opType string) ops.Builder {
 	if len(parts) != 3 || parts[0] != "aten" {
 		return nil
 	}
-	if strings.HasSuffix("_"+parts[2], "_out") && t.named(parts[1]) != nil {
+	if strings.HasSuffix("_"+parts[2], "_out") || slices.Contains(outOverloads, parts[2]) {
 		return intoOut
 	}
 	if b := t.named(parts[1]); b != nil || !inPlace(opType) {
@@ -98,9 +98,17 @@ func (t table) resolve(opType string) ops.Builder {
 	return t.named(strings.TrimSuffix(parts[1], "_"))
 }
 
-// intoOut describes an overload that writes its result into its argument out. The builders know only those that do not.
+// outOverloads write into arguments, although their names do not end in "out".
+var outOverloads = strings.Fields("values values_stable dim_values dim_max dim_min grad_input output")
+
+// intoOut describes an overload that writes its results into its last arguments. The
+// builders know only those that do not.
 func intoOut(c *ops.Call) {
-	c.Updates = ops.Operands(c.Op.Inputs, "out*")
+	updates := ops.Operands(c.Op.Inputs, "out*")
+	if len(updates) == 0 {
+		updates = ops.Span(max(len(c.Inputs)-len(c.Outputs), 0), len(c.Inputs))
+	}
+	c.Updates = slices.DeleteFunc(updates, func(k int) bool { return !c.Has(k) })
 	if len(c.Updates) == 0 {
 		c.NoRule("it writes its results into arguments")
 	}

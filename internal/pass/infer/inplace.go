@@ -69,6 +69,13 @@ func (n *inferrer) guardInPlaceOps() {
 				n.Whole = append(n.Whole, aliases...)
 			}
 		}
+		// An op with an argument out returns that.
+		if updates := n.Rules[i].Updates; len(updates) > 0 && len(updates) == len(op.Out) && !slices.Contains(op.Out, -1) {
+			for j, k := range updates {
+				share(i, op.In[k], op.Out[j:j+1])
+			}
+			continue
+		}
 		if len(op.In) == 0 || len(op.Out) == 0 || op.In[0] < 0 || slices.Contains(op.Out, -1) {
 			continue
 		}
@@ -106,9 +113,21 @@ func (n *inferrer) guardInPlaceOps() {
 		switch s := storageOf[v]; {
 		case s == nil || !s.shared || v != s.Vars[0]:
 		case slices.ContainsFunc(s.written.Ops, n.mayCopyAShard):
-			n.Whole = append(n.Whole, s.written.Vars...)
+			n.keepWhole(s.written)
 		default:
 			n.Storages = append(n.Storages, s.written)
+		}
+	}
+}
+
+// keepWhole keeps a storage's variables whole. A view of several inputs then runs
+// whole, or it might follow another's cut.
+func (n *inferrer) keepWhole(s Storage) {
+	n.Whole = append(n.Whole, s.Vars...)
+	for _, i := range s.Ops {
+		if op, r := &n.graph.Ops[i], n.Rules[i]; r.MayAlias && !r.Missing && len(op.In) > 1 && len(op.In) == len(op.Out) {
+			n.Rules[i] = n.replicatedRule(op)
+			n.Rules[i].MayAlias = true
 		}
 	}
 }
