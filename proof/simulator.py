@@ -118,6 +118,9 @@ class Rank:
             array = None
             if port["value"]:
                 array = yield from self.follow(port["move"]["route"], self.array(port["value"]))
+                whole = sizes(self.type_of(port["value"])["wholeShape"])
+                is_known = self.shape_of(port["value"]) is not None
+                assert not is_known or array.shape == whole, f"rank {self.id} has a result as {array.shape}, not {whole}"
             if "broadcast" in port:
                 array = yield from self.follow(port["broadcast"], array)
             wholes[port["name"]] = array

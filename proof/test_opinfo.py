@@ -104,7 +104,8 @@ def documented(label):
 def test_entry(name, prove, lower, outcomes):
     outcomes[name] = prove_entry(name, prove, lower)
     if name in opinfo.ENTRIES and outcomes[name]:
-        assert (outcomes[name] == NO_RULE) == (name in documented("No rule")[0])
+        # The few samples of a quick run may miss the one that has no rule. A whole run compares the lists.
+        assert outcomes[name] != NO_RULE or name in documented("No rule")[0]
 
 
 @pytest.fixture(scope="module")

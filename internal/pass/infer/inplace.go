@@ -70,8 +70,8 @@ func (n *inferrer) guardInPlaceOps() {
 			}
 		}
 		// An op with an argument out returns that.
-		if updates := n.Rules[i].Updates; len(updates) > 0 && len(updates) == len(op.Out) && !slices.Contains(op.Out, -1) {
-			for j, k := range updates {
+		if len(op.Out) > 0 && len(n.Rules[i].Updates) == len(op.Out) && !slices.Contains(op.Out, -1) {
+			for j, k := range n.Rules[i].Updates {
 				share(i, op.In[k], op.Out[j:j+1])
 			}
 			continue
@@ -125,7 +125,8 @@ func (n *inferrer) guardInPlaceOps() {
 func (n *inferrer) keepWhole(s Storage) {
 	n.Whole = append(n.Whole, s.Vars...)
 	for _, i := range s.Ops {
-		if op, r := &n.graph.Ops[i], n.Rules[i]; r.MayAlias && !r.Missing && len(op.In) > 1 && len(op.In) == len(op.Out) {
+		op, r := &n.graph.Ops[i], n.Rules[i]
+		if r.MayAlias && !r.Missing && len(op.In) > 1 && len(op.In) == len(op.Out) {
 			n.Rules[i] = n.replicatedRule(op)
 			n.Rules[i].MayAlias = true
 		}
