@@ -36,11 +36,10 @@ def all_nodes(graph):
 
 
 def is_stored(node):
-    """Whether a node is a Constant that the reader takes for a weight, which is then no op."""
+    """Whether a node is a Constant that the reader takes for an initializer, which is then no op."""
     if node.op_type != "Constant" or node.attribute[0].name != "value":
         return False
-    value = numpy_helper.to_array(node.attribute[0].t)
-    return value.dtype.kind == "f" and value.size > 8
+    return numpy_helper.to_array(node.attribute[0].t).nbytes > 4096
 
 
 def as_array(value):
