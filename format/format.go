@@ -2,9 +2,9 @@
 // spells shardings as they do.
 //
 // It reads ONNX, torch.export (a .pt2 archive or its graph JSON), Paddle
-// (ProgramDesc or PIR JSON), safetensors, and the Program message as protobuf
-// or JSON. Formats are told apart by content, and all but archives may be
-// gzipped. Weights are never loaded, and nothing is unpickled.
+// (ProgramDesc or PIR JSON), safetensors, a Hugging Face config, and the Program
+// message as protobuf or JSON. Formats are told apart by content, and all but
+// archives may be gzipped. Weights are never loaded, and nothing is unpickled.
 package format
 
 import (
@@ -17,11 +17,13 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 
 	"github.com/klauspost/compress/gzip"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/format/internal/hf"
 	"github.com/distattr/distattrd/format/internal/onnx"
 	"github.com/distattr/distattrd/format/internal/paddle"
 	"github.com/distattr/distattrd/format/internal/room"
@@ -35,7 +37,15 @@ import (
 )
 
 // ReadFile reads and verifies the program in a file, or in a folder of safetensors.
-func ReadFile(path string) (*program.Program, error) {
+// A Hugging Face config, or a folder with one and no safetensors, gives the model's forward pass.
+func ReadFile(path string) (*program.Program, error) { return ReadFileFor(path, nil) }
+
+// ReadFileFor is ReadFile, but builds from a config the graph that a plan file asks for. spec may be nil.
+func ReadFileFor(path string, spec *distattrv1.Spec) (*program.Program, error) {
+	if config, ok := configIn(path); ok {
+		path = config
+	}
+	build := configBuilder{spec: spec, folder: filepath.Dir(path)}
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -50,12 +60,12 @@ func ReadFile(path string) (*program.Program, error) {
 	case info.IsDir() || info.Mode().IsRegular() && isSafetensors(f):
 		return readCheckpoint(path)
 	case info.Mode().IsRegular():
-		p, err = read(nil, f, info.Size())
+		p, err = read(nil, f, info.Size(), build)
 	default:
 		var data []byte
 		data, err = readAll(f, maxRoom)
 		if err == nil {
-			p, err = Read(data)
+			p, err = ReadFor(context.Background(), data, spec)
 		}
 	}
 	if errors.Is(err, errIndex) {
@@ -103,10 +113,15 @@ func Read(data []byte) (*program.Program, error) {
 }
 
 // ReadContext is Read, but gives up when ctx ends.
-func ReadContext(ctx context.Context, data []byte) (_ *program.Program, err error) {
+func ReadContext(ctx context.Context, data []byte) (*program.Program, error) {
+	return ReadFor(ctx, data, nil)
+}
+
+// ReadFor is ReadFileFor for a file's contents. It gives up when ctx ends.
+func ReadFor(ctx context.Context, data []byte, spec *distattrv1.Spec) (_ *program.Program, err error) {
 	work := budget.Open(ctx)
 	defer work.Close(&err)
-	return read(work, bytes.NewReader(data), int64(len(data)))
+	return read(work, bytes.NewReader(data), int64(len(data)), configBuilder{spec: spec})
 }
 
 // A meteredReader charges for the bytes that come out of a file.
@@ -126,7 +141,7 @@ const maxRoom = 4 << 30
 
 var errIndex = errors.New("a safetensors index can be read only beside the files that it names")
 
-func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, error) {
+func read(work *budget.Meter, file io.ReaderAt, size int64, build configBuilder) (*program.Program, error) {
 	releaseParsing := work.Scratch()
 	// Real graphs take up to 60 times their gzipped size in memory.
 	limit := min(64<<20+200*size, maxRoom)
@@ -146,7 +161,7 @@ func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, e
 		defer unpacked.Close()
 		in, size = bufio.NewReader(meteredReader{unpacked, work}), -1
 	}
-	name, p, err := sniff(work, in, size, limit, storage)
+	name, p, err := sniff(work, in, size, limit, storage, build)
 	releaseParsing()
 	if err == nil {
 		metered.Program(work, p)
@@ -160,7 +175,7 @@ func read(work *budget.Meter, file io.ReaderAt, size int64) (*program.Program, e
 
 // sniff reads a program, and returns what it took the format for, as the start of a message.
 func sniff(
-	work *budget.Meter, in *bufio.Reader, size, limit int64, storage torch.Storage,
+	work *budget.Meter, in *bufio.Reader, size, limit int64, storage torch.Storage, build configBuilder,
 ) (name string, p *program.Program, err error) {
 	head, _ := in.Peek(4096)
 	// A ProgramDesc and a Program both start with a message in field 1: a block,
@@ -186,7 +201,7 @@ func sniff(
 		if err != nil {
 			return "", nil, err
 		}
-		return readJSON(work, room.New(work, limit), bytes.TrimPrefix(data, []byte("\ufeff")), storage)
+		return readJSON(work, room.New(work, limit), bytes.TrimPrefix(data, []byte("\ufeff")), storage, build)
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
 		data, err := readAll(in, limit)
 		if err == nil {
@@ -195,11 +210,13 @@ func sniff(
 			p, err = readProgram(work, data, proto.Unmarshal)
 		}
 		return "Program message: ", p, err
+	case bytes.HasPrefix(head, []byte("\xff\xfe{")) || bytes.HasPrefix(head, []byte("\xfe\xff\x00{")):
+		return "", nil, errors.New("it is JSON in UTF-16; save it as UTF-8")
 	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
 		return "", nil, errors.New("it is a Git LFS pointer, not the model; run git lfs pull")
 	}
 	return "", nil, fmt.Errorf("it starts with %q, which is no known format; "+
-		"use ONNX, torch.export, Paddle, safetensors or an exported program", head[:min(len(head), 12)])
+		"use ONNX, torch.export, Paddle, safetensors, a config.json or an exported program", head[:min(len(head), 12)])
 }
 
 func isJSON(head []byte) bool {
@@ -223,9 +240,9 @@ func readAll(in io.Reader, memory int64) ([]byte, error) {
 	return data, err
 }
 
-// readJSON goes by the first key that belongs to just one format.
+// readJSON goes by the first key that belongs to just one format. A config may have any keys, and so comes last.
 func readJSON(
-	work *budget.Meter, space *room.Room, data []byte, storage torch.Storage,
+	work *budget.Meter, space *room.Room, data []byte, storage torch.Storage, build configBuilder,
 ) (name string, p *program.Program, err error) {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	for _, err = dec.Token(); err == nil && dec.More(); {
@@ -249,11 +266,20 @@ func readJSON(
 			err = dec.Decode(new(json.RawMessage))
 		}
 	}
+	if len(data) <= hf.MaxBytes {
+		var config hf.Object
+		config, err = hf.Parse(work, data)
+		if config.IsConfig() {
+			p, err = build.run(work, config)
+			return "Hugging Face config: ", p, err
+		}
+	}
 	if err != nil {
 		return "", nil, fmt.Errorf("its JSON is truncated or malformed: %w", err)
 	}
 	return "", nil, errors.New("it is JSON, but has none of the keys graph_module (torch.export), " +
-		"base_code (Paddle PIR), weight_map (safetensors) and vars (an exported program)")
+		"model_type (a Hugging Face config), base_code (Paddle PIR), weight_map (safetensors) " +
+		"and vars (an exported program)")
 }
 
 func readProgram(

@@ -79,10 +79,15 @@ func (g *Graph) build(ctx context.Context, spec *Spec, completing bool) (_ *Plan
 	if err != nil {
 		return nil, err
 	}
+	notes, err := file.CheckBuild(g.flat.Program.Build)
+	if err != nil {
+		return nil, err
+	}
 	finished, err := g.runPasses(work, file, completing)
 	if err != nil {
 		return nil, err
 	}
+	finished.Warnings = append(notes, finished.Warnings...)
 	// Line numbers serve only the errors above, and would make equal plans differ.
 	spec.Lines = nil
 	finished.Spec = spec

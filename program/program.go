@@ -21,6 +21,8 @@ type Program struct {
 	// ONNXOpset is the version of ONNX's operator set that the ONNX ops
 	// follow; 0 is the newest.
 	ONNXOpset int
+	// Build is nil unless the program was built from a Hugging Face config.
+	Build *Build
 }
 
 // A Block is a list of ops in execution order. A name resolves to the block's

@@ -18,7 +18,7 @@ func (p *Program) Proto() *distattrv1.Program {
 	meshes := slices.Clone(p.Meshes)
 	b := p.proto(&meshes)
 	return &distattrv1.Program{Meshes: convert.Each(meshes, mesh.Mesh.Proto), Vars: b.Vars, Ops: b.Ops,
-		Inputs: b.Inputs, Outputs: b.Outputs, OnnxOpset: int32(p.ONNXOpset)}
+		Inputs: b.Inputs, Outputs: b.Outputs, OnnxOpset: int32(p.ONNXOpset), Build: p.Build.proto()}
 }
 
 func (b *Block) proto(meshes *distattr.Meshes) *distattrv1.Block {
@@ -143,7 +143,7 @@ func FromProto(msg *distattrv1.Program) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Program{Block: *b, Meshes: meshes, ONNXOpset: int(msg.GetOnnxOpset())}
+	p := &Program{Block: *b, Meshes: meshes, ONNXOpset: int(msg.GetOnnxOpset()), Build: buildFromProto(msg.GetBuild())}
 	if err := p.Verify(); err != nil {
 		return nil, err
 	}

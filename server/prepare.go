@@ -61,10 +61,10 @@ func decodeProgram(work *budget.Meter, msg *pb.Program, packed []byte) (*program
 	return p, p.UnmarshalBinary(packed)
 }
 
-// prepareFile readies the program in a model file.
-func (s *service) prepareFile(ctx context.Context, data []byte) (*plan.Graph, error) {
+// prepareFile readies the program in a model file, which for a config depends on the plan file.
+func (s *service) prepareFile(ctx context.Context, data []byte, spec *plan.Spec) (*plan.Graph, error) {
 	return prepareWith(ctx, func(*budget.Meter) (*program.Program, error) {
-		p, err := format.ReadContext(ctx, data)
+		p, err := format.ReadFor(ctx, data, spec)
 		if err != nil {
 			return nil, fmt.Errorf("model_file: %w", err)
 		}

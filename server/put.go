@@ -50,6 +50,7 @@ func (s *service) UploadProgram(
 			p.Ops = append(p.Ops, part.Ops...)
 			p.Inputs, p.Outputs = append(p.Inputs, part.Inputs...), append(p.Outputs, part.Outputs...)
 			p.OnnxOpset = cmp.Or(part.OnnxOpset, p.OnnxOpset)
+			p.Build = cmp.Or(part.Build, p.Build)
 		}
 		packed = append(packed, msg.Packed...)
 		total += proto.Size(msg)
@@ -114,7 +115,7 @@ func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []b
 			g = base.plan.Graph()
 		} else if !given || g == nil {
 			if len(req.ModelFile) > 0 {
-				g, err = s.prepareFile(ctx, req.ModelFile)
+				g, err = s.prepareFile(ctx, req.ModelFile, spec)
 			} else {
 				g, err = s.prepare(ctx, req.Program, packed)
 			}

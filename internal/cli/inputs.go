@@ -44,13 +44,13 @@ func (f *specFlags) read() (*plan.Spec, error) {
 	return spec, nil
 }
 
-// readModel reads the program at path. An empty path gives nil.
-func readModel(cmd *cobra.Command, path string) (*program.Program, error) {
+// readModel reads the program at path, which for a config depends on the plan file. An empty path gives nil.
+func readModel(cmd *cobra.Command, path string, spec *plan.Spec) (*program.Program, error) {
 	if path == "" {
 		return nil, nil
 	}
 	defer progress(cmd, "reading "+path)()
-	return format.ReadFile(path)
+	return format.ReadFileFor(path, spec)
 }
 
 // prepare reads a plan file and a model, of which there must be at least one.
@@ -62,7 +62,7 @@ func (f *specFlags) prepare(cmd *cobra.Command, model string) (*plan.Graph, *pla
 	if err != nil {
 		return nil, nil, err
 	}
-	prog, err := readModel(cmd, model)
+	prog, err := readModel(cmd, model, spec)
 	if err != nil {
 		return nil, nil, err
 	}

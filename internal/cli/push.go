@@ -47,7 +47,7 @@ A plan that does not fit is not stored, unless forced, and the exit status is 3.
 		if err != nil {
 			return err
 		}
-		prog, err := readModel(cmd, optionalArg(args, 1))
+		prog, err := readModel(cmd, optionalArg(args, 1), file)
 		if err != nil {
 			return err
 		}

@@ -22,6 +22,9 @@ func Program(work *budget.Meter, p *program.Program) {
 		Mesh(work, m)
 		meshes = append(meshes, m)
 	}
+	if p.Build != nil {
+		work.Hold(budget.Program, 4*textBytes(p.Build.Notes...))
+	}
 	addTensor := func(a *distattr.TensorAttr) {
 		addMesh(a.Mesh)
 		Sharding(work, a.Sharding)

@@ -58,6 +58,7 @@ type File struct {
 	// Recompute holds patterns of modules, and Frozen of parameters.
 	Recompute, Frozen []string
 	Precision         Precision
+	Model             Model
 	// Pipeline and Optimizer are nil if the file has none.
 	Pipeline  *Pipeline
 	Optimizer *Optimizer
@@ -119,7 +120,7 @@ func Check(work *budget.Meter, spec *distattrv1.Spec, fallback mesh.Mesh) (*File
 	readTensors := func() error { return f.readTensors(work) }
 	for _, read := range []func() error{
 		f.readMesh, f.readSizes, f.readDims, readTensors, f.readPipeline, f.checkFSDP, f.readOptimizer, f.readBandwidth,
-		f.readImbalance, f.readMicrobatches, f.readPrecision,
+		f.readImbalance, f.readMicrobatches, f.readPrecision, f.readModel,
 	} {
 		if err := read(); err != nil {
 			return nil, err

@@ -59,6 +59,7 @@ func (r *specReader) topLevel() readers {
 		"recompute":    r.patterns(&s.Recompute),
 		"frozen":       r.patterns(&s.Frozen),
 		"precision":    r.precision,
+		"model":        r.model,
 		"pipeline":     r.pipeline,
 		"optimizer":    r.optimizer,
 		"lines":        func(*yaml.Node) {},

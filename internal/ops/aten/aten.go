@@ -33,6 +33,7 @@ func newDialect() *ops.Dialect {
 	defineNorms(t)
 	defineAttention(t)
 	defineLosses(t)
+	defineKernels(t)
 	composites := table{builders: t.builders, lenient: true}
 	defineSpecial(composites)
 	defineRandom(composites)

@@ -11,8 +11,13 @@ import (
 // meaning says what an op computes, if some region is found by that.
 func meaning(op *flat.Op) rule.Meaning {
 	name, _, _ := strings.Cut(strings.TrimPrefix(op.Type, "aten."), ".")
-	if op.Type == groupedFallback {
+	switch op.Type {
+	case groupedFallback:
 		name = "_grouped_mm"
+	case attentionKernel:
+		return rule.Meaning{Does: rule.Attends}
+	case softmaxKernel:
+		return rule.Meaning{Does: rule.Normalizes}
 	}
 	// A missing argument has its default, and one that is no whole number matches nothing.
 	number := func(name string, otherwise int64) int64 {

@@ -14,6 +14,9 @@ const maxListed = 256
 
 // CheckInputs reports all the inputs that some op reads, and whose shapes the plan file has left open.
 func (r *Result) CheckInputs(work *budget.Meter) error {
+	if err := r.checkConfigDims(); err != nil {
+		return err
+	}
 	var names, dims, shapes []string
 	listed := map[string]bool{}
 	open := r.openInputs()

@@ -46,7 +46,9 @@ func Run(work *budget.Meter, in Input) *Result {
 	work.Spend(budget.Program, 50*(len(g.Vars)+g.Operands))
 	work.Hold(budget.Program, 8*len(g.Vars)+200*len(in.Typed.Types))
 	r := &Result{Typed: in.retyped(in.findConverted())}
-	if len(g.Ops) > 0 {
+	// A graph that was built for this dtype declares it for its activations already.
+	built := g.Program.Build != nil && g.Program.Build.Compute == in.Compute
+	if len(g.Ops) > 0 && !built {
 		r.Warnings = []string{fmt.Sprintf("precision: the graph has %s parameters, so which activations are %s is "+
 			"worked out from its casts; for exact figures, export the model in %[2]s",
 			in.Typed.Type(g.Persistent[first]).DType, in.Compute)}

@@ -1208,7 +1208,9 @@ type Program struct {
 	Inputs  []string               `protobuf:"bytes,4,rep,name=inputs,proto3" json:"inputs,omitempty"`
 	Outputs []string               `protobuf:"bytes,5,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// The version of ONNX's operator set that its ONNX ops follow; 0 is the newest.
-	OnnxOpset     int32 `protobuf:"varint,6,opt,name=onnx_opset,json=onnxOpset,proto3" json:"onnx_opset,omitempty"`
+	OnnxOpset int32 `protobuf:"varint,6,opt,name=onnx_opset,json=onnxOpset,proto3" json:"onnx_opset,omitempty"`
+	// Absent unless the program was built from a Hugging Face config.
+	Build         *Build `protobuf:"bytes,7,opt,name=build,proto3" json:"build,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1285,6 +1287,109 @@ func (x *Program) GetOnnxOpset() int32 {
 	return 0
 }
 
+func (x *Program) GetBuild() *Build {
+	if x != nil {
+		return x.Build
+	}
+	return nil
+}
+
+// The choices with which a program was built from a config, as a plan file's model has them.
+type Build struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Task      string                 `protobuf:"bytes,1,opt,name=task,proto3" json:"task,omitempty"`
+	Attention string                 `protobuf:"bytes,2,opt,name=attention,proto3" json:"attention,omitempty"`
+	Loss      string                 `protobuf:"bytes,3,opt,name=loss,proto3" json:"loss,omitempty"`
+	Quantised bool                   `protobuf:"varint,4,opt,name=quantised,proto3" json:"quantised,omitempty"`
+	// The dtype of the activations, if the parameters have another.
+	Compute string `protobuf:"bytes,5,opt,name=compute,proto3" json:"compute,omitempty"`
+	// The rows of a learned table of positions, or 0 if there is none.
+	Positions int64 `protobuf:"varint,6,opt,name=positions,proto3" json:"positions,omitempty"`
+	// What was assumed or left out. Each plan repeats these as warnings.
+	Notes         []string `protobuf:"bytes,7,rep,name=notes,proto3" json:"notes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Build) Reset() {
+	*x = Build{}
+	mi := &file_distattr_v1_program_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Build) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Build) ProtoMessage() {}
+
+func (x *Build) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_program_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Build.ProtoReflect.Descriptor instead.
+func (*Build) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_program_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Build) GetTask() string {
+	if x != nil {
+		return x.Task
+	}
+	return ""
+}
+
+func (x *Build) GetAttention() string {
+	if x != nil {
+		return x.Attention
+	}
+	return ""
+}
+
+func (x *Build) GetLoss() string {
+	if x != nil {
+		return x.Loss
+	}
+	return ""
+}
+
+func (x *Build) GetQuantised() bool {
+	if x != nil {
+		return x.Quantised
+	}
+	return false
+}
+
+func (x *Build) GetCompute() string {
+	if x != nil {
+		return x.Compute
+	}
+	return ""
+}
+
+func (x *Build) GetPositions() int64 {
+	if x != nil {
+		return x.Positions
+	}
+	return 0
+}
+
+func (x *Build) GetNotes() []string {
+	if x != nil {
+		return x.Notes
+	}
+	return nil
+}
+
 // A program in columns, for storage. program/packed.go defines the order of
 // the words.
 type PackedProgram struct {
@@ -1298,13 +1403,14 @@ type PackedProgram struct {
 	TensorAttrs   []*TensorAttr `protobuf:"bytes,6,rep,name=tensor_attrs,json=tensorAttrs,proto3" json:"tensor_attrs,omitempty"`
 	OpAttrs       []*OpAttr     `protobuf:"bytes,7,rep,name=op_attrs,json=opAttrs,proto3" json:"op_attrs,omitempty"`
 	OnnxOpset     int32         `protobuf:"varint,8,opt,name=onnx_opset,json=onnxOpset,proto3" json:"onnx_opset,omitempty"`
+	Build         *Build        `protobuf:"bytes,9,opt,name=build,proto3" json:"build,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PackedProgram) Reset() {
 	*x = PackedProgram{}
-	mi := &file_distattr_v1_program_proto_msgTypes[14]
+	mi := &file_distattr_v1_program_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1316,7 +1422,7 @@ func (x *PackedProgram) String() string {
 func (*PackedProgram) ProtoMessage() {}
 
 func (x *PackedProgram) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_program_proto_msgTypes[14]
+	mi := &file_distattr_v1_program_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1329,7 +1435,7 @@ func (x *PackedProgram) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PackedProgram.ProtoReflect.Descriptor instead.
 func (*PackedProgram) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_program_proto_rawDescGZIP(), []int{14}
+	return file_distattr_v1_program_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PackedProgram) GetText() []byte {
@@ -1388,6 +1494,13 @@ func (x *PackedProgram) GetOnnxOpset() int32 {
 	return 0
 }
 
+func (x *PackedProgram) GetBuild() *Build {
+	if x != nil {
+		return x.Build
+	}
+	return nil
+}
+
 type OpAttr_Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A variable's name, not a slot's.
@@ -1402,7 +1515,7 @@ type OpAttr_Entry struct {
 
 func (x *OpAttr_Entry) Reset() {
 	*x = OpAttr_Entry{}
-	mi := &file_distattr_v1_program_proto_msgTypes[15]
+	mi := &file_distattr_v1_program_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1414,7 +1527,7 @@ func (x *OpAttr_Entry) String() string {
 func (*OpAttr_Entry) ProtoMessage() {}
 
 func (x *OpAttr_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_program_proto_msgTypes[15]
+	mi := &file_distattr_v1_program_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1564,7 +1677,7 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\x04vars\x18\x02 \x03(\v2\x10.distattr.v1.VarR\x04vars\x12!\n" +
 	"\x03ops\x18\x03 \x03(\v2\x0f.distattr.v1.OpR\x03ops\x12\x16\n" +
 	"\x06inputs\x18\x04 \x03(\tR\x06inputs\x12\x18\n" +
-	"\aoutputs\x18\x05 \x03(\tR\aoutputs\"\xce\x01\n" +
+	"\aoutputs\x18\x05 \x03(\tR\aoutputs\"\xf8\x01\n" +
 	"\aProgram\x12)\n" +
 	"\x06meshes\x18\x01 \x03(\v2\x11.distattr.v1.MeshR\x06meshes\x12$\n" +
 	"\x04vars\x18\x02 \x03(\v2\x10.distattr.v1.VarR\x04vars\x12!\n" +
@@ -1572,7 +1685,16 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\x06inputs\x18\x04 \x03(\tR\x06inputs\x12\x18\n" +
 	"\aoutputs\x18\x05 \x03(\tR\aoutputs\x12\x1d\n" +
 	"\n" +
-	"onnx_opset\x18\x06 \x01(\x05R\tonnxOpset\"\xc2\x02\n" +
+	"onnx_opset\x18\x06 \x01(\x05R\tonnxOpset\x12(\n" +
+	"\x05build\x18\a \x01(\v2\x12.distattr.v1.BuildR\x05build\"\xb9\x01\n" +
+	"\x05Build\x12\x12\n" +
+	"\x04task\x18\x01 \x01(\tR\x04task\x12\x1c\n" +
+	"\tattention\x18\x02 \x01(\tR\tattention\x12\x12\n" +
+	"\x04loss\x18\x03 \x01(\tR\x04loss\x12\x1c\n" +
+	"\tquantised\x18\x04 \x01(\bR\tquantised\x12\x18\n" +
+	"\acompute\x18\x05 \x01(\tR\acompute\x12\x1c\n" +
+	"\tpositions\x18\x06 \x01(\x03R\tpositions\x12\x14\n" +
+	"\x05notes\x18\a \x03(\tR\x05notes\"\xec\x02\n" +
 	"\rPackedProgram\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\fR\x04text\x12!\n" +
 	"\ftext_lengths\x18\x02 \x03(\rR\vtextLengths\x12\x14\n" +
@@ -1582,7 +1704,8 @@ const file_distattr_v1_program_proto_rawDesc = "" +
 	"\ftensor_attrs\x18\x06 \x03(\v2\x17.distattr.v1.TensorAttrR\vtensorAttrs\x12.\n" +
 	"\bop_attrs\x18\a \x03(\v2\x13.distattr.v1.OpAttrR\aopAttrs\x12\x1d\n" +
 	"\n" +
-	"onnx_opset\x18\b \x01(\x05R\tonnxOpsetB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
+	"onnx_opset\x18\b \x01(\x05R\tonnxOpset\x12(\n" +
+	"\x05build\x18\t \x01(\v2\x12.distattr.v1.BuildR\x05buildB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
 
 var (
 	file_distattr_v1_program_proto_rawDescOnce sync.Once
@@ -1596,7 +1719,7 @@ func file_distattr_v1_program_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_program_proto_rawDescData
 }
 
-var file_distattr_v1_program_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_distattr_v1_program_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_distattr_v1_program_proto_goTypes = []any{
 	(*Mesh)(nil),          // 0: distattr.v1.Mesh
 	(*TensorAttr)(nil),    // 1: distattr.v1.TensorAttr
@@ -1612,15 +1735,16 @@ var file_distattr_v1_program_proto_goTypes = []any{
 	(*Op)(nil),            // 11: distattr.v1.Op
 	(*Block)(nil),         // 12: distattr.v1.Block
 	(*Program)(nil),       // 13: distattr.v1.Program
-	(*PackedProgram)(nil), // 14: distattr.v1.PackedProgram
-	(*OpAttr_Entry)(nil),  // 15: distattr.v1.OpAttr.Entry
-	nil,                   // 16: distattr.v1.Op.AttrsEntry
+	(*Build)(nil),         // 14: distattr.v1.Build
+	(*PackedProgram)(nil), // 15: distattr.v1.PackedProgram
+	(*OpAttr_Entry)(nil),  // 16: distattr.v1.OpAttr.Entry
+	nil,                   // 17: distattr.v1.Op.AttrsEntry
 }
 var file_distattr_v1_program_proto_depIdxs = []int32{
 	0,  // 0: distattr.v1.TensorAttr.process_mesh:type_name -> distattr.v1.Mesh
 	0,  // 1: distattr.v1.OpAttr.process_mesh:type_name -> distattr.v1.Mesh
-	15, // 2: distattr.v1.OpAttr.inputs:type_name -> distattr.v1.OpAttr.Entry
-	15, // 3: distattr.v1.OpAttr.outputs:type_name -> distattr.v1.OpAttr.Entry
+	16, // 2: distattr.v1.OpAttr.inputs:type_name -> distattr.v1.OpAttr.Entry
+	16, // 3: distattr.v1.OpAttr.outputs:type_name -> distattr.v1.OpAttr.Entry
 	1,  // 4: distattr.v1.Var.dist_attr:type_name -> distattr.v1.TensorAttr
 	6,  // 5: distattr.v1.AttrValue.ints:type_name -> distattr.v1.IntList
 	7,  // 6: distattr.v1.AttrValue.floats:type_name -> distattr.v1.FloatList
@@ -1629,7 +1753,7 @@ var file_distattr_v1_program_proto_depIdxs = []int32{
 	3,  // 9: distattr.v1.AttrValue.tensor:type_name -> distattr.v1.Constant
 	5,  // 10: distattr.v1.Op.inputs:type_name -> distattr.v1.Slot
 	5,  // 11: distattr.v1.Op.outputs:type_name -> distattr.v1.Slot
-	16, // 12: distattr.v1.Op.attrs:type_name -> distattr.v1.Op.AttrsEntry
+	17, // 12: distattr.v1.Op.attrs:type_name -> distattr.v1.Op.AttrsEntry
 	12, // 13: distattr.v1.Op.blocks:type_name -> distattr.v1.Block
 	2,  // 14: distattr.v1.Op.dist_attr:type_name -> distattr.v1.OpAttr
 	4,  // 15: distattr.v1.Block.vars:type_name -> distattr.v1.Var
@@ -1637,17 +1761,19 @@ var file_distattr_v1_program_proto_depIdxs = []int32{
 	0,  // 17: distattr.v1.Program.meshes:type_name -> distattr.v1.Mesh
 	4,  // 18: distattr.v1.Program.vars:type_name -> distattr.v1.Var
 	11, // 19: distattr.v1.Program.ops:type_name -> distattr.v1.Op
-	0,  // 20: distattr.v1.PackedProgram.meshes:type_name -> distattr.v1.Mesh
-	10, // 21: distattr.v1.PackedProgram.values:type_name -> distattr.v1.AttrValue
-	1,  // 22: distattr.v1.PackedProgram.tensor_attrs:type_name -> distattr.v1.TensorAttr
-	2,  // 23: distattr.v1.PackedProgram.op_attrs:type_name -> distattr.v1.OpAttr
-	1,  // 24: distattr.v1.OpAttr.Entry.attr:type_name -> distattr.v1.TensorAttr
-	10, // 25: distattr.v1.Op.AttrsEntry.value:type_name -> distattr.v1.AttrValue
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	14, // 20: distattr.v1.Program.build:type_name -> distattr.v1.Build
+	0,  // 21: distattr.v1.PackedProgram.meshes:type_name -> distattr.v1.Mesh
+	10, // 22: distattr.v1.PackedProgram.values:type_name -> distattr.v1.AttrValue
+	1,  // 23: distattr.v1.PackedProgram.tensor_attrs:type_name -> distattr.v1.TensorAttr
+	2,  // 24: distattr.v1.PackedProgram.op_attrs:type_name -> distattr.v1.OpAttr
+	14, // 25: distattr.v1.PackedProgram.build:type_name -> distattr.v1.Build
+	1,  // 26: distattr.v1.OpAttr.Entry.attr:type_name -> distattr.v1.TensorAttr
+	10, // 27: distattr.v1.Op.AttrsEntry.value:type_name -> distattr.v1.AttrValue
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_program_proto_init() }
@@ -1670,14 +1796,14 @@ func file_distattr_v1_program_proto_init() {
 		(*AttrValue_Tensor)(nil),
 		(*AttrValue_Bytes)(nil),
 	}
-	file_distattr_v1_program_proto_msgTypes[15].OneofWrappers = []any{}
+	file_distattr_v1_program_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_program_proto_rawDesc), len(file_distattr_v1_program_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -63,6 +63,7 @@ type Spec struct {
 	Precision *Precision `protobuf:"bytes,23,opt,name=precision,proto3" json:"precision,omitempty"`
 	// Patterns of the parameters that are not trained, besides those that the program marks.
 	Frozen        []string `protobuf:"bytes,24,rep,name=frozen,proto3" json:"frozen,omitempty"`
+	Model         *Model   `protobuf:"bytes,25,opt,name=model,proto3" json:"model,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -265,6 +266,86 @@ func (x *Spec) GetFrozen() []string {
 	return nil
 }
 
+func (x *Spec) GetModel() *Model {
+	if x != nil {
+		return x.Model
+	}
+	return nil
+}
+
+// Which graph to build from a Hugging Face config.
+type Model struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "forward", "train" or "decode". Empty is train if there is an optimizer, and else forward.
+	Task string `protobuf:"bytes,1,opt,name=task,proto3" json:"task,omitempty"`
+	// "fused", which is the default, or "unfused".
+	Attention string `protobuf:"bytes,2,opt,name=attention,proto3" json:"attention,omitempty"`
+	// "float32", which is the default, or "fused".
+	Loss string `protobuf:"bytes,3,opt,name=loss,proto3" json:"loss,omitempty"`
+	// Whether the config's quantisation applies. If absent, it does unless the task is train.
+	Quantised     *bool `protobuf:"varint,4,opt,name=quantised,proto3,oneof" json:"quantised,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Model) Reset() {
+	*x = Model{}
+	mi := &file_distattr_v1_spec_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Model) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Model) ProtoMessage() {}
+
+func (x *Model) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_spec_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Model.ProtoReflect.Descriptor instead.
+func (*Model) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Model) GetTask() string {
+	if x != nil {
+		return x.Task
+	}
+	return ""
+}
+
+func (x *Model) GetAttention() string {
+	if x != nil {
+		return x.Attention
+	}
+	return ""
+}
+
+func (x *Model) GetLoss() string {
+	if x != nil {
+		return x.Loss
+	}
+	return ""
+}
+
+func (x *Model) GetQuantised() bool {
+	if x != nil && x.Quantised != nil {
+		return *x.Quantised
+	}
+	return false
+}
+
 // The value of a symbolic dim.
 type DimValue struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -276,7 +357,7 @@ type DimValue struct {
 
 func (x *DimValue) Reset() {
 	*x = DimValue{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[1]
+	mi := &file_distattr_v1_spec_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -288,7 +369,7 @@ func (x *DimValue) String() string {
 func (*DimValue) ProtoMessage() {}
 
 func (x *DimValue) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[1]
+	mi := &file_distattr_v1_spec_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -301,7 +382,7 @@ func (x *DimValue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DimValue.ProtoReflect.Descriptor instead.
 func (*DimValue) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{1}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *DimValue) GetName() string {
@@ -329,7 +410,7 @@ type InputShape struct {
 
 func (x *InputShape) Reset() {
 	*x = InputShape{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[2]
+	mi := &file_distattr_v1_spec_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -341,7 +422,7 @@ func (x *InputShape) String() string {
 func (*InputShape) ProtoMessage() {}
 
 func (x *InputShape) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[2]
+	mi := &file_distattr_v1_spec_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -354,7 +435,7 @@ func (x *InputShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputShape.ProtoReflect.Descriptor instead.
 func (*InputShape) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{2}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *InputShape) GetName() string {
@@ -383,7 +464,7 @@ type ShardPattern struct {
 
 func (x *ShardPattern) Reset() {
 	*x = ShardPattern{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[3]
+	mi := &file_distattr_v1_spec_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -395,7 +476,7 @@ func (x *ShardPattern) String() string {
 func (*ShardPattern) ProtoMessage() {}
 
 func (x *ShardPattern) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[3]
+	mi := &file_distattr_v1_spec_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -408,7 +489,7 @@ func (x *ShardPattern) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShardPattern.ProtoReflect.Descriptor instead.
 func (*ShardPattern) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{3}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ShardPattern) GetMatch() string {
@@ -442,7 +523,7 @@ type Pipeline struct {
 
 func (x *Pipeline) Reset() {
 	*x = Pipeline{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[4]
+	mi := &file_distattr_v1_spec_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -454,7 +535,7 @@ func (x *Pipeline) String() string {
 func (*Pipeline) ProtoMessage() {}
 
 func (x *Pipeline) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[4]
+	mi := &file_distattr_v1_spec_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -467,7 +548,7 @@ func (x *Pipeline) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pipeline.ProtoReflect.Descriptor instead.
 func (*Pipeline) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{4}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Pipeline) GetAxis() string {
@@ -518,7 +599,7 @@ type Precision struct {
 
 func (x *Precision) Reset() {
 	*x = Precision{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	mi := &file_distattr_v1_spec_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -530,7 +611,7 @@ func (x *Precision) String() string {
 func (*Precision) ProtoMessage() {}
 
 func (x *Precision) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	mi := &file_distattr_v1_spec_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -543,7 +624,7 @@ func (x *Precision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Precision.ProtoReflect.Descriptor instead.
 func (*Precision) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{5}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Precision) GetCompute() string {
@@ -574,7 +655,7 @@ type Optimizer struct {
 
 func (x *Optimizer) Reset() {
 	*x = Optimizer{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[6]
+	mi := &file_distattr_v1_spec_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -586,7 +667,7 @@ func (x *Optimizer) String() string {
 func (*Optimizer) ProtoMessage() {}
 
 func (x *Optimizer) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[6]
+	mi := &file_distattr_v1_spec_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -599,7 +680,7 @@ func (x *Optimizer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Optimizer.ProtoReflect.Descriptor instead.
 func (*Optimizer) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{6}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Optimizer) GetKind() string {
@@ -636,7 +717,7 @@ type DeclaredTensor struct {
 
 func (x *DeclaredTensor) Reset() {
 	*x = DeclaredTensor{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[7]
+	mi := &file_distattr_v1_spec_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -648,7 +729,7 @@ func (x *DeclaredTensor) String() string {
 func (*DeclaredTensor) ProtoMessage() {}
 
 func (x *DeclaredTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[7]
+	mi := &file_distattr_v1_spec_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -661,7 +742,7 @@ func (x *DeclaredTensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeclaredTensor.ProtoReflect.Descriptor instead.
 func (*DeclaredTensor) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{7}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DeclaredTensor) GetName() string {
@@ -705,7 +786,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[8]
+	mi := &file_distattr_v1_spec_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +798,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[8]
+	mi := &file_distattr_v1_spec_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +811,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{8}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Source) GetMatch() string {
@@ -814,7 +895,7 @@ type OpRule struct {
 
 func (x *OpRule) Reset() {
 	*x = OpRule{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[9]
+	mi := &file_distattr_v1_spec_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -826,7 +907,7 @@ func (x *OpRule) String() string {
 func (*OpRule) ProtoMessage() {}
 
 func (x *OpRule) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[9]
+	mi := &file_distattr_v1_spec_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -839,7 +920,7 @@ func (x *OpRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpRule.ProtoReflect.Descriptor instead.
 func (*OpRule) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{9}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *OpRule) GetOpType() string {
@@ -867,7 +948,7 @@ type Bandwidth struct {
 
 func (x *Bandwidth) Reset() {
 	*x = Bandwidth{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[10]
+	mi := &file_distattr_v1_spec_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -879,7 +960,7 @@ func (x *Bandwidth) String() string {
 func (*Bandwidth) ProtoMessage() {}
 
 func (x *Bandwidth) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[10]
+	mi := &file_distattr_v1_spec_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -892,7 +973,7 @@ func (x *Bandwidth) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bandwidth.ProtoReflect.Descriptor instead.
 func (*Bandwidth) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{10}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Bandwidth) GetAxis() string {
@@ -925,7 +1006,7 @@ type Edit struct {
 
 func (x *Edit) Reset() {
 	*x = Edit{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[11]
+	mi := &file_distattr_v1_spec_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -937,7 +1018,7 @@ func (x *Edit) String() string {
 func (*Edit) ProtoMessage() {}
 
 func (x *Edit) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[11]
+	mi := &file_distattr_v1_spec_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -950,7 +1031,7 @@ func (x *Edit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Edit.ProtoReflect.Descriptor instead.
 func (*Edit) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{11}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Edit) GetTensor() string {
@@ -985,7 +1066,7 @@ var File_distattr_v1_spec_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\x9d\b\n" +
+	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\xc7\b\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x1f\n" +
 	"\vprocess_ids\x18\x02 \x01(\tR\n" +
@@ -1012,7 +1093,8 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\fmicrobatches\x18\x15 \x01(\x05H\x02R\fmicrobatches\x88\x01\x01\x12\x1c\n" +
 	"\trecompute\x18\x16 \x03(\tR\trecompute\x124\n" +
 	"\tprecision\x18\x17 \x01(\v2\x16.distattr.v1.PrecisionR\tprecision\x12\x16\n" +
-	"\x06frozen\x18\x18 \x03(\tR\x06frozen\x1a8\n" +
+	"\x06frozen\x18\x18 \x03(\tR\x06frozen\x12(\n" +
+	"\x05model\x18\x19 \x01(\v2\x12.distattr.v1.ModelR\x05model\x1a8\n" +
 	"\n" +
 	"LinesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1020,7 +1102,14 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\r_reuse_inputsB\f\n" +
 	"\n" +
 	"_imbalanceB\x0f\n" +
-	"\r_microbatches\"4\n" +
+	"\r_microbatches\"~\n" +
+	"\x05Model\x12\x12\n" +
+	"\x04task\x18\x01 \x01(\tR\x04task\x12\x1c\n" +
+	"\tattention\x18\x02 \x01(\tR\tattention\x12\x12\n" +
+	"\x04loss\x18\x03 \x01(\tR\x04loss\x12!\n" +
+	"\tquantised\x18\x04 \x01(\bH\x00R\tquantised\x88\x01\x01B\f\n" +
+	"\n" +
+	"_quantised\"4\n" +
 	"\bDimValue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value\"6\n" +
@@ -1088,44 +1177,46 @@ func file_distattr_v1_spec_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_spec_proto_rawDescData
 }
 
-var file_distattr_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_distattr_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_distattr_v1_spec_proto_goTypes = []any{
 	(*Spec)(nil),           // 0: distattr.v1.Spec
-	(*DimValue)(nil),       // 1: distattr.v1.DimValue
-	(*InputShape)(nil),     // 2: distattr.v1.InputShape
-	(*ShardPattern)(nil),   // 3: distattr.v1.ShardPattern
-	(*Pipeline)(nil),       // 4: distattr.v1.Pipeline
-	(*Precision)(nil),      // 5: distattr.v1.Precision
-	(*Optimizer)(nil),      // 6: distattr.v1.Optimizer
-	(*DeclaredTensor)(nil), // 7: distattr.v1.DeclaredTensor
-	(*Source)(nil),         // 8: distattr.v1.Source
-	(*OpRule)(nil),         // 9: distattr.v1.OpRule
-	(*Bandwidth)(nil),      // 10: distattr.v1.Bandwidth
-	(*Edit)(nil),           // 11: distattr.v1.Edit
-	nil,                    // 12: distattr.v1.Spec.LinesEntry
-	(*TensorAttr)(nil),     // 13: distattr.v1.TensorAttr
-	(*OpAttr)(nil),         // 14: distattr.v1.OpAttr
+	(*Model)(nil),          // 1: distattr.v1.Model
+	(*DimValue)(nil),       // 2: distattr.v1.DimValue
+	(*InputShape)(nil),     // 3: distattr.v1.InputShape
+	(*ShardPattern)(nil),   // 4: distattr.v1.ShardPattern
+	(*Pipeline)(nil),       // 5: distattr.v1.Pipeline
+	(*Precision)(nil),      // 6: distattr.v1.Precision
+	(*Optimizer)(nil),      // 7: distattr.v1.Optimizer
+	(*DeclaredTensor)(nil), // 8: distattr.v1.DeclaredTensor
+	(*Source)(nil),         // 9: distattr.v1.Source
+	(*OpRule)(nil),         // 10: distattr.v1.OpRule
+	(*Bandwidth)(nil),      // 11: distattr.v1.Bandwidth
+	(*Edit)(nil),           // 12: distattr.v1.Edit
+	nil,                    // 13: distattr.v1.Spec.LinesEntry
+	(*TensorAttr)(nil),     // 14: distattr.v1.TensorAttr
+	(*OpAttr)(nil),         // 15: distattr.v1.OpAttr
 }
 var file_distattr_v1_spec_proto_depIdxs = []int32{
-	1,  // 0: distattr.v1.Spec.dims:type_name -> distattr.v1.DimValue
-	2,  // 1: distattr.v1.Spec.shapes:type_name -> distattr.v1.InputShape
-	3,  // 2: distattr.v1.Spec.shard:type_name -> distattr.v1.ShardPattern
-	4,  // 3: distattr.v1.Spec.pipeline:type_name -> distattr.v1.Pipeline
-	6,  // 4: distattr.v1.Spec.optimizer:type_name -> distattr.v1.Optimizer
-	7,  // 5: distattr.v1.Spec.tensors:type_name -> distattr.v1.DeclaredTensor
-	8,  // 6: distattr.v1.Spec.sources:type_name -> distattr.v1.Source
-	9,  // 7: distattr.v1.Spec.rules:type_name -> distattr.v1.OpRule
-	10, // 8: distattr.v1.Spec.bandwidth:type_name -> distattr.v1.Bandwidth
-	11, // 9: distattr.v1.Spec.overrides:type_name -> distattr.v1.Edit
-	12, // 10: distattr.v1.Spec.lines:type_name -> distattr.v1.Spec.LinesEntry
-	5,  // 11: distattr.v1.Spec.precision:type_name -> distattr.v1.Precision
-	13, // 12: distattr.v1.Edit.tensor_attr:type_name -> distattr.v1.TensorAttr
-	14, // 13: distattr.v1.Edit.op_attr:type_name -> distattr.v1.OpAttr
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	2,  // 0: distattr.v1.Spec.dims:type_name -> distattr.v1.DimValue
+	3,  // 1: distattr.v1.Spec.shapes:type_name -> distattr.v1.InputShape
+	4,  // 2: distattr.v1.Spec.shard:type_name -> distattr.v1.ShardPattern
+	5,  // 3: distattr.v1.Spec.pipeline:type_name -> distattr.v1.Pipeline
+	7,  // 4: distattr.v1.Spec.optimizer:type_name -> distattr.v1.Optimizer
+	8,  // 5: distattr.v1.Spec.tensors:type_name -> distattr.v1.DeclaredTensor
+	9,  // 6: distattr.v1.Spec.sources:type_name -> distattr.v1.Source
+	10, // 7: distattr.v1.Spec.rules:type_name -> distattr.v1.OpRule
+	11, // 8: distattr.v1.Spec.bandwidth:type_name -> distattr.v1.Bandwidth
+	12, // 9: distattr.v1.Spec.overrides:type_name -> distattr.v1.Edit
+	13, // 10: distattr.v1.Spec.lines:type_name -> distattr.v1.Spec.LinesEntry
+	6,  // 11: distattr.v1.Spec.precision:type_name -> distattr.v1.Precision
+	1,  // 12: distattr.v1.Spec.model:type_name -> distattr.v1.Model
+	14, // 13: distattr.v1.Edit.tensor_attr:type_name -> distattr.v1.TensorAttr
+	15, // 14: distattr.v1.Edit.op_attr:type_name -> distattr.v1.OpAttr
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_spec_proto_init() }
@@ -1135,15 +1226,16 @@ func file_distattr_v1_spec_proto_init() {
 	}
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_msgTypes[0].OneofWrappers = []any{}
-	file_distattr_v1_spec_proto_msgTypes[4].OneofWrappers = []any{}
-	file_distattr_v1_spec_proto_msgTypes[6].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[1].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[5].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_spec_proto_rawDesc), len(file_distattr_v1_spec_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
