@@ -132,7 +132,7 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 		return nil, err
 	}
 	staged, err := pipeline.Run(work, pipeline.Input{
-		Tensors: placed, Rules: typed.Rules, Mutations: flow.Mutations, InPlace: typed.InPlace,
+		Tensors: placed, Rules: typed.Rules, Mutations: flow.Mutations, Writes: typed.Writes,
 		Regions: regions, Stated: stated, File: file,
 	})
 	if err != nil {

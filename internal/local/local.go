@@ -98,8 +98,6 @@ type builder struct {
 	standIns  map[int32]string
 	shards    map[int32]distattr.Shard
 	away      map[int32]lowered.Away
-	// overwritten marks the variables whose memory is written in place, and read again. It is filled on first use.
-	overwritten map[int32]bool
 }
 
 func (b *builder) fail(err error) {

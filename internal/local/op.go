@@ -65,8 +65,7 @@ func (b *builder) localOp(in *lowered.Instruction) *program.Op {
 		Scope:   op.Scope,
 		Phase:   op.Phase,
 	}
-	// A view of a tensor that is written in place is whole, and has to stay a view.
-	if len(r.Arguments)+len(r.Lookups) == 0 || r.View != rule.Copies && b.isOverwritten(op.Out[0]) && !b.isCut(in.Op) {
+	if len(r.Arguments)+len(r.Lookups) == 0 || b.mustStayAView(in.Op) {
 		return local
 	}
 	attrs := make(map[string]any, len(op.Attrs)+1)
@@ -105,17 +104,10 @@ func (b *builder) wantsStandIn(in *lowered.Instruction, k int) bool {
 	return !b.holds(place) || r.Impl == rule.GlobalShape && len(b.table.Usage(place).Cut) > 0
 }
 
-func (b *builder) isOverwritten(v int32) bool {
-	if b.overwritten == nil {
-		b.overwritten = map[int32]bool{}
-		for _, write := range b.Typed.InPlace {
-			b.work.Spend(budget.Program, 30*len(write.Aliases))
-			for _, alias := range write.Aliases {
-				b.overwritten[alias] = b.overwritten[alias] || write.Seen
-			}
-		}
-	}
-	return b.overwritten[v]
+// mustStayAView reports whether op i is a view of a whole tensor, and a write must be seen in both.
+// The reshape that a rank would run instead might copy.
+func (b *builder) mustStayAView(i int32) bool {
+	return b.Typed.Rules[i].View != rule.Copies && b.Typed.Overwritten[b.graph.Ops[i].Out[0]].Seen && !b.isCut(i)
 }
 
 func (b *builder) isCut(i int32) bool {

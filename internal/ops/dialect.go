@@ -29,6 +29,8 @@ type Dialect struct {
 	SizeExpressions bool
 	// InPlace, unless nil, reports whether an op writes into its first input and returns that under a new name.
 	InPlace func(opType string) bool
+	// Updates, unless nil, returns an op's rule.Rule.Updates, for when no builder has given any.
+	Updates func(*flat.Op) []int
 	// MayAlias, unless nil, reports whether an op may return its input's memory, whether or not it has a builder.
 	MayAlias func(*flat.Op) bool
 	// Meaning, unless nil, says what an op computes, if a region is found by that.

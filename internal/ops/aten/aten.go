@@ -54,6 +54,7 @@ func newDialect() *ops.Dialect {
 		Resolve:         t.resolve,
 		Controls:        controls,
 		InPlace:         inPlace,
+		Updates:         updates,
 		MayAlias:        mayAlias,
 		Meaning:         meaning,
 		SizeExpressions: true,
@@ -90,7 +91,7 @@ func (t table) resolve(opType string) ops.Builder {
 	if len(parts) != 3 || parts[0] != "aten" {
 		return nil
 	}
-	if strings.HasSuffix("_"+parts[2], "_out") || slices.Contains(outOverloads, parts[2]) {
+	if hasOut(opType) {
 		return intoOut
 	}
 	if b := t.named(parts[1]); b != nil || !inPlace(opType) {
@@ -99,17 +100,10 @@ func (t table) resolve(opType string) ops.Builder {
 	return t.named(strings.TrimSuffix(parts[1], "_"))
 }
 
-// outOverloads write into arguments, although their names do not end in "out".
-var outOverloads = strings.Fields("values values_stable dim_values dim_max dim_min grad_input output")
-
 // intoOut describes an overload that writes its results into its last arguments. The
 // builders know only those that do not.
 func intoOut(c *ops.Call) {
-	updates := ops.Operands(c.Op.Inputs, "out*")
-	if len(updates) == 0 {
-		updates = ops.Span(max(len(c.Inputs)-len(c.Outputs), 0), len(c.Inputs))
-	}
-	c.Updates = slices.DeleteFunc(updates, func(k int) bool { return !c.Has(k) })
+	c.Updates = updates(c.Op)
 	if len(c.Updates) == 0 {
 		c.NoRule("it writes its results into arguments")
 	}

@@ -15,7 +15,7 @@ func (f *fuser) fuseActivations() {
 	var indexes []int
 	for i := range f.out.Code {
 		in := &f.out.Code[i]
-		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || f.overwritten[in.Move.Var] {
+		if in.Kind != lowered.Transfer || !f.canFuse(in.Move.Route) || f.meetsWrite(in.Move) {
 			continue
 		}
 		if f.out.MovesRows(in) { // their number is not known

@@ -69,16 +69,8 @@ func waiting(route, tensor, ready int32, bucket *int32, offset *int64) member {
 // Run fuses the collectives.
 func Run(work *budget.Meter, in Input) *Result {
 	in.Program.Flat.Charge(work)
-	f := &fuser{Input: in, work: work, out: in.Program, sorts: map[int32]string{}, overwritten: map[int32]bool{}}
+	f := &fuser{Input: in, work: work, out: in.Program, sorts: map[int32]string{}}
 	f.out.Updates = slices.Clone(f.out.Updates)
-	if in.Typed != nil {
-		for _, write := range in.Typed.InPlace {
-			work.Spend(budget.Program, 30*len(write.Aliases))
-			for _, v := range write.Aliases {
-				f.overwritten[v] = true
-			}
-		}
-	}
 	f.fuseActivations()
 	f.fuseWeights()
 	f.fuseRecomputed()
@@ -93,8 +85,16 @@ type fuser struct {
 	buckets []*Bucket
 	// sorts remembers sortOf.
 	sorts map[int32]string
-	// overwritten marks the variables whose memory some op writes into, so that when they are read matters.
-	overwritten map[int32]bool
+}
+
+// meetsWrite reports whether a move might pass a write into its tensor, if it shared a call. That of an
+// input is then made earlier, and that of an output later, but before the tensor is first read.
+func (f *fuser) meetsWrite(m *lowered.Move) bool {
+	o, until := f.Typed.Overwritten[m.Var], m.Op
+	if o.Updated && m.Output {
+		until = f.out.Flat.FirstRead(m.Var)
+	}
+	return o.InPlace || o.Updated && o.First < until
 }
 
 // A sortKey is equal for the members that can share a call.

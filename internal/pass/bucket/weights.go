@@ -57,7 +57,7 @@ func (f *fuser) fuseWeights() {
 func (f *fuser) canGatherEarly(in *lowered.Instruction) bool {
 	g, move := f.out.Flat, in.Move
 	source := g.Vars[move.Var]
-	unchanged := source.Role == program.Parameter && source.Writes == 0 && !f.overwritten[move.Var]
+	unchanged := source.Role == program.Parameter && source.Writes == 0 && !f.meetsWrite(move)
 	return unchanged && f.out.IsVar(in.In[0]) && g.Ops[in.Op].Owner < 0 && f.canFuse(move.Route)
 }
 

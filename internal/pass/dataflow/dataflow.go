@@ -22,8 +22,6 @@ type Result struct {
 	Rewritten []bool
 	// Replicated marks the classes that cannot be cut.
 	Replicated []bool
-	// Aliased marks the variables whose memory is written in place, where that can be seen under another name.
-	Aliased []bool
 	// Readers counts the operands that read a variable's elements.
 	Readers []int32
 	// Weight marks parameters, and their views and casts.
@@ -44,7 +42,6 @@ func Run(work *budget.Meter, g *flat.Graph, typed *infer.Result) *Result {
 		Class:      make([]int32, n),
 		Rewritten:  make([]bool, n),
 		Replicated: make([]bool, n),
-		Aliased:    make([]bool, n),
 		Readers:    make([]int32, n),
 		Weight:     make([]bool, n),
 		Gradients:  map[int32]int32{},
@@ -106,16 +103,6 @@ func (r *Result) describeClasses(g *flat.Graph, typed *infer.Result) {
 	}
 	for v, class := range r.Class {
 		r.Weight[v] = r.Weight[class]
-	}
-	for _, write := range typed.InPlace {
-		for _, v := range write.Aliases {
-			r.Aliased[v] = r.Aliased[v] || write.Seen
-		}
-	}
-	for _, aliases := range typed.Updated {
-		for _, v := range aliases {
-			r.Aliased[v] = true
-		}
 	}
 	for _, v := range typed.Whole {
 		r.Replicated[r.Class[v]] = true

@@ -137,7 +137,7 @@ func (f *finder) isVector(v int32, size int64) bool { return slices.Equal(f.shap
 // hasOneValue reports whether variable v has one value of known shape, which no op overwrites where that can be seen.
 func (f *finder) hasOneValue(v int32) bool {
 	class := f.flow.Class[v]
-	return !f.flow.Rewritten[class] && !f.flow.Replicated[class] && !f.flow.Aliased[v]
+	return !f.flow.Rewritten[class] && !f.flow.Replicated[class] && !f.typed.Overwritten[v].Changes()
 }
 
 // canJoin reports whether op i can be in a region with another op.

@@ -53,6 +53,16 @@ func (ds dialects) mayAlias(op *flat.Op) bool {
 	return slices.ContainsFunc(ds, func(d *ops.Dialect) bool { return d.MayAlias != nil && d.MayAlias(op) })
 }
 
+// updates returns the inputs that an op writes into by its type alone, if InPlace does not describe that.
+func (ds dialects) updates(op *flat.Op) (inputs []int) {
+	for _, d := range ds {
+		if d.Updates != nil && len(inputs) == 0 {
+			inputs = d.Updates(op)
+		}
+	}
+	return inputs
+}
+
 // meaning returns what an op computes, as the dialect with its builder says.
 func (ds dialects) meaning(op *flat.Op) rule.Meaning {
 	for _, d := range ds {

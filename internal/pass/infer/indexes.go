@@ -1,8 +1,6 @@
 package infer
 
 import (
-	"slices"
-
 	"github.com/distattr/distattrd/internal/ops"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/program"
@@ -64,14 +62,8 @@ func alignLookups(c *ops.Call) {
 
 // overwritesIndexes reports whether an op writes, where that can be seen, into indexes that were taken to be known.
 func (n *inferrer) overwritesIndexes() bool {
-	isKnown := func(v int32) bool { return n.value(v).CountsAlong > 0 }
-	for _, write := range n.InPlace {
-		if write.Seen && slices.ContainsFunc(write.Aliases, isKnown) {
-			return true
-		}
-	}
-	for _, aliases := range n.Updated {
-		if slices.ContainsFunc(aliases, isKnown) {
+	for v, o := range n.Overwritten {
+		if o.Changes() && n.value(v).CountsAlong > 0 {
 			return true
 		}
 	}

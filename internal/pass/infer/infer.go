@@ -36,11 +36,7 @@ type Result struct {
 	Storages []Storage
 	// Loops lists the ops whose bodies may run more than once.
 	Loops []int32
-	// InPlace has the ops that write into their first input, and return it under a new name.
-	InPlace map[int32]Write
-	// Updated has the ops that write into inputs without returning them, with all that
-	// shares those inputs' memory by then.
-	Updated map[int32][]int32
+	Writes
 	// SizeExpressions is that of the dialect which the program comes from.
 	SizeExpressions bool
 	// Sequences has the variables that are lists of tensors. The type of each is that of their concatenation.
@@ -109,6 +105,7 @@ func sweep(
 	}
 	n.dropStaleRules()
 	n.guardInPlaceOps()
+	n.listOverwritten()
 	n.listTypes()
 	return n, nil
 }
@@ -168,8 +165,10 @@ func (n *inferrer) dropStaleRules() {
 		op := &n.graph.Ops[i]
 		for k, v := range op.Out {
 			if v >= 0 && n.Rules[i].Out[k].Dims != nil && !n.value(v).Known() {
+				stale := n.Rules[i]
 				n.Rules[i] = n.replicatedRule(op)
 				n.Rules[i].Missing = true
+				n.Rules[i].Updates, n.Rules[i].MayAlias = stale.Updates, stale.SharesMemory()
 			}
 		}
 	}

@@ -64,6 +64,9 @@ func (n *inferrer) build(op *flat.Op) (*outcome, error) {
 		n.Reasons[o.rule] = err.Error()
 	}
 	o.rule.MayAlias = o.rule.View == rule.Copies && n.dialects.mayAlias(op)
+	if len(o.rule.Updates) == 0 {
+		o.rule.Updates = n.dialects.updates(op)
+	}
 	for k, v := range op.Out {
 		switch {
 		case v < 0:

@@ -25,10 +25,10 @@ func (l *lowerer) twin(v int32) int32 {
 	op := &l.graph.Ops[l.graph.Vars[v].Writer]
 	key := reshaping{op.Type, op.In[0], l.Typed.TypeOf[v]}
 	if l.twins == nil {
-		l.twins, l.overwritten = map[reshaping]int32{}, l.Typed.LastWrites(l.work, l.graph)
+		l.twins = map[reshaping]int32{}
 	}
 	for _, either := range []int32{v, key.source} {
-		if _, written := l.overwritten[either]; written || l.Flow.Rewritten[l.Flow.Class[either]] {
+		if _, written := l.Typed.Overwritten[either]; written || l.Flow.Rewritten[l.Flow.Class[either]] {
 			return v
 		}
 	}

@@ -100,10 +100,8 @@ type lowerer struct {
 	fsdp []bool
 	// copies holds, per variable, the results of moves that are still its value.
 	copies map[int32][]heldCopy
-	// twins holds the first variable that is each reshaping, and overwritten is infer's LastWrites. Both are
-	// filled on first use.
-	twins       map[reshaping]int32
-	overwritten map[int32]int32
+	// twins holds the first variable that is each reshaping. It is made on first use.
+	twins map[reshaping]int32
 	// fetched holds, while an op's bodies are lowered, the copy of each variable that they read from another mesh.
 	fetched map[int32]int32
 	// holds remembers whether one mesh has all the stages of another.

@@ -14,9 +14,10 @@ import (
 // protectWrites gives an op a copy of each input that it writes into, unless it has the tensor as it is.
 func (l *lowerer) protectWrites(run *lowered.Instruction) error {
 	i, op := run.Op, &l.graph.Ops[run.Op]
-	for _, k := range l.Typed.Rules[i].Updates {
-		l.checkReach(i, l.Typed.Updated[i]...)
-		l.dropCopies(l.Typed.Updated[i]...)
+	for j, k := range l.Typed.Rules[i].Updates {
+		aliases := l.Typed.Updated[i][j].Aliases
+		l.checkReach(i, aliases...)
+		l.dropCopies(aliases...)
 		if run.In[k] != op.In[k] {
 			if err := l.copyInput(run, k); err != nil {
 				return err

@@ -3,7 +3,6 @@ package pipeline
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
@@ -13,8 +12,19 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// assignOps stages a program that has ops.
+// assignOps stages a program that has ops. Heeding an update keeps its tensor from being made where it is used, and
+// so may forbid every split. It is done only if the update would otherwise miss a holder of the tensor.
 func (s *stager) assignOps() error {
+	err := s.stageOps()
+	if len(s.Writes.Updated) == 0 || err == nil && s.updatesReach() {
+		return err
+	}
+	s.heedsUpdates = true
+	s.Stages = &Stages{Ops: make([]Set, len(s.Ops)), Vars: make([]Set, len(s.Vars))}
+	return s.stageOps()
+}
+
+func (s *stager) stageOps() error {
 	s.findWeightOnlyOps()
 	uses := s.parameterUses()
 	firsts, err := s.split(uses)
@@ -52,22 +62,6 @@ func (s *stager) dealChunks() {
 			sets[i] = slices.Compact(stages)
 		}
 	}
-}
-
-// checkWritesAcrossChunks refuses a write that must be seen in a tensor of an earlier chunk. Even
-// on one stage, the chunks' backward passes are apart, and the write would be missing from one.
-func (s *stager) checkWritesAcrossChunks() error {
-	if s.parts == s.count {
-		return nil
-	}
-	for _, i := range slices.Sorted(maps.Keys(s.InPlace)) {
-		write := s.InPlace[i]
-		if v := write.Aliases[0]; write.Seen && !s.isShared(v) && !s.Holds(v, i) {
-			return fmt.Errorf("%s writes into %q, which an earlier chunk made; split elsewhere",
-				s.graph.Label(i), s.graph.Name(v))
-		}
-	}
-	return nil
 }
 
 // eachInput visits the variables whose elements op i or its bodies use.
@@ -118,18 +112,8 @@ func (s *stager) findWeightOnlyOps() {
 			s.parameters[v] = []int32{int32(v)}
 		}
 	}
-	// A write into one stage's copy of an activation would not reach the others'.
-	overwritten := map[int32]bool{}
-	for _, write := range s.InPlace {
-		if write.Seen {
-			s.work.Spend(budget.Program, 30*len(write.Aliases))
-			for _, v := range write.Aliases {
-				overwritten[v] = !g.Vars[write.Aliases[0]].Role.Persistent()
-			}
-		}
-	}
 	for i := int32(0); int(i) < len(g.Ops); i = g.Ops[i].End {
-		weightOnly := s.repeatable(i) && !overwritten[g.Ops[i].Out[0]]
+		weightOnly := s.repeatable(i) && !s.needsOneCopy(g.Ops[i].Out[0])
 		var parameters []int32
 		s.eachInput(i, func(v int32) {
 			weightOnly = weightOnly && constant[v]

@@ -28,8 +28,7 @@ type Input struct {
 	// Rules holds each op's rule.
 	Rules     []*rule.Rule
 	Mutations []dataflow.Mutation
-	// InPlace is infer.Result's.
-	InPlace map[int32]infer.Write
+	Writes    infer.Writes
 	// Regions lists the routed experts, each of which stays on one stage.
 	Regions []*experts.Region
 	Stated  *annotate.Result
@@ -121,6 +120,8 @@ type stager struct {
 	table        *sharded.Builder
 	// parameters lists, for a parameter or the output of a weight-only op, the parameters that it is made from.
 	parameters [][]int32
+	// heedsUpdates says that the ops of Writes.Updated limit the stages, as those in place always do.
+	heedsUpdates bool
 	// unions holds the mesh of each set of several stages.
 	unions   map[string]int32
 	warnings []string

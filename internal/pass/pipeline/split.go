@@ -93,9 +93,9 @@ func (s *stager) findStarts(uses []use, made, lastRead []int32, together map[int
 			change[lastRead[v]+1] -= bytes
 		}
 	}
-	// No stage can start between a tensor and a write into it that is seen under another name.
-	for i, write := range s.InPlace {
-		if first := made[write.Aliases[0]]; write.Seen && first >= 0 {
+	// No stage can start between a tensor and a write into it that must reach it.
+	for i, write := range s.bindingWrites(s.heedsUpdates) {
+		if first := made[write.Aliases[0]]; first >= 0 {
 			change[first+1] += forbidden
 			change[i+1] -= forbidden
 		}

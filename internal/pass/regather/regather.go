@@ -61,9 +61,8 @@ func Run(work *budget.Meter, in Input) lowered.Program {
 	if len(f.gathers) == 0 {
 		return in.Program
 	}
-	overwritten := in.Typed.LastWrites(work, p.Flat)
 	for value, g := range f.of {
-		_, written := overwritten[p.Values[value].Var]
+		_, written := in.Typed.Overwritten[p.Values[value].Var]
 		g.needed = g.needed || written
 	}
 	work.Hold(budget.Program, 100*len(p.Code))

@@ -34,8 +34,8 @@ func (d *divider) addRecomputed(s lowered.Section, module string, code []lowered
 	s.Module, s.Inputs = module, d.inputsOf(own)
 	s.Copied = slices.DeleteFunc(slices.Clone(s.Inputs), func(value int32) bool {
 		v := d.Program.Values[value].Var
-		last, isWritten := d.lastWrite(v)
-		return (!isWritten || last < own[0].Op) && !d.isWrittenInEachCall(v)
+		o, isWritten := d.Typed.Overwritten[v]
+		return (!isWritten || o.Last < own[0].Op) && !d.isWrittenInEachCall(v)
 	})
 	d.append(s, own)
 	return d.checkCopies(s, own)
@@ -83,20 +83,13 @@ func (d *divider) inputsOf(code []lowered.Instruction) (inputs []int32) {
 	return inputs
 }
 
-// lastWrite returns the last op that writes into the memory of variable v once it has a value, if any does.
-func (d *divider) lastWrite(v int32) (op int32, found bool) {
-	if d.lastWrites == nil {
-		d.lastWrites = d.Typed.LastWrites(d.work, d.Program.Flat)
-	}
-	op, found = d.lastWrites[v]
-	return op, found
-}
-
 // isWrittenInEachCall reports whether v is a persistent tensor that the program writes into, under any of
 // its names. The next call may do so before this one's backward pass.
 func (d *divider) isWrittenInEachCall(v int32) bool {
 	g := d.Program.Flat
-	_, isWritten := d.lastWrite(v)
+	if root, shares := d.Typed.Roots[v]; shares && !g.Vars[v].Role.Persistent() {
+		v = root
+	}
 	for !g.Vars[v].Role.Persistent() {
 		d.work.Spend(budget.Program, 50)
 		i := g.Vars[v].Writer
@@ -105,26 +98,32 @@ func (d *divider) isWrittenInEachCall(v int32) bool {
 			return false
 		}
 		v = g.Ops[i].In[0]
-		_, isWritten = d.lastWrite(v)
 	}
+	_, isWritten := d.Typed.Overwritten[v]
 	return isWritten
 }
 
 // checkCopies refuses a write into memory that a section is given under two names, whose copies would be apart.
 func (d *divider) checkCopies(s lowered.Section, code []lowered.Instruction) error {
 	for _, in := range code {
-		aliases := d.Typed.InPlace[in.Op].Aliases
-		if in.Kind != lowered.Run || len(aliases) < 2 {
+		if in.Kind != lowered.Run {
 			continue
 		}
-		d.work.Spend(budget.Program, 5*len(aliases)*len(s.Copied))
-		given := slices.DeleteFunc(slices.Clone(s.Copied), func(value int32) bool {
-			return !slices.Contains(aliases, value)
-		})
-		if len(given) > 1 {
-			return fmt.Errorf("module %q is given %q and %q, which share memory, and writes into that; "+
-				"it cannot run again", s.Module, d.Program.Name(given[0]), d.Program.Name(given[1]))
+		for _, write := range append(slices.Clip(d.Typed.Updated[in.Op]), d.Typed.InPlace[in.Op]) {
+			if given := d.copiedAmong(s, write.Aliases); len(given) > 1 {
+				return fmt.Errorf("module %q is given %q and %q, which share memory, and writes into that; "+
+					"it cannot run again", s.Module, d.Program.Name(given[0]), d.Program.Name(given[1]))
+			}
 		}
 	}
 	return nil
+}
+
+// copiedAmong returns those of some variables that a section copies, or nil if there is only one variable.
+func (d *divider) copiedAmong(s lowered.Section, vars []int32) []int32 {
+	if len(vars) < 2 {
+		return nil
+	}
+	d.work.Spend(budget.Program, 5*len(vars)*len(s.Copied))
+	return slices.DeleteFunc(slices.Clone(s.Copied), func(value int32) bool { return !slices.Contains(vars, value) })
 }

@@ -91,9 +91,6 @@ type divider struct {
 	Input
 	work *budget.Meter
 	out  lowered.Program
-	// lastWrites holds, for each variable whose memory is written into, the last op that does.
-	// It is filled on first use.
-	lastWrites map[int32]int32
 }
 
 // next cuts the first section off some code, and drops the calls that end before that.
