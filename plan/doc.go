@@ -43,11 +43,15 @@ type (
 	OpRule         = distattrv1.OpRule
 	Bandwidth      = distattrv1.Bandwidth
 	Edit           = distattrv1.Edit
+	Cluster        = distattrv1.Cluster
+	Framework      = distattrv1.Framework
+	Overlap        = distattrv1.Overlap
 )
 
 // Reports on a plan.
 type (
 	Summary         = distattrv1.Summary
+	Timeline        = distattrv1.Timeline
 	RankView        = distattrv1.RankView
 	RankProgram     = distattrv1.RankProgram
 	TensorInfo      = distattrv1.TensorInfo

@@ -11,7 +11,6 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/memo"
-	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
 )
@@ -75,7 +74,7 @@ func (g *Graph) build(ctx context.Context, spec *Spec, completing bool) (_ *Plan
 	if fallback.IsZero() && !completing {
 		fallback = mesh.MustParse("ranks=1")
 	}
-	file, err := planfile.Check(work, spec, fallback)
+	file, err := g.checkFile(work, spec, fallback)
 	if err != nil {
 		return nil, err
 	}
@@ -88,6 +87,9 @@ func (g *Graph) build(ctx context.Context, spec *Spec, completing bool) (_ *Plan
 		return nil, err
 	}
 	finished.Warnings = append(notes, finished.Warnings...)
+	if err := g.addLargestBatch(work, file, finished); err != nil {
+		return nil, err
+	}
 	// Line numbers serve only the errors above, and would make equal plans differ.
 	spec.Lines = nil
 	finished.Spec = spec

@@ -35,6 +35,18 @@ func idleKeys(file *planfile.File, p *lowered.Program) (warnings []string) {
 	return warnings
 }
 
+// idleTiming warns of the keys that only a predicted time uses, if there is none.
+func idleTiming(file *planfile.File, predicted bool) []string {
+	switch {
+	case predicted:
+	case file.Cluster != nil:
+		return []string{"cluster: no time is predicted, since that needs a graph whose ops are planned"}
+	case file.NamesFramework:
+		return []string{"framework changes no figure: with no cluster, no time is predicted"}
+	}
+	return nil
+}
+
 // withoutIdleKeys returns the warnings that still hold once there is a backward pass.
 func withoutIdleKeys(warnings []string) []string {
 	isIdle := func(warning string) bool { return strings.HasSuffix(warning, withoutBackward) }

@@ -28,6 +28,7 @@ import (
 	"github.com/distattr/distattrd/internal/pass/precision"
 	"github.com/distattr/distattrd/internal/pass/regather"
 	"github.com/distattr/distattrd/internal/pass/section"
+	"github.com/distattr/distattrd/internal/pass/simulate"
 	"github.com/distattr/distattrd/internal/pass/sourcecheck"
 	"github.com/distattr/distattrd/internal/pass/spmd"
 	"github.com/distattr/distattrd/internal/pass/strict"
@@ -225,24 +226,57 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 	if err != nil {
 		return nil, err
 	}
+	ofBatch, err := checkBatch(work, file, &code.Program.Tensors)
+	if err != nil {
+		return nil, err
+	}
+	var step *simulate.Result
+	if file.Cluster != nil && s.known.typed != nil && len(code.Program.Flat.Ops) > 0 {
+		step, err = simulate.Run(work, simulate.Input{
+			Program: code.Program, Typed: s.known.typed, Unstored: fused.Unstored, File: file,
+		})
+	}
+	if err != nil {
+		return nil, err
+	}
 	listed, completed := code.Program.Sharded(work), s.known.typed != nil
 	return &frozen.Plan{
 		Program:   listed,
 		Completed: completed,
-		Warnings:  slices.Concat(s.warnings, idleKeys(file, &code.Program)),
+		Warnings:  slices.Concat(s.warnings, ofBatch, idleTiming(file, step != nil), idleKeys(file, &code.Program)),
 		Pulled:    s.pulled,
 		Regions:   laidOut.Regions(),
 		Summary: summary.New(work, summary.Input{
 			Program: &listed, Memory: laidOut, File: file, Completed: completed,
 			LacksBackward: code.lacksBackward, Derived: code.Program.Backward, OpsWithoutRule: s.opsWithoutRule,
 			Updates: code.Program.Updates, FusedAttentions: fused.Fused,
+			FLOPs: summary.FLOPs(&code.Program, s.known.typed), Step: step,
 		}),
 	}, nil
 }
 
+// simulateAgain predicts a completed plan's step in detail.
+func (p *Plan) simulateAgain(work *budget.Meter) (*Timeline, error) {
+	code, err := p.lowerAgain(work, false, nil)
+	if err != nil {
+		return nil, err
+	}
+	known, err := p.graph.analyse(work, code.File)
+	if err != nil {
+		return nil, err
+	}
+	step, err := simulate.Run(work, simulate.Input{
+		Program: *code.Program, Typed: code.Typed, Unstored: known.attention.Unstored, File: code.File, Detailed: true,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return summary.Timeline(work, &code.Program.Graph, code.File, step), nil
+}
+
 // lowerAgain returns the code of a completed plan, with the moves of its inputs and results.
 func (p *Plan) lowerAgain(work *budget.Meter, backward bool, inputs []int32) (*local.Input, error) {
-	file, err := planfile.Check(work, p.frozen.Spec, p.Mesh())
+	file, err := p.graph.checkFile(work, p.frozen.Spec, p.Mesh())
 	if err != nil {
 		return nil, err
 	}
@@ -296,6 +330,37 @@ func (g *Graph) shardAsStated(work *budget.Meter, file *planfile.File) (*shardin
 		stated:   stated,
 		warnings: slices.Concat(bound.Warnings, stated.Warnings, unchecked, findings),
 	}, nil
+}
+
+// microbatchSize returns the batch of the graph's shapes or, if that is open, the ways in which it is stated to be cut.
+func (g *Graph) microbatchSize(work *budget.Meter, file *planfile.File, batch batchDim) (int64, error) {
+	bound, err := bind.Run(work, g.flat, file)
+	if err != nil {
+		return 0, err
+	}
+	if size := bound.Type(batch.v).Shape[batch.dim]; size >= 0 {
+		return size, nil
+	}
+	whole, err := file.WithBatch(file.GlobalBatch)
+	if err != nil {
+		return 0, err
+	}
+	known, err := g.analyse(work, whole)
+	if err != nil {
+		return 0, err
+	}
+	tensors, err := declare.Run(work, g.flat, known.typed.Type, whole)
+	if err != nil {
+		return 0, err
+	}
+	stated, err := annotate.Run(work, tensors, whole, true)
+	if err != nil {
+		return 0, err
+	}
+	if input := stated.Tensors[batch.v]; input != nil {
+		return batch.ways(work, stated.Meshes[max(input.Mesh, 0)], input.Sharding), nil
+	}
+	return 1, nil
 }
 
 // checkStatedOps compares the ops' attributes with what the ops compute. A

@@ -19,8 +19,8 @@ import (
 const maxSweep = 10_000
 
 // Sweep tries every way to share so many devices among the axes of spec's
-// mesh. The candidates that are not rejected come first, the least
-// communication first. The strict check's findings reject a candidate. Where a
+// mesh. The candidates that are not rejected come first: the fastest first if spec
+// has a cluster, and otherwise that with the least communication. The strict check's findings reject a candidate. Where a
 // candidate has another number of stages than split_before, it is balanced.
 func (g *Graph) Sweep(ctx context.Context, spec *Spec, devices int) ([]*Candidate, error) {
 	spec = cmp.Or(spec, &Spec{})
@@ -82,6 +82,7 @@ func standing(c *Candidate) int {
 func total(s *Summary) cost.Total {
 	return cost.Total{
 		OverBytes:   s.GetOverBytes(),
+		StepSeconds: s.GetStepSeconds(),
 		CommSeconds: s.GetCommSeconds(),
 		RecvBytes:   s.GetRecvBytes(),
 		PeakBytes:   s.GetPeakBytes(),

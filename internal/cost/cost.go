@@ -4,28 +4,52 @@
 //
 // A cost is a time: the bytes that the busiest rank receives, over the rate of
 // the slowest axis involved. Where no rate is known all are 1, so that a cost is
-// a number of bytes.
+// a number of bytes. On a [Cluster], the package also gives the time of a kernel,
+// and that of a collective by the links which its group crosses.
 package cost
 
 import (
 	"cmp"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/mesh"
 )
 
 // A Model holds what is known of a cluster. The zero Model knows no rates.
 type Model struct {
+	// Cluster is nil unless the plan file has one.
+	Cluster *Cluster
+
 	mesh  mesh.Mesh
 	rates Rates
+	// On a cluster, stated holds by axis the rates that replace those of its links, and betweenStages that of sends.
+	stated        map[string]float64
+	betweenStages float64
 }
 
 // NewModel takes the bytes per second of some of a mesh's axes, by index. The
 // others get the rate of unlisted.
 func NewModel(m mesh.Mesh, rates map[int]float64, unlisted float64) Model {
-	model := Model{m, make(Rates, m.NumAxes())}
+	model := Model{mesh: m, rates: make(Rates, m.NumAxes())}
 	for axis := range model.rates {
 		model.rates[axis] = cmp.Or(rates[axis], unlisted)
+	}
+	return model
+}
+
+// OnCluster is NewModel where the axes that are not listed get the rates of a cluster's links.
+// betweenStages, unless 0, is the rate of a send to another mesh.
+func OnCluster(c *Cluster, m mesh.Mesh, rates map[int]float64, betweenStages float64) Model {
+	model := NewModel(m, rates, 0)
+	model.Cluster, model.stated, model.betweenStages = c, map[string]float64{}, betweenStages
+	for axis, rate := range model.rates {
+		if rate > 0 {
+			model.stated[m.Axis(axis).Name] = rate
+			continue
+		}
+		group := digit.Set{{Axis: axis, Lo: 1, Hi: int64(m.Axis(axis).Size)}}
+		model.rates[axis] = c.rate(Ring, float64(group.Size()), c.fewestInNode(nil, m, group))
 	}
 	return model
 }

@@ -54,7 +54,9 @@ func (s Score) Less(t Score) bool {
 // A Total ranks whole plans. Its fields are compared in order.
 type Total struct {
 	// OverBytes is by how much the plan does not fit a device.
-	OverBytes   int64
+	OverBytes int64
+	// StepSeconds is 0 without a cluster.
+	StepSeconds float64
 	CommSeconds float64
 	RecvBytes   int64
 	PeakBytes   int64
@@ -64,6 +66,7 @@ type Total struct {
 func (t Total) Compare(u Total) int {
 	return cmp.Or(
 		cmp.Compare(t.OverBytes, u.OverBytes),
+		cmp.Compare(t.StepSeconds, u.StepSeconds),
 		cmp.Compare(t.CommSeconds, u.CommSeconds),
 		cmp.Compare(t.RecvBytes, u.RecvBytes),
 		cmp.Compare(t.PeakBytes, u.PeakBytes),

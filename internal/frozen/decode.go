@@ -8,6 +8,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/convert"
+	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/reshard"
@@ -114,8 +115,11 @@ func decodeRoute(msg *distattrv1.FrozenRoute) (sharded.Route, error) {
 			ToMesh:     s.ToMesh,
 			RecvBytes:  s.RecvBytes,
 			LocalBytes: s.LocalBytes,
-			Seconds:    msg.Seconds[k],
+			Time:       cost.Time{Seconds: msg.Seconds[k]},
 		})
+		if k < len(msg.Latencies) {
+			r.Steps[k].Latency = msg.Latencies[k]
+		}
 	}
 	return r, nil
 }

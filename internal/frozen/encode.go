@@ -2,6 +2,7 @@ package frozen
 
 import (
 	"google.golang.org/protobuf/proto"
+	"slices"
 
 	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/flat"
@@ -59,12 +60,16 @@ func DimsMessage(dims []int) []int32 {
 }
 
 func encodeRoute(r sharded.Route) *distattrv1.FrozenRoute {
-	return &distattrv1.FrozenRoute{
+	msg := &distattrv1.FrozenRoute{
 		From:    r.From,
 		To:      r.To,
 		Reshard: RouteMessage(r),
 		Seconds: convert.Each(r.Steps, func(s sharded.Step) float64 { return s.Seconds }),
 	}
+	if slices.ContainsFunc(r.Steps, func(s sharded.Step) bool { return s.Latency > 0 }) {
+		msg.Latencies = convert.Each(r.Steps, func(s sharded.Step) float64 { return s.Latency })
+	}
+	return msg
 }
 
 // RouteMessage returns a route as the API has it, which is also how it is stored.

@@ -52,6 +52,7 @@ func (r *Custom) Build(c *Call) {
 		c.Give(k, dtype, f.termDims(t, shapes[len(inputs)+k], false)...)
 	}
 	f.applyMarks()
+	c.CountContraction(inputs...)
 	for _, group := range r.linear {
 		c.LinearIn(gatherAt(inputs, group)...)
 	}

@@ -129,6 +129,7 @@ func (c *Call) BindMatmul(transA, transB bool) MatmulDims {
 	c.Bind(0, m.A...)
 	c.Bind(1, m.B...)
 	c.ReduceOver(distattr.Sum, contracted)
+	c.CountProduct(slices.Concat(m.Out, []Dim{contracted})...)
 	return m
 }
 

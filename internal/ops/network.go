@@ -79,6 +79,11 @@ func (c *Call) BindConv(groups int64, transposed bool, spatial []int64) ConvDims
 	}
 	c.Bind(0, conv.In...)
 	c.Bind(1, weight...)
+	positions := conv.Out[2:]
+	if transposed {
+		positions = conv.In[2:]
+	}
+	c.CountProduct(slices.Concat([]Dim{batch}, weight, positions)...)
 	return conv
 }
 
@@ -95,6 +100,13 @@ func (c *Call) GiveGrads(result []Dim) {
 	c.GiveLike(0, 0)
 	c.GiveLike(1, 1)
 	c.SumOverAll()
+	given := 0
+	for _, out := range c.Outputs[:min(2, len(c.Outputs))] {
+		if out != nil {
+			given++
+		}
+	}
+	c.CountGradients(given)
 }
 
 // Pool describes an op that works on each channel of input 0 alone, and returns the result's dims.

@@ -5,7 +5,7 @@ package planfile
 import (
 	"errors"
 	"fmt"
-	"math"
+	"maps"
 	"regexp"
 	"slices"
 	"strconv"
@@ -62,7 +62,13 @@ type File struct {
 	// Pipeline and Optimizer are nil if the file has none.
 	Pipeline  *Pipeline
 	Optimizer *Optimizer
-	Prices    cost.Model
+	// GlobalBatch is the sequences of a step, or 0 if the file does not say.
+	GlobalBatch int64
+	// Cluster is nil if the file has none. Framework is a default unless NamesFramework.
+	Cluster        *cost.Cluster
+	Framework      cost.Framework
+	NamesFramework bool
+	Prices         cost.Model
 
 	spec *distattrv1.Spec
 }
@@ -119,8 +125,9 @@ func Check(work *budget.Meter, spec *distattrv1.Spec, fallback mesh.Mesh) (*File
 	f.copyLists()
 	readTensors := func() error { return f.readTensors(work) }
 	for _, read := range []func() error{
-		f.readMesh, f.readSizes, f.readDims, readTensors, f.readPipeline, f.checkFSDP, f.readOptimizer, f.readBandwidth,
-		f.readImbalance, f.readMicrobatches, f.readPrecision, f.readModel,
+		f.readMesh, f.readSizes, f.readDims, f.readPipeline, f.readMicrobatches, f.readGlobalBatch, readTensors,
+		f.checkFSDP, f.readOptimizer, f.readModel, f.readCluster, f.readFramework, f.readBandwidth,
+		f.readImbalance, f.readPrecision,
 	} {
 		if err := read(); err != nil {
 			return nil, err
@@ -278,34 +285,13 @@ func (f *File) FSDPOn(m mesh.Mesh) (axes uint32) {
 	return axes
 }
 
-// readBandwidth gives the axes that are not listed the slowest rate that is.
-func (f *File) readBandwidth() error {
-	if len(f.spec.Bandwidth) == 0 {
-		return nil
-	}
-	rates := map[int]float64{}
-	slowest := math.Inf(1)
-	for i, b := range f.spec.Bandwidth {
-		axis, err := f.Mesh.Index(b.GetAxis())
-		if err == nil {
-			rates[axis], err = units.ParseRate(b.GetRate())
-		}
-		if err != nil {
-			return f.At("bandwidth", i, err)
-		}
-		slowest = min(slowest, rates[axis])
-	}
-	f.Prices = cost.NewModel(f.Mesh, rates, slowest)
-	return nil
-}
-
 // TypingKey returns a text that is equal for files with the same dims, shapes, rules
 // and precision, which are all that a program's types and op rules depend on.
 func (f *File) TypingKey() string {
 	var key strings.Builder
 	key.WriteString(string(f.Precision.Compute))
-	for _, dim := range f.spec.Dims {
-		fmt.Fprintf(&key, "d%q%d", dim.GetName(), dim.GetValue())
+	for _, name := range slices.Sorted(maps.Keys(f.Dims)) {
+		fmt.Fprintf(&key, "d%q%d", name, f.Dims[name])
 	}
 	for _, s := range f.Shapes {
 		fmt.Fprintf(&key, "s%q%d", s.Name, s.Sizes)

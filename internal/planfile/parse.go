@@ -44,13 +44,12 @@ type readers map[string]func(*yaml.Node)
 
 func (r *specReader) topLevel() readers {
 	s := r.spec
-	text := func(into *string) func(*yaml.Node) { return func(n *yaml.Node) { *into = r.text(n) } }
 	all := readers{
 		"mesh":         func(n *yaml.Node) { s.Mesh = r.mesh(n) },
 		"process_ids":  func(n *yaml.Node) { s.ProcessIds = withoutBrackets.Replace(r.flow(n)) },
-		"memory":       text(&s.Memory),
-		"reserve":      text(&s.Reserve),
-		"bucket":       text(&s.Bucket),
+		"memory":       r.intoText(&s.Memory),
+		"reserve":      r.intoText(&s.Reserve),
+		"bucket":       r.intoText(&s.Bucket),
 		"strict":       func(n *yaml.Node) { s.Strict = r.boolean(n) },
 		"reuse_inputs": func(n *yaml.Node) { s.ReuseInputs = new(r.boolean(n)) },
 		"imbalance":    func(n *yaml.Node) { s.Imbalance = new(r.number(n)) },
@@ -61,6 +60,9 @@ func (r *specReader) topLevel() readers {
 		"precision":    r.precision,
 		"model":        r.model,
 		"pipeline":     r.pipeline,
+		"cluster":      r.cluster,
+		"framework":    r.framework,
+		"global_batch": func(n *yaml.Node) { s.GlobalBatch = new(r.int64(n)) },
 		"optimizer":    r.optimizer,
 		"lines":        func(*yaml.Node) {},
 		"dims": entries(r, &s.Dims, func(name string, n *yaml.Node) *distattrv1.DimValue {
@@ -170,7 +172,7 @@ func camel(name string) string {
 	if !ok {
 		return name
 	}
-	return head + strings.ToUpper(tail[:1]) + tail[1:]
+	return head + strings.ToUpper(tail[:1]) + camel(tail[1:])
 }
 
 // entries reads a section as a mapping, or as a list of messages.

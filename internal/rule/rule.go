@@ -137,6 +137,9 @@ type Rule struct {
 	Flaw string
 	// Random says that two runs give different outputs.
 	Random bool
+	// Products lists the op's matrix products. Attention is nil unless they are a fused attention's.
+	Products  []Product
+	Attention *Attention
 	// Meaning says what the op computes, if a region is found by that.
 	Meaning Meaning
 	// Missing says that nothing is known of the op, which then runs replicated.

@@ -40,6 +40,13 @@ func Of(file *planfile.File, stage int) Schedule {
 	return s
 }
 
+// Shortened returns the schedule with fewer microbatches, by whole rounds if it has several.
+func (s Schedule) Shortened(microbatches int) Schedule {
+	s.Microbatches, s.RoundSize = microbatches, min(s.RoundSize, microbatches)
+	s.Warmup = min(s.Warmup, s.Passes())
+	return s
+}
+
 // Passes returns the number of forward passes, the idle ones included.
 func (s Schedule) Passes() int {
 	rounds := (s.Microbatches + s.RoundSize - 1) / s.RoundSize

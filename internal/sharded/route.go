@@ -6,10 +6,12 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/reshard"
+	"github.com/distattr/distattrd/mesh"
 )
 
 // A Route is the cheapest way from one place to another of the same type.
@@ -35,8 +37,8 @@ type Step struct {
 	Reduce, ToMesh string
 	// RecvBytes is the most that a rank receives, and LocalBytes the most that it then holds.
 	RecvBytes, LocalBytes int64
-	// Seconds is 0 if the plan file gives no bandwidth.
-	Seconds float64
+	// Time is zero if the plan file gives no rates, and has no Latency without a cluster.
+	cost.Time
 }
 
 // Moves reports whether any step communicates.
@@ -72,21 +74,46 @@ func NewRoute(work *budget.Meter, from, to *distattr.Layout, o reshard.Options, 
 	}
 	r := Route{FromText: from.String(), ToText: to.String(), PeakBytes: o.LocalBytes(work, from)}
 	for _, s := range steps {
-		r.Steps = append(r.Steps, newStep(work, s, prices))
+		step := newStep(work, s)
+		step.Time = timeOf(work, from.Mesh(), s, prices)
+		r.Steps = append(r.Steps, step)
 		r.RecvBytes += s.Recv
 		r.PeakBytes = max(r.PeakBytes, s.Local)
 	}
 	return r, nil
 }
 
-func newStep(work *budget.Meter, s reshard.Step, prices cost.Model) Step {
+// patterns holds that of each kind of step that has a group.
+var patterns = map[reshard.Kind]cost.Pattern{
+	reshard.AllGather:     cost.Ring,
+	reshard.ReduceScatter: cost.Ring,
+	reshard.AllReduce:     cost.AllReduce,
+	reshard.AllToAll:      cost.AllToAll,
+	reshard.Permute:       cost.Pairs,
+}
+
+// timeOf returns what a step takes, in a route that starts on a mesh.
+func timeOf(work *budget.Meter, start mesh.Mesh, s reshard.Step, prices cost.Model) cost.Time {
+	switch {
+	case prices.Cluster == nil || !s.Kind.Moves():
+		return cost.Time{Seconds: prices.Seconds(s.Cost)}
+	case s.Kind == reshard.Send:
+		return prices.Send(work, start, s.Mesh, s.Recv)
+	}
+	group := convert.Each(s.Parts, digit.Grid{Mesh: s.Mesh}.Span)
+	if len(group) == 0 { // the search gave up, and priced it at the slowest rate
+		return cost.Time{Seconds: s.Cost, Latency: prices.Cluster.CollectiveLatency}
+	}
+	return prices.Collective(work, patterns[s.Kind], s.Mesh, group, s.Recv)
+}
+
+func newStep(work *budget.Meter, s reshard.Step) Step {
 	step := Step{
 		Kind:       s.Kind,
 		Sharding:   s.Sharding.Text(s.Mesh),
 		GroupSize:  int32(s.Group),
 		RecvBytes:  s.Recv,
 		LocalBytes: s.Local,
-		Seconds:    prices.Seconds(s.Cost),
 	}
 	for _, p := range s.Parts {
 		step.Axes = append(step.Axes, p.Text(s.Mesh))
@@ -140,6 +167,9 @@ func (b *Builder) AddRound(place int32, steps []Step, groups []digit.Set) int32 
 		for _, span := range groups[i] {
 			step.Axes = append(step.Axes, g.Part(span).Text(g.Mesh))
 			step.Seconds = max(step.Seconds, b.prices.Seconds(cost.Of(step.RecvBytes, rates.Of(span.Axis))))
+		}
+		if b.prices.Cluster != nil && step.Kind.Moves() {
+			step.Time = b.prices.Collective(b.work, patterns[step.Kind], g.Mesh, groups[i], step.RecvBytes)
 		}
 		r.RecvBytes += step.RecvBytes
 		r.PeakBytes = max(r.PeakBytes, step.LocalBytes)

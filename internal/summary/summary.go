@@ -10,6 +10,7 @@ import (
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/memory"
+	"github.com/distattr/distattrd/internal/pass/simulate"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sharded"
@@ -30,6 +31,9 @@ type Input struct {
 	FusedAttentions int
 	// Updates holds the optimiser's.
 	Updates []lowered.Update
+	// FLOPs are one microbatch's. Step is nil if no time was predicted.
+	FLOPs float64
+	Step  *simulate.Result
 }
 
 // New returns the summary. Its figures for memory are those of the heaviest stage.
@@ -43,6 +47,7 @@ func New(work *budget.Meter, in Input) *distattrv1.Summary {
 		NotCounted:      notCounted(in),
 		DerivedBackward: in.Derived,
 		FusedAttentions: int32(in.FusedAttentions),
+		Flops:           in.FLOPs * float64(in.File.Microbatches),
 	}
 	for i := range in.Memory.Groups {
 		stage := newStage(work, in, &in.Memory.Groups[i])
@@ -64,6 +69,10 @@ func New(work *budget.Meter, in Input) *distattrv1.Summary {
 		once := min(receivedOnce(in), s.RecvBytes)
 		s.Microbatches = int32(count)
 		s.StepRecvBytes = min(s.RecvBytes-once, sharded.MaxBytes/count)*count + once
+	}
+	if in.Step != nil {
+		s.StepSeconds = in.Step.Seconds
+		s.Prediction = newPrediction(in, s)
 	}
 	switch {
 	case s.MemoryBytes > 0 && s.PeakBytes > s.MemoryBytes:
@@ -168,6 +177,7 @@ func collectiveTotals(p *sharded.Program) (totals []*distattrv1.CollectiveTotal)
 		if c.Bucket == 0 || !calledBuckets[c.Bucket] {
 			calledBuckets[c.Bucket] = true
 			total.Calls++
+			total.Seconds += step.Latency
 		}
 	}
 	for _, kind := range slices.Sorted(maps.Keys(byKind)) {

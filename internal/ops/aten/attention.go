@@ -43,6 +43,7 @@ func attentionBackward(c *ops.Call) {
 		c.GiveLike(k, k)
 	}
 	c.SumOverAll()
+	c.CountGradients(2)
 }
 
 // bindAttention binds the inputs (query, key, value, mask), each [..., heads, length, width],
@@ -73,6 +74,10 @@ func bindAttention(c *ops.Call) []ops.Dim {
 	c.BindBroadcast(1, slices.Concat(keyBatch, []ops.Dim{keys, keyWidth})...)
 	c.BindBroadcast(2, slices.Concat(keyBatch, []ops.Dim{keys, valueWidth})...)
 	c.BindBroadcast(3, slices.Concat(queryBatch, []ops.Dim{queries, keys})...)
+	c.CountAttention(ops.Scores{
+		Heads: queryBatch, Queries: queries, KeyWidth: keyWidth, ValueWidth: valueWidth,
+		Keys: c.Size(keys), Causal: c.Flag("is_causal"), Window: c.AttrInt("window", 0),
+	})
 	return slices.Concat(queryBatch, []ops.Dim{queries, valueWidth})
 }
 

@@ -24,6 +24,7 @@ func defineContractions(t table) {
 		dims := bindTogether(c)
 		axis := c.Axis(c.AttrInt("dim", -1), len(dims))
 		c.ReduceOver(distattr.Sum, dims[axis])
+		c.CountProduct(dims...)
 		c.GiveProduct(-1, ops.Drop(dims, axis))
 	})
 	t.define("linalg_multi_dot", multiDot)
@@ -54,6 +55,7 @@ func contract(c *ops.Call, left, right []int) {
 	}
 	c.Bind(0, a...)
 	c.Bind(1, b...)
+	c.CountContraction(0, 1)
 	c.GiveProduct(-1, slices.Concat(ops.Drop(a, left...), ops.Drop(b, right...)))
 }
 
@@ -69,6 +71,7 @@ func multiDot(c *ops.Call) {
 	}
 	c.Give(0, outType(c), dims...)
 	c.LinearInEach()
+	c.CountContraction(c.Present()...)
 }
 
 // kron gives dims that each have a factor of both inputs, which are aligned at their last dims.
@@ -104,5 +107,6 @@ func bilinear(c *ops.Call) {
 	c.BindBroadcast(3, weight[0])
 	c.KeepNonEmpty(weight...)
 	c.ReduceOver(distattr.Sum, weight[1:]...)
+	c.CountContraction(0, 2, 1)
 	c.GiveProduct(3, slices.Concat(batch, weight[:1]))
 }

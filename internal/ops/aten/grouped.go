@@ -42,6 +42,7 @@ func groupedProduct(c *ops.Call) {
 	}
 	c.KeepNonEmpty(rows, inner, columns)
 	c.ReduceOver(distattr.Sum, inner)
+	c.CountProduct(rows, inner, columns)
 	c.Bind(0, left...)
 	c.Bind(1, right...)
 	c.Bind(2, groups)

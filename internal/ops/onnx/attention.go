@@ -51,6 +51,11 @@ func projectedAttention(c *ops.Call) {
 			total = c.Shape(4)[3]
 		}
 	}
+	c.CountProductOf([]int{0, 1}, c.Size(batch), c.Size(length), c.Size(x[2]), c.Shape(1)[1])
+	c.CountAttention(ops.Scores{
+		Heads: []ops.Dim{batch, heads}, Queries: length, KeyWidth: width, ValueWidth: width,
+		Keys: total, Causal: c.Flag("unidirectional"),
+	})
 	c.Give(1, dtype, both, batch, heads, c.WholeDim(total), width)
 }
 
@@ -103,6 +108,10 @@ func multiHeadAttention(c *ops.Call) {
 	} else if c.Has(6) {
 		total += c.Shape(6)[2]
 	}
+	c.CountAttention(ops.Scores{
+		Heads: []ops.Dim{batch, heads}, Queries: queries, KeyWidth: keyWidth, ValueWidth: valueWidth,
+		Keys: total, Causal: c.Flag("unidirectional"),
+	})
 	c.GivePassive(1, c.DType(0), batch, heads, c.WholeDim(total), keyWidth)
 	c.GivePassive(2, c.DType(0), batch, heads, c.WholeDim(total), valueWidth)
 	if hasOutput(c, 3) {
@@ -161,6 +170,14 @@ func groupQueryAttention(c *ops.Call) {
 	bindLeading(c, 11, h.Query)
 	c.Give(0, c.DType(0), h.Batch, length, slices.Concat(h.Query, width))
 	localHeads(c, "num_heads", h.Query, width)
+	keys := q[1]
+	if c.Has(3) {
+		keys = max(keys, c.Shape(3)[2])
+	}
+	c.CountAttention(ops.Scores{
+		Heads: []ops.Dim{h.Batch, h.Query}, Queries: length, KeyWidth: width, ValueWidth: width,
+		Keys: keys, Causal: true, Window: c.AttrInt("local_window_size", 0),
+	})
 	for k := 1; k <= 2; k++ {
 		bindLeading(c, k+2, h.Batch, h.KV)
 		giveCache(c, k, h, width)

@@ -17,6 +17,7 @@ func defineBlockQuantized(t ops.Table) {
 		}
 		dims := c.BindNew(0)
 		c.Give(0, c.DType(0), ops.Replace(dims, len(dims)-1, c.WholeDim(c.AttrInt("N", 0)))...)
+		c.CountProductOf([]int{0}, slices.Concat(c.Shape(0), []int64{c.AttrInt("N", 0)})...)
 	})
 	t.Define(contrib("GatherBlockQuantized"), gatherBlocks)
 }
@@ -47,6 +48,7 @@ func matmulNBits(c *ops.Call) {
 	}
 	bindFlattened(c, 3, columns, slices.Concat(runs, run))
 	addBias(c, 5, columns)
+	c.CountProduct(slices.Concat(rows, []ops.Dim{summed, columns})...)
 	c.Give(0, c.DType(0), append(rows, columns)...)
 	c.SetScalarAttr("K", c.LocalSize(summed))
 	c.SetScalarAttr("N", c.LocalSize(columns))

@@ -44,8 +44,12 @@ func defineFusedLayers(t ops.Table) {
 	t.Define(contrib("MoE"), func(c *ops.Call) {
 		routeTokens(c)
 		cutInsideExperts(c)
+		countExperts(c, 2, 4, 6)
 	})
-	t.Define(contrib("QMoE"), routeTokens)
+	t.Define(contrib("QMoE"), func(c *ops.Call) {
+		routeTokens(c)
+		countExperts(c, 2, 5, 8)
+	})
 }
 
 // fusedMatmul may first move an operand's dim 0 behind its batch dims.
@@ -86,6 +90,21 @@ func embedNorm(c *ops.Call, dtype program.DType) ops.Dim {
 func routeTokens(c *ops.Call) {
 	last := c.Rank(0) - 1
 	bindLeading(c, 1, slices.Concat(c.Along(last)[:last]...))
+}
+
+// countExperts counts each token's products with its experts' matrices, which are some inputs.
+func countExperts(c *ops.Call, matrices ...int) {
+	perElement := int64(1)
+	if bits := c.AttrInt("expert_weight_bits", 4); c.DType(2) == program.Uint8 && bits > 0 {
+		perElement = 8 / bits
+	}
+	tokens := c.Shape(0)[:c.Rank(0)-1]
+	for _, k := range matrices {
+		if c.Has(k) && c.Rank(k) > 0 {
+			each := []int64{c.AttrInt("k", 1), perElement}
+			c.CountProductOf([]int{0, k}, slices.Concat(tokens, each, c.Shape(k)[1:])...)
+		}
+	}
 }
 
 // cutInsideExperts binds a mixture's weights and biases: up as [experts, inner, width] in inputs 2 and 3, down in

@@ -55,6 +55,10 @@ func attention(c *ops.Call) {
 		c.Bind(5, h.Batch, h.KV, past, valueWidth)
 		keys = c.WholeDim(c.Size(past) + k[2])
 	}
+	c.CountAttention(ops.Scores{
+		Heads: []ops.Dim{h.Batch, h.Query}, Queries: queries, KeyWidth: keyWidth, ValueWidth: valueWidth,
+		Keys: c.Size(keys), Causal: c.Flag("is_causal"),
+	})
 	c.BindPerChannel(h.Batch, 6)
 	c.GivePassive(1, c.DType(1), h.Batch, h.KV, keys, keyWidth)
 	c.GivePassive(2, c.DType(2), h.Batch, h.KV, keys, valueWidth)
@@ -104,6 +108,7 @@ func recurrent(c *ops.Call) {
 		state = []ops.Dim{batch, directions, hidden}
 	}
 	c.KeepWhole(steps, dims[2])
+	c.CountProductOf([]int{0, 1}, c.Size(steps), c.Size(batch), r[0], r[1], c.Size(dims[2])+r[2])
 	c.BindPerChannel(batch, 4)
 	c.BindBroadcast(5, state...)
 	c.BindBroadcast(6, state...)

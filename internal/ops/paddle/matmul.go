@@ -28,6 +28,7 @@ func bindMul(c *ops.Call) []ops.Dim {
 	columns := c.NewDims(c.Shape(1)[yRows:])
 	c.Bind(1, slices.Concat(regroup(c, dims[xRows:], c.Shape(1)[:yRows]), columns)...)
 	c.ReduceOver(distattr.Sum, dims[xRows:]...)
+	c.CountProduct(slices.Concat(dims, columns)...)
 	return slices.Concat(dims[:xRows], columns)
 }
 

@@ -364,7 +364,9 @@ type FrozenRoute struct {
 	To      int32    `protobuf:"varint,2,opt,name=to,proto3" json:"to,omitempty"`
 	Reshard *Reshard `protobuf:"bytes,3,opt,name=reshard,proto3" json:"reshard,omitempty"`
 	// Per step.
-	Seconds       []float64 `protobuf:"fixed64,4,rep,packed,name=seconds,proto3" json:"seconds,omitempty"`
+	Seconds []float64 `protobuf:"fixed64,4,rep,packed,name=seconds,proto3" json:"seconds,omitempty"`
+	// Per step, what a call takes besides. Empty without a cluster.
+	Latencies     []float64 `protobuf:"fixed64,5,rep,packed,name=latencies,proto3" json:"latencies,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -423,6 +425,13 @@ func (x *FrozenRoute) GetReshard() *Reshard {
 func (x *FrozenRoute) GetSeconds() []float64 {
 	if x != nil {
 		return x.Seconds
+	}
+	return nil
+}
+
+func (x *FrozenRoute) GetLatencies() []float64 {
+	if x != nil {
+		return x.Latencies
 	}
 	return nil
 }
@@ -680,12 +689,13 @@ const file_distattr_v1_frozen_proto_rawDesc = "" +
 	"\fFrozenTensor\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12#\n" +
-	"\roriginal_dims\x18\x03 \x03(\x05R\foriginalDims\"{\n" +
+	"\roriginal_dims\x18\x03 \x03(\x05R\foriginalDims\"\x99\x01\n" +
 	"\vFrozenRoute\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\x05R\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x05R\x02to\x12.\n" +
 	"\areshard\x18\x03 \x01(\v2\x14.distattr.v1.ReshardR\areshard\x12\x18\n" +
-	"\aseconds\x18\x04 \x03(\x01R\aseconds\"\xcc\x01\n" +
+	"\aseconds\x18\x04 \x03(\x01R\aseconds\x12\x1c\n" +
+	"\tlatencies\x18\x05 \x03(\x01R\tlatencies\"\xcc\x01\n" +
 	"\rFrozenReshard\x12\x0e\n" +
 	"\x02op\x18\x01 \x01(\x11R\x02op\x12\x18\n" +
 	"\aoperand\x18\x02 \x01(\x05R\aoperand\x12\x16\n" +

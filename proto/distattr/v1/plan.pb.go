@@ -47,7 +47,7 @@ type Summary struct {
 	// By how much the peak exceeds it.
 	OverBytes int64    `protobuf:"varint,13,opt,name=over_bytes,json=overBytes,proto3" json:"over_bytes,omitempty"`
 	Stages    []*Stage `protobuf:"bytes,14,rep,name=stages,proto3" json:"stages,omitempty"`
-	// The collectives' bytes, and the time they take one after another (0 without bandwidths).
+	// The collectives' bytes, and the time they take one after another (0 with neither a cluster nor bandwidths).
 	RecvBytes    int64   `protobuf:"varint,15,opt,name=recv_bytes,json=recvBytes,proto3" json:"recv_bytes,omitempty"`
 	CommSeconds  float64 `protobuf:"fixed64,16,opt,name=comm_seconds,json=commSeconds,proto3" json:"comm_seconds,omitempty"`
 	ReserveBytes int64   `protobuf:"varint,17,opt,name=reserve_bytes,json=reserveBytes,proto3" json:"reserve_bytes,omitempty"`
@@ -58,8 +58,13 @@ type Summary struct {
 	StepRecvBytes int64 `protobuf:"varint,20,opt,name=step_recv_bytes,json=stepRecvBytes,proto3" json:"step_recv_bytes,omitempty"`
 	// How many attentions the graph spells out whose scores take no memory, since their gradient shows that they were fused.
 	FusedAttentions int32 `protobuf:"varint,21,opt,name=fused_attentions,json=fusedAttentions,proto3" json:"fused_attentions,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// One step's, in the matrix products of the whole unsharded model, without recomputation.
+	Flops float64 `protobuf:"fixed64,22,opt,name=flops,proto3" json:"flops,omitempty"`
+	// With a cluster: the predicted time of one step, and where it goes.
+	StepSeconds   float64     `protobuf:"fixed64,23,opt,name=step_seconds,json=stepSeconds,proto3" json:"step_seconds,omitempty"`
+	Prediction    *Prediction `protobuf:"bytes,24,opt,name=prediction,proto3" json:"prediction,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Summary) Reset() {
@@ -237,6 +242,27 @@ func (x *Summary) GetFusedAttentions() int32 {
 		return x.FusedAttentions
 	}
 	return 0
+}
+
+func (x *Summary) GetFlops() float64 {
+	if x != nil {
+		return x.Flops
+	}
+	return 0
+}
+
+func (x *Summary) GetStepSeconds() float64 {
+	if x != nil {
+		return x.StepSeconds
+	}
+	return 0
+}
+
+func (x *Summary) GetPrediction() *Prediction {
+	if x != nil {
+		return x.Prediction
+	}
+	return nil
 }
 
 type CollectiveTotal struct {
@@ -2624,7 +2650,7 @@ var File_distattr_v1_plan_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\"\x84\x06\n" +
+	"\x16distattr/v1/plan.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\x1a\x16distattr/v1/spec.proto\x1a\x1adistattr/v1/timeline.proto\"\xf6\x06\n" +
 	"\aSummary\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x14\n" +
 	"\x05ranks\x18\x02 \x01(\x05R\x05ranks\x12\x10\n" +
@@ -2651,7 +2677,12 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\x10derived_backward\x18\x12 \x01(\bR\x0fderivedBackward\x12\"\n" +
 	"\fmicrobatches\x18\x13 \x01(\x05R\fmicrobatches\x12&\n" +
 	"\x0fstep_recv_bytes\x18\x14 \x01(\x03R\rstepRecvBytes\x12)\n" +
-	"\x10fused_attentions\x18\x15 \x01(\x05R\x0ffusedAttentions\"\x8a\x01\n" +
+	"\x10fused_attentions\x18\x15 \x01(\x05R\x0ffusedAttentions\x12\x14\n" +
+	"\x05flops\x18\x16 \x01(\x01R\x05flops\x12!\n" +
+	"\fstep_seconds\x18\x17 \x01(\x01R\vstepSeconds\x127\n" +
+	"\n" +
+	"prediction\x18\x18 \x01(\v2\x17.distattr.v1.PredictionR\n" +
+	"prediction\"\x8a\x01\n" +
 	"\x0fCollectiveTotal\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x1d\n" +
@@ -2911,44 +2942,46 @@ var file_distattr_v1_plan_proto_goTypes = []any{
 	(*ShardingTable)(nil),     // 27: distattr.v1.ShardingTable
 	(*Collectives)(nil),       // 28: distattr.v1.Collectives
 	(*ShardingTable_Row)(nil), // 29: distattr.v1.ShardingTable.Row
-	(*TensorAttr)(nil),        // 30: distattr.v1.TensorAttr
-	(*OpAttr)(nil),            // 31: distattr.v1.OpAttr
-	(*Spec)(nil),              // 32: distattr.v1.Spec
+	(*Prediction)(nil),        // 30: distattr.v1.Prediction
+	(*TensorAttr)(nil),        // 31: distattr.v1.TensorAttr
+	(*OpAttr)(nil),            // 32: distattr.v1.OpAttr
+	(*Spec)(nil),              // 33: distattr.v1.Spec
 }
 var file_distattr_v1_plan_proto_depIdxs = []int32{
 	1,  // 0: distattr.v1.Summary.collectives:type_name -> distattr.v1.CollectiveTotal
 	2,  // 1: distattr.v1.Summary.stages:type_name -> distattr.v1.Stage
-	3,  // 2: distattr.v1.Stage.largest:type_name -> distattr.v1.Buffer
-	4,  // 3: distattr.v1.DimRanges.ranges:type_name -> distattr.v1.Range
-	5,  // 4: distattr.v1.Shard.dims:type_name -> distattr.v1.DimRanges
-	6,  // 5: distattr.v1.Shards.shards:type_name -> distattr.v1.Shard
-	5,  // 6: distattr.v1.TensorView.dims:type_name -> distattr.v1.DimRanges
-	9,  // 7: distattr.v1.TensorView.stored:type_name -> distattr.v1.Stored
-	8,  // 8: distattr.v1.RankView.tensors:type_name -> distattr.v1.TensorView
-	0,  // 9: distattr.v1.Report.summary:type_name -> distattr.v1.Summary
-	8,  // 10: distattr.v1.Report.tensors:type_name -> distattr.v1.TensorView
-	9,  // 11: distattr.v1.TensorInfo.stored:type_name -> distattr.v1.Stored
-	30, // 12: distattr.v1.TensorInfo.attr:type_name -> distattr.v1.TensorAttr
-	31, // 13: distattr.v1.OpInfo.attr:type_name -> distattr.v1.OpAttr
-	14, // 14: distattr.v1.OpInfo.reshards:type_name -> distattr.v1.OpReshard
-	15, // 15: distattr.v1.OpReshard.reshard:type_name -> distattr.v1.Reshard
-	16, // 16: distattr.v1.Reshard.steps:type_name -> distattr.v1.Step
-	17, // 17: distattr.v1.Reshard.transfers:type_name -> distattr.v1.Transfer
-	17, // 18: distattr.v1.TensorTransfers.transfers:type_name -> distattr.v1.Transfer
-	16, // 19: distattr.v1.Collective.step:type_name -> distattr.v1.Step
-	21, // 20: distattr.v1.Explanation.chains:type_name -> distattr.v1.Chain
-	22, // 21: distattr.v1.Chain.links:type_name -> distattr.v1.Link
-	32, // 22: distattr.v1.Candidate.spec:type_name -> distattr.v1.Spec
-	0,  // 23: distattr.v1.Candidate.summary:type_name -> distattr.v1.Summary
-	23, // 24: distattr.v1.Sweep.candidates:type_name -> distattr.v1.Candidate
-	26, // 25: distattr.v1.Diff.tensors:type_name -> distattr.v1.TensorChange
-	29, // 26: distattr.v1.ShardingTable.tensors:type_name -> distattr.v1.ShardingTable.Row
-	19, // 27: distattr.v1.Collectives.collectives:type_name -> distattr.v1.Collective
-	28, // [28:28] is the sub-list for method output_type
-	28, // [28:28] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	30, // 2: distattr.v1.Summary.prediction:type_name -> distattr.v1.Prediction
+	3,  // 3: distattr.v1.Stage.largest:type_name -> distattr.v1.Buffer
+	4,  // 4: distattr.v1.DimRanges.ranges:type_name -> distattr.v1.Range
+	5,  // 5: distattr.v1.Shard.dims:type_name -> distattr.v1.DimRanges
+	6,  // 6: distattr.v1.Shards.shards:type_name -> distattr.v1.Shard
+	5,  // 7: distattr.v1.TensorView.dims:type_name -> distattr.v1.DimRanges
+	9,  // 8: distattr.v1.TensorView.stored:type_name -> distattr.v1.Stored
+	8,  // 9: distattr.v1.RankView.tensors:type_name -> distattr.v1.TensorView
+	0,  // 10: distattr.v1.Report.summary:type_name -> distattr.v1.Summary
+	8,  // 11: distattr.v1.Report.tensors:type_name -> distattr.v1.TensorView
+	9,  // 12: distattr.v1.TensorInfo.stored:type_name -> distattr.v1.Stored
+	31, // 13: distattr.v1.TensorInfo.attr:type_name -> distattr.v1.TensorAttr
+	32, // 14: distattr.v1.OpInfo.attr:type_name -> distattr.v1.OpAttr
+	14, // 15: distattr.v1.OpInfo.reshards:type_name -> distattr.v1.OpReshard
+	15, // 16: distattr.v1.OpReshard.reshard:type_name -> distattr.v1.Reshard
+	16, // 17: distattr.v1.Reshard.steps:type_name -> distattr.v1.Step
+	17, // 18: distattr.v1.Reshard.transfers:type_name -> distattr.v1.Transfer
+	17, // 19: distattr.v1.TensorTransfers.transfers:type_name -> distattr.v1.Transfer
+	16, // 20: distattr.v1.Collective.step:type_name -> distattr.v1.Step
+	21, // 21: distattr.v1.Explanation.chains:type_name -> distattr.v1.Chain
+	22, // 22: distattr.v1.Chain.links:type_name -> distattr.v1.Link
+	33, // 23: distattr.v1.Candidate.spec:type_name -> distattr.v1.Spec
+	0,  // 24: distattr.v1.Candidate.summary:type_name -> distattr.v1.Summary
+	23, // 25: distattr.v1.Sweep.candidates:type_name -> distattr.v1.Candidate
+	26, // 26: distattr.v1.Diff.tensors:type_name -> distattr.v1.TensorChange
+	29, // 27: distattr.v1.ShardingTable.tensors:type_name -> distattr.v1.ShardingTable.Row
+	19, // 28: distattr.v1.Collectives.collectives:type_name -> distattr.v1.Collective
+	29, // [29:29] is the sub-list for method output_type
+	29, // [29:29] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_plan_proto_init() }
@@ -2958,6 +2991,7 @@ func file_distattr_v1_plan_proto_init() {
 	}
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_init()
+	file_distattr_v1_timeline_proto_init()
 	file_distattr_v1_plan_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

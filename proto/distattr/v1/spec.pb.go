@@ -62,8 +62,12 @@ type Spec struct {
 	Recompute []string   `protobuf:"bytes,22,rep,name=recompute,proto3" json:"recompute,omitempty"`
 	Precision *Precision `protobuf:"bytes,23,opt,name=precision,proto3" json:"precision,omitempty"`
 	// Patterns of the parameters that are not trained, besides those that the program marks.
-	Frozen        []string `protobuf:"bytes,24,rep,name=frozen,proto3" json:"frozen,omitempty"`
-	Model         *Model   `protobuf:"bytes,25,opt,name=model,proto3" json:"model,omitempty"`
+	Frozen    []string   `protobuf:"bytes,24,rep,name=frozen,proto3" json:"frozen,omitempty"`
+	Model     *Model     `protobuf:"bytes,25,opt,name=model,proto3" json:"model,omitempty"`
+	Cluster   *Cluster   `protobuf:"bytes,26,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	Framework *Framework `protobuf:"bytes,27,opt,name=framework,proto3" json:"framework,omitempty"`
+	// The sequences of one step. It sets microbatches, or the dim batch.
+	GlobalBatch   *int64 `protobuf:"varint,28,opt,name=global_batch,json=globalBatch,proto3,oneof" json:"global_batch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -273,6 +277,27 @@ func (x *Spec) GetModel() *Model {
 	return nil
 }
 
+func (x *Spec) GetCluster() *Cluster {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+func (x *Spec) GetFramework() *Framework {
+	if x != nil {
+		return x.Framework
+	}
+	return nil
+}
+
+func (x *Spec) GetGlobalBatch() int64 {
+	if x != nil && x.GlobalBatch != nil {
+		return *x.GlobalBatch
+	}
+	return 0
+}
+
 // Which graph to build from a Hugging Face config.
 type Model struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -346,6 +371,369 @@ func (x *Model) GetQuantised() bool {
 	return false
 }
 
+// The GPUs and their links. A figure that is left out is the preset's. docs/time.md has them all.
+type Cluster struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The preset: "A100", "H100", "H200" or "B200".
+	Gpu         string `protobuf:"bytes,1,opt,name=gpu,proto3" json:"gpu,omitempty"`
+	GpusPerNode *int32 `protobuf:"varint,2,opt,name=gpus_per_node,json=gpusPerNode,proto3,oneof" json:"gpus_per_node,omitempty"`
+	// "80GB".
+	Memory string `protobuf:"bytes,3,opt,name=memory,proto3" json:"memory,omitempty"`
+	// The dense peak in 16 bits: "989TFLOP/s".
+	Flops string `protobuf:"bytes,4,opt,name=flops,proto3" json:"flops,omitempty"`
+	// A cap on each GPU's power: "500W".
+	Power string `protobuf:"bytes,5,opt,name=power,proto3" json:"power,omitempty"`
+	// Rates for each GPU, one way: "450GB/s" or "400Gbit/s".
+	MemoryRate string `protobuf:"bytes,6,opt,name=memory_rate,json=memoryRate,proto3" json:"memory_rate,omitempty"`
+	Nvlink     string `protobuf:"bytes,7,opt,name=nvlink,proto3" json:"nvlink,omitempty"`
+	Network    string `protobuf:"bytes,8,opt,name=network,proto3" json:"network,omitempty"`
+	// The shares of those peaks that large work reaches.
+	ProductEfficiency   *float64 `protobuf:"fixed64,9,opt,name=product_efficiency,json=productEfficiency,proto3,oneof" json:"product_efficiency,omitempty"`
+	AttentionEfficiency *float64 `protobuf:"fixed64,10,opt,name=attention_efficiency,json=attentionEfficiency,proto3,oneof" json:"attention_efficiency,omitempty"`
+	MemoryEfficiency    *float64 `protobuf:"fixed64,11,opt,name=memory_efficiency,json=memoryEfficiency,proto3,oneof" json:"memory_efficiency,omitempty"`
+	NvlinkEfficiency    *float64 `protobuf:"fixed64,12,opt,name=nvlink_efficiency,json=nvlinkEfficiency,proto3,oneof" json:"nvlink_efficiency,omitempty"`
+	AllReduceEfficiency *float64 `protobuf:"fixed64,13,opt,name=all_reduce_efficiency,json=allReduceEfficiency,proto3,oneof" json:"all_reduce_efficiency,omitempty"`
+	NetworkEfficiency   *float64 `protobuf:"fixed64,14,opt,name=network_efficiency,json=networkEfficiency,proto3,oneof" json:"network_efficiency,omitempty"`
+	// Times such as "5us".
+	KernelLatency     string `protobuf:"bytes,15,opt,name=kernel_latency,json=kernelLatency,proto3" json:"kernel_latency,omitempty"`
+	CollectiveLatency string `protobuf:"bytes,16,opt,name=collective_latency,json=collectiveLatency,proto3" json:"collective_latency,omitempty"`
+	NvlinkLatency     string `protobuf:"bytes,17,opt,name=nvlink_latency,json=nvlinkLatency,proto3" json:"nvlink_latency,omitempty"`
+	NetworkLatency    string `protobuf:"bytes,18,opt,name=network_latency,json=networkLatency,proto3" json:"network_latency,omitempty"`
+	// What a second of hidden communication costs the kernels beside it.
+	Contention    *float64 `protobuf:"fixed64,19,opt,name=contention,proto3,oneof" json:"contention,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Cluster) Reset() {
+	*x = Cluster{}
+	mi := &file_distattr_v1_spec_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Cluster) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Cluster) ProtoMessage() {}
+
+func (x *Cluster) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_spec_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Cluster.ProtoReflect.Descriptor instead.
+func (*Cluster) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Cluster) GetGpu() string {
+	if x != nil {
+		return x.Gpu
+	}
+	return ""
+}
+
+func (x *Cluster) GetGpusPerNode() int32 {
+	if x != nil && x.GpusPerNode != nil {
+		return *x.GpusPerNode
+	}
+	return 0
+}
+
+func (x *Cluster) GetMemory() string {
+	if x != nil {
+		return x.Memory
+	}
+	return ""
+}
+
+func (x *Cluster) GetFlops() string {
+	if x != nil {
+		return x.Flops
+	}
+	return ""
+}
+
+func (x *Cluster) GetPower() string {
+	if x != nil {
+		return x.Power
+	}
+	return ""
+}
+
+func (x *Cluster) GetMemoryRate() string {
+	if x != nil {
+		return x.MemoryRate
+	}
+	return ""
+}
+
+func (x *Cluster) GetNvlink() string {
+	if x != nil {
+		return x.Nvlink
+	}
+	return ""
+}
+
+func (x *Cluster) GetNetwork() string {
+	if x != nil {
+		return x.Network
+	}
+	return ""
+}
+
+func (x *Cluster) GetProductEfficiency() float64 {
+	if x != nil && x.ProductEfficiency != nil {
+		return *x.ProductEfficiency
+	}
+	return 0
+}
+
+func (x *Cluster) GetAttentionEfficiency() float64 {
+	if x != nil && x.AttentionEfficiency != nil {
+		return *x.AttentionEfficiency
+	}
+	return 0
+}
+
+func (x *Cluster) GetMemoryEfficiency() float64 {
+	if x != nil && x.MemoryEfficiency != nil {
+		return *x.MemoryEfficiency
+	}
+	return 0
+}
+
+func (x *Cluster) GetNvlinkEfficiency() float64 {
+	if x != nil && x.NvlinkEfficiency != nil {
+		return *x.NvlinkEfficiency
+	}
+	return 0
+}
+
+func (x *Cluster) GetAllReduceEfficiency() float64 {
+	if x != nil && x.AllReduceEfficiency != nil {
+		return *x.AllReduceEfficiency
+	}
+	return 0
+}
+
+func (x *Cluster) GetNetworkEfficiency() float64 {
+	if x != nil && x.NetworkEfficiency != nil {
+		return *x.NetworkEfficiency
+	}
+	return 0
+}
+
+func (x *Cluster) GetKernelLatency() string {
+	if x != nil {
+		return x.KernelLatency
+	}
+	return ""
+}
+
+func (x *Cluster) GetCollectiveLatency() string {
+	if x != nil {
+		return x.CollectiveLatency
+	}
+	return ""
+}
+
+func (x *Cluster) GetNvlinkLatency() string {
+	if x != nil {
+		return x.NvlinkLatency
+	}
+	return ""
+}
+
+func (x *Cluster) GetNetworkLatency() string {
+	if x != nil {
+		return x.NetworkLatency
+	}
+	return ""
+}
+
+func (x *Cluster) GetContention() float64 {
+	if x != nil && x.Contention != nil {
+		return *x.Contention
+	}
+	return 0
+}
+
+// The software that runs a plan. A setting that is left out is the preset's.
+type Framework struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The preset, such as "megatron".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What the host takes to launch a kernel or a collective, and what it takes once a step: "20us".
+	KernelTime     string `protobuf:"bytes,2,opt,name=kernel_time,json=kernelTime,proto3" json:"kernel_time,omitempty"`
+	CollectiveTime string `protobuf:"bytes,3,opt,name=collective_time,json=collectiveTime,proto3" json:"collective_time,omitempty"`
+	StepTime       string `protobuf:"bytes,4,opt,name=step_time,json=stepTime,proto3" json:"step_time,omitempty"`
+	// Whether a chain of ops between products is one kernel.
+	Fusion *bool `protobuf:"varint,5,opt,name=fusion,proto3,oneof" json:"fusion,omitempty"`
+	// How fast its fused attention is, as a multiple of the cluster's figure.
+	AttentionSpeed *float64 `protobuf:"fixed64,6,opt,name=attention_speed,json=attentionSpeed,proto3,oneof" json:"attention_speed,omitempty"`
+	Overlap        *Overlap `protobuf:"bytes,7,opt,name=overlap,proto3" json:"overlap,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Framework) Reset() {
+	*x = Framework{}
+	mi := &file_distattr_v1_spec_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Framework) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Framework) ProtoMessage() {}
+
+func (x *Framework) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_spec_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Framework.ProtoReflect.Descriptor instead.
+func (*Framework) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Framework) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Framework) GetKernelTime() string {
+	if x != nil {
+		return x.KernelTime
+	}
+	return ""
+}
+
+func (x *Framework) GetCollectiveTime() string {
+	if x != nil {
+		return x.CollectiveTime
+	}
+	return ""
+}
+
+func (x *Framework) GetStepTime() string {
+	if x != nil {
+		return x.StepTime
+	}
+	return ""
+}
+
+func (x *Framework) GetFusion() bool {
+	if x != nil && x.Fusion != nil {
+		return *x.Fusion
+	}
+	return false
+}
+
+func (x *Framework) GetAttentionSpeed() float64 {
+	if x != nil && x.AttentionSpeed != nil {
+		return *x.AttentionSpeed
+	}
+	return 0
+}
+
+func (x *Framework) GetOverlap() *Overlap {
+	if x != nil {
+		return x.Overlap
+	}
+	return nil
+}
+
+// Which communication runs beside compute.
+type Overlap struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Gradients     *bool                  `protobuf:"varint,1,opt,name=gradients,proto3,oneof" json:"gradients,omitempty"`
+	Weights       *bool                  `protobuf:"varint,2,opt,name=weights,proto3,oneof" json:"weights,omitempty"`
+	Activations   *bool                  `protobuf:"varint,3,opt,name=activations,proto3,oneof" json:"activations,omitempty"`
+	Sends         *bool                  `protobuf:"varint,4,opt,name=sends,proto3,oneof" json:"sends,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Overlap) Reset() {
+	*x = Overlap{}
+	mi := &file_distattr_v1_spec_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Overlap) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Overlap) ProtoMessage() {}
+
+func (x *Overlap) ProtoReflect() protoreflect.Message {
+	mi := &file_distattr_v1_spec_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Overlap.ProtoReflect.Descriptor instead.
+func (*Overlap) Descriptor() ([]byte, []int) {
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Overlap) GetGradients() bool {
+	if x != nil && x.Gradients != nil {
+		return *x.Gradients
+	}
+	return false
+}
+
+func (x *Overlap) GetWeights() bool {
+	if x != nil && x.Weights != nil {
+		return *x.Weights
+	}
+	return false
+}
+
+func (x *Overlap) GetActivations() bool {
+	if x != nil && x.Activations != nil {
+		return *x.Activations
+	}
+	return false
+}
+
+func (x *Overlap) GetSends() bool {
+	if x != nil && x.Sends != nil {
+		return *x.Sends
+	}
+	return false
+}
+
 // The value of a symbolic dim.
 type DimValue struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -357,7 +745,7 @@ type DimValue struct {
 
 func (x *DimValue) Reset() {
 	*x = DimValue{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[2]
+	mi := &file_distattr_v1_spec_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -369,7 +757,7 @@ func (x *DimValue) String() string {
 func (*DimValue) ProtoMessage() {}
 
 func (x *DimValue) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[2]
+	mi := &file_distattr_v1_spec_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -382,7 +770,7 @@ func (x *DimValue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DimValue.ProtoReflect.Descriptor instead.
 func (*DimValue) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{2}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *DimValue) GetName() string {
@@ -410,7 +798,7 @@ type InputShape struct {
 
 func (x *InputShape) Reset() {
 	*x = InputShape{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[3]
+	mi := &file_distattr_v1_spec_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -422,7 +810,7 @@ func (x *InputShape) String() string {
 func (*InputShape) ProtoMessage() {}
 
 func (x *InputShape) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[3]
+	mi := &file_distattr_v1_spec_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -435,7 +823,7 @@ func (x *InputShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputShape.ProtoReflect.Descriptor instead.
 func (*InputShape) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{3}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *InputShape) GetName() string {
@@ -464,7 +852,7 @@ type ShardPattern struct {
 
 func (x *ShardPattern) Reset() {
 	*x = ShardPattern{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[4]
+	mi := &file_distattr_v1_spec_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -476,7 +864,7 @@ func (x *ShardPattern) String() string {
 func (*ShardPattern) ProtoMessage() {}
 
 func (x *ShardPattern) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[4]
+	mi := &file_distattr_v1_spec_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -489,7 +877,7 @@ func (x *ShardPattern) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShardPattern.ProtoReflect.Descriptor instead.
 func (*ShardPattern) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{4}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ShardPattern) GetMatch() string {
@@ -523,7 +911,7 @@ type Pipeline struct {
 
 func (x *Pipeline) Reset() {
 	*x = Pipeline{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	mi := &file_distattr_v1_spec_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +923,7 @@ func (x *Pipeline) String() string {
 func (*Pipeline) ProtoMessage() {}
 
 func (x *Pipeline) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[5]
+	mi := &file_distattr_v1_spec_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -548,7 +936,7 @@ func (x *Pipeline) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pipeline.ProtoReflect.Descriptor instead.
 func (*Pipeline) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{5}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Pipeline) GetAxis() string {
@@ -599,7 +987,7 @@ type Precision struct {
 
 func (x *Precision) Reset() {
 	*x = Precision{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[6]
+	mi := &file_distattr_v1_spec_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -611,7 +999,7 @@ func (x *Precision) String() string {
 func (*Precision) ProtoMessage() {}
 
 func (x *Precision) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[6]
+	mi := &file_distattr_v1_spec_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -624,7 +1012,7 @@ func (x *Precision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Precision.ProtoReflect.Descriptor instead.
 func (*Precision) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{6}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Precision) GetCompute() string {
@@ -655,7 +1043,7 @@ type Optimizer struct {
 
 func (x *Optimizer) Reset() {
 	*x = Optimizer{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[7]
+	mi := &file_distattr_v1_spec_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -667,7 +1055,7 @@ func (x *Optimizer) String() string {
 func (*Optimizer) ProtoMessage() {}
 
 func (x *Optimizer) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[7]
+	mi := &file_distattr_v1_spec_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -680,7 +1068,7 @@ func (x *Optimizer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Optimizer.ProtoReflect.Descriptor instead.
 func (*Optimizer) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{7}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Optimizer) GetKind() string {
@@ -717,7 +1105,7 @@ type DeclaredTensor struct {
 
 func (x *DeclaredTensor) Reset() {
 	*x = DeclaredTensor{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[8]
+	mi := &file_distattr_v1_spec_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +1117,7 @@ func (x *DeclaredTensor) String() string {
 func (*DeclaredTensor) ProtoMessage() {}
 
 func (x *DeclaredTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[8]
+	mi := &file_distattr_v1_spec_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +1130,7 @@ func (x *DeclaredTensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeclaredTensor.ProtoReflect.Descriptor instead.
 func (*DeclaredTensor) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{8}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DeclaredTensor) GetName() string {
@@ -786,7 +1174,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[9]
+	mi := &file_distattr_v1_spec_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -798,7 +1186,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[9]
+	mi := &file_distattr_v1_spec_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -811,7 +1199,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{9}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Source) GetMatch() string {
@@ -895,7 +1283,7 @@ type OpRule struct {
 
 func (x *OpRule) Reset() {
 	*x = OpRule{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[10]
+	mi := &file_distattr_v1_spec_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -907,7 +1295,7 @@ func (x *OpRule) String() string {
 func (*OpRule) ProtoMessage() {}
 
 func (x *OpRule) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[10]
+	mi := &file_distattr_v1_spec_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -920,7 +1308,7 @@ func (x *OpRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpRule.ProtoReflect.Descriptor instead.
 func (*OpRule) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{10}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *OpRule) GetOpType() string {
@@ -948,7 +1336,7 @@ type Bandwidth struct {
 
 func (x *Bandwidth) Reset() {
 	*x = Bandwidth{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[11]
+	mi := &file_distattr_v1_spec_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -960,7 +1348,7 @@ func (x *Bandwidth) String() string {
 func (*Bandwidth) ProtoMessage() {}
 
 func (x *Bandwidth) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[11]
+	mi := &file_distattr_v1_spec_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -973,7 +1361,7 @@ func (x *Bandwidth) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bandwidth.ProtoReflect.Descriptor instead.
 func (*Bandwidth) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{11}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Bandwidth) GetAxis() string {
@@ -1006,7 +1394,7 @@ type Edit struct {
 
 func (x *Edit) Reset() {
 	*x = Edit{}
-	mi := &file_distattr_v1_spec_proto_msgTypes[12]
+	mi := &file_distattr_v1_spec_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1018,7 +1406,7 @@ func (x *Edit) String() string {
 func (*Edit) ProtoMessage() {}
 
 func (x *Edit) ProtoReflect() protoreflect.Message {
-	mi := &file_distattr_v1_spec_proto_msgTypes[12]
+	mi := &file_distattr_v1_spec_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1031,7 +1419,7 @@ func (x *Edit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Edit.ProtoReflect.Descriptor instead.
 func (*Edit) Descriptor() ([]byte, []int) {
-	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{12}
+	return file_distattr_v1_spec_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Edit) GetTensor() string {
@@ -1066,7 +1454,7 @@ var File_distattr_v1_spec_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\xc7\b\n" +
+	"\x16distattr/v1/spec.proto\x12\vdistattr.v1\x1a\x19distattr/v1/program.proto\"\xe6\t\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04mesh\x18\x01 \x01(\tR\x04mesh\x12\x1f\n" +
 	"\vprocess_ids\x18\x02 \x01(\tR\n" +
@@ -1094,7 +1482,10 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\trecompute\x18\x16 \x03(\tR\trecompute\x124\n" +
 	"\tprecision\x18\x17 \x01(\v2\x16.distattr.v1.PrecisionR\tprecision\x12\x16\n" +
 	"\x06frozen\x18\x18 \x03(\tR\x06frozen\x12(\n" +
-	"\x05model\x18\x19 \x01(\v2\x12.distattr.v1.ModelR\x05model\x1a8\n" +
+	"\x05model\x18\x19 \x01(\v2\x12.distattr.v1.ModelR\x05model\x12.\n" +
+	"\acluster\x18\x1a \x01(\v2\x14.distattr.v1.ClusterR\acluster\x124\n" +
+	"\tframework\x18\x1b \x01(\v2\x16.distattr.v1.FrameworkR\tframework\x12&\n" +
+	"\fglobal_batch\x18\x1c \x01(\x03H\x03R\vglobalBatch\x88\x01\x01\x1a8\n" +
 	"\n" +
 	"LinesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1102,14 +1493,69 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\r_reuse_inputsB\f\n" +
 	"\n" +
 	"_imbalanceB\x0f\n" +
-	"\r_microbatches\"~\n" +
+	"\r_microbatchesB\x0f\n" +
+	"\r_global_batch\"~\n" +
 	"\x05Model\x12\x12\n" +
 	"\x04task\x18\x01 \x01(\tR\x04task\x12\x1c\n" +
 	"\tattention\x18\x02 \x01(\tR\tattention\x12\x12\n" +
 	"\x04loss\x18\x03 \x01(\tR\x04loss\x12!\n" +
 	"\tquantised\x18\x04 \x01(\bH\x00R\tquantised\x88\x01\x01B\f\n" +
 	"\n" +
-	"_quantised\"4\n" +
+	"_quantised\"\x91\a\n" +
+	"\aCluster\x12\x10\n" +
+	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12'\n" +
+	"\rgpus_per_node\x18\x02 \x01(\x05H\x00R\vgpusPerNode\x88\x01\x01\x12\x16\n" +
+	"\x06memory\x18\x03 \x01(\tR\x06memory\x12\x14\n" +
+	"\x05flops\x18\x04 \x01(\tR\x05flops\x12\x14\n" +
+	"\x05power\x18\x05 \x01(\tR\x05power\x12\x1f\n" +
+	"\vmemory_rate\x18\x06 \x01(\tR\n" +
+	"memoryRate\x12\x16\n" +
+	"\x06nvlink\x18\a \x01(\tR\x06nvlink\x12\x18\n" +
+	"\anetwork\x18\b \x01(\tR\anetwork\x122\n" +
+	"\x12product_efficiency\x18\t \x01(\x01H\x01R\x11productEfficiency\x88\x01\x01\x126\n" +
+	"\x14attention_efficiency\x18\n" +
+	" \x01(\x01H\x02R\x13attentionEfficiency\x88\x01\x01\x120\n" +
+	"\x11memory_efficiency\x18\v \x01(\x01H\x03R\x10memoryEfficiency\x88\x01\x01\x120\n" +
+	"\x11nvlink_efficiency\x18\f \x01(\x01H\x04R\x10nvlinkEfficiency\x88\x01\x01\x127\n" +
+	"\x15all_reduce_efficiency\x18\r \x01(\x01H\x05R\x13allReduceEfficiency\x88\x01\x01\x122\n" +
+	"\x12network_efficiency\x18\x0e \x01(\x01H\x06R\x11networkEfficiency\x88\x01\x01\x12%\n" +
+	"\x0ekernel_latency\x18\x0f \x01(\tR\rkernelLatency\x12-\n" +
+	"\x12collective_latency\x18\x10 \x01(\tR\x11collectiveLatency\x12%\n" +
+	"\x0envlink_latency\x18\x11 \x01(\tR\rnvlinkLatency\x12'\n" +
+	"\x0fnetwork_latency\x18\x12 \x01(\tR\x0enetworkLatency\x12#\n" +
+	"\n" +
+	"contention\x18\x13 \x01(\x01H\aR\n" +
+	"contention\x88\x01\x01B\x10\n" +
+	"\x0e_gpus_per_nodeB\x15\n" +
+	"\x13_product_efficiencyB\x17\n" +
+	"\x15_attention_efficiencyB\x14\n" +
+	"\x12_memory_efficiencyB\x14\n" +
+	"\x12_nvlink_efficiencyB\x18\n" +
+	"\x16_all_reduce_efficiencyB\x15\n" +
+	"\x13_network_efficiencyB\r\n" +
+	"\v_contention\"\xa0\x02\n" +
+	"\tFramework\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1f\n" +
+	"\vkernel_time\x18\x02 \x01(\tR\n" +
+	"kernelTime\x12'\n" +
+	"\x0fcollective_time\x18\x03 \x01(\tR\x0ecollectiveTime\x12\x1b\n" +
+	"\tstep_time\x18\x04 \x01(\tR\bstepTime\x12\x1b\n" +
+	"\x06fusion\x18\x05 \x01(\bH\x00R\x06fusion\x88\x01\x01\x12,\n" +
+	"\x0fattention_speed\x18\x06 \x01(\x01H\x01R\x0eattentionSpeed\x88\x01\x01\x12.\n" +
+	"\aoverlap\x18\a \x01(\v2\x14.distattr.v1.OverlapR\aoverlapB\t\n" +
+	"\a_fusionB\x12\n" +
+	"\x10_attention_speed\"\xc1\x01\n" +
+	"\aOverlap\x12!\n" +
+	"\tgradients\x18\x01 \x01(\bH\x00R\tgradients\x88\x01\x01\x12\x1d\n" +
+	"\aweights\x18\x02 \x01(\bH\x01R\aweights\x88\x01\x01\x12%\n" +
+	"\vactivations\x18\x03 \x01(\bH\x02R\vactivations\x88\x01\x01\x12\x19\n" +
+	"\x05sends\x18\x04 \x01(\bH\x03R\x05sends\x88\x01\x01B\f\n" +
+	"\n" +
+	"_gradientsB\n" +
+	"\n" +
+	"\b_weightsB\x0e\n" +
+	"\f_activationsB\b\n" +
+	"\x06_sends\"4\n" +
 	"\bDimValue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value\"6\n" +
@@ -1177,46 +1623,52 @@ func file_distattr_v1_spec_proto_rawDescGZIP() []byte {
 	return file_distattr_v1_spec_proto_rawDescData
 }
 
-var file_distattr_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_distattr_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_distattr_v1_spec_proto_goTypes = []any{
 	(*Spec)(nil),           // 0: distattr.v1.Spec
 	(*Model)(nil),          // 1: distattr.v1.Model
-	(*DimValue)(nil),       // 2: distattr.v1.DimValue
-	(*InputShape)(nil),     // 3: distattr.v1.InputShape
-	(*ShardPattern)(nil),   // 4: distattr.v1.ShardPattern
-	(*Pipeline)(nil),       // 5: distattr.v1.Pipeline
-	(*Precision)(nil),      // 6: distattr.v1.Precision
-	(*Optimizer)(nil),      // 7: distattr.v1.Optimizer
-	(*DeclaredTensor)(nil), // 8: distattr.v1.DeclaredTensor
-	(*Source)(nil),         // 9: distattr.v1.Source
-	(*OpRule)(nil),         // 10: distattr.v1.OpRule
-	(*Bandwidth)(nil),      // 11: distattr.v1.Bandwidth
-	(*Edit)(nil),           // 12: distattr.v1.Edit
-	nil,                    // 13: distattr.v1.Spec.LinesEntry
-	(*TensorAttr)(nil),     // 14: distattr.v1.TensorAttr
-	(*OpAttr)(nil),         // 15: distattr.v1.OpAttr
+	(*Cluster)(nil),        // 2: distattr.v1.Cluster
+	(*Framework)(nil),      // 3: distattr.v1.Framework
+	(*Overlap)(nil),        // 4: distattr.v1.Overlap
+	(*DimValue)(nil),       // 5: distattr.v1.DimValue
+	(*InputShape)(nil),     // 6: distattr.v1.InputShape
+	(*ShardPattern)(nil),   // 7: distattr.v1.ShardPattern
+	(*Pipeline)(nil),       // 8: distattr.v1.Pipeline
+	(*Precision)(nil),      // 9: distattr.v1.Precision
+	(*Optimizer)(nil),      // 10: distattr.v1.Optimizer
+	(*DeclaredTensor)(nil), // 11: distattr.v1.DeclaredTensor
+	(*Source)(nil),         // 12: distattr.v1.Source
+	(*OpRule)(nil),         // 13: distattr.v1.OpRule
+	(*Bandwidth)(nil),      // 14: distattr.v1.Bandwidth
+	(*Edit)(nil),           // 15: distattr.v1.Edit
+	nil,                    // 16: distattr.v1.Spec.LinesEntry
+	(*TensorAttr)(nil),     // 17: distattr.v1.TensorAttr
+	(*OpAttr)(nil),         // 18: distattr.v1.OpAttr
 }
 var file_distattr_v1_spec_proto_depIdxs = []int32{
-	2,  // 0: distattr.v1.Spec.dims:type_name -> distattr.v1.DimValue
-	3,  // 1: distattr.v1.Spec.shapes:type_name -> distattr.v1.InputShape
-	4,  // 2: distattr.v1.Spec.shard:type_name -> distattr.v1.ShardPattern
-	5,  // 3: distattr.v1.Spec.pipeline:type_name -> distattr.v1.Pipeline
-	7,  // 4: distattr.v1.Spec.optimizer:type_name -> distattr.v1.Optimizer
-	8,  // 5: distattr.v1.Spec.tensors:type_name -> distattr.v1.DeclaredTensor
-	9,  // 6: distattr.v1.Spec.sources:type_name -> distattr.v1.Source
-	10, // 7: distattr.v1.Spec.rules:type_name -> distattr.v1.OpRule
-	11, // 8: distattr.v1.Spec.bandwidth:type_name -> distattr.v1.Bandwidth
-	12, // 9: distattr.v1.Spec.overrides:type_name -> distattr.v1.Edit
-	13, // 10: distattr.v1.Spec.lines:type_name -> distattr.v1.Spec.LinesEntry
-	6,  // 11: distattr.v1.Spec.precision:type_name -> distattr.v1.Precision
+	5,  // 0: distattr.v1.Spec.dims:type_name -> distattr.v1.DimValue
+	6,  // 1: distattr.v1.Spec.shapes:type_name -> distattr.v1.InputShape
+	7,  // 2: distattr.v1.Spec.shard:type_name -> distattr.v1.ShardPattern
+	8,  // 3: distattr.v1.Spec.pipeline:type_name -> distattr.v1.Pipeline
+	10, // 4: distattr.v1.Spec.optimizer:type_name -> distattr.v1.Optimizer
+	11, // 5: distattr.v1.Spec.tensors:type_name -> distattr.v1.DeclaredTensor
+	12, // 6: distattr.v1.Spec.sources:type_name -> distattr.v1.Source
+	13, // 7: distattr.v1.Spec.rules:type_name -> distattr.v1.OpRule
+	14, // 8: distattr.v1.Spec.bandwidth:type_name -> distattr.v1.Bandwidth
+	15, // 9: distattr.v1.Spec.overrides:type_name -> distattr.v1.Edit
+	16, // 10: distattr.v1.Spec.lines:type_name -> distattr.v1.Spec.LinesEntry
+	9,  // 11: distattr.v1.Spec.precision:type_name -> distattr.v1.Precision
 	1,  // 12: distattr.v1.Spec.model:type_name -> distattr.v1.Model
-	14, // 13: distattr.v1.Edit.tensor_attr:type_name -> distattr.v1.TensorAttr
-	15, // 14: distattr.v1.Edit.op_attr:type_name -> distattr.v1.OpAttr
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	2,  // 13: distattr.v1.Spec.cluster:type_name -> distattr.v1.Cluster
+	3,  // 14: distattr.v1.Spec.framework:type_name -> distattr.v1.Framework
+	4,  // 15: distattr.v1.Framework.overlap:type_name -> distattr.v1.Overlap
+	17, // 16: distattr.v1.Edit.tensor_attr:type_name -> distattr.v1.TensorAttr
+	18, // 17: distattr.v1.Edit.op_attr:type_name -> distattr.v1.OpAttr
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_distattr_v1_spec_proto_init() }
@@ -1227,15 +1679,18 @@ func file_distattr_v1_spec_proto_init() {
 	file_distattr_v1_program_proto_init()
 	file_distattr_v1_spec_proto_msgTypes[0].OneofWrappers = []any{}
 	file_distattr_v1_spec_proto_msgTypes[1].OneofWrappers = []any{}
-	file_distattr_v1_spec_proto_msgTypes[5].OneofWrappers = []any{}
-	file_distattr_v1_spec_proto_msgTypes[7].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[2].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[3].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[4].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[8].OneofWrappers = []any{}
+	file_distattr_v1_spec_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_distattr_v1_spec_proto_rawDesc), len(file_distattr_v1_spec_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

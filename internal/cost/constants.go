@@ -1,0 +1,114 @@
+package cost
+
+// This file has every constant of the time model. docs/time.md gives their sources, and a test holds its tables
+// against these. Those marked "fitted" come from published training runs, by `make calibrate`.
+
+// A Cluster is GPUs of one kind, in nodes that process ids fill in order.
+type Cluster struct {
+	GPU         string
+	GPUsPerNode int
+	// Memory is a GPU's bytes.
+	Memory int64
+	// FLOPs is the dense peak in 16 bits, a second, at RatedPower. Power is the watts that a GPU may draw.
+	FLOPs, RatedPower, Power float64
+	// These are bytes a second for each GPU, one way.
+	MemoryRate, NVLink, Network float64
+
+	// The efficiencies are the shares of those peaks that large work reaches. The first three are fitted.
+	ProductEfficiency, AttentionEfficiency, MemoryEfficiency float64
+	// AllReduceEfficiency is that of 8 GPUs in a node. It is over 1 where the switch does the adding.
+	NVLinkEfficiency, AllReduceEfficiency, NetworkEfficiency float64
+
+	// KernelLatency is the seconds that any kernel takes besides its work. It is fitted.
+	KernelLatency float64
+	// A collective takes CollectiveLatency, and one of the other two for each hop.
+	CollectiveLatency, NVLinkLatency, NetworkLatency float64
+	// Contention is what a second of hidden communication costs the kernels beside it. It is fitted.
+	Contention float64
+}
+
+// Clusters holds the presets.
+var Clusters = []Cluster{
+	gpu("A100", Cluster{
+		Memory: 80e9, FLOPs: 312e12, RatedPower: 400, MemoryRate: 2e12, NVLink: 300e9, Network: 25e9,
+		ProductEfficiency: 0.78, AttentionEfficiency: 0.55, NVLinkEfficiency: 0.78, AllReduceEfficiency: 0.78,
+	}),
+	gpu("H100", Cluster{
+		Memory: 80e9, FLOPs: 989e12, RatedPower: 700, MemoryRate: 3.35e12, NVLink: 450e9, Network: 50e9,
+		ProductEfficiency: 0.7, AttentionEfficiency: 0.45, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
+	}),
+	gpu("H200", Cluster{
+		Memory: 141e9, FLOPs: 989e12, RatedPower: 700, MemoryRate: 4.8e12, NVLink: 450e9, Network: 50e9,
+		ProductEfficiency: 0.7, AttentionEfficiency: 0.45, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
+	}),
+	gpu("B200", Cluster{
+		Memory: 180e9, FLOPs: 2250e12, RatedPower: 1000, MemoryRate: 8e12, NVLink: 900e9, Network: 50e9,
+		ProductEfficiency: 0.65, AttentionEfficiency: 0.45, NVLinkEfficiency: 0.67, AllReduceEfficiency: 0.88,
+	}),
+}
+
+// gpu adds what all presets have in common.
+func gpu(name string, c Cluster) Cluster {
+	c.GPU, c.GPUsPerNode, c.Power = name, 8, c.RatedPower
+	c.MemoryEfficiency, c.NetworkEfficiency = 0.8, 0.9
+	c.KernelLatency, c.Contention = 5e-6, 0.13
+	c.CollectiveLatency, c.NVLinkLatency, c.NetworkLatency = 10e-6, 2e-6, 8e-6
+	return c
+}
+
+// A Framework is how some software runs a plan.
+type Framework struct {
+	Name string
+	// The host takes so many seconds to launch a kernel, to launch a collective, and once a step. They are fitted.
+	KernelTime, CollectiveTime, StepTime float64
+	// Fusion makes one kernel of a chain of ops between products.
+	Fusion bool
+	// AttentionSpeed multiplies the cluster's AttentionEfficiency.
+	AttentionSpeed float64
+	Overlap        Overlap
+}
+
+// Overlap says which communication runs beside compute.
+type Overlap struct{ Gradients, Weights, Activations, Sends bool }
+
+// The frameworks that a plan has unless it names one.
+const (
+	DefaultFramework  = "megatron"
+	DecodingFramework = "cuda-graphs"
+)
+
+// Frameworks holds the presets.
+var Frameworks = []Framework{
+	{
+		Name: DefaultFramework, KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
+		Fusion: true, AttentionSpeed: 1, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+	},
+	{
+		Name: "megatron-deepspeed", KernelTime: 40e-6, CollectiveTime: 200e-6, StepTime: 10e-3,
+		Fusion: true, AttentionSpeed: 1,
+	},
+	{
+		Name: "nanotron", KernelTime: 60e-6, CollectiveTime: 200e-6, StepTime: 10e-3,
+		Fusion: true, AttentionSpeed: 1, Overlap: Overlap{Gradients: true},
+	},
+	{
+		Name: "fsdp", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
+		AttentionSpeed: 1, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+	},
+	{
+		Name: "torchtitan", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
+		Fusion: true, AttentionSpeed: 1, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+	},
+	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 1},
+}
+
+const (
+	// HiddenActivations is the most of their communication that products hide, under Overlap.Activations.
+	HiddenActivations = 0.6
+	// AttentionRecompute is a fused attention's backward work over what its gradients need: it makes its scores
+	// again, which is a fifth product beside their four.
+	AttentionRecompute = 1.25
+	// MeanError and WorstError are how far step times were from runs that the constants had not been fitted to: in
+	// the mean over the sets of runs, and in the worst set.
+	MeanError, WorstError = 0.1, 0.2
+)

@@ -1,0 +1,176 @@
+package plan
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/frozen"
+	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/mesh"
+	"github.com/distattr/distattrd/program"
+)
+
+// This file settles how many sequences a microbatch has, where the plan file leaves that to the graph and its layout.
+
+// A batchDim is the dim of an input that counts a microbatch's sequences.
+type batchDim struct {
+	v   int32
+	dim int
+	// symbolic says that it is planfile.BatchDim.
+	symbolic bool
+}
+
+// findBatch returns the first dim of that name, or else the first of the first input that has one.
+func findBatch(g *flat.Graph) (batch batchDim, found bool) {
+	for _, v := range g.Root.In {
+		source := g.Vars[v]
+		if source.Role != program.Input || len(source.Shape) == 0 {
+			continue
+		}
+		if dim := slices.Index(source.DimNames, planfile.BatchDim); dim >= 0 && source.Shape[dim] < 0 {
+			return batchDim{v, dim, true}, true
+		}
+		if !found {
+			batch, found = batchDim{v: v}, true
+		}
+	}
+	return batch, found
+}
+
+// ways returns among how many ranks a sharding shares the batch.
+func (b batchDim) ways(work *budget.Meter, m mesh.Mesh, s distattr.Sharding) int64 {
+	n := int64(1)
+	if b.dim < len(s.Dims) {
+		for _, part := range s.Dims[b.dim].Parts() {
+			n *= digit.Grid{Mesh: m, Work: work}.Span(part).Size()
+		}
+	}
+	return n
+}
+
+// checkFile reads a spec. Given only a global batch, it finds the microbatch:
+// that of the graph's shapes, or if those leave it open, one sequence for each rank that shares it.
+func (g *Graph) checkFile(work *budget.Meter, spec *Spec, fallback mesh.Mesh) (*planfile.File, error) {
+	file, err := planfile.Check(work, spec, fallback)
+	if err != nil {
+		return nil, err
+	}
+	if _, stated := file.Dims[planfile.BatchDim]; stated || file.GlobalBatch == 0 {
+		return file, nil
+	}
+	batch, found := findBatch(g.flat)
+	if !found {
+		err := fmt.Errorf("no input shows a microbatch's size; give microbatches, or dims: {%s: N}", planfile.BatchDim)
+		return nil, file.At("global_batch", planfile.Whole, err)
+	}
+	size, err := g.microbatchSize(work, file, batch)
+	if err != nil {
+		return nil, err
+	}
+	return file.WithBatch(size)
+}
+
+// checkBatch refuses a global batch whose microbatches the ranks cannot share evenly.
+// It warns if the graph's fixed shapes are not those of the plan file's microbatch.
+func checkBatch(work *budget.Meter, file *planfile.File, tensors *sharded.Tensors) (warnings []string, err error) {
+	batch, found := findBatch(tensors.Flat)
+	if !found || file.GlobalBatch == 0 || !tensors.PlaceOf(batch.v).Known() {
+		return nil, nil
+	}
+	place := tensors.PlaceOf(batch.v)
+	size, ways := place.Shape[batch.dim], batch.ways(work, tensors.Meshes[place.Mesh], place.Sharding)
+	if stated := file.Dims[planfile.BatchDim]; size != stated {
+		return []string{fmt.Sprintf("global_batch: a microbatch should have %d sequences, but input %q has %d; "+
+			"the figures are for %d microbatches of those", stated, tensors.Name(batch.v), size, file.Microbatches)}, nil
+	}
+	if size%ways == 0 {
+		return nil, nil
+	}
+	advice := "for the batch, " + planfile.NearestMultiples(size, ways)
+	if file.GlobalBatch%ways != 0 || file.StatesMicrobatches() {
+		step := ways
+		if file.StatesMicrobatches() {
+			step *= int64(file.Microbatches)
+		}
+		advice += ", and for global_batch, " + planfile.NearestMultiples(file.GlobalBatch, step)
+	}
+	err = fmt.Errorf("a microbatch of %d sequences cannot be shared evenly by the %d ranks that cut %q; %s",
+		size, ways, tensors.Name(batch.v), advice)
+	return nil, file.At("global_batch", planfile.Whole, err)
+}
+
+// maxBatchTrials bounds the plans that are made to find the largest batch.
+const maxBatchTrials = 40
+
+// addLargestBatch has a plan for decoding say how many sequences fit, if the graph's batch is not fixed.
+// They are a multiple of the ranks that share them, in each microbatch.
+func (g *Graph) addLargestBatch(work *budget.Meter, file *planfile.File, finished *frozen.Plan) error {
+	batch, _ := findBatch(g.flat)
+	summary := finished.Summary
+	if !file.Decodes() || !batch.symbolic || summary.Prediction == nil || len(file.Shapes) > 0 {
+		return nil
+	}
+	place := finished.PlaceOf(batch.v)
+	unit := batch.ways(work, finished.Meshes[place.Mesh], place.Sharding)
+	peakAt := func(units int64) (int64, error) {
+		ctx, release := budget.Scope(work.Context())
+		defer release()
+		return g.peakWithBatch(ctx, file, units*unit)
+	}
+	units, err := largestWithin(file.Memory, peakAt)
+	summary.Prediction.LargestBatch = new(units * unit * int64(file.Microbatches))
+	return err
+}
+
+func (g *Graph) peakWithBatch(ctx context.Context, file *planfile.File, batch int64) (_ int64, err error) {
+	work := budget.Open(ctx)
+	defer work.Close(&err)
+	trial := *file
+	trial.GlobalBatch, trial.Strict = 0, false
+	resized, err := trial.WithBatch(batch)
+	if err != nil {
+		return 0, err
+	}
+	finished, err := g.runPasses(work, resized, true)
+	if err != nil {
+		return 0, fmt.Errorf("in looking for the largest batch, with %d: %w", batch, err)
+	}
+	return finished.Summary.PeakBytes, nil
+}
+
+// maxBatchUnits is the most sequences for each rank that are tried.
+const maxBatchUnits = 1 << 24
+
+// largestWithin returns the largest n whose peak is within a limit, or 0. Peaks grow about in
+// proportion, so each trial is where the line through the two before meets the limit.
+func largestWithin(limit int64, peakAt func(n int64) (int64, error)) (int64, error) {
+	fits, over := int64(0), int64(maxBatchUnits+1)
+	var lastN, lastPeak int64
+	for n, trial := int64(1), 0; fits+1 < over && trial < maxBatchTrials; trial++ {
+		peak, err := peakAt(n)
+		if err != nil {
+			return 0, err
+		}
+		if peak <= limit {
+			fits = n
+		} else {
+			over = n
+		}
+		next := 16 * float64(n)
+		if slope := float64(peak-lastPeak) / float64(n-lastN); trial > 0 && slope > 0 {
+			next = float64(n) + float64(limit-peak)/slope
+		}
+		if trial > maxBatchTrials/4 {
+			next = float64(fits+over) / 2
+		}
+		lastN, lastPeak = n, peak
+		n = int64(min(max(next, float64(fits+1)), float64(over-1)))
+	}
+	return fits, nil
+}
