@@ -1,0 +1,215 @@
+"""Predicts the step time and peak memory of published training runs, and prints a line of JSON for each.
+
+Each row of RUNS.jsonl, which may be gzipped, becomes a config.json and a plan file for `distattrd plan`. This file only
+says what a run was in those terms: every figure is the command's. docs/time.md has the rows' fields.
+The command is DISTATTRD, or else this checkout's bin/distattrd, or else the one on PATH.
+"""
+
+import argparse
+import gzip
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+#: The exit status of a plan that was made, but does not fit.
+DOES_NOT_FIT = 3
+GIB = 2**30
+
+#: Cards that differ from a preset, as their owners describe them.
+CARDS: dict[str, Json] = {"H100-HBM2e-500W": {"gpu": "H100", "memory_rate": "2.4TB/s", "power": "500W"}}
+#: The product's preset for each framework, by a word in its name. The first match wins.
+FRAMEWORKS = {
+    "deepspeed": "megatron-deepspeed",
+    "nanotron": "nanotron",
+    "torchtitan": "torchtitan",
+    "fsdp": "fsdp",
+    "": "megatron",
+}
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a family calls its parts, and how Megatron cuts each weight."""
+
+    layers: str
+    #: For each pattern, what cuts each dim: "tp", the axes for keys and values, or nothing.
+    cuts: dict[str, list[str]]
+    #: The modules that run again when every other product's result is kept.
+    alternate: list[str]
+
+
+LLAMA = Names(
+    "model.layers",
+    {
+        "*.{q,gate,up}_proj.weight": ["tp", ""],
+        "*.{k,v}_proj.weight": ["{kv}", ""],
+        "*.{o,down}_proj.weight": ["", "tp"],
+        "{model.embed_tokens,lm_head}.weight": ["tp", ""],
+    },
+    ["*layernorm", "*.{k,o,up}_proj"],
+)
+GPT2 = Names(
+    "transformer.h",
+    {
+        "*.c_attn.weight": ["", "tp(blocks=3)"],
+        "*.c_fc.weight": ["", "tp"],
+        "*.c_proj.weight": ["tp", ""],
+        "{transformer.wte,lm_head}.weight": ["tp", ""],
+    },
+    ["*.ln_{1,2}", "*.c_proj"],
+)
+
+
+def framework_of(run: Json) -> str:
+    return next(preset for word, preset in FRAMEWORKS.items() if word in run["framework"].lower())
+
+
+def names_of(run: Json) -> Names:
+    return LLAMA if run["gated"] or run["kv_heads"] != run["heads"] else GPT2
+
+
+def config_of(run: Json) -> Json:
+    shared = {
+        "vocab_size": run["vocab"],
+        "tie_word_embeddings": run["tied"],
+        "torch_dtype": "float16" if run["dtype"] == "fp16" else "bfloat16",
+    }
+    if names_of(run) is GPT2:
+        # Those who ran attention unfused also kept GPT-2's dropout.
+        dropout = {} if run["attention"] == "unfused" else dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0)
+        sizes = {"n_layer": run["layers"], "n_embd": run["hidden"], "n_inner": run["ffn"], "n_head": run["heads"]}
+        return {"model_type": "gpt2", "n_positions": run["seq"], **sizes, **dropout, **shared}
+    return {
+        "model_type": "llama",
+        "num_hidden_layers": run["layers"],
+        "hidden_size": run["hidden"],
+        # No family has grouped queries without a gate. Three matrices then stand in for two of as many elements.
+        "intermediate_size": run["ffn"] if run["gated"] else run["ffn"] * 2 // 3,
+        "num_attention_heads": run["heads"],
+        "num_key_value_heads": run["kv_heads"],
+        "max_position_embeddings": run["seq"],
+        **shared,
+    }
+
+
+def cluster_of(run: Json) -> Json:
+    cluster = {"gpus_per_node": run["gpus_per_node"], **CARDS.get(run["gpu"], {"gpu": run["gpu"]})}
+    if run.get("gpu_memory_gib"):
+        cluster["memory"] = f"{run['gpu_memory_gib']}GiB"
+    if run.get("nic_gbit_per_gpu"):
+        cluster["network"] = f"{run['nic_gbit_per_gpu']}Gbit/s"
+    return cluster
+
+
+def shardings_of(run: Json) -> dict[str, str]:
+    names, whole_weights = names_of(run), run["zero"] < 3
+    # Ranks share a key head if there are fewer of those than ranks.
+    ways = math.gcd(run["tp"], run["kv_heads"])
+    kv = "tp" if ways == run["tp"] else f"tp:{ways}" if ways > 1 else ""
+    shard = {"{input_ids,labels}": "[dp, cp]"}
+    for pattern, cuts in names.cuts.items():
+        rows, columns = (cut.format(kv=kv) for cut in cuts)
+        if not whole_weights:
+            rows = f"{rows}/dp/cp".lstrip("/")
+        shard[pattern] = f"[{rows or '_'}, {columns or '_'}]"
+    if run["sp"]:
+        shard[f"{names.layers}.*:input"] = shard[f"{names.layers}.*:output"] = "[dp, cp*tp, _]"
+    return shard
+
+
+def pipeline_of(run: Json) -> Json:
+    pipeline = {"axis": "pp", "chunks": run["vp"]}
+    parts, layers = run["pp"] * run["vp"], run["layers"]
+    # Megatron and its kin give each part as many layers. Otherwise the command balances them.
+    if layers % parts == 0 and framework_of(run) != "nanotron":
+        starts = range(layers // parts, layers, layers // parts)
+        pipeline["split_before"] = [f"{names_of(run).layers}.{layer}.*" for layer in starts]
+    return pipeline
+
+
+def recomputed_of(run: Json) -> list[str]:
+    names = names_of(run)
+    return {"none": [], "full": [f"{names.layers}.*"], "attention": ["*.core"], "selective_op": names.alternate}[run["recompute"]]
+
+
+def plan_of(run: Json) -> Json:
+    framework = framework_of(run)
+    plan: Json = {
+        "mesh": ",".join(f"{axis}={run[axis]}" for axis in ("pp", "dp", "cp", "tp")),
+        "cluster": cluster_of(run),
+        "framework": {"name": framework, "overlap": {"activations": run["tp_overlap"]}},
+        "model": {"attention": "unfused" if run["attention"] == "unfused" else "fused"},
+        "dims": {"batch": run["micro_batch"] * run["dp"], "seq": run["seq"]},
+        "global_batch": run["global_batch"],
+        "optimizer": {"kind": "adamw"},
+        "shard": shardings_of(run),
+        "recompute": recomputed_of(run),
+    }
+    if run["compiled"]:
+        plan["framework"]["fusion"] = True
+    if run["dtype"] != "fp16" and framework != "fsdp":
+        plan["precision"] = {"reduce": "float32"}
+    if run["zero"] == 3:
+        plan["fsdp"] = ["dp", "cp"]
+    elif run["zero"]:
+        plan["optimizer"] |= {"shard": ["dp", "cp"], "stage": run["zero"]}
+    if run["pp"] > 1:
+        plan["pipeline"] = pipeline_of(run)
+    return plan
+
+
+def find_command() -> str:
+    built = Path(__file__).resolve().parents[1] / "bin" / "distattrd"
+    command = shutil.which(os.environ.get("DISTATTRD") or (str(built) if built.exists() else "distattrd"))
+    if command is None:
+        sys.exit("the distattrd command was not found; run make build, or set DISTATTRD")
+    return command
+
+
+def predict(command: str, run: Json, folder: Path) -> Json:
+    """Returns a run's line. If it cannot be planned, its figures are null and `error` says why."""
+    failed = {"id": run.get("id"), "step_s": None, "peak_gib": None}
+    try:
+        files = {"config.json": config_of(run), "plan.json": plan_of(run)}
+    except KeyError as key:
+        return {**failed, "error": f"the row lacks the field, or has the unknown setting, {key}"}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=1))
+    arguments = [command, "plan", str(folder / "config.json"), "--spec", str(folder / "plan.json"), "--json"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    if done.returncode not in (0, DOES_NOT_FIT):
+        return {**failed, "error": done.stderr.strip()}
+    summary = json.loads(done.stdout)["summary"]
+    return {"id": run.get("id"), "step_s": summary["stepSeconds"], "peak_gib": int(summary["peakBytes"]) / GIB}
+
+
+def read_rows(path: Path) -> list[Json]:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
+        return [json.loads(line) for line in lines if line.strip()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path, metavar="RUNS.jsonl")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave each row's files in FOLDER/N, counting rows from 0")
+    options = parser.parse_args()
+    command, runs = find_command(), read_rows(options.runs)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        root = options.keep or Path(scratch)
+        for line in pool.map(lambda n: predict(command, runs[n], root / str(n)), range(len(runs))):
+            print(json.dumps(line), flush=True)
+
+
+if __name__ == "__main__":
+    main()
