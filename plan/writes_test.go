@@ -221,3 +221,29 @@ func TestAWriteReachesTheViewsOfAListWithAnOmittedItem(t *testing.T) {
 	g.op("sums = aten.cumsum_.default top", "dim", int64(0)).op("y = aten.neg.default a")
 	expect(t, sharding(complete(t, g.Program, "{mesh: x=2, shard: {x: [x, _]}}"), "a"), "[_, _]")
 }
+
+func TestAStoredPlanThatWouldLoseAWriteIsNotLowered(t *testing.T) {
+	// stored returns a program whose last op writes in place, with the plan of one in which that op does not.
+	stored := func(spec string, build func(g graph)) *plan.Plan {
+		parts := func(opType, spec string) [][]byte {
+			g := newGraph().input("x", 4, 8).shaped("a", 4, 8).op("a = aten.neg.default x")
+			build(g)
+			g.Ops[len(g.Ops)-1].Type, g.Outputs = opType, []string{"a"}
+			return must(complete(t, g.Program, "{mesh: x=2, shard: {"+spec+"}}").Parts())
+		}
+		return must(plan.FromParts([][]byte{parts("aten.relu_.default", "")[0], parts("aten.relu.default", spec)[1]}))
+	}
+	throughView := func(g graph) {
+		g.shaped("flat y", 32).op("flat = aten.view.default a", "size", []int64{32}).op("y = relu flat")
+	}
+	direct := func(g graph) { g.shaped("y", 4, 8).op("y = relu a") }
+	lowerAll(t, stored(`"{x,a}": [x, _]`, throughView), plan.LowerOptions{})
+	for want, p := range map[string]*plan.Plan{
+		`writes into "flat", which a reshard has parted from its view "a"`: stored(`"{x,a}": [x, _], flat: [_]`, throughView),
+		`writes into "a", but returns it sharded otherwise`:                stored(`"{x,a}": [x, _], y: [_, x]`, direct),
+	} {
+		if _, err := p.Lower(0); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}

@@ -40,7 +40,8 @@ func (n *inferrer) guardInPlaceOps() {
 	if !updates && !slices.ContainsFunc(n.graph.Ops, func(op flat.Op) bool { return n.dialects.inPlace(op.Type) }) {
 		return
 	}
-	n.InPlace, n.Updated, n.Roots = map[int32]Write{}, map[int32][]Write{}, map[int32]int32{}
+	n.InPlace, n.Updated = map[int32]Write{}, map[int32][]Write{}
+	n.Sources, n.Roots = map[int32]int32{}, map[int32]int32{}
 	g := &guard{inferrer: n, lastRead: n.lastReads(), storageOf: map[int32]*storage{}, firstName: map[int32]int32{}}
 	g.follow(n.graph.Root)
 	slices.SortStableFunc(g.storages, func(a, b *storage) int { return cmp.Compare(a.Vars[0], b.Vars[0]) })
@@ -88,10 +89,18 @@ func (g *guard) follow(b flat.Block) {
 	}
 }
 
-// isLive reports whether variable v can be read after op i, by an op or by the caller.
-func (g *guard) isLive(v, i int32) bool {
-	source := g.graph.Vars[v]
-	return g.lastRead[v] > i || source.Result || source.Writes == 0 || source.Role.Persistent()
+// writeInto describes a write by op i into a storage, and leaves Seen to its caller.
+func (g *guard) writeInto(i int32, s *storage) Write {
+	g.work.Spend(budget.Program, 30*len(s.Vars))
+	w := Write{Aliases: slices.Clip(s.Vars)}
+	for _, v := range s.Vars {
+		source := g.graph.Vars[v]
+		if g.lastRead[v] > i || source.Result || source.Writes == 0 || source.Role.Persistent() {
+			w.Live = append(w.Live, v)
+		}
+	}
+	g.work.Hold(budget.Program, 100+4*cap(w.Live))
+	return w
 }
 
 // storage returns that of variable v, which starts one if it has none.
@@ -116,6 +125,7 @@ func (g *guard) share(i, in int32, outs ...int32) {
 			s.Vars = append(s.Vars, v)
 			g.storageOf[v] = s
 			g.firstName[v] = v
+			g.Sources[v] = in
 		}
 	}
 }
@@ -123,10 +133,11 @@ func (g *guard) share(i, in int32, outs ...int32) {
 // update notes that op i writes into an input that is one of its rule's Updates.
 func (g *guard) update(i, in int32) {
 	s := g.storage(in)
-	g.work.Hold(budget.Program, 30*len(s.Vars))
-	seen := slices.ContainsFunc(s.Vars, func(v int32) bool { return v != in && g.isLive(v, i) })
-	g.Updated[i] = append(g.Updated[i], Write{Seen: seen, Aliases: slices.Clip(s.Vars)})
-	if seen {
+	w := g.writeInto(i, s)
+	w.Seen = slices.ContainsFunc(w.Live, func(v int32) bool { return v != in })
+	g.Updated[i] = append(g.Updated[i], w)
+	if w.Seen {
+		g.work.Hold(budget.Program, 30*len(s.Vars))
 		g.keepWhole(s.Storage)
 	}
 }
@@ -136,19 +147,16 @@ func (g *guard) writeInPlace(i int32) {
 	op := &g.graph.Ops[i]
 	in, out := op.In[0], op.Out[0]
 	s := g.storage(in)
-	before, name := slices.Clip(s.Vars), g.firstName[in]
-	g.work.Spend(budget.Program, 30*len(before))
-	seen := slices.ContainsFunc(before, func(v int32) bool { return g.isLive(v, i) })
-	s.shared = s.shared || slices.ContainsFunc(before, func(v int32) bool {
-		return g.isLive(v, i) && g.firstName[v] != name
-	})
-	g.InPlace[i] = Write{Seen: seen, Aliases: before}
+	w, name := g.writeInto(i, s), g.firstName[in]
+	w.Seen = len(w.Live) > 0
+	s.shared = s.shared || slices.ContainsFunc(w.Live, func(v int32) bool { return g.firstName[v] != name })
+	g.InPlace[i] = w
 	g.share(i, in, op.Out...)
 	g.firstName[out] = name
-	if seen {
+	if w.Seen {
 		s.written = s.Storage
 	}
-	if seen && g.sameType(in, out) {
+	if w.Seen && g.sameType(in, out) {
 		g.Ties = append(g.Ties, [2]int32{in, out})
 	}
 }

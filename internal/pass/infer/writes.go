@@ -12,8 +12,9 @@ type Writes struct {
 	Updated map[int32][]Write
 	// Overwritten has every variable that those write into under any name, or that ops give a second value.
 	Overwritten map[int32]Overwrite
-	// Roots maps each variable that shares memory to the first that has it. It is empty if no op writes into an input.
-	Roots map[int32]int32
+	// Sources maps an op's output to the input, or the body's result, whose memory it is. Roots maps it
+	// to the first variable that has the memory. Both are empty if no op writes into an input.
+	Sources, Roots map[int32]int32
 }
 
 // A Write is an op's write into one input.
@@ -23,6 +24,8 @@ type Write struct {
 	Seen bool
 	// Aliases lists the variables that share the input's memory by then, the input included. The first is their root.
 	Aliases []int32
+	// Live lists those of them that can be read afterwards.
+	Live []int32
 }
 
 // An Overwrite sums up the writes into one variable's memory.

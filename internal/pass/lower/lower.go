@@ -50,6 +50,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		graph:     g,
 		table:     in.Graph.Extend(work, in.File.Prices),
 		copies:    map[int32][]heldCopy{},
+		parted:    map[int32]int32{},
 		holds:     map[[2]int32]bool{},
 		away:      map[int32]*sentRegion{},
 		exchanges: map[exchangeKey]int32{},
@@ -102,6 +103,8 @@ type lowerer struct {
 	copies map[int32][]heldCopy
 	// twins holds the first variable that is each reshaping. It is made on first use.
 	twins map[reshaping]int32
+	// parted holds, for a view whose memory is a copy's and not its tensor's, 1 + the first variable with that memory.
+	parted map[int32]int32
 	// fetched holds, while an op's bodies are lowered, the copy of each variable that they read from another mesh.
 	fetched map[int32]int32
 	// holds remembers whether one mesh has all the stages of another.
@@ -220,6 +223,7 @@ func (l *lowerer) finish(at int) error {
 			l.assign(i, result, op.In[0], v)
 		}
 	}
+	l.followViews(&run)
 	return l.writeBack(&run)
 }
 

@@ -2,9 +2,11 @@ package lower
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/sharded"
 )
 
@@ -15,9 +17,7 @@ import (
 func (l *lowerer) protectWrites(run *lowered.Instruction) error {
 	i, op := run.Op, &l.graph.Ops[run.Op]
 	for j, k := range l.Typed.Rules[i].Updates {
-		aliases := l.Typed.Updated[i][j].Aliases
-		l.checkReach(i, aliases...)
-		l.dropCopies(aliases...)
+		l.prepareWrite(i, op.In[k], l.Typed.Updated[i][j])
 		if run.In[k] != op.In[k] {
 			if err := l.copyInput(run, k); err != nil {
 				return err
@@ -29,9 +29,7 @@ func (l *lowerer) protectWrites(run *lowered.Instruction) error {
 		return nil
 	}
 	if write.Seen {
-		l.work.Spend(budget.Program, 30*len(write.Aliases))
-		l.checkReach(i, write.Aliases...)
-		l.dropCopies(write.Aliases...)
+		l.prepareWrite(i, op.In[0], write)
 	}
 	if run.In[0] == op.In[0] && run.Out[0] == op.Out[0] {
 		return nil
@@ -41,8 +39,51 @@ func (l *lowerer) protectWrites(run *lowered.Instruction) error {
 	}
 	if write.Seen && !l.Graph.TypeOf(op.In[0]).Equal(l.Graph.TypeOf(op.Out[0])) {
 		l.flaw(i, "changes the type of %q in place, so it must take that as it is sharded", l.graph.Name(op.In[0]))
+	} else if write.Seen && !l.isPlacedAlike(op.In[0], op.Out[0]) {
+		l.flaw(i, "writes into %q, but returns it sharded otherwise; plan the program again", l.graph.Name(op.In[0]))
 	}
 	return l.copyInput(run, 0)
+}
+
+// isPlacedAlike reports whether two variables have the same shards.
+func (l *lowerer) isPlacedAlike(a, b int32) bool {
+	if l.Graph.VarPlaces[a] == l.Graph.VarPlaces[b] {
+		return true
+	}
+	route, err := l.table.Route(l.Graph.VarPlaces[a], l.Graph.VarPlaces[b])
+	return err == nil && len(l.table.Routes[route].Steps) == 0
+}
+
+// prepareWrite drops the copies that op i's write into variable v makes stale, and notes a flaw if the write would
+// miss a name that is read afterwards. Propagation avoids that, but a stored plan may be older than its checks.
+func (l *lowerer) prepareWrite(i, v int32, write infer.Write) {
+	l.work.Spend(budget.Program, 30*len(write.Aliases)+50*len(write.Live))
+	l.checkReach(i, write.Aliases...)
+	l.dropCopies(write.Aliases...)
+	for _, other := range write.Live {
+		if l.parted[other] != l.parted[v] {
+			l.flaw(i, "writes into %q, which a reshard has parted from its view %q; plan the program again, "+
+				"and state nothing for the ops between them", l.graph.Name(v), l.graph.Name(other))
+		}
+	}
+}
+
+// followViews notes which of an op's outputs no longer have the memory that they have in the graph.
+func (l *lowerer) followViews(run *lowered.Instruction) {
+	op := &l.graph.Ops[run.Op]
+	for k, v := range op.Out {
+		source, shares := l.Typed.Sources[v]
+		if !shares {
+			continue
+		}
+		l.work.Spend(budget.Program, 50+len(op.In))
+		in := slices.Index(op.In, source)
+		copied := len(op.Bodies) == 0 && in >= 0 && run.In[in] != source || run.Out[k] != v
+		l.parted[v] = l.parted[source]
+		if copied && !l.assignsResult(run) {
+			l.parted[v] = v + 1
+		}
+	}
 }
 
 // checkViews notes a flaw if a view that is written through would be one of a copy. Only what is stated can cause that.
