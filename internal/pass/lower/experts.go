@@ -51,9 +51,10 @@ func (l *lowerer) planRegions() error {
 		if err := l.placeRouting(sent); err != nil {
 			return fmt.Errorf("%s: %w", l.graph.Label(lead.Op), err)
 		}
+		l.sent[sent.Routing] = sent
 		for _, m := range region.Members {
 			if m.Away {
-				l.away[m.Op] = sent
+				l.out.RunsAway[m.Op] = sent.Routing
 			}
 		}
 	}
@@ -133,12 +134,12 @@ func (l *lowerer) placeRouting(sent *sentRegion) (err error) {
 
 // operand returns the value that op i takes as its input k, with its rows on the op's side.
 func (l *lowerer) operand(i int32, k int) (int32, error) {
-	sent, r := l.away[i], l.Typed.Rules[i]
-	if sent == nil {
+	routing, r := l.out.RunsAway[i], l.Typed.Rules[i]
+	if routing == nil {
 		return l.input(i, k, i)
 	}
 	if r.In[k].Tally {
-		return sent.Value, nil
+		return routing.Value, nil
 	}
 	value, err := l.input(i, k, i)
 	dim := r.PinnedDim(k, rule.Rows)
@@ -146,7 +147,7 @@ func (l *lowerer) operand(i int32, k int) (int32, error) {
 		return value, err
 	}
 	listed := sharded.Reshard{Op: i, Operand: int32(k), Var: l.graph.Ops[i].In[k]}
-	return l.exchanged(value, listed, lowered.Away{Routing: sent.Routing, Dim: dim}, lowered.Dispatch), nil
+	return l.exchanged(value, listed, lowered.Away{Routing: routing, Dim: dim}, lowered.Dispatch), nil
 }
 
 // onSideOf returns a value as it is, or brought home unless op i takes its rows where they are.
@@ -155,8 +156,7 @@ func (l *lowerer) onSideOf(i int32, k int, value int32) int32 {
 	if away.Routing == nil {
 		return value
 	}
-	sent := l.away[i]
-	if sent != nil && sent.Routing == away.Routing && l.Typed.Rules[i].PinnedDim(k, rule.Rows) == away.Dim {
+	if l.out.RunsAway[i] == away.Routing && l.Typed.Rules[i].PinnedDim(k, rule.Rows) == away.Dim {
 		return value
 	}
 	return l.exchanged(value, sharded.Reshard{Op: i, Operand: int32(k), Var: value}, away, lowered.Combine)
@@ -218,7 +218,7 @@ type roundKey struct {
 
 // count adds the exchange of counts, if op i is the first that runs away in its region.
 func (l *lowerer) count(i int32) error {
-	sent := l.away[i]
+	sent := l.sent[l.out.RunsAway[i]]
 	if sent == nil || sent.Value >= 0 {
 		return nil
 	}
@@ -238,11 +238,10 @@ func (l *lowerer) count(i int32) error {
 
 // giveAway marks the outputs of an op that runs away. One that is a result gets a value of its own, to be brought home.
 func (l *lowerer) giveAway(run *lowered.Instruction) {
-	sent, op := l.away[run.Op], &l.graph.Ops[run.Op]
-	if sent == nil {
+	routing, op := l.out.RunsAway[run.Op], &l.graph.Ops[run.Op]
+	if routing == nil {
 		return
 	}
-	l.out.RunsAway[run.Op] = sent.Routing
 	for k, v := range op.Out {
 		dim := l.Typed.Rules[run.Op].PinnedDim(len(op.In)+k, rule.Rows)
 		if dim < 0 {
@@ -251,7 +250,7 @@ func (l *lowerer) giveAway(run *lowered.Instruction) {
 		if run.Out[k] == v && l.graph.IsReturned(v) {
 			run.Out = replace(run.Out, op.Out, k, l.out.AddValue(v, l.Graph.VarPlaces[v]))
 		}
-		l.out.Away[run.Out[k]] = lowered.Away{Routing: sent.Routing, Dim: dim}
+		l.out.Away[run.Out[k]] = lowered.Away{Routing: routing, Dim: dim}
 	}
 }
 

@@ -52,7 +52,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		copies:    map[int32][]heldCopy{},
 		parted:    map[int32]int32{},
 		holds:     map[[2]int32]bool{},
-		away:      map[int32]*sentRegion{},
+		sent:      map[*lowered.Routing]*sentRegion{},
 		exchanges: map[exchangeKey]int32{},
 		rounds:    map[roundKey]int32{},
 	}
@@ -109,9 +109,9 @@ type lowerer struct {
 	fetched map[int32]int32
 	// holds remembers whether one mesh has all the stages of another.
 	holds map[[2]int32]bool
-	// away has the ops that run with their experts. exchanges and rounds remember what
-	// those have been sent, and the routes.
-	away      map[int32]*sentRegion
+	// sent has the region of each routing in the program's RunsAway. exchanges and rounds
+	// remember what its ops have been sent, and the routes.
+	sent      map[*lowered.Routing]*sentRegion
 	exchanges map[exchangeKey]int32
 	rounds    map[roundKey]int32
 }
