@@ -102,6 +102,19 @@ def wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def moment_sums(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """Returns the sums of a rank's elements and of their squares, as two rows in float64."""
+    # Each rank's variance is taken about its own mean, so only the sum over ranks needs the width of float64.
+    variance, mean = (moment.double() for moment in torch.var_mean(x, list(dims), correction=0))
+    return torch.stack([mean, variance + mean * mean]) * math.prod(x.shape[dim] for dim in dims)
+
+
+def mean_and_variance(sums: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns those of `count` elements, with no correction, from the total of all ranks' `moment_sums`."""
+    mean = sums[0] / count
+    return mean, (sums[1] / count - mean * mean).clamp_min(0)
+
+
 def _weight_of_labels(arguments: Mapping[str, Any]) -> torch.Tensor:
     scores, target, weights = arguments["self"], arguments["target"], arguments.get("weight")
     if target.is_floating_point():  # each sample has probabilities, and counts once
@@ -114,12 +127,8 @@ def batch_norm(move: Move, count: int, outputs: int, arguments: Mapping[str, Any
     """Runs a batch norm in training with the statistics of all ranks' `count` elements of each channel."""
     x = arguments["input"]
     dims, widened = [0, *range(2, x.ndim)], wide(x)
-    # Each rank's variance is taken about its own mean, so only the sum over ranks needs the width of float64.
-    variance, mean = (moment.double() for moment in torch.var_mean(widened, dims, correction=0))
-    held = math.prod(x.shape[dim] for dim in dims)
-    (sums,) = move_all([move], torch.stack([mean, variance + mean * mean]) * held)
-    mean = sums[0] / count
-    variance = (sums[1] / count - mean * mean).clamp_min(0)
+    (sums,) = move_all([move], moment_sums(widened, dims))
+    mean, variance = mean_and_variance(sums, count)
     with torch.no_grad():
         for name, value in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
             if (running := arguments.get(name)) is not None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .special import MEAN, NONE, locate, wide
+from .special import MEAN, NONE, locate, mean_and_variance, moment_sums, wide
 
 Arguments = Mapping[str, Any]
 Exchanging = Generator[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]
@@ -109,11 +109,8 @@ def _root(total: torch.Tensor, order: float) -> torch.Tensor:
 
 def moments(name: str, arguments: Arguments, cut: Cut) -> Exchanging:
     x = wide(arguments["input" if "layer_norm" in name else "self"])
-    # Each rank's variance is taken about its own mean, so only the sum over ranks needs the width of float64.
-    variance, mean = (moment.double() for moment in torch.var_mean(x, cut.dims, correction=0))
-    sums = yield torch.stack([mean, variance + mean * mean]) * math.prod(x.shape[dim] for dim in cut.dims)
-    mean = sums[0] / cut.count
-    variance = (sums[1] / cut.count - mean * mean).clamp_min(0)
+    sums = yield moment_sums(x, cut.dims)
+    mean, variance = mean_and_variance(sums, cut.count)
     if "layer_norm" in name:
         mean, inverse = (cut.spread(row).to(x.dtype) for row in (mean, (variance + arguments.get("eps", 1e-5)).rsqrt()))
         return [_affine((x - mean) * inverse, arguments), mean, inverse]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,17 +29,19 @@ class Update:
 
 def in_buckets(updates: Sequence[Update]) -> list[list[Update]]:
     """Returns the updates whose gradients are reduced together, in the order in which those are ready."""
+    return _grouped(updates, lambda move: move.backward_bucket)
+
+
+def _grouped(updates: Sequence[Update], bucket_of: Callable[[Move], int]) -> list[list[Update]]:
+    """Returns the updates by bucket, in the order of each one's first. An update in bucket 0 is alone."""
     buckets: dict[int | str, list[Update]] = {}
     for update in updates:
-        buckets.setdefault(update.move.backward_bucket or update.value, []).append(update)
+        buckets.setdefault(bucket_of(update.move) or update.value, []).append(update)
     return list(buckets.values())
 
 
 def _gathered(updates: Sequence[Update], parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Returns the parameters as the program reads them. Only two buckets are on their way at a time, since each needs buffers."""
-    buckets: dict[int | str, list[Update]] = {}
-    for update in updates:
-        buckets.setdefault(update.move.bucket or update.value, []).append(update)
     values: dict[str, torch.Tensor] = {}
     started: list[tuple[list[Update], Pending]] = []
 
@@ -47,7 +49,7 @@ def _gathered(updates: Sequence[Update], parameters: Mapping[str, torch.Tensor])
         bucket, pending = started.pop(0)
         values.update({update.value: tensor.detach() for update, tensor in zip(bucket, pending(), strict=True)})
 
-    for bucket in buckets.values():
+    for bucket in _grouped(updates, lambda move: move.bucket):
         parts = [parameters[update.value].detach().to(update.dtype) for update in bucket]
         started.append((bucket, start_all([update.move.route for update in bucket], [update.move.bucket for update in bucket], parts)))
         if len(started) > 1:
