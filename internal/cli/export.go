@@ -12,12 +12,13 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/format"
+	"github.com/distattr/distattrd/internal/perfetto"
 	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-var exportFormats = []string{"torch", "jax", "shardy", "paddle", "json", "protobuf"}
+var exportFormats = []string{"torch", "jax", "shardy", "paddle", "json", "protobuf", "perfetto", "trace"}
 
 func init() { register(newExportCommand) }
 
@@ -25,18 +26,20 @@ func newExportCommand() *cobra.Command {
 	var kind, output string
 	cmd := &cobra.Command{
 		Use:   "export (MODEL --spec FILE | NAME[@VERSION]) --format FORMAT",
-		Short: "Write a plan in a framework's spelling, or as a program",
+		Short: "Write a plan in a framework's spelling, as a program, or as a trace",
 		Long: `Write a plan out. The formats are
 
   torch, jax, shardy, paddle   a table of the parameters' shardings in that spelling
   json, protobuf               the program with its attributes, which plan and push read back
+  perfetto (or trace)          the predicted step, to open at ui.perfetto.dev; it needs a cluster
 
 ` + sourceHelp,
 		Example: `  distattrd export model.onnx --spec plan.yaml --format torch
-  distattrd export llama@3 --format protobuf --output llama.pb`,
+  distattrd export llama@3 --format protobuf --output llama.pb
+  distattrd export config.json --spec plan.yaml --format perfetto --output step.json`,
 		Args: cobra.MaximumNArgs(1),
 	}
-	cmd.Flags().StringVar(&kind, "format", "", "torch, jax, shardy, paddle, json or protobuf")
+	cmd.Flags().StringVar(&kind, "format", "", "torch, jax, shardy, paddle, json, protobuf or perfetto")
 	cmd.Flags().StringVarP(&output, "output", "o", "", "the `file` to write, in place of standard output")
 	completions := cobra.FixedCompletions(exportFormats, cobra.ShellCompDirectiveNoFileComp)
 	_ = cmd.RegisterFlagCompletionFunc("format", completions) // The flag exists.
@@ -50,7 +53,7 @@ func newExportCommand() *cobra.Command {
 	withPlan(cmd, func(p *plan.Plan, _ []string) error {
 		// Nothing is written until all of it is known to be right.
 		var out bytes.Buffer
-		if err := export(&out, p, kind, wantsJSON(cmd)); err != nil {
+		if err := export(cmd, &out, p, kind); err != nil {
 			return err
 		}
 		if output != "" {
@@ -62,7 +65,7 @@ func newExportCommand() *cobra.Command {
 	return cmd
 }
 
-func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
+func export(cmd *cobra.Command, w io.Writer, p *plan.Plan, kind string) (err error) {
 	var data []byte
 	switch kind {
 	case "protobuf":
@@ -73,6 +76,8 @@ func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
 		return err
 	case "json":
 		return writeJSON(w, protojson.MarshalOptions{}, p.Program().Proto())
+	case "perfetto", "trace":
+		return exportTrace(cmd, w, p)
 	}
 	table := &distattrv1.ShardingTable{Spelling: kind}
 	var rows [][]any
@@ -91,9 +96,22 @@ func export(w io.Writer, p *plan.Plan, kind string, asJSON bool) (err error) {
 		table.Tensors = append(table.Tensors, row)
 		rows = append(rows, []any{t.Name, t.Dtype + shapeText(t.Shape), shorten(t.Mesh, 60), row.Sharding})
 	}
-	if asJSON {
+	if wantsJSON(cmd) {
 		return printJSON(w, table)
 	}
 	printTable(w, []string{"tensor", "type", "mesh", "sharding"}, rows)
 	return nil
+}
+
+// exportTrace says on standard error what the trace leaves out.
+func exportTrace(cmd *cobra.Command, w io.Writer, p *plan.Plan) error {
+	timeline, err := p.Timeline(cmd.Context())
+	if err != nil {
+		return err
+	}
+	notes, err := perfetto.Write(w, p.Summary(), timeline, perfetto.MaxEvents)
+	for _, note := range notes {
+		printf(cmd.ErrOrStderr(), "%s", note)
+	}
+	return err
 }

@@ -20,8 +20,9 @@ func newPlanCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "plan [MODEL] --spec FILE",
 		GroupID: groupOffline,
-		Short:   "Plan a model: shardings, communication and memory",
+		Short:   "Plan a model: shardings, communication, memory and time",
 		Long: `Plan a model without a server. Without MODEL, the plan file's own tensors are planned.
+If the plan file has a line such as cluster: {gpu: H100}, a step's time is predicted.
 The exit status is 3 if the plan does not fit the plan file's memory.`,
 		Example: `  distattrd plan examples/llama/llama-3-8b.onnx.gz --spec examples/llama/plan.yaml
   distattrd plan model.onnx --spec plan.yaml --mesh dp=4,tp=4 --rank 3 --json

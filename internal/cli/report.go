@@ -5,7 +5,6 @@ import (
 	"io"
 	"regexp"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -69,18 +68,14 @@ func printSummary(w io.Writer, s *plan.Summary) {
 	for _, what := range s.NotCounted {
 		printf(w, "not counted: %s", what)
 	}
+	printTime(w, s)
 }
 
 func secondsText(seconds float64) string {
 	if seconds == 0 {
 		return "-"
 	}
-	d := time.Duration(seconds * float64(time.Second))
-	step := time.Nanosecond
-	for step*1000 < d {
-		step *= 10
-	}
-	return d.Round(step).String()
+	return units.Seconds(seconds)
 }
 
 func printStages(w io.Writer, s *plan.Summary) {

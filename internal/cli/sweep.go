@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/distattr/distattrd/internal/units"
+	"github.com/distattr/distattrd/plan"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -19,8 +20,10 @@ func newSweepCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "sweep [MODEL] --spec FILE --devices N",
 		GroupID: groupOffline,
-		Short:   "Try every mesh of N devices, and rank those that fit by communication",
-		Long: `Share N devices among the plan file's axes in every way, and plan each.
+		Short:   "Try every mesh of N devices, and rank those that fit by time or by communication",
+		Long: `Share N devices among the plan file's axes in every way, and plan each. If the
+plan file has a cluster, the mesh with the shortest predicted step comes first.
+Otherwise that with the least communication does, even if its ranks repeat each other's work.
 The exit status is 3 if none fits.`,
 		Example: "  distattrd sweep examples/llama/llama-3-8b.onnx.gz --spec examples/llama/plan.yaml --devices 16",
 		Args:    cobra.MaximumNArgs(1),
@@ -55,22 +58,18 @@ The exit status is 3 if none fits.`,
 }
 
 func printCandidates(w io.Writer, candidates []*distattrv1.Candidate) {
-	var accepted, rejected [][]any
+	var accepted []*distattrv1.Candidate
+	var rejected [][]any
 	for _, c := range candidates {
-		if c.Rejected != "" {
-			reason, _, _ := strings.Cut(c.Rejected, "\n")
-			rejected = append(rejected, []any{c.Spec.Mesh, reason})
+		if c.Rejected == "" {
+			accepted = append(accepted, c)
 			continue
 		}
-		var count int32
-		for _, total := range c.Summary.Collectives {
-			count += total.Count
-		}
-		accepted = append(accepted, []any{c.Spec.Mesh, c.Summary.Fits, units.Bytes(c.Summary.PeakBytes), count,
-			units.Bytes(c.Summary.RecvBytes), secondsText(c.Summary.CommSeconds)})
+		reason, _, _ := strings.Cut(c.Rejected, "\n")
+		rejected = append(rejected, []any{c.Spec.Mesh, reason})
 	}
 	if len(accepted) > 0 {
-		printTable(w, []string{"mesh", "fits", ">peak", ">collectives", ">received", ">time"}, accepted)
+		printRanking(w, accepted)
 	}
 	if len(accepted) > 0 && len(rejected) > 0 {
 		printf(w, "")
@@ -78,4 +77,69 @@ func printCandidates(w io.Writer, candidates []*distattrv1.Candidate) {
 	if len(rejected) > 0 {
 		printTable(w, []string{"rejected", "reason"}, rejected)
 	}
+}
+
+func printRanking(w io.Writer, accepted []*distattrv1.Candidate) {
+	best := accepted[0].Summary
+	columns := communicationColumns
+	if best.Prediction != nil {
+		columns = timeColumns(best.Prediction)
+	}
+	headings := []string{"mesh", "fits", ">peak"}
+	for _, column := range columns {
+		headings = append(headings, column.heading)
+	}
+	var rows [][]any
+	for _, c := range accepted {
+		row := []any{c.Spec.Mesh, c.Summary.Fits, units.Bytes(c.Summary.PeakBytes)}
+		for _, column := range columns {
+			row = append(row, column.cell(c.Summary))
+		}
+		rows = append(rows, row)
+	}
+	printTable(w, headings, rows)
+	printCaveats(w, best)
+	if best.Prediction == nil && best.Flops > 0 {
+		printf(w, "ranked by communication alone; to rank by time, add a line such as cluster: {gpu: H100}")
+	}
+}
+
+// A column is one figure of each candidate.
+type column struct {
+	heading string
+	cell    func(*plan.Summary) any
+}
+
+var communicationColumns = []column{
+	{">collectives", func(s *plan.Summary) any {
+		var count int32
+		for _, total := range s.Collectives {
+			count += total.Count
+		}
+		return count
+	}},
+	{">received", func(s *plan.Summary) any { return units.Bytes(s.RecvBytes) }},
+	{">time", func(s *plan.Summary) any { return secondsText(s.CommSeconds) }},
+}
+
+// timeColumns returns those for the figures that a prediction has.
+func timeColumns(p *distattrv1.Prediction) (columns []column) {
+	add := func(heading string, cell func(*plan.Summary) any) { columns = append(columns, column{heading, cell}) }
+	if p.TokenSeconds > 0 {
+		add(">each token", func(s *plan.Summary) any { return units.Seconds(s.Prediction.GetTokenSeconds()) })
+	} else {
+		add(">step", func(s *plan.Summary) any { return units.Seconds(s.StepSeconds) })
+	}
+	if p.Tokens > 0 {
+		add(">tokens/s/GPU", func(s *plan.Summary) any { return units.Number(s.Prediction.GetTokensPerGpuSecond()) })
+	}
+	add(">MFU", func(s *plan.Summary) any { return percentText(s.Prediction.GetUtilisation()) })
+	add(">exposed comm", func(s *plan.Summary) any {
+		return percentText(shareOfStep(s, s.Prediction.GetCommunicationSeconds()))
+	})
+	add(">idle", func(s *plan.Summary) any { return percentText(shareOfStep(s, s.Prediction.GetIdleSeconds())) })
+	if p.LargestBatch != nil {
+		add(">largest batch", func(s *plan.Summary) any { return s.Prediction.GetLargestBatch() })
+	}
+	return columns
 }

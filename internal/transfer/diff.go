@@ -241,5 +241,11 @@ func changedFigures(from, to *frozen.Plan) (notes []string) {
 			notes = append(notes, fmt.Sprintf("%s: from %s to %s", before.name, before.value, after[i].value))
 		}
 	}
+	if from.Summary.Prediction != nil && to.Summary.Prediction != nil {
+		was, is := units.Seconds(from.Summary.StepSeconds), units.Seconds(to.Summary.StepSeconds)
+		if was != is {
+			notes = append(notes, fmt.Sprintf("predicted time of a step: from %s to %s", was, is))
+		}
+	}
 	return notes
 }

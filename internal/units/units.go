@@ -1,4 +1,4 @@
-// Package units reads and writes sizes and rates.
+// Package units reads and writes sizes, rates and times.
 package units
 
 import (
