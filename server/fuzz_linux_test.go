@@ -339,6 +339,9 @@ func (c *fuzzCase) run(planFile string) {
 	for _, i := range c.Perm(len(calls))[:4] {
 		calls[i]()
 	}
+	if strings.Contains(planFile, "cluster:") {
+		c.send("/viewer/plan?part=timeline&version=1&name="+c.name, nil)
+	}
 }
 
 // push sends the program in one of the forms that the server takes.

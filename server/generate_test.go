@@ -23,6 +23,8 @@ type generator struct {
 	firstAxis int
 	dtype     string
 	tensors   []*pb.Var
+	// timing draws the keys for a predicted time. It has its own numbers, so that those keys change no other choice.
+	timing *generator
 }
 
 var sizeKinds = strings.Fields("ranks axes ids dims size blocks segments cuts name alternatives stars patterns tensors ops operands attr " +
@@ -30,6 +32,7 @@ var sizeKinds = strings.Fields("ranks axes ids dims size blocks segments cuts na
 
 func newGenerator(seed uint64) *generator {
 	g := &generator{Rand: rand.New(rand.NewPCG(seed, 0)), extreme: map[string]bool{}}
+	g.timing = &generator{Rand: rand.New(rand.NewPCG(seed, 1))}
 	for range 1 + g.IntN(5) {
 		g.extreme[oneOf(g, sizeKinds...)] = true
 	}
@@ -362,5 +365,27 @@ func (g *generator) planFile(p *pb.Program) string {
 			line(" '*.x': {concat: ['*.{0..%d}.%s']}", g.upTo("sources", 1, 500), strings.Repeat("y", g.upTo("name", 1, 900)))
 		}
 	}
-	return text.String()
+	return text.String() + g.timing.timingKeys()
+}
+
+// timingKeys returns lines for cluster, framework and global_batch, or none.
+func (g *generator) timingKeys() (text string) {
+	some := func(name string, settings ...string) string {
+		return strings.Join(append(slices.DeleteFunc(settings, func(string) bool { return !g.chance(4) }), name), ", ")
+	}
+	rate := oneOf(g, "400Gbit/s", "1B/s", "900000GB/s")
+	if g.chance(2) {
+		text += fmt.Sprintf("cluster: {%s}\n", some("gpu: "+oneOf(g, "A100", "H100", "H200", "B200"),
+			fmt.Sprint("gpus_per_node: ", oneOf(g, 1, 3, 72, 1024)), "network: "+rate, "nvlink: "+rate, "memory_rate: "+rate,
+			"flops: "+oneOf(g, "0.000001GFLOP/s", "9e99PFLOP/s"), "power: 1W", "kernel_latency: 0", "network_latency: 100s",
+			"contention: 1"))
+	}
+	if g.chance(3) {
+		text += fmt.Sprintf("framework: {%s}\n", some("name: "+oneOf(g, "megatron", "fsdp", "cuda-graphs"),
+			"kernel_time: "+oneOf(g, "0", "100s"), "fusion: false", "overlap: {activations: true, sends: false}"))
+	}
+	if g.chance(10) {
+		text += fmt.Sprintln("global_batch:", oneOf(g, int64(192), 192<<10, 192<<23, 1<<55))
+	}
+	return text
 }

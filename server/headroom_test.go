@@ -28,7 +28,7 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 	onRanks := func(path, mesh string) string {
 		return regexp.MustCompile(`(?m)^mesh: .*`).ReplaceAllString(read(path), "mesh: "+mesh)
 	}
-	const staged = "pipeline: {axis: pp, microbatches: 32}\noptimizer: {kind: adamw, shard: dp}\n"
+	const staged = "pipeline: {axis: pp, microbatches: 32}\noptimizer: {kind: adamw, shard: dp}\ncluster: H100\n"
 	cases := [][3]string{
 		{"models/llama-3.1-405b.onnx.gz", onRanks("specs/llama.yaml", "pp=16,dp=128,tp=8") + staged,
 			onRanks("specs/llama.yaml", "dp=256,pp=8,tp=8") + staged},
@@ -75,6 +75,11 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 			}
 			if status, body := fetch(s.URL()+"/viewer/plan?version=1&name="+name, ""); status != 200 {
 				t.Errorf("the viewer: %s", body)
+			}
+			if strings.Contains(row[1], "cluster:") {
+				if status, body := fetch(s.URL()+"/viewer/plan?part=timeline&version=1&name="+name, ""); status != 200 {
+					t.Errorf("the viewer's timeline: %s", body)
+				}
 			}
 		})
 	}

@@ -10,8 +10,8 @@ import (
 
 var viewerPolicy = policy{role: Read, plans: true}
 
-// viewerPlan returns a version as the viewer's page reads it. The form changes
-// with the page, so it is kept out of the schema.
+// viewerPlan returns a version, or its timeline, as the viewer's page reads it. The
+// form changes with the page, so it is kept out of the schema.
 func (s *service) viewerPlan(r *http.Request) (encoded []byte, err error) {
 	if _, err := s.access.admit(r.Header.Get("Authorization"), r.TLS, Read, "the viewer"); err != nil {
 		return nil, err
@@ -21,6 +21,10 @@ func (s *service) viewerPlan(r *http.Request) (encoded []byte, err error) {
 	if err != nil {
 		return nil, invalidf("version %.40q is not a number", query.Get("version"))
 	}
+	part := query.Get("part")
+	if part != "" && part != "timeline" {
+		return nil, invalidf("no part %.40q; the only one is timeline", part)
+	}
 	if err := callOf(r.Context()).startPlanning(); err != nil {
 		return nil, err
 	}
@@ -29,7 +33,13 @@ func (s *service) viewerPlan(r *http.Request) (encoded []byte, err error) {
 		if err != nil {
 			return err
 		}
-		encoded, err = onCore(r.Context(), func() ([]byte, error) { return web.Encode(r.Context(), v.plan) })
+		encoded, err = onCore(r.Context(), func() ([]byte, error) {
+			if part == "" {
+				return web.Encode(r.Context(), v.plan)
+			}
+			timeline, err := web.EncodeTimeline(r.Context(), v.plan)
+			return timeline, refused(err)
+		})
 		return err
 	})
 	return encoded, err

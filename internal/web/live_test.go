@@ -48,6 +48,9 @@ func TestRoutes(t *testing.T) {
 		{"GET", web.PlanPath + "?name=m", "unknown", 401},
 		{"GET", web.PlanPath + "?name=m&version=2", readToken, 404},
 		{"GET", web.PlanPath + "?name=m&version=x", readToken, 400},
+		{"GET", web.PlanPath + "?name=m&part=timeline", "", 401},
+		{"GET", web.PlanPath + "?name=m&part=timeline", readToken, 400},
+		{"GET", web.PlanPath + "?name=m&part=other", readToken, 400},
 		{"GET", web.PlanPath, readToken, 400},
 	} {
 		req, err := http.NewRequestWithContext(t.Context(), test.method, url+test.path, nil)
@@ -91,11 +94,11 @@ func TestLive(t *testing.T) {
 	_, err = c.Update(ctx, "tiny", 1, []*plan.Edit{client.Shard("lm_head.weight", "[_, tp]")}, nil)
 	check(t, err)
 	b.sees(".facts", "[_, tp]")
-	b.press(kb.ArrowDown + "4")
+	b.press(kb.ArrowDown + "5")
 	b.sees("tr", "2 active", "lm_head.weightresharded")
 	b.shoot("versions")
 
-	b.press("5")
+	b.press("6")
 	b.sees(".ready", "0 of 4 ranks")
 	claim, err := c.Claim(ctx, "tiny", []int{0, 1}, time.Minute)
 	check(t, err)

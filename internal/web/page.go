@@ -16,7 +16,8 @@ import (
 )
 
 // PlanPath is where the served page asks for the result of Encode, with the
-// query parameters name and version. It is no part of the API.
+// query parameters name and version, and with part=timeline for that of
+// EncodeTimeline. It is no part of the API.
 const PlanPath = "/viewer/plan"
 
 //go:embed assets
@@ -43,16 +44,17 @@ func digest(text string) string {
 
 // page returns the document and its content security policy. The plan goes in
 // as base64, so no name in it can end the element that holds it.
-func page(title string, encoded []byte) (document []byte, policy string) {
+func page(title string, encoded, timeline []byte) (document []byte, policy string) {
 	style := join("style.css")
 	script := join("dom.js", "mesh.js", "tiles.js", "tensors.js", "memory.js",
-		"collectives.js", "plan.js", "live.js", "main.js")
+		"collectives.js", "tracks.js", "time.js", "plan.js", "live.js", "main.js")
 	policy = fmt.Sprintf("default-src 'none'; script-src %s; style-src %s; img-src data:; base-uri 'none'; "+
 		"form-action 'none'; require-trusted-types-for 'script'",
 		digest(script), digest(style))
 	if encoded == nil {
 		policy += "; connect-src 'self'"
 	}
+	toBase64 := base64.StdEncoding.EncodeToString
 	return fmt.Appendf(nil, `<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -64,9 +66,10 @@ func page(title string, encoded []byte) (document []byte, policy string) {
 <body>
 <noscript>The viewer needs JavaScript.</noscript>
 <script id="plan" type="application/gzip">%s</script>
+<script id="timeline" type="application/gzip">%s</script>
 <script type="module">%s</script>
 </html>
-`, policy, html.EscapeString(title), style, base64.StdEncoding.EncodeToString(encoded), script), policy
+`, policy, html.EscapeString(title), style, toBase64(encoded), toBase64(timeline), script), policy
 }
 
 // Report returns a page that shows p and needs nothing else.
@@ -75,13 +78,20 @@ func Report(ctx context.Context, title string, p *plan.Plan) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	document, _ := page(title, encoded)
+	var timeline []byte
+	if p.Summary().Prediction != nil {
+		timeline, err = EncodeTimeline(ctx, p)
+	}
+	if err != nil {
+		return nil, err
+	}
+	document, _ := page(title, encoded, timeline)
 	return document, nil
 }
 
 // Handler serves, at "/" only, a page that holds no data.
 func Handler() http.Handler {
-	document, policy := page("distattrd", nil)
+	document, policy := page("distattrd", nil, nil)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch {
 		case r.URL.Path != "/":

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/caveat"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -21,7 +22,7 @@ const (
 	maxExplained = 1000
 	// A longer chain keeps this many links at each end.
 	chainEnds = 4
-	// Past this many ops, the timeline calls them by number.
+	// Past this many ops, the memory chart calls them by number.
 	maxNamedOps = 200_000
 )
 
@@ -29,6 +30,7 @@ const (
 type view struct {
 	Summary  json.RawMessage `json:"summary"`
 	Warnings []string        `json:"warnings"`
+	Caveats  []string        `json:"caveats"`
 	geometry
 	Tensors     []*tensorGroup     `json:"tensors"`
 	Collectives []*collectiveGroup `json:"collectives"`
@@ -107,17 +109,21 @@ func Encode(ctx context.Context, p *plan.Plan) (_ []byte, err error) {
 	if err != nil {
 		return nil, err
 	}
+	return gzipJSON(v)
+}
+
+func gzipJSON(v any) ([]byte, error) {
 	var out bytes.Buffer
 	zip := gzip.NewWriter(&out)
 	if err := json.NewEncoder(zip).Encode(v); err != nil {
 		return nil, err
 	}
-	err = zip.Close()
+	err := zip.Close()
 	return out.Bytes(), err
 }
 
 func newView(work *budget.Meter, p *plan.Plan) (v *view, err error) {
-	v = &view{Warnings: p.Warnings(), geometry: newGeometry(work, p.Mesh())}
+	v = &view{Warnings: p.Warnings(), Caveats: caveat.OfSummary(p.Summary()), geometry: newGeometry(work, p.Mesh())}
 	v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary())
 	if err != nil {
 		return nil, err

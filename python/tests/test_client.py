@@ -39,6 +39,17 @@ def test_a_pushed_model_keeps_its_opset(client, root):
     assert copy["onnxOpset"] == 23
 
 
+def test_a_cluster_gives_a_predicted_time(client, root):
+    keys = {"cluster": {"gpu": "H100", "gpus_per_node": 4}, "framework": {"name": "fsdp"}, "global_batch": 8}
+    client.push("timed", root / "testdata" / "tiny-llama.onnx.gz", {"mesh": "dp=2"} | keys)
+    answer = client.call("GetPlan", name="timed")
+    spec, summary = answer["spec"], answer["summary"]
+    assert (spec["cluster"]["gpusPerNode"], spec["globalBatch"], summary["prediction"]["framework"]) == (4, "8", "fsdp")
+    assert summary["stepSeconds"] > 0 and summary["flops"] > 0
+    client.push("timed", plan=spec)
+    assert client.call("GetPlan", name="timed")["summary"] == summary
+
+
 def test_errors_carry_the_servers_details(client):
     client.push("errors", plan=PLAN)
     with pytest.raises(distattr.Conflict) as conflict:

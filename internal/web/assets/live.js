@@ -122,7 +122,8 @@ function serveViewer(main, bar, state) {
     fill(versionPicker, h("option", { value: "" }, `${now.active > 0 ? "active" : "latest"} (version ${followed})`),
       versions.map((v) => h("option", { value: v.version, selected: v.version === pinned }, `version ${v.version}`)));
     if (shown.name === name && shown.version === version) return;
-    const plan = await decodePlan((await request("viewer/plan?" + new URLSearchParams({ name, version }))).body);
+    const fetchPart = async (part) => decodePlan((await request("viewer/plan?" + new URLSearchParams({ name, version, ...part }))).body);
+    const plan = { ...(await fetchPart()), fetchTimeline: () => fetchPart({ part: "timeline" }) };
     if (mine !== turn) return;
     const focused = document.activeElement.id;
     shown = { name, version };

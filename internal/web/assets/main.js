@@ -25,11 +25,10 @@ document.onkeydown = (e) => {
   }
 };
 
-const embedded = document.getElementById("plan").textContent;
-if (embedded) {
+const embedded = (id) => decodePlan(new Blob([Uint8Array.from(atob(document.getElementById(id).textContent), (c) => c.charCodeAt(0))]).stream());
+if (document.getElementById("plan").textContent) {
   fill(bar, code(document.title));
-  const gzipped = new Blob([Uint8Array.from(atob(embedded), (c) => c.charCodeAt(0))]);
-  fill(main, planView(await decodePlan(gzipped.stream()), state));
+  fill(main, planView({ ...(await embedded("plan")), fetchTimeline: () => embedded("timeline") }, state));
 } else {
   serveViewer(main, bar, state);
 }

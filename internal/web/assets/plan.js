@@ -7,16 +7,17 @@ function figures({ summary: s }) {
   const heaviest = s.stages.find((stage) => stage.peakBytes === s.peakBytes), calls = s.collectives.reduce((n, t) => n + t.count, 0);
   const verdict = { yes: "fits", no: `over by ${bytes(s.overBytes)}` }[s.fits] ?? "fit unknown";
   return h(".figures", null,
-    figure("Mesh", s.mesh || "none", `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
+    figure("Mesh", (s.mesh || "none").split(/(?<=,)/).map((axis) => [axis, h("wbr")]), `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
     figure(["Peak on a rank ", badge(verdict, s.fits)], bytes(s.peakBytes) + (s.memoryBytes > 0 ? ` of ${bytes(s.memoryBytes)}` : ""), heaviest && stageBar(heaviest, s)),
     figure("Parameters on a rank", bytes(s.parameterBytes), `and ${bytes(s.activationBytes)} of activations`),
-    figure(s.derivedBackward ? "Received forwards and back" : "Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${seconds(s.commSeconds)}`));
+    figure(s.derivedBackward ? "Received forwards and back" : "Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${seconds(s.commSeconds)}`),
+    s.prediction && figure(`Predicted ${s.prediction.tokenSeconds > 0 ? "token" : "step"} on ${s.prediction.gpu}`, roughly(s.prediction.tokenSeconds || s.stepSeconds), timeBar(s)));
 }
 
-// planView shows a plan. state outlives it, so that another version opens at the same place.
+// planView shows a plan, whose fetchTimeline gives its predicted step. state outlives it, so that another version opens at the same place.
 function planView(plan, state, moreTabs = {}) {
   const warnings = [...(plan.warnings ?? []), ...plan.summary.notCounted.map((text) => `Not counted: ${text}`)];
-  const tabs = { Tensors: () => tensorsTab(plan, state), Memory: () => memoryTab(plan), Collectives: () => collectivesTab(plan), ...moreTabs };
+  const tabs = { Tensors: () => tensorsTab(plan, state), Memory: () => memoryTab(plan), Collectives: () => collectivesTab(plan), Time: () => timeTab(plan, state), ...moreTabs };
   if (warnings.length) tabs.Warnings = () => card("Warnings", table(["Warning"], warnings, (text) => [text]));
   const names = Object.keys(tabs), panel = h(".panel", { role: "tabpanel" });
   const buttons = names.map((name, i) => h("button", {
