@@ -21,6 +21,10 @@ func (p *Plan) Program() *program.Program {
 			out.Meshes.Index(m)
 		}
 	}
+	if p.Completed() && out.Build != nil {
+		out.Build = new(*out.Build)
+		out.Build.Compute = "" // The parameters have that dtype now.
+	}
 	return &out
 }
 

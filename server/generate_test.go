@@ -340,7 +340,7 @@ func (g *generator) planFile(p *pb.Program) string {
 	for _, key := range []string{
 		"memory: 80GiB", "fsdp: " + last, "bandwidth: {a: 1GB/s}", "bucket: 1", "imbalance: 1.5",
 		fmt.Sprintf("optimizer: {kind: adam, shard: %s, stage: %d}", last, 1+g.IntN(2)),
-		"precision: {compute: bfloat16, reduce: float32}",
+		"precision: {compute: bfloat16, reduce: float32}", "model: {attention: unfused, loss: fused}",
 	} {
 		if g.chance(4) && (g.firstAxis == 0 || last != "a") {
 			line("%s", key)

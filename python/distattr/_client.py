@@ -134,10 +134,10 @@ class Client:
     ) -> Ref:
         """Completes a model under a plan file, and stores it as the next version.
 
-        `model` is a file's path or contents, or an ExportedProgram, of which only
-        the graph is sent; None keeps the stored graph. `plan` is a path, or the
-        plan file as a dict. `force` stores a plan that does not fit, and
-        `replace` drops the edits that the latest version has.
+        `model` is a file's path or contents, the folder of a config.json, or an
+        ExportedProgram, of which only the graph is sent; None keeps the stored
+        graph. `plan` is a path, or the plan file as a dict. `force` stores a plan
+        that does not fit, and `replace` drops the edits that the latest version has.
         """
         data = None if model is None else _model.packed(model)
         answer = self.call(

@@ -20,12 +20,30 @@ _GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
 def packed(model: str | os.PathLike[str] | bytes | ExportedProgram) -> bytes:
     """Returns a model file, gzipped unless it is packed already. The server unpacks only one layer."""
     if isinstance(model, (str, os.PathLike)):
-        model = Path(model).read_bytes()
+        model = _read(Path(model))
     if isinstance(model, bytes):
         return model if model.startswith((_GZIP, _ZIP)) else gzip.compress(model, 1, mtime=0)
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].export.ExportedProgram):
         raise TypeError(f"a model is a path, bytes or an ExportedProgram, not {type(model).__name__}")
     return _archive(model)
+
+
+def _read(path: Path) -> bytes:
+    """Returns a file, or a folder's config. The server sees no folder, so ModelOpt's file goes inside the config."""
+    if path.is_dir():
+        if any(path.glob("[!.]*.safetensors")):
+            raise IsADirectoryError(f"{path} is a checkpoint: push it with the distattrd command, or name its config.json")
+        path = path / "config.json"
+    data, beside = path.read_bytes(), path.with_name("hf_quant_config.json")
+    if not beside.exists():
+        return data
+    try:
+        config = json.loads(data)
+    except ValueError:
+        return data
+    if not isinstance(config, dict) or "model_type" not in config or config.get("quantization_config"):
+        return data
+    return json.dumps(config | {"quantization_config": json.loads(beside.read_bytes())}).encode()
 
 
 def _archive(program: ExportedProgram) -> bytes:

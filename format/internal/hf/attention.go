@@ -1,10 +1,7 @@
 package hf
 
 import (
-	"fmt"
-
 	"github.com/distattr/distattrd/internal/planfile"
-	"github.com/distattr/distattrd/program"
 )
 
 // In this file queries, keys and values are [batch, heads, length, width].
@@ -17,7 +14,7 @@ func (b *builder) attend(l layer, x tensor) tensor {
 	} else {
 		q, k, v := b.projectHeads(x)
 		q, k = b.rotate(l, q), b.rotate(l, k)
-		context = b.core(l, q, b.remember(l, "key_cache", k), b.remember(l, "value_cache", v))
+		context = b.attendWithCache(l, q, k, v)
 	}
 	merge := b.reshape
 	if b.options.Attention == planfile.AttentionFused {
@@ -62,21 +59,6 @@ func (b *builder) rotate(l layer, x tensor) tensor {
 	return c.setNonZero("interleaved", l.rotary.interleaved).like(x)
 }
 
-// remember returns x unless the task is decoding. Then it writes x into a cache, and returns that.
-// A layer with a window has a ring of that many positions.
-func (b *builder) remember(l layer, name string, x tensor) tensor {
-	if !b.decodes() {
-		return x
-	}
-	held := seq
-	if l.window > 0 {
-		held = symbolic(fmt.Sprintf("Min(seq, %d)", l.window))
-	}
-	cache := b.declare(b.path(name), program.State, x.dtype, x.with(2, held)...)
-	c := b.aten("index_copy_.default").in("self", cache).in("index", b.slots[l.window]).in("source", x)
-	return c.set("dim", 2).like(cache)
-}
-
 // core goes from queries, keys and values to the context.
 func (b *builder) core(l layer, q, k, v tensor) tensor {
 	var sinks tensor
@@ -110,7 +92,7 @@ func (b *builder) masking(c call, l layer, sinks tensor) call {
 }
 
 func (b *builder) unfusedCore(l layer, q, k, v, sinks tensor) tensor {
-	k, v = b.repeatHeads(k, q.shape[1]), b.repeatHeads(v, q.shape[1])
+	k, v = b.repeatHeads(b.cast(k, q.dtype), q.shape[1]), b.repeatHeads(b.cast(v, q.dtype), q.shape[1])
 	scores := b.matmul(q, b.transpose(k, 2, 3))
 	weights := b.masking(b.kernel("masked_softmax").in("input", scores), l, sinks).like(scores)
 	return b.matmul(b.drop("", weights, b.dropout.attention), v)

@@ -210,7 +210,7 @@ func (b *builder) head(x, table tensor) tensor {
 	if b.tied {
 		b.block.Var(table.name).Aliases = []string{b.path("weight")}
 	} else {
-		w = b.weight("weight", b.vocab, b.hidden)
+		w = b.weight(b.vocab, b.hidden)
 	}
 	logits := b.linear(x, w, tensor{})
 	leave()

@@ -90,7 +90,7 @@ func (b *builder) runExperts(tokens, weights, chosen tensor) tensor {
 	sort := b.aten("sort.default").in("self", chosen)
 	experts, order := sort.like(chosen), sort.like(chosen)
 	rows := b.rows(tokens, b.aten("floor_divide.default").in("self", order).set("other", e.perToken).like(order))
-	weights = b.rows(weights, order)
+	weights = b.unsqueeze(b.rows(weights, order), 1)
 	ends := b.endsOf(experts)
 	project := func(name string, x tensor, outputs int64) tensor {
 		y := b.projectByExpert(name, x, ends, outputs)
@@ -103,8 +103,13 @@ func (b *builder) runExperts(tokens, weights, chosen tensor) tensor {
 	if e.clamped {
 		gate = b.clampedGate
 	}
-	rows = project("down_proj", gate(project("gate_up_proj", rows, 2*e.width)), b.hidden)
-	rows = b.mul(rows, b.unsqueeze(weights, 1))
+	rows = gate(project("gate_up_proj", rows, 2*e.width))
+	// Without a bias, a row may be weighed on either side of the last product. It is done where the row is narrower.
+	if !e.clamped && e.width < b.hidden {
+		rows = project("down_proj", b.mul(rows, weights), b.hidden)
+	} else {
+		rows = b.mul(project("down_proj", rows, b.hidden), weights)
+	}
 	rows = b.rows(rows, b.apply("argsort.default", order))
 	return b.sum(b.view(rows, b.tokens, fixed(e.perToken), fixed(b.hidden)), 1)
 }

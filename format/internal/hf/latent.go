@@ -37,15 +37,16 @@ func (b *builder) decodeLatent(l layer, query []tensor, entry tensor) tensor {
 	a := b.attention
 	plain := a.width - a.rotated
 	leave := b.enter("kv_b_proj")
-	matrix := b.values(b.weight("weight", a.heads*(plain+a.valueWidth), a.kvRank))
+	matrix := b.matrix(b.weight(a.heads*(plain+a.valueWidth), a.kvRank))
 	byHead := b.view(matrix, fixed(a.heads), fixed(plain+a.valueWidth), fixed(a.kvRank))
 	parts := b.split(byHead, 1, plain, a.valueWidth)
 	absorbed := b.matmul(query[0], parts[0])
 	leave()
-	cache := b.remember(l, "latent_cache", entry)
+	scale := b.cacheScale(0)
+	cache := b.remember(l, "latent_cache", entry, scale)
 	slice := b.aten("slice.Tensor").in("self", cache).set("dim", 3).set("start", 0).set("end", a.kvRank)
 	vectors := slice.gives(cache.dtype, cache.with(-1, fixed(a.kvRank))...)
-	context := b.core(l, b.join(absorbed, query[1]), cache, vectors)
+	context := b.scaled(b.core(l, b.scaled(b.join(absorbed, query[1]), scale), cache, vectors), scale)
 	defer b.enter("kv_b_proj")()
 	return b.matmul(context, b.transpose(parts[1], 1, 2))
 }

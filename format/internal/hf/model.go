@@ -38,6 +38,9 @@ type model struct {
 	// transposed says that the layers' weights are [in, out].
 	transposed bool
 
+	// quantisation is nil if all weights have the model's dtype.
+	quantisation *quantisation
+
 	notes []string
 }
 
@@ -120,6 +123,7 @@ type reader struct {
 	settings
 	*model
 	options Options
+	work    *budget.Meter
 }
 
 func readModel(work *budget.Meter, config Object, options Options) (*model, error) {
@@ -138,11 +142,12 @@ func readModel(work *budget.Meter, config Object, options Options) (*model, erro
 		return nil, s.err
 	}
 	s.defaults = f.defaults
-	r := reader{settings: s, model: &model{names: f.names, padding: -1}, options: options}
+	r := reader{settings: s, model: &model{names: f.names, padding: -1}, options: options, work: work}
 	r.refuseOtherModels(outer)
 	f.read(r)
 	r.noteIgnored(modelType)
 	r.readDType(outer, cmp.Or(f.dtype, program.BFloat16))
+	r.readQuantisation(outer)
 	r.model.notes = s.notes
 	return r.model, s.err
 }

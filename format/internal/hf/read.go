@@ -184,7 +184,8 @@ func (r reader) readGroupedExperts() {
 			r.refuse(only.key, "routing other than DeepSeek-V3's")
 		}
 	}
-	e.routing, e.normalises, e.scale = groupedSigmoid, r.flag("norm_topk_prob"), r.positive("routed_scaling_factor")
+	e.routing, e.normalises = groupedSigmoid, r.nullableFlag("norm_topk_prob")
+	e.scale = r.positive("routed_scaling_factor")
 	e.shared, e.hasShared = r.count("n_shared_experts")*e.width, true
 	e.groups = r.size("n_group")
 	if r.divide(count, "n_group") < 2 {

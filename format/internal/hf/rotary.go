@@ -108,7 +108,7 @@ func (r reader) readRotaryByLayerType() {
 func (r reader) readLatentRotary() {
 	s := r.rotarySettings()
 	table := r.readWholeRotary(s, r.attention.rotated, "qk_rope_head_dim")
-	table.interleaved = r.flag("rope_interleave")
+	table.interleaved = r.nullableFlag("rope_interleave")
 	r.setRotary(table)
 	growth := 1.0
 	if rotaryType(s) != "default" {

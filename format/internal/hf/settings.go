@@ -137,14 +137,17 @@ func (s settings) rate(key string) float64 {
 	return p
 }
 
-// flag takes null for false, as Python does.
+// flag takes null for false, unless that could as well mean a default of true.
 func (s settings) flag(key string) bool {
 	value, ok := s.get(key).(bool)
-	if !ok && s.has(key) {
+	if !ok && (s.has(key) || s.defaults[key] == true) {
 		s.expect(key, "true or false")
 	}
 	return value
 }
+
+// nullableFlag is for a key whose null transformers takes for false, whatever its default.
+func (s settings) nullableFlag(key string) bool { return s.has(key) && s.flag(key) }
 
 func (s settings) text(key string) string {
 	value, ok := s.get(key).(string)

@@ -34,6 +34,7 @@ func newDialect() *ops.Dialect {
 	defineAttention(t)
 	defineLosses(t)
 	defineKernels(t)
+	defineQuantized(t)
 	composites := table{builders: t.builders, lenient: true}
 	defineSpecial(composites)
 	defineRandom(composites)

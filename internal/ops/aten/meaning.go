@@ -14,6 +14,8 @@ func meaning(op *flat.Op) rule.Meaning {
 	switch op.Type {
 	case groupedFallback:
 		name = "_grouped_mm"
+	case quantizedGrouped:
+		return rule.Meaning{Does: rule.MultipliesGroups}
 	case attentionKernel:
 		return rule.Meaning{Does: rule.Attends}
 	case softmaxKernel:

@@ -22,15 +22,18 @@ func (a *annotator) applyPatterns() error {
 		vars = append(vars, int32(len(a.tensors.Flat.Vars)+i))
 	}
 	extras := flat.NewNameIndex(names, vars)
+	renamed := a.renamedWeights()
 	for i, entry := range a.file.Shard {
-		if err := a.applyPattern(entry, int32(sharded.ByPattern+i), extras); err != nil {
+		if err := a.applyPattern(entry, int32(sharded.ByPattern+i), extras, renamed); err != nil {
 			return a.file.At("shard", i, err)
 		}
 	}
 	return nil
 }
 
-func (a *annotator) applyPattern(entry planfile.Pattern, origin int32, extras *flat.NameIndex) error {
+func (a *annotator) applyPattern(
+	entry planfile.Pattern, origin int32, extras *flat.NameIndex, renamed []renamedWeight,
+) error {
 	pattern, err := glob.Compile(a.work, entry.Match)
 	if err != nil {
 		return err
@@ -43,11 +46,15 @@ func (a *annotator) applyPattern(entry planfile.Pattern, origin int32, extras *f
 			return err
 		}
 	}
-	if len(found) == 0 {
+	matched, applied, err := a.applyToCodes(renamed, entry, pattern, origin)
+	if err != nil {
+		return err
+	}
+	if len(found)+matched == 0 {
 		return fmt.Errorf("pattern %q matches no tensor%s", entry.Match, a.tensors.Hint(a.work, pattern))
 	}
 	found = slices.DeleteFunc(found, func(v int32) bool { return a.Tensors[v] != nil })
-	if len(found) == 0 {
+	if len(found)+applied == 0 {
 		a.warn("shard: pattern %q has no effect, since earlier patterns match all that it does", entry.Match)
 	}
 	// One text can suit tensors of several ranks, as P('dp') does.

@@ -3,12 +3,17 @@ package bind
 import (
 	"errors"
 	"fmt"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/flat"
 )
 
 // checkConfigDims refuses the sizes at which a graph that was built from a config cannot run.
 func (r *Result) checkConfigDims() error {
 	built := r.graph.Program.Build
-	if built == nil {
+	// A completed program has its sizes.
+	isOpen := func(v flat.Var) bool { return slices.Contains(v.Shape, -1) }
+	if built == nil || !slices.ContainsFunc(r.graph.Vars, isOpen) {
 		return nil
 	}
 	batch, hasBatch := r.Dims["batch"]

@@ -56,8 +56,11 @@ func Run(work *budget.Meter, in Input) *Result {
 	return r
 }
 
-// convertible is false for a dtype of 8 bits or fewer, which is quantised.
+// convertible is false for a dtype of 8 bits or fewer, which is quantised, and for the scales in a config's graph.
 func (in Input) convertible(v int32) bool {
+	if in.Graph.Program.Build != nil && in.Graph.Vars[v].Frozen {
+		return false
+	}
 	dtype := in.Typed.Type(v).DType
 	return dtype.IsFloat() && dtype.Bits() >= 16 && dtype != in.Compute
 }

@@ -25,7 +25,7 @@ func (a *attempt) tradeHeads(i int32, op *strategy.Op, d *decision) *decision {
 		return d
 	}
 	byHeads := a.layouts.MoveCut(queries, sequence, sequence-1)
-	if byHeads == nil {
+	if byHeads == nil || a.exportWouldGather(queries, keys, along.Size()) {
 		return d
 	}
 	a.couldTrade = true
@@ -40,6 +40,17 @@ func (a *attempt) tradeHeads(i int32, op *strategy.Op, d *decision) *decision {
 	}
 	a.traded[region] = queries
 	return traded
+}
+
+// exportWouldGather keeps a config's graph to the way that the model's export takes, with its sequence cut so many
+// ways. transformers repeats the keys and values for each query head, so a trade moves four tensors of the queries'
+// size. It would seem cheaper than that here, where they are never repeated.
+func (a *attempt) exportWouldGather(queries, keys *strategy.Layout, ways int64) bool {
+	q, k := a.typed.Types[queries.Type].Shape, a.typed.Types[keys.Type].Shape
+	if a.graph.Program.Build == nil || len(q) != 4 || len(k) != 4 {
+		return false
+	}
+	return k[1] < q[1] && 2*q[1] >= ways*k[1]
 }
 
 // tradeBack returns the layout of output k of op i, given the one that it would have.
