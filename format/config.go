@@ -9,6 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"github.com/distattr/distattrd/format/internal/hf"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/planfile"
@@ -29,6 +32,12 @@ func configIn(folder string) (string, bool) {
 		})
 	}
 	return filepath.Join(folder, "config.json"), has("config.json") && !has("[^.]*.safetensors")
+}
+
+// asUTF8 decodes text as its byte order mark says. Without one it stays as it is.
+func asUTF8(text []byte) []byte {
+	decoded, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), text) // What is malformed is replaced.
+	return decoded
 }
 
 // A configBuilder has what a config's graph depends on besides the config.
@@ -67,7 +76,7 @@ func (b configBuilder) readBeside(work *budget.Meter, name string) (hf.Object, e
 	if err != nil {
 		return nil, err
 	}
-	object, err := hf.Parse(work, data)
+	object, err := hf.Parse(work, asUTF8(data))
 	if err != nil {
 		return nil, fmt.Errorf("the %s beside it is truncated or malformed: %w", name, err)
 	}

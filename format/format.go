@@ -210,8 +210,12 @@ func sniff(
 			p, err = readProgram(work, data, proto.Unmarshal)
 		}
 		return "Program message: ", p, err
-	case bytes.HasPrefix(head, []byte("\xff\xfe{")) || bytes.HasPrefix(head, []byte("\xfe\xff\x00{")):
-		return "", nil, errors.New("it is JSON in UTF-16; save it as UTF-8")
+	case isJSON(asUTF8(head)):
+		data, err := readAll(in, min(limit, 4*hf.MaxBytes))
+		if err != nil {
+			return "", nil, err
+		}
+		return sniff(work, bufio.NewReader(bytes.NewReader(asUTF8(data))), -1, limit, storage, build)
 	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
 		return "", nil, errors.New("it is a Git LFS pointer, not the model; run git lfs pull")
 	}

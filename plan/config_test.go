@@ -219,7 +219,9 @@ func TestRecomputingTheCoreKeepsNoScores(t *testing.T) {
 }
 
 func TestOnlyTrainingHasDropout(t *testing.T) {
-	for spec, want := range map[string]int{"{}": 0, "model: decode": 0, "optimizer: sgd": 5, "model: {task: train, attention: unfused}": 7} {
+	for spec, want := range map[string]int{
+		"{}": 0, "model: decode": 0, "optimizer: sgd": 5, "model: {task: train, attention: unfused}": 7,
+	} {
 		expect(t, countOps(fromConfig(t, smallGPT2, spec), "aten.dropout.default"), want)
 	}
 	expect(t, countOps(fromConfig(t, smallMistral, "model: {task: train, attention: unfused}"), "aten.dropout.default"), 0)

@@ -79,7 +79,14 @@ def compressed(layout, **weights):
 
 
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 32}
-WIDE_LATENT = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 8}
+WIDE_LATENT = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 64,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 8,
+}
 SCHEMES = {
     "fp8 blocks": ("qwen3_moe", {"quant_method": "fp8", "weight_block_size": [16, 8]}),
     "fp8 blocks that end early": ("deepseek_v3", {"quant_method": "fp8", "weight_block_size": [8, 8]}),

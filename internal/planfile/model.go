@@ -118,11 +118,12 @@ func (f *File) CheckBuild(built *program.Build) ([]string, error) {
 		return nil, f.At("model", Whole, errors.New("the graph was built for decoding; add model: {task: decode}"))
 	}
 	if built.Compute != "" && built.Compute != f.Precision.Compute {
-		return nil, f.At("precision", Whole, fmt.Errorf("the graph was built with compute: %.100s%s", built.Compute, again))
+		err := fmt.Errorf("the graph was built with compute: %.100s%s", built.Compute, again)
+		return nil, f.At("precision", Whole, err)
 	}
 	warnings := slices.Clone(built.Notes)
 	if built.Task == TaskForward && f.Model.Task == TaskTrain {
-		warnings = append(warnings, "model: the graph was built for the forward pass, and has no loss to train on"+again)
+		warnings = append(warnings, "model: the graph was built for the forward pass, and has no loss"+again)
 	}
 	return warnings, nil
 }

@@ -71,7 +71,8 @@ func (b *builder) routeByGroup(tokens tensor) (weights, chosen tensor) {
 		bestTwo, _ := b.top(byGroup, 2)
 		groupScores := b.sum(bestTwo, 2)
 		_, best := b.top(groupScores, e.topGroups)
-		closed := b.aten("full_like.default").in("self", groupScores).set("fill_value", -math.MaxFloat32).like(groupScores)
+		fill := b.aten("full_like.default").in("self", groupScores).set("fill_value", -math.MaxFloat32)
+		closed := fill.like(groupScores)
 		open := b.aten("scatter.value").in("self", closed).in("index", best).set("dim", 1).set("value", 0.0)
 		steered = b.view(b.add(byGroup, b.unsqueeze(open.like(closed), 2)), scores.shape...)
 	}

@@ -220,7 +220,7 @@ func readPhi3(r reader) {
 	r.setRotary(r.readPartialRotary("partial_rotary_factor", "longrope"))
 	r.attention.packing = concatenated
 	r.mlp.joined = true
-	r.names.activation = "activation_fn"
+	r.activation = "activation_fn"
 	r.dropout.residual = r.rate("resid_pdrop")
 	r.fixWindows(r.window())
 }

@@ -24,7 +24,7 @@ type Options struct {
 
 // Build returns a config's graph, with the symbolic dims batch and seq.
 func Build(work *budget.Meter, config Object, options Options) (*program.Program, error) {
-	m, err := readModel(work, config, options)
+	m, notes, err := readModel(work, config, options)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,7 @@ func Build(work *budget.Meter, config Object, options Options) (*program.Program
 	}
 	built := &program.Build{
 		Task: options.Task, Attention: options.Attention, Loss: options.Loss, Quantised: options.Quantised,
-		Positions: m.positions, Notes: m.notes,
+		Positions: m.positions, Notes: notes,
 	}
 	if b.compute != m.dtype {
 		built.Compute = b.compute

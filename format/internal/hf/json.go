@@ -23,7 +23,6 @@ var textOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
 func Parse(work *budget.Meter, data []byte) (Object, error) {
 	work.Hold(budget.Request, 50*len(data))
 	work.Spend(budget.Request, 200*len(data))
-	data = bytes.TrimPrefix(data, []byte("\ufeff"))
 	data = textOrNonFinite.ReplaceAllFunc(data, func(match []byte) []byte {
 		if match[0] == '"' {
 			return match

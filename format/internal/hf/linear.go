@@ -66,7 +66,7 @@ func (b *builder) quantised(s *scheme, name string, stack []int64, outputs, inpu
 	return w
 }
 
-// reading gives an op all the tensors of a quantised weight, and says how they lie. The codes are its last input so far.
+// reading gives an op all the tensors of a quantised weight, and says how they lie. It has the codes already.
 func (c call) reading(w weight) call {
 	var axes []string
 	var others []tensor
@@ -138,7 +138,8 @@ func (b *builder) projectByExpert(name string, rows, ends tensor, outputs int64)
 	} else {
 		matrices = b.transpose(b.parameter(name, count, outputs, rows.width()), 1, 2)
 	}
-	return b.aten("_grouped_mm.default").in("self", rows).in("mat2", matrices).in("offs", ends).gives(rows.dtype, shape...)
+	c := b.aten("_grouped_mm.default").in("self", rows).in("mat2", matrices).in("offs", ends)
+	return c.gives(rows.dtype, shape...)
 }
 
 // maxNamedExperts bounds the experts of a layer that patterns are tried on.

@@ -8,7 +8,6 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/planfile"
-	"github.com/distattr/distattrd/internal/suggest"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -40,8 +39,6 @@ type model struct {
 
 	// quantisation is nil if all weights have the model's dtype.
 	quantisation *quantisation
-
-	notes []string
 }
 
 // A layer has what differs between layers.
@@ -126,7 +123,7 @@ type reader struct {
 	work    *budget.Meter
 }
 
-func readModel(work *budget.Meter, config Object, options Options) (*model, error) {
+func readModel(work *budget.Meter, config Object, options Options) (_ *model, notes []string, _ error) {
 	outer := settings{report: &report{}, values: config}
 	s, modelType := outer, outer.text("model_type")
 	if modelType == "gemma3" {
@@ -137,9 +134,9 @@ func readModel(work *budget.Meter, config Object, options Options) (*model, erro
 	if !known {
 		types := append(slices.Collect(maps.Keys(families)), "gemma3")
 		slices.Sort(types)
-		s.fail("%s%s; the known types are %s. For any other, %s",
-			s.describe("model_type"), suggest.HintAmong(work, modelType, types), strings.Join(types, ", "), exportInstead)
-		return nil, s.err
+		s.fail("%s; the known types are %s. For any other, %s",
+			s.describe("model_type"), strings.Join(types, ", "), exportInstead)
+		return nil, nil, s.err
 	}
 	s.defaults = f.defaults
 	r := reader{settings: s, model: &model{names: f.names, padding: -1}, options: options, work: work}
@@ -148,8 +145,7 @@ func readModel(work *budget.Meter, config Object, options Options) (*model, erro
 	r.noteIgnored(modelType)
 	r.readDType(outer, cmp.Or(f.dtype, program.BFloat16))
 	r.readQuantisation(outer)
-	r.model.notes = s.notes
-	return r.model, s.err
+	return r.model, s.notes, s.err
 }
 
 func (r reader) readDType(outer settings, otherwise program.DType) {

@@ -48,7 +48,8 @@ func (r reader) readPatterns(keys ...string) *modulePatterns {
 			r.work.Hold(budget.Patterns, steps)
 			compiled, err := regexp.Compile(expression)
 			if err != nil {
-				r.fail("%s%s has the pattern %q, which cannot be read (%v); list its modules by name", r.path, key, text, err)
+				r.fail("%s%s has the pattern %q, which cannot be read (%v); list its modules by name",
+					r.path, key, text, err)
 				return p
 			}
 			p.wildcards, p.steps = append(p.wildcards, compiled), p.steps+steps/10

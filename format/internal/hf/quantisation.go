@@ -16,8 +16,10 @@ type quantisation struct {
 	// The first group that takes a module decides.
 	groups []group
 	exempt *modulePatterns
-	// head says that the output projection is like any other, and onlyExperts that none but routed experts are quantised.
-	head, onlyExperts bool
+	// head says that the output projection is like any other.
+	head bool
+	// onlyExperts says that none but routed experts are quantised.
+	onlyExperts bool
 	// cacheScales is where the scales of an 8-bit cache are, or nil.
 	cacheScales []string
 }
@@ -146,7 +148,8 @@ func readFP8(r reader, q *quantisation) {
 }
 
 func readFBGEMM(r reader, q *quantisation) {
-	s := &scheme{layout: bytesLayout, codes: program.Float8E4M3FN, scale: program.Float32, scaleName: "_scale", outputs: 1}
+	s := &scheme{layout: bytesLayout, codes: program.Float8E4M3FN, scale: program.Float32, scaleName: "_scale"}
+	s.outputs = 1
 	r.use(q, s, "modules_to_not_convert")
 }
 

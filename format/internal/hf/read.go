@@ -91,7 +91,8 @@ func (r reader) layerTypes() []string {
 	}
 	for _, kind := range types {
 		if kind != fullLayer && kind != slidingLayer {
-			r.fail("layer_types has %.100q, but only %s and %s are modelled; %s", kind, fullLayer, slidingLayer, exportInstead)
+			r.fail("layer_types has %.100q, but only %s and %s are modelled; %s",
+				kind, fullLayer, slidingLayer, exportInstead)
 			return nil
 		}
 	}

@@ -174,7 +174,8 @@ func (s *scheme) wordsByColumn(name string, n, k int64) storage {
 		{"zero", sibling(name, "qzeros"), program.Int32, []int64{groups, words(n)}, groupAxis + "n"},
 	}
 	if s.layout == gptqLayout {
-		stored.members = append(stored.members, member{"groups", sibling(name, "g_idx"), program.Int32, []int64{k}, "k"})
+		index := member{"groups", sibling(name, "g_idx"), program.Int32, []int64{k}, "k"}
+		stored.members = append(stored.members, index)
 	}
 	return stored
 }
