@@ -245,7 +245,8 @@ func TestBadConfigs(t *testing.T) {
 		{"weight_block_size[1] is 0", quantised("llama", `"quant_method": "fp8", "weight_block_size": [1, 0]`)},
 		{`format is "marlin-24"`, quantised("llama", compressed("marlin-24", `"strategy": "channel"`))},
 		{"has 100 outputs, but its quantisation packs 8", quantised("llama", `"quant_method": "gptq", "bits": 4, "lm_head": true`)},
-		{"experts.2.up_proj is not quantised as the first", quantised("mixtral", `"quant_method": "fp8", "ignored_layers": ["experts.2.w3"]`)},
+		{"experts.2.up_proj is not quantised as the first",
+			quantised("mixtral", `"quant_method": "fp8", "ignored_layers": ["experts.2.w3"]`)},
 	} {
 		if _, err := format.Read(c.data); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got %v, want %q", err, c.want)

@@ -37,10 +37,10 @@ def masked_softmax(x, positions, sinks=None, scale=1.0, window=0, softcap=0.0):
     return torch.cat([x, sinks[:, None, None].expand(*x.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
-@op(f"Tensor query, Tensor key, Tensor value, {MASKING}, bool is_causal=False")
-def attention(query, key, value, positions, sinks=None, scale=1.0, window=0, softcap=0.0, is_causal=False):
+@op(f"Tensor query, Tensor key, Tensor value, {MASKING}, bool is_causal=False, float dropout_p=0.")
+def attention(query, key, value, positions, sinks=None, scale=1.0, window=0, softcap=0.0, is_causal=False, dropout_p=0.0):
     key, value = (t.to(query.dtype).repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-    return masked_softmax(query @ key.mT, positions, sinks, scale, window, softcap) @ value
+    return torch.dropout(masked_softmax(query @ key.mT, positions, sinks, scale, window, softcap), dropout_p, True) @ value
 
 
 def unpack(words, bits):

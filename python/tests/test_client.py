@@ -50,6 +50,20 @@ def test_a_cluster_gives_a_predicted_time(client, root):
     assert client.call("GetPlan", name="timed")["summary"] == summary
 
 
+def test_a_folder_is_pushed_as_its_config_with_modelopts_file(client, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1}), encoding="utf-8-sig")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    plan = {"mesh": "tp=2", "dims": {"batch": 1, "seq": 8}, "model": "decode", "shard": {"*.k_proj.weight": "[tp, _]"}}
+    client.push("config", tmp_path, plan)
+    tensors = client.rank("config", 1).tensors
+    assert tensors["model.layers.0.self_attn.k_proj.weight_scale"].local_shape == (2048, 256)
+    with pytest.raises(distattr.InvalidArgument, match="built for decoding"):
+        client.push("config", plan=plan | {"model": None})
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(IsADirectoryError, match="is a checkpoint"):
+        client.push("config", tmp_path, plan)
+
+
 def test_errors_carry_the_servers_details(client):
     client.push("errors", plan=PLAN)
     with pytest.raises(distattr.Conflict) as conflict:

@@ -258,8 +258,12 @@ func readCompressed(r reader, q *quantisation) {
 			continue
 		}
 		g := group{scheme: one.readCompressedScheme(r.settings)}
+		targets := listOf[string](one.settings, "targets", "texts")
+		if slices.Contains(targets, "Embedding") {
+			one.refuseScheme("targets", "quantising an embedding")
+		}
 		// Targets by name outrank those by class.
-		if slices.Contains(listOf[string](one.settings, "targets", "texts"), "Linear") {
+		if slices.Contains(targets, "Linear") {
 			q.groups = append(q.groups, g)
 			continue
 		}
