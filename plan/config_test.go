@@ -289,3 +289,29 @@ func TestAPatternNamesAQuantisedWeightAsItWouldThePlainOne(t *testing.T) {
 	refused(t, blocks, "{mesh: tp=8, dims: {batch: 1, seq: 8}, strict: true, shard: {'*.up_proj.weight': [tp, _]}}",
 		"has 4 blocks of 128, cut over 8 ranks", "use 1, 2 or 4 ranks")
 }
+
+// BenchmarkConfig reads and plans Llama-3.1-405B: from its config for training on 16,384 GPUs, and from its forward graph on 16.
+func BenchmarkConfig(b *testing.B) {
+	training := must(plan.ParseSpec([]byte(`
+mesh: pp=16,dp=128,tp=8
+cluster: H100
+dims: {batch: 128, seq: 8192}
+fsdp: [dp]
+shard:
+  "{input_ids,labels}": [dp, _]
+  embedding: [dp, tp, _]
+  "*.{q,k,v,gate,up}_proj.weight": [tp/dp, _]
+  "*.{o,down}_proj.weight": [dp, tp]
+  "*{lm_head,embed_tokens}.weight": [tp/dp, _]
+pipeline: {axis: pp, microbatches: 16}
+optimizer: adamw`)))
+	run := func(path string, spec *plan.Spec) func(*testing.B) {
+		return func(b *testing.B) {
+			for b.Loop() {
+				must(plan.New(b.Context(), must(format.ReadFileFor(path, spec)), spec))
+			}
+		}
+	}
+	b.Run("config", run(corpus.Path(b, "configs", "llama-3.1-405b-fp8"), training))
+	b.Run("export", run(corpus.Path(b, "models", "llama-3.1-405b.onnx.gz"), must(plan.ReadSpec(corpus.Path(b, "specs", "llama.yaml")))))
+}
