@@ -50,13 +50,19 @@ func wantTexts(t *testing.T, out string, texts ...string) {
 	}
 }
 
-func TestPlanSaysWhereTheTimeGoes(t *testing.T) {
+func summaryOf(t *testing.T, planFile string) *plan.Summary {
+	t.Helper()
 	var report pb.Report
-	asJSON, _ := offline(t, "plan --json", trainedInStages)
-	if err := protojson.Unmarshal([]byte(asJSON), &report); err != nil {
+	out, _ := offline(t, "plan --json", planFile)
+	if err := protojson.Unmarshal([]byte(out), &report); err != nil {
 		t.Fatal(err)
 	}
-	s, p := report.Summary, report.Summary.Prediction
+	return report.Summary
+}
+
+func TestPlanSaysWhereTheTimeGoes(t *testing.T) {
+	s := summaryOf(t, trainedInStages)
+	p := s.Prediction
 	out, _ := offline(t, "plan", trainedInStages)
 	wantTexts(t, out,
 		"predicted time: "+units.Seconds(s.StepSeconds)+" a step",
@@ -83,7 +89,7 @@ func TestPlanSaysWhereTheTimeGoes(t *testing.T) {
 	}
 }
 
-func TestTimesThatNoRunHasChecked(t *testing.T) {
+func TestTheTimeOfAForwardPass(t *testing.T) {
 	const forward = "mesh: dp=1\ndims: {batch: 2, seq: 128}\n"
 	out, _ := offline(t, "plan", forward)
 	wantTexts(t, out, "GFLOP; for its time, add a line such as cluster: {gpu: H100}")
@@ -92,13 +98,21 @@ func TestTimesThatNoRunHasChecked(t *testing.T) {
 	if strings.Contains(out, "bubble") || strings.Contains(out, "on average") {
 		t.Errorf("a forward pass on one GPU has a bubble or a measured error:\n%s", out)
 	}
+}
 
-	for batch, fits := range map[int64]string{0: "largest batch that fits: 0", 96: "largest batch that fits: 96"} {
-		var decoding strings.Builder
-		prediction := &pb.Prediction{TokenSeconds: 0.0123, Tokens: 8, TokensPerGpuSecond: 650, LargestBatch: &batch}
-		printTime(&decoding, &plan.Summary{StepSeconds: 0.0123, Prediction: prediction})
-		wantTexts(t, decoding.String(), "12.3ms for each token", "for each GPU: 650", fits, "No measured run has checked")
-	}
+func TestDecodingGivesTheTimeOfATokenAndTheLargestBatch(t *testing.T) {
+	const planFile = "mesh: x=1\nmodel: {task: decode}\ncluster: {gpu: H100, memory: 2GB}\ndims: {batch: 2, seq: 1024}"
+	s := summaryOf(t, planFile)
+	token, batch := units.Seconds(s.Prediction.TokenSeconds), s.Prediction.GetLargestBatch()
+	out, _ := offline(t, "plan", planFile)
+	wantTexts(t, out, token+" for each token", fmt.Sprint("largest batch that fits: ", batch), "No measured run has checked")
+	out, _ = offline(t, "sweep --devices 1", planFile)
+	wantTexts(t, out, "EACH TOKEN", "LARGEST BATCH", token, fmt.Sprintf("%% %d This is a prediction", batch))
+
+	var none strings.Builder
+	s.Prediction.LargestBatch = new(int64(0))
+	printTime(&none, s)
+	wantTexts(t, none.String(), "largest batch that fits: 0")
 }
 
 func TestSweepRanksRepeatedWorkLastOnlyWithACluster(t *testing.T) {

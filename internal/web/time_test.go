@@ -16,7 +16,7 @@ import (
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// trainedLlama plans the training of a Llama of so many layers, with a plan file that lacks only its mesh and batch.
+// trainedLlama plans the training of a Llama of so many layers, given the plan file's lines for the mesh and batch.
 func trainedLlama(t *testing.T, layers int, planFile string) *plan.Plan {
 	t.Helper()
 	config := filepath.Join(t.TempDir(), "config.json")
