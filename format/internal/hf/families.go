@@ -189,12 +189,12 @@ func (r reader) readQwen() {
 }
 
 func readGemma2(r reader) {
-	r.readGemma(2)
+	r.readGemma(func(i int64) bool { return i%2 == 0 })
 	r.attention.softcap = r.number("attn_logit_softcapping", 0)
 }
 
 func readGemma3(r reader) {
-	r.readGemma(r.size("sliding_window_pattern"))
+	r.readGemma(func(i int64) bool { return (i+1)%r.size("sliding_window_pattern") != 0 })
 	r.attention.normsHeads = true
 	if r.isSet("attn_logit_softcapping") {
 		r.refuse("attn_logit_softcapping", "soft-capping in gemma3, which transformers does not apply,")
@@ -202,8 +202,7 @@ func readGemma3(r reader) {
 	r.readRotaryByLayerType()
 }
 
-// readGemma takes the number of layers of which the last has no window.
-func (r reader) readGemma(period int64) {
+func (r reader) readGemma(slidesByDefault func(layer int64) bool) {
 	r.readDecoder("hidden_activation")
 	r.divide("hidden_size", "num_attention_heads")
 	r.readAttentionBias()
@@ -211,7 +210,7 @@ func (r reader) readGemma(period int64) {
 	r.embeddingScale = math.Sqrt(float64(r.hidden))
 	r.logitCap = r.number("final_logit_softcapping", 0)
 	r.setScale(1 / math.Sqrt(r.positive("query_pre_attn_scalar")))
-	r.readWindows(r.window(), func(i int64) bool { return (i+1)%period != 0 })
+	r.readWindows(r.window(), slidesByDefault)
 }
 
 func readPhi3(r reader) {

@@ -143,6 +143,10 @@ func readModel(work *budget.Meter, config Object, options Options) (_ *model, no
 	r.refuseOtherModels(outer)
 	f.read(r)
 	r.noteIgnored(modelType)
+	if outer.states("tie_word_embeddings") && outer.flag("tie_word_embeddings") != r.tied {
+		r.note("%s, and that is followed, although %s", r.describe("tie_word_embeddings"),
+			outer.describe("tie_word_embeddings"))
+	}
 	r.readDType(outer, cmp.Or(f.dtype, program.BFloat16))
 	r.readQuantisation(outer)
 	return r.model, s.notes, s.err
