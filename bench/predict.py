@@ -32,7 +32,7 @@ FRAMEWORKS = {
     "deepspeed": "megatron-deepspeed",
     "nanotron": "nanotron",
     "torchtitan": "torchtitan",
-    "fsdp": "fsdp",
+    "composer": "composer",
     "": "megatron",
 }
 
@@ -111,6 +111,12 @@ def cluster_of(run: Json) -> Json:
     return cluster
 
 
+def starts_of(run: Json) -> range:
+    """Returns the first layer of each part of the pipeline but the first, if all have as many, as in Megatron."""
+    each, left = divmod(run["layers"], run["pp"] * run["vp"])
+    return range(0) if left or framework_of(run) == "nanotron" else range(each, run["layers"], each)
+
+
 def shardings_of(run: Json) -> dict[str, str]:
     names, whole_weights = names_of(run), run["zero"] < 3
     # Ranks share a key head if there are fewer of those than ranks.
@@ -124,17 +130,16 @@ def shardings_of(run: Json) -> dict[str, str]:
         shard[pattern] = f"[{rows or '_'}, {columns or '_'}]"
     if run["sp"]:
         shard[f"{names.layers}.*:input"] = shard[f"{names.layers}.*:output"] = "[dp, cp*tp, _]"
+    elif run["tp"] > 1 and starts_of(run):
+        # Each rank sends only a part of what all hold, and the next stage gathers those.
+        shard |= {f"{names.layers}.{layer - 1}:output": "[dp, cp*tp, _]" for layer in starts_of(run)}
+        shard[f"{names.layers}.*:output"] = "[dp, cp, _]"
     return shard
 
 
 def pipeline_of(run: Json) -> Json:
-    pipeline = {"axis": "pp", "chunks": run["vp"]}
-    parts, layers = run["pp"] * run["vp"], run["layers"]
-    # Megatron and its kin give each part as many layers. Otherwise the command balances them.
-    if layers % parts == 0 and framework_of(run) != "nanotron":
-        starts = range(layers // parts, layers, layers // parts)
-        pipeline["split_before"] = [f"{names_of(run).layers}.{layer}.*" for layer in starts]
-    return pipeline
+    splits = [f"{names_of(run).layers}.{layer}.*" for layer in starts_of(run)]
+    return {"axis": "pp", "chunks": run["vp"], **({"split_before": splits} if splits else {"balance": "flops"})}
 
 
 def recomputed_of(run: Json) -> list[str]:
@@ -155,9 +160,14 @@ def plan_of(run: Json) -> Json:
         "shard": shardings_of(run),
         "recompute": recomputed_of(run),
     }
+    if run["framework"].startswith("Megatron-LM"):
+        # Unlike NeMo, it overlaps these only if it is asked to.
+        plan["framework"]["overlap"] |= {"gradients": False, "weights": False}
+    if framework == "megatron" and run["attention"] != "unfused":
+        plan["model"]["loss"] = "fused"
     if run["compiled"]:
         plan["framework"]["fusion"] = True
-    if run["dtype"] != "fp16" and framework != "fsdp":
+    if run["dtype"] != "fp16" and framework != "composer":
         plan["precision"] = {"reduce": "float32"}
     if run["zero"] == 3:
         plan["fsdp"] = ["dp", "cp"]

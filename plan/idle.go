@@ -42,7 +42,7 @@ func idleTiming(file *planfile.File, predicted bool) []string {
 	case file.Cluster != nil:
 		return []string{"cluster: no time is predicted, since that needs a graph whose ops are planned"}
 	case file.NamesFramework:
-		return []string{"framework changes no figure: with no cluster, no time is predicted"}
+		return []string{"framework: no time is predicted, since the plan file has no cluster"}
 	}
 	return nil
 }

@@ -19,8 +19,13 @@ type Cluster struct {
 	// AllReduceEfficiency is that of 8 GPUs in a node. It is over 1 where the switch does the adding.
 	NVLinkEfficiency, AllReduceEfficiency, NetworkEfficiency float64
 
-	// KernelLatency is the seconds that any kernel takes besides its work. It is fitted.
+	// Congestion is by how much the network slows a group each time that its nodes double, past four. It is fitted.
+	Congestion float64
+
+	// KernelLatency is the seconds that any kernel takes besides its work.
 	KernelLatency float64
+	// ProductRamp is what a product loses while its first and last tiles leave cores idle. It is fitted.
+	ProductRamp float64
 	// A collective takes CollectiveLatency, and one of the other two for each hop.
 	CollectiveLatency, NVLinkLatency, NetworkLatency float64
 	// Contention is what a second of hidden communication costs the kernels beside it. It is fitted.
@@ -50,9 +55,9 @@ var Clusters = []Cluster{
 // gpu adds what all presets have in common.
 func gpu(name string, c Cluster) Cluster {
 	c.GPU, c.GPUsPerNode, c.Power = name, 8, c.RatedPower
-	c.MemoryEfficiency, c.NetworkEfficiency = 0.8, 0.9
-	c.KernelLatency, c.Contention = 5e-6, 0.13
-	c.CollectiveLatency, c.NVLinkLatency, c.NetworkLatency = 10e-6, 2e-6, 8e-6
+	c.MemoryEfficiency, c.NetworkEfficiency, c.Congestion = 0.85, 0.94, 0.3
+	c.KernelLatency, c.ProductRamp, c.Contention = 3e-6, 15e-6, 0.13
+	c.CollectiveLatency, c.NVLinkLatency, c.NetworkLatency = 14e-6, 3.4e-6, 14e-6
 	return c
 }
 
@@ -61,11 +66,21 @@ type Framework struct {
 	Name string
 	// The host takes so many seconds to launch a kernel, to launch a collective, and once a step. They are fitted.
 	KernelTime, CollectiveTime, StepTime float64
+	// Skew is what a collective that kernels wait for loses, since its ranks do not reach it together. It is fitted.
+	Skew float64
 	// Fusion makes one kernel of a chain of ops between products.
 	Fusion bool
-	// AttentionSpeed multiplies the cluster's AttentionEfficiency.
-	AttentionSpeed float64
-	Overlap        Overlap
+	// AttentionSpeed multiplies the cluster's AttentionEfficiency, and MemorySpeed its MemoryEfficiency in the
+	// kernels that are no products.
+	AttentionSpeed, MemorySpeed float64
+	Overlap                     Overlap
+	// Hiding is the most of the activations' communication that products hide, if that overlaps.
+	Hiding float64
+	// GradientCopies keeps a gradient in each parameter's dtype, beside a wider sum.
+	GradientCopies bool
+	// Slack is the share by which its allocator holds more than the activations need. Workspace is its libraries' bytes.
+	Slack     float64
+	Workspace int64
 }
 
 // Overlap says which communication runs beside compute.
@@ -81,30 +96,33 @@ const (
 var Frameworks = []Framework{
 	{
 		Name: DefaultFramework, KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
-		Fusion: true, AttentionSpeed: 1, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+		Fusion: true, AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
 	},
 	{
 		Name: "megatron-deepspeed", KernelTime: 40e-6, CollectiveTime: 200e-6, StepTime: 10e-3,
-		Fusion: true, AttentionSpeed: 1,
+		AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6,
 	},
 	{
 		Name: "nanotron", KernelTime: 60e-6, CollectiveTime: 200e-6, StepTime: 10e-3,
-		Fusion: true, AttentionSpeed: 1, Overlap: Overlap{Gradients: true},
+		AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6,
+		GradientCopies: true, Slack: 0.25, Workspace: 300 << 20,
 	},
 	{
-		Name: "fsdp", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
-		AttentionSpeed: 1, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+		Name: "composer", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
+		AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
 	},
 	{
 		Name: "torchtitan", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
-		Fusion: true, AttentionSpeed: 1, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+		Fusion: true, AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
 	},
-	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 1},
+	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6},
 }
 
 const (
-	// HiddenActivations is the most of their communication that products hide, under Overlap.Activations.
-	HiddenActivations = 0.6
+	// NCCL sends a small message by another protocol, which has these shares of the latency and of the rate.
+	smallLatency, smallRate = 0.25, 0.33
+	// BackwardLaunch is the host's time for a launch in a backward pass, which runs no Python, over that in a forward one.
+	BackwardLaunch = 0.5
 	// AttentionRecompute is a fused attention's backward work over what its gradients need: it makes its scores
 	// again, which is a fifth product beside their four.
 	AttentionRecompute = 1.25

@@ -17,11 +17,12 @@ type Kernel struct {
 func (c *Cluster) KernelSeconds(k Kernel) float64 {
 	efficiency := c.ProductEfficiency
 	if k.AttentionSpeed > 0 {
-		efficiency = c.AttentionEfficiency * k.AttentionSpeed
+		efficiency = min(c.AttentionEfficiency*k.AttentionSpeed, efficiency)
 	}
 	// Power grows with the cube of the clock, since the voltage has to rise with that.
 	clock := math.Cbrt(min(c.Power/c.RatedPower, 1))
 	arithmetic := k.FLOPs / (c.FLOPs * speedOf(k.Bits) * clock * efficiency)
+	arithmetic += min(arithmetic, c.ProductRamp)
 	return c.KernelLatency + max(arithmetic, c.TrafficSeconds(k.Bytes))
 }
 

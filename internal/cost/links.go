@@ -27,6 +27,19 @@ const (
 // A Time is what a collective takes. Those that share a call pay its Latency once.
 type Time struct{ Seconds, Latency float64 }
 
+// Alone returns the seconds of a collective that is a call of its own, by the faster of two protocols.
+func (t Time) Alone() float64 {
+	return min(t.Latency+t.Seconds, t.Latency*smallLatency+t.Seconds/smallRate)
+}
+
+// InBucket returns the seconds of a collective that shares a call, of which it may be the first.
+func (t Time) InBucket(first bool) float64 {
+	if first {
+		return t.Latency + t.Seconds
+	}
+	return t.Seconds
+}
+
 // sampledNodes is how many of a mesh's first nodes are looked at, besides its last. Later ones repeat them.
 const sampledNodes = 16
 
@@ -112,12 +125,13 @@ func firstOfGroup(m mesh.Mesh, group digit.Set, position int) int {
 	return first
 }
 
-// measuredGroup is the number of GPUs for which AllReduceEfficiency is given.
-const measuredGroup = 8
+// AllReduceEfficiency was measured on so many GPUs, and NetworkEfficiency on so many nodes.
+const measuredGroup, uncongestedNodes = 8, 4
 
 // rate returns the bytes a second that a rank receives, in a group of some size of which so many share a node.
 func (c *Cluster) rate(p Pattern, size, near float64) float64 {
 	inside, outside := c.NVLink*c.NVLinkEfficiency, c.Network*c.NetworkEfficiency
+	outside /= 1 + c.Congestion*max(math.Log2(size/near/uncongestedNodes), 0)
 	switch {
 	case near == size && p == AllReduce:
 		// A switch that adds takes as long for any group, while a ring's bytes are fewer in a small one.

@@ -51,6 +51,15 @@ func (o *overrider) text(key, text string, parse func(string) (float64, error), 
 	*into = value
 }
 
+func (o *overrider) size(key, text string, into *int64) {
+	if text == "" {
+		return
+	}
+	bytes, err := units.ParseBytes(text)
+	o.fail(key, err)
+	*into = bytes
+}
+
 func (o *overrider) time(key, text string, into *float64) {
 	o.text(key, text, units.ParseSeconds, into)
 	if *into > maxSeconds {
@@ -90,10 +99,7 @@ func (f *File) readCluster() error {
 	if c.GPUsPerNode < 1 || c.GPUsPerNode > maxGPUsPerNode {
 		o.fail("gpus_per_node", fmt.Errorf("it is %d; it must be from 1 to %d", c.GPUsPerNode, maxGPUsPerNode))
 	}
-	if given.Memory != "" {
-		c.Memory, err = units.ParseBytes(given.Memory)
-		o.fail("memory", err)
-	}
+	o.size("memory", given.Memory, &c.Memory)
 	if c.Memory == 0 {
 		o.fail("memory", errors.New("a GPU needs more than 0 bytes"))
 	}
@@ -109,6 +115,8 @@ func (f *File) readCluster() error {
 	o.number("nvlink_efficiency", given.NvlinkEfficiency, least, 1, &c.NVLinkEfficiency)
 	o.number("all_reduce_efficiency", given.AllReduceEfficiency, least, 2, &c.AllReduceEfficiency)
 	o.number("network_efficiency", given.NetworkEfficiency, least, 1, &c.NetworkEfficiency)
+	o.number("congestion", given.Congestion, 0, 100, &c.Congestion)
+	o.time("product_ramp", given.ProductRamp, &c.ProductRamp)
 	o.number("contention", given.Contention, 0, 1, &c.Contention)
 	o.time("kernel_latency", given.KernelLatency, &c.KernelLatency)
 	o.time("collective_latency", given.CollectiveLatency, &c.CollectiveLatency)
@@ -141,7 +149,13 @@ func (f *File) readFramework() error {
 		o.time("collective_time", given.CollectiveTime, &w.CollectiveTime)
 		o.time("step_time", given.StepTime, &w.StepTime)
 		o.number("attention_speed", given.AttentionSpeed, 0.01, 10, &w.AttentionSpeed)
+		o.number("memory_speed", given.MemorySpeed, 0.01, 10, &w.MemorySpeed)
+		o.time("skew", given.Skew, &w.Skew)
+		o.number("hiding", given.Hiding, 0, 1, &w.Hiding)
+		o.number("slack", given.Slack, 0, 4, &w.Slack)
+		o.size("workspace", given.Workspace, &w.Workspace)
 		override(&w.Fusion, given.Fusion)
+		override(&w.GradientCopies, given.GradientCopies)
 	}
 	if overlap := given.GetOverlap(); overlap != nil {
 		override(&w.Overlap.Gradients, overlap.Gradients)

@@ -336,6 +336,7 @@ func (r *specReader) pipeline(n *yaml.Node) {
 		"split_before": func(n *yaml.Node) { p.SplitBefore = items(r, n, r.text) },
 		"microbatches": func(n *yaml.Node) { p.Microbatches = r.int32(n) },
 		"chunks":       func(n *yaml.Node) { p.Chunks = new(r.int32(n)) },
+		"balance":      r.intoText(&p.Balance),
 		"schedule":     func(n *yaml.Node) { p.Schedule = r.text(n) },
 	})
 }

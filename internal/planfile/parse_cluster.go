@@ -46,6 +46,8 @@ func (r *specReader) cluster(n *yaml.Node) {
 		"collective_latency":    r.intoText(&c.CollectiveLatency),
 		"nvlink_latency":        r.intoText(&c.NvlinkLatency),
 		"network_latency":       r.intoText(&c.NetworkLatency),
+		"congestion":            r.intoNumber(&c.Congestion),
+		"product_ramp":          r.intoText(&c.ProductRamp),
 		"contention":            r.intoNumber(&c.Contention),
 	})
 }
@@ -64,6 +66,12 @@ func (r *specReader) framework(n *yaml.Node) {
 		"step_time":       r.intoText(&w.StepTime),
 		"fusion":          r.intoBoolean(&w.Fusion),
 		"attention_speed": r.intoNumber(&w.AttentionSpeed),
+		"memory_speed":    r.intoNumber(&w.MemorySpeed),
+		"gradient_copies": r.intoBoolean(&w.GradientCopies),
+		"skew":            r.intoText(&w.Skew),
+		"hiding":          r.intoNumber(&w.Hiding),
+		"slack":           r.intoNumber(&w.Slack),
+		"workspace":       r.intoText(&w.Workspace),
 		"overlap":         func(n *yaml.Node) { w.Overlap = r.overlap(n) },
 	})
 }

@@ -1,6 +1,7 @@
 package planfile
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -22,6 +23,8 @@ type Pipeline struct {
 	SplitBefore []string
 	// GPipe says that all microbatches go forwards before any goes backwards. Otherwise the schedule is 1F1B.
 	GPipe bool
+	// BalancesFLOPs says that parts which SplitBefore does not name get equal products, and not equal parameters.
+	BalancesFLOPs bool
 }
 
 func (f *File) readPipeline() error {
@@ -34,16 +37,18 @@ func (f *File) readPipeline() error {
 		return f.At("pipeline", Whole, err)
 	}
 	stages, chunks, schedule := f.Mesh.Axis(axis).Size, 1, strings.ToLower(p.Schedule)
+	balance := strings.ToLower(p.Balance)
 	if p.Chunks != nil {
 		chunks = int(*p.Chunks)
 	}
 	f.Pipeline = &Pipeline{
-		AxisName:    p.Axis,
-		Axis:        axis,
-		Stages:      stages,
-		Chunks:      chunks,
-		SplitBefore: p.SplitBefore,
-		GPipe:       schedule == "gpipe",
+		AxisName:      p.Axis,
+		Axis:          axis,
+		Stages:        stages,
+		Chunks:        chunks,
+		SplitBefore:   p.SplitBefore,
+		GPipe:         schedule == "gpipe",
+		BalancesFLOPs: balance == "flops",
 	}
 	switch splits := len(p.SplitBefore); {
 	case p.Microbatches < 0:
@@ -52,6 +57,10 @@ func (f *File) readPipeline() error {
 		err = fmt.Errorf("chunks is %d; it must be from 1 to %d", chunks, maxChunks)
 	case schedule != "" && schedule != "1f1b" && schedule != "gpipe":
 		err = fmt.Errorf("no schedule %q; use 1f1b, which chunks interleave, or gpipe", p.Schedule)
+	case balance != "" && balance != "parameters" && balance != "flops":
+		err = fmt.Errorf("no balance %.80q; use parameters or flops", p.Balance)
+	case balance != "" && splits > 0:
+		err = errors.New("balance chooses the splits, and split_before names them; give only one")
 	case splits > 0 && splits != stages*chunks-1:
 		err = fmt.Errorf("split_before has %d patterns, but %s need %d", splits, f.Pipeline, stages*chunks-1)
 	}

@@ -131,6 +131,8 @@ func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Sta
 		PeakOpIndex:          -1,
 		MicrobatchesInFlight: int32(group.MicrobatchesInFlight),
 	}
+	stage.FrameworkBytes = frameworkBytes(in, group)
+	stage.PeakBytes += stage.FrameworkBytes
 	if len(group.Buffers) == 0 {
 		return stage
 	}
@@ -142,6 +144,20 @@ func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Sta
 		work.Hold(budget.Names, 200+4*len(b.Name))
 	}
 	return stage
+}
+
+// frameworkBytes returns what the plan file's framework holds besides the plan's regions.
+func frameworkBytes(in Input, group *memory.Group) int64 {
+	framework := &in.File.Framework
+	bytes := float64(framework.Workspace) + framework.Slack*float64(group.GraphRegionBytes)
+	for _, u := range in.Updates {
+		parameter := in.Program.PlaceOf(u.Var)
+		isWider := u.Gradient >= 0 && in.Program.PlaceOf(u.Gradient).DType.Bits() > parameter.DType.Bits()
+		if framework.GradientCopies && isWider && slices.Contains(group.Meshes, parameter.Mesh) {
+			bytes += float64(parameter.Bytes)
+		}
+	}
+	return int64(min(bytes, sharded.MaxBytes))
 }
 
 // Buffers returns buffers as the API reports them.
@@ -173,11 +189,14 @@ func collectiveTotals(p *sharded.Program) (totals []*distattrv1.CollectiveTotal)
 		}
 		total.Count++
 		total.RecvBytes = min(total.RecvBytes+step.RecvBytes, sharded.MaxBytes)
-		total.Seconds += step.Seconds
+		if c.Bucket == 0 {
+			total.Seconds += step.Alone()
+		} else {
+			total.Seconds += step.InBucket(!calledBuckets[c.Bucket])
+		}
 		if c.Bucket == 0 || !calledBuckets[c.Bucket] {
 			calledBuckets[c.Bucket] = true
 			total.Calls++
-			total.Seconds += step.Latency
 		}
 	}
 	for _, kind := range slices.Sorted(maps.Keys(byKind)) {

@@ -19,7 +19,7 @@ func (s *stager) assignLayers() error {
 			}
 			u := &uses[len(uses)-1]
 			u.parameters = append(u.parameters, vars[i])
-			u.bytes += s.Tensors.PlaceOf(vars[i]).Bytes
+			u.load += s.Tensors.PlaceOf(vars[i]).Bytes
 		}
 	}
 	firsts, err := s.split(uses)

@@ -11,11 +11,12 @@ import (
 )
 
 // A use is a forward op that uses parameters or, in a program with no ops, a
-// layer's tensors. Stages are split between uses, and balanced by their bytes.
+// layer's tensors. Stages are split between uses, and balanced by their loads.
 type use struct {
 	op         int32
 	parameters []int32
-	bytes      int64
+	// load is the parameters' bytes, unless the plan file balances FLOPs.
+	load int64
 	// start is the best op, after the use before, at which to start a stage with
 	// this use, and crossing the bytes of the activations that would then be sent.
 	start    int32
@@ -42,14 +43,14 @@ func (s *stager) parameterUses() []use {
 			u.parameters = append(u.parameters, s.parameters[v]...)
 		})
 		for _, parameter := range u.parameters {
-			u.bytes += s.Tensors.PlaceOf(parameter).Bytes
+			u.load += s.Tensors.PlaceOf(parameter).Bytes
 		}
 		s.work.Hold(budget.Program, 4*cap(u.parameters))
 		switch last := len(uses) - 1; {
 		case len(u.parameters) == 0:
 		case last >= 0 && i <= together[uses[last].op]:
 			uses[last].parameters = append(uses[last].parameters, u.parameters...)
-			uses[last].bytes += u.bytes
+			uses[last].load += u.load
 		default:
 			uses = append(uses, u)
 		}
@@ -60,7 +61,32 @@ func (s *stager) parameterUses() []use {
 		}
 	}
 	s.findStarts(uses, made, lastRead, together)
+	if s.File.Pipeline.BalancesFLOPs {
+		s.loadWithFLOPs(uses)
+	}
 	return uses
+}
+
+// loadWithFLOPs gives each use its share of the forward pass's products: those up to the next use's start.
+// A graph with no products keeps its loads.
+func (s *stager) loadWithFLOPs(uses []use) {
+	const whole = 1 << 40
+	flops := make([]float64, len(uses))
+	var total float64
+	for i, k := int32(0), 0; int(i) < len(s.graph.Ops) && len(uses) > 0; i++ {
+		for k+1 < len(uses) && uses[k+1].start <= i {
+			k++
+		}
+		if s.isForward(i) {
+			flops[k] += s.Rules[i].FLOPs()
+			total += s.Rules[i].FLOPs()
+		}
+	}
+	for k := range uses {
+		if total > 0 {
+			uses[k].load = int64(flops[k] / total * whole)
+		}
+	}
 }
 
 // regionEnds returns, for each op amid the forward pass of routed experts, the last op of that.
@@ -170,7 +196,7 @@ func balance(work *budget.Meter, uses []use, stages int) []int {
 	b := balancer{work: work, uses: uses, stages: stages, before: make([]int64, len(uses)+1)}
 	crossings := make([]int64, len(uses))
 	for i, u := range uses {
-		b.before[i+1] = b.before[i] + u.bytes
+		b.before[i+1] = b.before[i] + u.load
 		crossings[i] = u.crossing
 	}
 	slices.Sort(crossings)
@@ -187,13 +213,13 @@ type balancer struct {
 	work   *budget.Meter
 	uses   []use
 	stages int
-	// before holds the bytes of the uses before each, and last those of all.
+	// before holds the load of the uses before each, and last that of all.
 	before []int64
 }
 
 func (b *balancer) total() int64 { return b.before[len(b.uses)] }
 
-// leastWeight returns the fewest bytes that the heaviest stage can have, if no split may have more than crossing.
+// leastWeight returns the least load that the heaviest stage can have, if no split may have more than crossing.
 func (b *balancer) leastWeight(crossing int64) int64 {
 	return int64(sort.Search(int(b.total()), func(weight int) bool {
 		_, ok := b.fill(int64(weight), crossing)
@@ -201,7 +227,7 @@ func (b *balancer) leastWeight(crossing int64) int64 {
 	}))
 }
 
-// fill gives each stage up to weight bytes, splitting only where at most
+// fill gives each stage a load of up to weight, splitting only where at most
 // crossing bytes cross. It reports whether the last stage is within weight too.
 func (b *balancer) fill(weight, crossing int64) (firsts []int, ok bool) {
 	b.work.Spend(budget.Program, 20*len(b.uses)+50*b.stages)

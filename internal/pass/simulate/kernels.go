@@ -118,8 +118,18 @@ func (s *stageTracer) addKernel(group piece) {
 		s.tasks = append(s.tasks, s.product(in, source, reads.total()+written))
 		return
 	}
-	seconds := s.cluster.KernelSeconds(cost.Kernel{Bytes: s.passesOver(group) * (reads.total() + written)})
+	s.addMemoryKernel(source, s.passesOver(group)*(reads.total()+written))
+}
+
+func (s *stageTracer) addMemoryKernel(source Source, bytes float64) {
+	seconds := s.cluster.KernelSeconds(cost.Kernel{Bytes: bytes / s.framework.MemorySpeed})
 	s.tasks = append(s.tasks, task{Source: source, kind: Memory, seconds: seconds, launches: 1})
+}
+
+// addTraffic adds bytes that some kernel moves besides its own, with no launch.
+func (s *stageTracer) addTraffic(source Source, bytes float64) {
+	seconds := s.cluster.TrafficSeconds(bytes / s.framework.MemorySpeed)
+	s.tasks = append(s.tasks, task{Source: source, kind: Memory, seconds: seconds})
 }
 
 // passesOver returns how often a group goes over its operands. Unfused, a cross entropy first writes out a softmax.
@@ -213,8 +223,7 @@ func (s *stageTracer) addGradientKernel(group piece) {
 	case s.multiplies(in):
 		s.tasks = append(s.tasks, s.productGradient(in, source, kept.total()+gradients))
 	default:
-		seconds := s.cluster.KernelSeconds(cost.Kernel{Bytes: s.passesOver(group) * (kept.total() + gradients)})
-		s.tasks = append(s.tasks, task{Source: source, kind: Memory, seconds: seconds, launches: 1})
+		s.addMemoryKernel(source, s.passesOver(group)*(kept.total()+gradients))
 	}
 	s.accumulate(s.Code[group[0]].Op, given)
 }
@@ -242,8 +251,7 @@ func (s *stageTracer) accumulate(op int32, values []int32) {
 		case s.framework.Fusion:
 			s.addTraffic(source, s.bytesOf(v))
 		default:
-			seconds := s.cluster.KernelSeconds(cost.Kernel{Bytes: 3 * s.bytesOf(v)})
-			s.tasks = append(s.tasks, task{Source: source, kind: Memory, seconds: seconds, launches: 1})
+			s.addMemoryKernel(source, 3*s.bytesOf(v))
 		}
 	}
 }

@@ -102,7 +102,7 @@ func play(in *Input, phase Phase, chunk int, tasks []task) Pass {
 		framework: &in.File.Framework, contention: in.File.Cluster.Contention, detailed: in.Detailed,
 	}
 	if p.framework.Overlap.Activations {
-		tasks = hide(tasks, Activations, secondsOf(tasks, Product), cost.HiddenActivations)
+		tasks = hide(tasks, Activations, secondsOf(tasks, Product), p.framework.Hiding)
 	}
 	for _, t := range tasks {
 		p.launch(t)
@@ -137,13 +137,19 @@ func (p *player) laneOf(kind Kind) Lane {
 }
 
 func (p *player) launch(t task) {
-	if t.Step == nil {
-		p.host += t.launches * p.framework.KernelTime
-	} else {
-		p.host += t.launches * p.framework.CollectiveTime
+	each := p.framework.KernelTime
+	if t.Step != nil {
+		each = p.framework.CollectiveTime
 	}
+	if p.Phase == Backward && !t.Again {
+		each *= cost.BackwardLaunch
+	}
+	p.host += t.launches * each
 	p.waitUntil(p.host, &p.Host)
 	lane := p.laneOf(t.kind)
+	if t.kind == Activations {
+		t.seconds += t.launches * p.framework.Skew
+	}
 	start := p.ends[lane]
 	switch lane {
 	case MainLane:

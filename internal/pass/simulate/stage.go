@@ -189,15 +189,17 @@ func (s *stageTracer) addRoute(id int32, kind Kind, bucket int32, source Source)
 	for k := range route.Steps {
 		step := &route.Steps[k]
 		if takesPart && step.Kind.Moves() {
-			own := task{Source: source, kind: kind, seconds: step.Seconds}
+			own := task{Source: source, kind: kind, seconds: step.Alone(), launches: 1}
 			own.Step, own.Again = step, source.Again || s.again
 			if step.Kind == reshard.Send && s.stageCount > 1 && kind == Activations {
 				own.kind = Send
 			}
-			if !s.called[bucket] {
-				own.seconds += step.Latency
-				own.launches = 1
-				s.called[bucket] = bucket > 0
+			if s.called[bucket] {
+				own.launches = 0
+			}
+			if bucket > 0 {
+				own.seconds = step.InBucket(!s.called[bucket])
+				s.called[bucket] = true
 			}
 			s.tasks = append(s.tasks, own)
 		}
@@ -298,9 +300,4 @@ func (s *stageTracer) addUpdates(updates []*lowered.Update) {
 		}
 		s.addTraffic(Source{Op: sharded.OptimizerOp, Var: u.Var}, bytes)
 	}
-}
-
-// addTraffic adds bytes that a kernel moves besides its own, with no launch.
-func (s *stageTracer) addTraffic(source Source, bytes float64) {
-	s.tasks = append(s.tasks, task{Source: source, kind: Memory, seconds: s.cluster.TrafficSeconds(bytes)})
 }

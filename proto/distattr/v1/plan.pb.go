@@ -34,7 +34,7 @@ type Summary struct {
 	ActivationBytes int64 `protobuf:"varint,6,opt,name=activation_bytes,json=activationBytes,proto3" json:"activation_bytes,omitempty"`
 	// The most that is alive in the graph region at once.
 	ActivationLowerBound int64 `protobuf:"varint,7,opt,name=activation_lower_bound,json=activationLowerBound,proto3" json:"activation_lower_bound,omitempty"`
-	// Both regions and the reserve.
+	// Both regions, the reserve, and what the framework holds besides.
 	PeakBytes int64 `protobuf:"varint,8,opt,name=peak_bytes,json=peakBytes,proto3" json:"peak_bytes,omitempty"`
 	// "yes", "no" or "unknown".
 	Fits string `protobuf:"bytes,9,opt,name=fits,proto3" json:"fits,omitempty"`
@@ -366,8 +366,10 @@ type Stage struct {
 	// The largest buffers alive then.
 	Largest              []*Buffer `protobuf:"bytes,15,rep,name=largest,proto3" json:"largest,omitempty"`
 	MicrobatchesInFlight int32     `protobuf:"varint,16,opt,name=microbatches_in_flight,json=microbatchesInFlight,proto3" json:"microbatches_in_flight,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// What the plan file's framework holds besides the regions. It is part of the peak.
+	FrameworkBytes int64 `protobuf:"varint,17,opt,name=framework_bytes,json=frameworkBytes,proto3" json:"framework_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Stage) Reset() {
@@ -508,6 +510,13 @@ func (x *Stage) GetLargest() []*Buffer {
 func (x *Stage) GetMicrobatchesInFlight() int32 {
 	if x != nil {
 		return x.MicrobatchesInFlight
+	}
+	return 0
+}
+
+func (x *Stage) GetFrameworkBytes() int64 {
+	if x != nil {
+		return x.FrameworkBytes
 	}
 	return 0
 }
@@ -2689,7 +2698,7 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\n" +
 	"recv_bytes\x18\x03 \x01(\x03R\trecvBytes\x12\x14\n" +
 	"\x05calls\x18\x04 \x01(\x05R\x05calls\x12\x18\n" +
-	"\aseconds\x18\x05 \x01(\x01R\aseconds\"\xfb\x04\n" +
+	"\aseconds\x18\x05 \x01(\x01R\aseconds\"\xa4\x05\n" +
 	"\x05Stage\x12\x14\n" +
 	"\x05ranks\x18\x01 \x01(\tR\x05ranks\x12'\n" +
 	"\x0fparameter_bytes\x18\x02 \x01(\x03R\x0eparameterBytes\x12%\n" +
@@ -2709,7 +2718,8 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\apeak_op\x18\r \x01(\tR\x06peakOp\x12\"\n" +
 	"\rpeak_op_index\x18\x0e \x01(\x05R\vpeakOpIndex\x12-\n" +
 	"\alargest\x18\x0f \x03(\v2\x13.distattr.v1.BufferR\alargest\x124\n" +
-	"\x16microbatches_in_flight\x18\x10 \x01(\x05R\x14microbatchesInFlight\"\x86\x01\n" +
+	"\x16microbatches_in_flight\x18\x10 \x01(\x05R\x14microbatchesInFlight\x12'\n" +
+	"\x0fframework_bytes\x18\x11 \x01(\x03R\x0eframeworkBytes\"\x86\x01\n" +
 	"\x06Buffer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x16\n" +

@@ -400,7 +400,11 @@ type Cluster struct {
 	NvlinkLatency     string `protobuf:"bytes,17,opt,name=nvlink_latency,json=nvlinkLatency,proto3" json:"nvlink_latency,omitempty"`
 	NetworkLatency    string `protobuf:"bytes,18,opt,name=network_latency,json=networkLatency,proto3" json:"network_latency,omitempty"`
 	// What a second of hidden communication costs the kernels beside it.
-	Contention    *float64 `protobuf:"fixed64,19,opt,name=contention,proto3,oneof" json:"contention,omitempty"`
+	Contention *float64 `protobuf:"fixed64,19,opt,name=contention,proto3,oneof" json:"contention,omitempty"`
+	// By how much the network slows a group each time that its nodes double, past four.
+	Congestion *float64 `protobuf:"fixed64,20,opt,name=congestion,proto3,oneof" json:"congestion,omitempty"`
+	// What a product loses while its first and last tiles leave cores idle: "20us".
+	ProductRamp   string `protobuf:"bytes,21,opt,name=product_ramp,json=productRamp,proto3" json:"product_ramp,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -568,6 +572,20 @@ func (x *Cluster) GetContention() float64 {
 	return 0
 }
 
+func (x *Cluster) GetCongestion() float64 {
+	if x != nil && x.Congestion != nil {
+		return *x.Congestion
+	}
+	return 0
+}
+
+func (x *Cluster) GetProductRamp() string {
+	if x != nil {
+		return x.ProductRamp
+	}
+	return ""
+}
+
 // The software that runs a plan. A setting that is left out is the preset's.
 type Framework struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -579,11 +597,21 @@ type Framework struct {
 	StepTime       string `protobuf:"bytes,4,opt,name=step_time,json=stepTime,proto3" json:"step_time,omitempty"`
 	// Whether a chain of ops between products is one kernel.
 	Fusion *bool `protobuf:"varint,5,opt,name=fusion,proto3,oneof" json:"fusion,omitempty"`
-	// How fast its fused attention is, as a multiple of the cluster's figure.
+	// How fast its fused attention is, and its kernels that are bound by memory, as multiples of the cluster's figures.
 	AttentionSpeed *float64 `protobuf:"fixed64,6,opt,name=attention_speed,json=attentionSpeed,proto3,oneof" json:"attention_speed,omitempty"`
+	MemorySpeed    *float64 `protobuf:"fixed64,8,opt,name=memory_speed,json=memorySpeed,proto3,oneof" json:"memory_speed,omitempty"`
 	Overlap        *Overlap `protobuf:"bytes,7,opt,name=overlap,proto3" json:"overlap,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Whether it keeps a gradient in each parameter's dtype, beside a wider sum.
+	GradientCopies *bool `protobuf:"varint,9,opt,name=gradient_copies,json=gradientCopies,proto3,oneof" json:"gradient_copies,omitempty"`
+	// The share by which its allocator holds more than the activations need, and its libraries' memory: "300MiB".
+	Slack     *float64 `protobuf:"fixed64,10,opt,name=slack,proto3,oneof" json:"slack,omitempty"`
+	Workspace string   `protobuf:"bytes,11,opt,name=workspace,proto3" json:"workspace,omitempty"`
+	// What a collective of activations loses, since its ranks do not reach it together: "50us".
+	Skew string `protobuf:"bytes,12,opt,name=skew,proto3" json:"skew,omitempty"`
+	// The most of the activations' communication that products hide, if that overlaps.
+	Hiding        *float64 `protobuf:"fixed64,13,opt,name=hiding,proto3,oneof" json:"hiding,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Framework) Reset() {
@@ -658,11 +686,53 @@ func (x *Framework) GetAttentionSpeed() float64 {
 	return 0
 }
 
+func (x *Framework) GetMemorySpeed() float64 {
+	if x != nil && x.MemorySpeed != nil {
+		return *x.MemorySpeed
+	}
+	return 0
+}
+
 func (x *Framework) GetOverlap() *Overlap {
 	if x != nil {
 		return x.Overlap
 	}
 	return nil
+}
+
+func (x *Framework) GetGradientCopies() bool {
+	if x != nil && x.GradientCopies != nil {
+		return *x.GradientCopies
+	}
+	return false
+}
+
+func (x *Framework) GetSlack() float64 {
+	if x != nil && x.Slack != nil {
+		return *x.Slack
+	}
+	return 0
+}
+
+func (x *Framework) GetWorkspace() string {
+	if x != nil {
+		return x.Workspace
+	}
+	return ""
+}
+
+func (x *Framework) GetSkew() string {
+	if x != nil {
+		return x.Skew
+	}
+	return ""
+}
+
+func (x *Framework) GetHiding() float64 {
+	if x != nil && x.Hiding != nil {
+		return *x.Hiding
+	}
+	return 0
 }
 
 // Which communication runs beside compute.
@@ -897,14 +967,16 @@ func (x *ShardPattern) GetSharding() string {
 type Pipeline struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Axis  string                 `protobuf:"bytes,1,opt,name=axis,proto3" json:"axis,omitempty"`
-	// One pattern per chunk after the first. Empty balances the parameters.
+	// One pattern per chunk after the first. Empty leaves the splits to balance.
 	SplitBefore []string `protobuf:"bytes,2,rep,name=split_before,json=splitBefore,proto3" json:"split_before,omitempty"`
 	// 0 means 1.
 	Microbatches int32 `protobuf:"varint,3,opt,name=microbatches,proto3" json:"microbatches,omitempty"`
 	// How many parts of the model each stage has, dealt round robin. 1 if absent.
 	Chunks *int32 `protobuf:"varint,4,opt,name=chunks,proto3,oneof" json:"chunks,omitempty"`
 	// "1f1b", which is the default, or "gpipe".
-	Schedule      string `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	Schedule string `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	// Without split_before, what the parts get equal shares of: "parameters", which is the default, or "flops".
+	Balance       string `protobuf:"bytes,6,opt,name=balance,proto3" json:"balance,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -970,6 +1042,13 @@ func (x *Pipeline) GetChunks() int32 {
 func (x *Pipeline) GetSchedule() string {
 	if x != nil {
 		return x.Schedule
+	}
+	return ""
+}
+
+func (x *Pipeline) GetBalance() string {
+	if x != nil {
+		return x.Balance
 	}
 	return ""
 }
@@ -1501,7 +1580,7 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x04loss\x18\x03 \x01(\tR\x04loss\x12!\n" +
 	"\tquantised\x18\x04 \x01(\bH\x00R\tquantised\x88\x01\x01B\f\n" +
 	"\n" +
-	"_quantised\"\x91\a\n" +
+	"_quantised\"\xe8\a\n" +
 	"\aCluster\x12\x10\n" +
 	"\x03gpu\x18\x01 \x01(\tR\x03gpu\x12'\n" +
 	"\rgpus_per_node\x18\x02 \x01(\x05H\x00R\vgpusPerNode\x88\x01\x01\x12\x16\n" +
@@ -1525,7 +1604,11 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x0fnetwork_latency\x18\x12 \x01(\tR\x0enetworkLatency\x12#\n" +
 	"\n" +
 	"contention\x18\x13 \x01(\x01H\aR\n" +
-	"contention\x88\x01\x01B\x10\n" +
+	"contention\x88\x01\x01\x12#\n" +
+	"\n" +
+	"congestion\x18\x14 \x01(\x01H\bR\n" +
+	"congestion\x88\x01\x01\x12!\n" +
+	"\fproduct_ramp\x18\x15 \x01(\tR\vproductRampB\x10\n" +
 	"\x0e_gpus_per_nodeB\x15\n" +
 	"\x13_product_efficiencyB\x17\n" +
 	"\x15_attention_efficiencyB\x14\n" +
@@ -1533,7 +1616,8 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x12_nvlink_efficiencyB\x18\n" +
 	"\x16_all_reduce_efficiencyB\x15\n" +
 	"\x13_network_efficiencyB\r\n" +
-	"\v_contention\"\xa0\x02\n" +
+	"\v_contentionB\r\n" +
+	"\v_congestion\"\x9a\x04\n" +
 	"\tFramework\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1f\n" +
 	"\vkernel_time\x18\x02 \x01(\tR\n" +
@@ -1541,10 +1625,21 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x0fcollective_time\x18\x03 \x01(\tR\x0ecollectiveTime\x12\x1b\n" +
 	"\tstep_time\x18\x04 \x01(\tR\bstepTime\x12\x1b\n" +
 	"\x06fusion\x18\x05 \x01(\bH\x00R\x06fusion\x88\x01\x01\x12,\n" +
-	"\x0fattention_speed\x18\x06 \x01(\x01H\x01R\x0eattentionSpeed\x88\x01\x01\x12.\n" +
-	"\aoverlap\x18\a \x01(\v2\x14.distattr.v1.OverlapR\aoverlapB\t\n" +
+	"\x0fattention_speed\x18\x06 \x01(\x01H\x01R\x0eattentionSpeed\x88\x01\x01\x12&\n" +
+	"\fmemory_speed\x18\b \x01(\x01H\x02R\vmemorySpeed\x88\x01\x01\x12.\n" +
+	"\aoverlap\x18\a \x01(\v2\x14.distattr.v1.OverlapR\aoverlap\x12,\n" +
+	"\x0fgradient_copies\x18\t \x01(\bH\x03R\x0egradientCopies\x88\x01\x01\x12\x19\n" +
+	"\x05slack\x18\n" +
+	" \x01(\x01H\x04R\x05slack\x88\x01\x01\x12\x1c\n" +
+	"\tworkspace\x18\v \x01(\tR\tworkspace\x12\x12\n" +
+	"\x04skew\x18\f \x01(\tR\x04skew\x12\x1b\n" +
+	"\x06hiding\x18\r \x01(\x01H\x05R\x06hiding\x88\x01\x01B\t\n" +
 	"\a_fusionB\x12\n" +
-	"\x10_attention_speed\"\xc1\x01\n" +
+	"\x10_attention_speedB\x0f\n" +
+	"\r_memory_speedB\x12\n" +
+	"\x10_gradient_copiesB\b\n" +
+	"\x06_slackB\t\n" +
+	"\a_hiding\"\xc1\x01\n" +
 	"\aOverlap\x12!\n" +
 	"\tgradients\x18\x01 \x01(\bH\x00R\tgradients\x88\x01\x01\x12\x1d\n" +
 	"\aweights\x18\x02 \x01(\bH\x01R\aweights\x88\x01\x01\x12%\n" +
@@ -1565,13 +1660,14 @@ const file_distattr_v1_spec_proto_rawDesc = "" +
 	"\x05shape\x18\x02 \x03(\x03R\x05shape\"@\n" +
 	"\fShardPattern\x12\x14\n" +
 	"\x05match\x18\x01 \x01(\tR\x05match\x12\x1a\n" +
-	"\bsharding\x18\x02 \x01(\tR\bsharding\"\xa9\x01\n" +
+	"\bsharding\x18\x02 \x01(\tR\bsharding\"\xc3\x01\n" +
 	"\bPipeline\x12\x12\n" +
 	"\x04axis\x18\x01 \x01(\tR\x04axis\x12!\n" +
 	"\fsplit_before\x18\x02 \x03(\tR\vsplitBefore\x12\"\n" +
 	"\fmicrobatches\x18\x03 \x01(\x05R\fmicrobatches\x12\x1b\n" +
 	"\x06chunks\x18\x04 \x01(\x05H\x00R\x06chunks\x88\x01\x01\x12\x1a\n" +
-	"\bschedule\x18\x05 \x01(\tR\bscheduleB\t\n" +
+	"\bschedule\x18\x05 \x01(\tR\bschedule\x12\x18\n" +
+	"\abalance\x18\x06 \x01(\tR\abalanceB\t\n" +
 	"\a_chunks\"=\n" +
 	"\tPrecision\x12\x18\n" +
 	"\acompute\x18\x01 \x01(\tR\acompute\x12\x16\n" +
