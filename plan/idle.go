@@ -40,7 +40,8 @@ func idleTiming(file *planfile.File, predicted bool) []string {
 	switch {
 	case predicted:
 	case file.Cluster != nil:
-		return []string{"cluster: no time is predicted, since that needs a graph whose ops are planned"}
+		return []string{"cluster: no time is predicted, since that needs a graph whose ops are planned; " +
+			"for a checkpoint, give its config.json as the model"}
 	case file.NamesFramework:
 		return []string{"framework: no time is predicted, since the plan file has no cluster"}
 	}

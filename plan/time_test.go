@@ -1,0 +1,432 @@
+package plan_test
+
+import (
+	"fmt"
+	"math"
+	"strings"
+	"testing"
+
+	"github.com/distattr/distattrd/format"
+	"github.com/distattr/distattrd/plan"
+	"github.com/distattr/distattrd/program"
+)
+
+// These tests override every figure, so that their times can be worked out by hand. A GPU does 10⁹ FLOPs a second
+// in float32, and all else is free unless a test says otherwise.
+
+func idealCluster(overrides ...string) string {
+	figures := map[string]string{
+		"flops": "2GFLOP/s", "memory_rate": "1000PB/s", "nvlink": "1000PB/s", "network": "1000PB/s",
+		"product_efficiency": "1", "attention_efficiency": "1", "memory_efficiency": "1",
+		"nvlink_efficiency": "1", "all_reduce_efficiency": "1", "network_efficiency": "1", "congestion": "0", "contention": "0",
+		"kernel_latency": "0", "product_ramp": "0", "collective_latency": "0", "nvlink_latency": "0", "network_latency": "0",
+	}
+	return mapping("cluster", "gpu: H100", figures, overrides)
+}
+
+func idealFramework(overrides ...string) string {
+	settings := map[string]string{
+		"kernel_time": "0", "collective_time": "0", "step_time": "0", "skew": "0", "attention_speed": "1", "memory_speed": "1",
+		"fusion": "true", "hiding": "0.5", "overlap": "{gradients: false, weights: false, activations: false, sends: false}",
+	}
+	return mapping("framework", "name: megatron", settings, overrides)
+}
+
+// mapping writes a line of a plan file. Overrides are keys and values in turn.
+func mapping(key, text string, values map[string]string, overrides []string) string {
+	for i := 0; i < len(overrides); i += 2 {
+		values[overrides[i]] = overrides[i+1]
+	}
+	for name, value := range values {
+		text += ", " + name + ": " + value
+	}
+	return "\n" + key + ": {" + text + "}\n"
+}
+
+var ideal = idealCluster() + idealFramework()
+
+// layerSeconds is the time of one product of chain on one GPU.
+const layerSeconds = 2 * 500 * 1000 * 1000 / 1e9
+
+// chain multiplies 500 rows by so many matrices of 1000 by 1000. A parameter shifts the input, so every product has two gradients.
+func chain(layers int) *program.Program {
+	g := newGraph().input("x", 500, 1000).weight("shift", 1000).op("h0 = Add x shift")
+	for i := range layers {
+		g.weight(fmt.Sprint("w", i), 1000, 1000)
+		addOp(&g.Block, fmt.Sprintf("h%d = MatMul h%d w%d", i+1, i, i)).Scope = fmt.Sprint("layers.", i)
+	}
+	return g.Program
+}
+
+func near(t *testing.T, what string, got, want float64) {
+	t.Helper()
+	if math.Abs(got-want) > 1e-6*max(want, 1e-3) || math.IsNaN(got) {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+func TestAnOpTakesTheTimeOfItsShard(t *testing.T) {
+	for spec, layers := range map[string]float64{
+		"mesh: x=1":                     4,
+		"mesh: x=4":                     4, // the ranks repeat each other
+		"mesh: x=4\nshard: {x: [x, _]}": 1,
+		"mesh: x=4\nshard: {w0: [_, x], w1: [x, _]}":             2.5,
+		"mesh: x=3\nshard: {x: [x, _]}":                          4 * 167.0 / 500,
+		"mesh: x=1\noptimizer: sgd":                              12,
+		"mesh: x=1\noptimizer: sgd\nfrozen: w1":                  11,
+		"mesh: x=1\noptimizer: sgd\nrecompute: 'layers.{0,1,2}'": 15,
+		"mesh: x=1\noptimizer: sgd\nmicrobatches: 1000000":       12e6,
+		"mesh: x=1\nprecision: bfloat16":                         2,
+	} {
+		near(t, spec, complete(t, chain(4), spec+ideal).Summary().StepSeconds, layers*layerSeconds)
+	}
+}
+
+func TestFLOPsAreThoseOfTheWholeModel(t *testing.T) {
+	const forward = 4 * 2 * 500 * 1000 * 1000
+	for spec, want := range map[string]float64{
+		"mesh: x=4\nshard: {x: [x, _]}":                    forward,
+		"mesh: x=2\noptimizer: sgd\nrecompute: 'layers.*'": 3 * forward,
+		"mesh: x=2\noptimizer: sgd\nfrozen: shift":         3*forward - forward/4,
+		"mesh: x=2\npipeline: x\nmicrobatches: 5":          5 * forward,
+	} {
+		summary := complete(t, chain(4), spec).Summary()
+		expect(t, summary.Flops, want, summary.StepSeconds, 0, summary.Prediction == nil, true)
+	}
+}
+
+func TestFLOPsOfEachKindOfProduct(t *testing.T) {
+	for want, g := range map[float64]graph{
+		2 * 7 * 3 * 4 * 5: newGraph().input("a", 7, 3, 4).input("b", 4, 5).op("y = MatMul a b"),
+		2 * 2 * 6 * 2 * 9 * 8 * 8: newGraph().input("a", 2, 4, 10, 10).input("b", 6, 2, 3, 3).
+			op("y = Conv a b", "group", int64(2)),
+		2 * 2 * 4 * 6 * 9 * 10 * 10: newGraph().input("a", 2, 4, 10, 10).input("b", 4, 6, 3, 3).op("y = ConvTranspose a b"),
+		2*3*4*5 + 2*3*5*6: newGraph().input("a", 3, 4).input("b", 4, 5).input("c", 5, 6).
+			op("y = Einsum a b c", "equation", "ij,jk,kl->il"),
+		2 * 2 * 4 * 5 * 7 * (8 + 16): newGraph().input("q", 2, 4, 5, 8).input("k", 2, 2, 7, 8).input("v", 2, 2, 7, 16).
+			op("y = Attention q k v"),
+		0: newGraph().input("a", 3, 4).op("y = Einsum a", "equation", "ij->i"),
+	} {
+		expect(t, complete(t, g.Program, "mesh: x=1").Summary().Flops, want)
+	}
+	custom := newGraph().input("a", 3, 4).input("b", 4, 5).op("y = my.mm a b")
+	expect(t, complete(t, custom.Program, "mesh: x=1\nrules: {my.mm: 'm k, k n -> m n; sum k'}").Summary().Flops, 2*3*4*5)
+}
+
+func TestElementwiseOpsAreBoundByMemory(t *testing.T) {
+	g := newGraph().input("x", 1000, 250).op("a = Relu x").op("b = Sigmoid a").op("y = Add a b")
+	const tensorSeconds = 1e6 / 1e9
+	spec := "mesh: x=1" + idealCluster("memory_rate", "1GB/s")
+	near(t, "fused", complete(t, g.Program, spec+idealFramework()).Summary().StepSeconds, 2*tensorSeconds)
+	near(t, "each on its own", complete(t, g.Program, spec+idealFramework("fusion", "false")).Summary().StepSeconds, 7*tensorSeconds)
+
+	lookup := newGraph().weight("table", 100_000, 250).ints("rows", 1, 5).op("y = Gather table rows")
+	near(t, "a lookup reads its rows alone", complete(t, lookup.Program, spec+idealFramework()).Summary().StepSeconds*1e6, 2*2*250*4/1e3)
+}
+
+func TestASlowHostHoldsUpTheGPU(t *testing.T) {
+	// Five launches. The last product starts when it is launched, or when the one before ends.
+	for launch, want := range map[string]float64{"100ms": 0.2 + 4*layerSeconds, "3s": 15 + layerSeconds} {
+		summary := complete(t, chain(4), "mesh: x=1"+idealCluster()+idealFramework("kernel_time", launch)).Summary()
+		near(t, launch, summary.StepSeconds, want)
+		near(t, launch+", waiting", summary.Prediction.HostSeconds, want-4*layerSeconds)
+		near(t, launch+", idle", summary.Prediction.IdleSeconds, want-4*layerSeconds)
+	}
+}
+
+func TestPipelinesTakeTheTimeOfTheirSchedules(t *testing.T) {
+	const stages, layers = 4, 8
+	const stageSeconds = 3 * layers / stages * layerSeconds
+	for _, c := range []struct {
+		pipeline     string
+		microbatches int
+		// idle is in times that a stage takes for a microbatch.
+		idle float64
+	}{
+		{"schedule: 1f1b", 1, 3}, {"schedule: 1f1b", 8, 3}, {"schedule: gpipe", 8, 3}, {"chunks: 2", 8, 1.5},
+		{"chunks: 2, schedule: gpipe", 8, 1.5}, {"schedule: 1f1b", 100_001, 3}, {"chunks: 2", 100_000, 1.5},
+		{"schedule: gpipe", 100_000, 3}, {"chunks: 2, schedule: gpipe", 100_000, 1.5},
+	} {
+		spec := fmt.Sprintf("mesh: pp=4\noptimizer: sgd\nmicrobatches: %d\npipeline: {axis: pp, balance: flops, %s}", c.microbatches, c.pipeline)
+		summary := complete(t, chain(layers), spec+ideal).Summary()
+		near(t, spec, summary.Prediction.ComputeSeconds, float64(c.microbatches)*stageSeconds)
+		if idle := summary.Prediction.IdleSeconds; math.Abs(idle-c.idle*stageSeconds) > 1e-3 {
+			t.Errorf("%s: the stages idle for %v, want %v", spec, idle, c.idle*stageSeconds)
+		}
+	}
+	// The sum of the stages, and the slowest for each further microbatch.
+	uneven := "mesh: pp=2\nmicrobatches: 10\npipeline: {axis: pp, split_before: w1}"
+	near(t, uneven, complete(t, chain(4), uneven+ideal).Summary().StepSeconds, (4+9*3)*layerSeconds)
+}
+
+func TestEveryScheduleRunsEveryPassOnce(t *testing.T) {
+	for stages := 1; stages <= 4; stages++ {
+		for chunks := 1; chunks <= 3; chunks++ {
+			for microbatches := 1; microbatches <= 11; microbatches++ {
+				spec := fmt.Sprintf("mesh: pp=%d\noptimizer: sgd\nmicrobatches: %d\npipeline: {axis: pp, balance: flops, chunks: %d}",
+					stages, microbatches, chunks)
+				summary := complete(t, chain(stages*chunks), spec+ideal).Summary()
+				near(t, spec, summary.Prediction.ComputeSeconds, 3*float64(microbatches*chunks)*layerSeconds)
+			}
+		}
+	}
+}
+
+func TestWhatOverlaps(t *testing.T) {
+	// Between two ranks, a matrix's all-reduce takes 0.4s, its gather 0.2s, and that of a hidden state 0.2s.
+	cluster := idealCluster("nvlink", "10MB/s")
+	const shift, product = 4000 / 10e6, layerSeconds / 2
+	data := "mesh: dp=2\nbucket: 0\noptimizer: sgd\nshard: {x: [dp, _]}"
+	fsdp := "mesh: dp=2\nbucket: 0\nfsdp: dp\nshard: {x: [dp, _], 'w*': [dp, _]}"
+	tensor := "mesh: tp=2\nshard: {'w{0,2}': [_, tp], 'w{1,3}': [tp, _]}"
+	stages := "mesh: pp=2\nmicrobatches: 3\npipeline: {axis: pp, split_before: w2}"
+	for _, c := range []struct {
+		spec, overlap string
+		want          float64
+	}{
+		{data, "gradients: false", 12*product + 4*0.4 + shift},
+		{data + "\nmicrobatches: 3", "gradients: false", 36*product + 4*0.4 + shift},
+		{data, "gradients: true", 12*product + 0.4 + shift}, // the first layer's sum has nothing left to hide behind
+		{fsdp, "weights: false", 4*product + 4*0.2},
+		{fsdp, "weights: true", 4*product + 0.2}, // nor has its gather anything before it
+		{tensor, "activations: false", 4*product + 2*0.2},
+		{tensor, "activations: true", 4*product + 0.2},
+		{stages, "sends: false", 3*(2*layerSeconds+0.2) + 2*layerSeconds},
+		{stages, "sends: true", 4*2*layerSeconds + 0.2},
+	} {
+		summary := complete(t, chain(4), c.spec+cluster+idealFramework("overlap", "{"+c.overlap+"}")).Summary()
+		near(t, c.spec+"\n"+c.overlap, summary.StepSeconds, c.want)
+	}
+	// Gathers that take longer than their products set the pace.
+	slow := fsdp + idealCluster("nvlink", "1MB/s") + idealFramework("overlap", "{weights: true}")
+	near(t, "slow gathers", complete(t, chain(4), slow).Summary().StepSeconds, 4*2+product)
+}
+
+func TestTheOptimizerReadsAndWritesItsState(t *testing.T) {
+	const elements = 1000*1000 + 1000
+	// The gradient is read twice and zeroed, and the parameter and each moment are read and written.
+	for spec, bytes := range map[string]float64{
+		"optimizer: sgd": 3*4 + 2*2*4, "optimizer: adam": 3*4 + 3*2*4, "optimizer: {kind: adam, shard: x}": (3*4 + 3*2*4) / 2,
+	} {
+		p := complete(t, chain(1), "mesh: x=2\n"+spec+idealCluster("memory_rate", "1GB/s")+idealFramework())
+		passes := must(p.Timeline(t.Context())).Stages[0].Passes
+		last := passes[len(passes)-1]
+		expect(t, last.Kind, "optimizer")
+		near(t, spec, last.ComputeSeconds, elements*bytes/1e9)
+	}
+}
+
+func TestBandwidthOverridesAClustersLinks(t *testing.T) {
+	const spec = "mesh: tp=2\nshard: {w0: [_, tp], w1: [tp, _]}\nbandwidth: {tp: 1MB/s}"
+	near(t, "with a cluster", complete(t, chain(2), spec+ideal).Summary().Prediction.CommunicationSeconds, 2)
+	near(t, "without", complete(t, chain(2), spec).Summary().CommSeconds, 2)
+}
+
+func TestAClusterSuppliesMemory(t *testing.T) {
+	for spec, want := range map[string]int64{
+		"cluster: h200": 141e9, "cluster: {gpu: A100, memory: 40GiB}": 40 << 30, "cluster: B200\nmemory: 1GiB": 1 << 30,
+	} {
+		summary := complete(t, chain(1), "mesh: x=1\n"+spec).Summary()
+		expect(t, summary.MemoryBytes, want, summary.Fits, "yes")
+	}
+}
+
+func TestAFrameworkAddsToThePeak(t *testing.T) {
+	const spec = "mesh: x=1\noptimizer: sgd\nprecision: {compute: bfloat16}\ncluster: H100\n"
+	plain := complete(t, chain(1), spec).Summary()
+	held := complete(t, chain(1), spec+"framework: {gradient_copies: true, slack: 0.5, workspace: 1MiB}").Summary()
+	expect(t, held.PeakBytes-plain.PeakBytes, plain.ParameterBytes+plain.ActivationBytes/2+1<<20, plain.Stages[0].FrameworkBytes, 0)
+}
+
+func TestBadClustersAreRefused(t *testing.T) {
+	for spec, texts := range map[string][]string{
+		"cluster: H10":                                          {"line 2", `no GPU "H10"`, `nearest: "H100"`, "A100, H100, H200, B200"},
+		"cluster: {network: 1GB/s}":                             {"gpu is missing"},
+		"cluster: {gpu: H100, gpus_per_node: 0}":                {"gpus_per_node", "from 1 to 1024"},
+		"cluster: {gpu: H100, network: 400}":                    {"network", "has no unit"},
+		"cluster: {gpu: H100, flops: 989}":                      {"flops", "989TFLOP/s"},
+		"cluster: {gpu: H100, memory: 0}":                       {"more than 0 bytes"},
+		"cluster: {gpu: H100, product_efficiency: 70}":          {"product_efficiency", "to 1"},
+		"cluster: {gpu: H100, memory_efficiency: NaN}":          {"memory_efficiency"},
+		"cluster: {gpu: H100, kernel_latency: 5}":               {"kernel_latency", "20us"},
+		"cluster: H100\nframework: megatorn":                    {`nearest: "megatron"`},
+		"cluster: H100\nframework: {step_time: 1e9s}":           {"step_time", "limit"},
+		"pipeline: {axis: x, balance: time}":                    {"parameters or flops"},
+		"pipeline: {axis: x, balance: flops, split_before: w0}": {"only one"},
+	} {
+		refused(t, chain(1), "mesh: x=1\n"+spec, texts...)
+	}
+}
+
+func TestAClusterWithNoGraphWarns(t *testing.T) {
+	p := complete(t, nil, "mesh: x=2\ncluster: H100\ntensors: {w: 'float32[4]'}")
+	_, err := p.Timeline(t.Context())
+	expect(t, p.Summary().StepSeconds, 0, strings.Contains(fmt.Sprint(p.Warnings()), "no time is predicted"), true, err != nil, true)
+}
+
+const smallLlama = `{"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512,
+	"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 1000, "torch_dtype": "bfloat16"}`
+
+func TestCausalAttentionSkipsWhatItMasks(t *testing.T) {
+	const seq, full = 1024, 4 * 4 * 1024 * 1024 * 256 / 2e9
+	for spec, share := range map[string]float64{
+		"mesh: x=1": (seq + 1) / 2.0 / seq,
+		// The last rank's queries see the most. It has one key head too few to trade the sequence for heads.
+		"mesh: x=8\nshard: {input_ids: [_, x]}": (seq - 127/2.0) / seq / 8,
+	} {
+		config := strings.Replace(smallLlama, `"num_attention_heads": 8, "num_key_value_heads": 4`, `"num_attention_heads": 4`, 1)
+		p := planConfig(t, config, spec+"\ndims: {batch: 1, seq: 1024}"+ideal)
+		near(t, spec, p.Summary().Prediction.AttentionSeconds, share*full)
+	}
+}
+
+func TestTokensAndUtilisation(t *testing.T) {
+	summary := planConfig(t, smallLlama, "mesh: dp=2\ndims: {seq: 64}\nglobal_batch: 6\nshard: {input_ids: [dp, _]}\n"+
+		"model: {attention: unfused}"+ideal).Summary()
+	expect(t, summary.Prediction.Tokens, 6*64, summary.Microbatches, 3)
+	near(t, "tokens", summary.Prediction.TokensPerGpuSecond, 6*64/2/summary.StepSeconds)
+	near(t, "utilisation", summary.Prediction.Utilisation, 1)
+}
+
+func TestExpertsShareTheirRows(t *testing.T) {
+	const config = `{"model_type": "mixtral", "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 4096,
+		"num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": 100, "torch_dtype": "bfloat16"}`
+	const experts = 8 * 64 * 2 * 2 * 3 * 64 * 4096 / 2e9
+	seconds := func(spec string) float64 {
+		return planConfig(t, config, spec+"\ndims: {batch: 8, seq: 64}"+ideal).Summary().Prediction.ProductSeconds
+	}
+	const cut = "mesh: ep=4\nshard: {input_ids: [ep, _], '*.experts.*': [ep, _, _]}"
+	near(t, "cut", seconds(cut), seconds("mesh: ep=1")/4)
+	near(t, "imbalanced", seconds(cut+"\nimbalance: 1.5"), seconds(cut)+0.5*experts/4)
+
+	// One token reads about two of the eight experts.
+	decode := "mesh: ep=1\nmodel: decode\ndims: {batch: 1, seq: 8}" + idealCluster("flops", "1000PFLOP/s", "memory_rate", "1GB/s") + idealFramework()
+	const expert = 3 * 64 * 4096 * 2 / 1e9
+	if got := planConfig(t, config, decode).Summary().Prediction.TokenSeconds / expert; got < 1.8 || got > 2.1 {
+		t.Errorf("a token takes the time of reading %v experts", got)
+	}
+}
+
+func TestDecodingFindsTheLargestBatch(t *testing.T) {
+	spec := func(batch int64) string {
+		return fmt.Sprintf("mesh: dp=2\nmodel: decode\ncluster: H100\nmemory: 200MiB\nshard: {input_ids: [dp, _]}\n"+
+			"dims: {batch: %d, seq: 512}", batch)
+	}
+	predicted := planConfig(t, smallLlama, spec(4)).Summary().Prediction
+	largest := predicted.GetLargestBatch()
+	expect(t, largest%2, 0, predicted.Tokens, 4, predicted.TokenSeconds > 0, true, predicted.Framework, "cuda-graphs",
+		planConfig(t, smallLlama, spec(largest)).Summary().Fits, "yes", planConfig(t, smallLlama, spec(largest+2)).Summary().Fits, "no")
+	none := planConfig(t, smallLlama, strings.Replace(spec(4), "200MiB", "1MiB", 1)).Summary().Prediction
+	expect(t, none.LargestBatch != nil, true, none.GetLargestBatch(), 0)
+}
+
+func TestGlobalBatchSetsWhatIsLeftOut(t *testing.T) {
+	const layout = "mesh: dp=4\noptimizer: sgd\nshard: {'{input_ids,labels}': [dp, _]}\nglobal_batch: 24\n"
+	for spec, want := range map[string][2]int{
+		"dims: {seq: 8}": {4, 6}, "dims: {seq: 8, batch: 8}": {8, 3}, "dims: {seq: 8}\nmicrobatches: 2": {12, 2},
+		"dims: {seq: 8, batch: 12}\nmicrobatches: 2": {12, 2}, "shapes: {'{input_ids,labels}': [8, 8]}": {8, 3},
+	} {
+		p := planConfig(t, smallLlama, layout+spec)
+		restored := must(plan.FromParts(must(p.Parts()), p.Graph()))
+		expect(t, must(p.Tensor("input_ids")).Shape[0], want[0], p.Summary().Microbatches, want[1], must(restored.Lower(0)).Microbatches, want[1])
+	}
+	expect(t, complete(t, chain(1), "mesh: x=1\nglobal_batch: 1500").Summary().Microbatches, 3)
+	fixed := complete(t, chain(1), "mesh: x=1\nglobal_batch: 500\nmicrobatches: 2")
+	expect(t, fixed.Warnings(), `[global_batch: a microbatch should have 250 sequences, but input "x" has 500; `+
+		`the figures are for 2 microbatches of those]`)
+}
+
+func TestAGlobalBatchThatDoesNotDivideNamesThoseThatDo(t *testing.T) {
+	const layout = "mesh: dp=8\nshard: {input_ids: [dp, _]}\n"
+	for spec, texts := range map[string][]string{
+		"global_batch: 100\ndims: {seq: 8}":                           {"line 3", "each of which has 8", "use 96 or 104"},
+		"global_batch: 100\ndims: {seq: 8, batch: 16}":                {"use 96 or 112"},
+		"global_batch: 96\ndims: {seq: 8, batch: 12}":                 {"8 ranks", "for the batch, use 8 or 16"},
+		"global_batch: 100\ndims: {seq: 8, batch: 20}":                {"8 ranks", "use 96 or 104"},
+		"global_batch: 100\ndims: {seq: 8}\nmicrobatches: 3":          {"3 microbatches", "use 99 or 102"},
+		"global_batch: 100\ndims: {seq: 8}\nmicrobatches: 5":          {"8 ranks", "use 80 or 120"},
+		"global_batch: 64\ndims: {seq: 8, batch: 8}\nmicrobatches: 3": {"leave one of the three out"},
+		"global_batch: 0\ndims: {seq: 8}":                             {"from 1"},
+		"global_batch: 8000000000000\ndims: {seq: 8, batch: 8}":       {"over the limit"},
+	} {
+		refused(t, fromConfig(t, smallLlama, "mesh: x=1"), layout+spec, texts...)
+	}
+}
+
+func TestBalancingFLOPsCountsTheHeadAndNotTheEmbedding(t *testing.T) {
+	// The embedding and the head each have the parameters of two layers.
+	config := strings.Replace(smallLlama, "1000", "4608", 1)
+	for balance, want := range map[string]string{"parameters": "pp=1@1", "flops": "pp=1"} {
+		p := planConfig(t, config, "mesh: pp=2\ndims: {batch: 1, seq: 8}\npipeline: {axis: pp, balance: "+balance+"}")
+		expect(t, must(p.Tensor("model.layers.2.mlp.down_proj.weight")).Mesh, want)
+	}
+}
+
+// TestTimelinesOfRandomPlans holds each against its summary, and against the plan's own list of collectives.
+func TestTimelinesOfRandomPlans(t *testing.T) {
+	models, checked := tinyModels(), 0
+	for seed := range 300 {
+		d := newDrawer(seed)
+		g, spec := d.job(t, models)
+		spec.Cluster = &plan.Cluster{Gpu: "A100", GpusPerNode: new(int32(1 + d.IntN(4)))}
+		spec.Framework = &plan.Framework{Name: d.pick("megatron", "nanotron", "composer")}
+		p, err := g.Plan(t.Context(), spec)
+		if err != nil || p.Summary().Prediction == nil {
+			continue
+		}
+		checked++
+		summary, predicted := p.Summary(), p.Summary().Prediction
+		timeline, err := must(plan.FromParts(must(p.Parts()), g)).Timeline(t.Context())
+		if err != nil {
+			t.Fatalf("seed %d: %v", seed, err)
+		}
+		what := fmt.Sprint("seed ", seed)
+		near(t, what, timeline.Seconds, summary.StepSeconds)
+		near(t, what, predicted.ComputeSeconds+predicted.CommunicationSeconds+predicted.IdleSeconds, summary.StepSeconds)
+		checkTimeline(t, what, timeline)
+		if spec.Pipeline == nil && summary.Microbatches == 0 {
+			expect(t, fmt.Sprint(what, " ", collectivesRun(timeline)), fmt.Sprint(what, " ", len(p.Collectives())))
+		}
+		if most := float64(summary.Ranks) * 2 * 312e12 * predicted.ComputeSeconds; most < summary.Flops {
+			t.Errorf("%s: the ranks could do %v FLOPs of %v", what, most, summary.Flops)
+		}
+	}
+	if checked < 100 {
+		t.Errorf("only %d plans were timed", checked)
+	}
+}
+
+func collectivesRun(timeline *plan.Timeline) (count int) {
+	stage := timeline.Stages[0]
+	for _, run := range stage.Runs {
+		for _, e := range stage.Passes[run.Pass].Events {
+			if e.Kind == "collective" {
+				count++
+			}
+		}
+	}
+	return count
+}
+
+// checkTimeline checks that a stage runs one pass at a time, and a lane one event.
+func checkTimeline(t *testing.T, what string, timeline *plan.Timeline) {
+	t.Helper()
+	const rounding = 1e-12
+	for _, stage := range timeline.Stages {
+		var free float64
+		for _, run := range stage.Runs {
+			pass := stage.Passes[run.Pass]
+			if run.Start < free-rounding || run.Start+pass.Seconds > timeline.Seconds+rounding {
+				t.Errorf("%s: %v starts before %v, or ends after the step", what, run, free)
+			}
+			free = run.Start + pass.Seconds
+			ends := map[int32]float64{}
+			for _, e := range pass.Events {
+				if e.Start < ends[e.Lane]-rounding || e.Lane < 2 && e.Start+e.Seconds > pass.Seconds+rounding {
+					t.Errorf("%s: %v starts before %v, or ends after its pass", what, e, ends[e.Lane])
+				}
+				ends[e.Lane] = e.Start + e.Seconds
+			}
+		}
+	}
+}
