@@ -28,9 +28,9 @@ type batchDim struct {
 
 // findBatch returns the first dim of that name, or else the first of the first input that has one.
 func findBatch(g *flat.Graph) (batch batchDim, found bool) {
-	for _, v := range g.Root.In {
-		source := g.Vars[v]
-		if source.Role != program.Input || len(source.Shape) == 0 {
+	for i, source := range g.Vars {
+		v := int32(i)
+		if source.Role != program.Input || source.Nested || len(source.Shape) == 0 {
 			continue
 		}
 		if dim := slices.Index(source.DimNames, planfile.BatchDim); dim >= 0 && source.Shape[dim] < 0 {

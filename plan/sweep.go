@@ -21,7 +21,8 @@ const maxSweep = 10_000
 // Sweep tries every way to share so many devices among the axes of spec's
 // mesh. The candidates that are not rejected come first: the fastest first if spec
 // has a cluster, and otherwise that with the least communication. The strict check's findings reject a candidate. Where a
-// candidate has another number of stages than split_before, it is balanced.
+// candidate has another number of stages than split_before, it is balanced: by
+// FLOPs if spec has a cluster.
 func (g *Graph) Sweep(ctx context.Context, spec *Spec, devices int) ([]*Candidate, error) {
 	spec = cmp.Or(spec, &Spec{})
 	file, err := planfile.Check(nil, spec, g.firstMesh())
@@ -63,6 +64,9 @@ func resized(spec *Spec, file *planfile.File, sizes []int, devices int) *Spec {
 		spec.ProcessIds = ""
 	}
 	if p := file.Pipeline; p != nil && sizes[p.Axis] != p.Stages {
+		if len(p.SplitBefore) > 0 && file.Cluster != nil {
+			spec.Pipeline.Balance = "flops"
+		}
 		spec.Pipeline.SplitBefore = nil
 	}
 	return spec

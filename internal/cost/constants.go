@@ -36,27 +36,27 @@ type Cluster struct {
 var Clusters = []Cluster{
 	gpu("A100", Cluster{
 		Memory: 80e9, FLOPs: 312e12, RatedPower: 400, MemoryRate: 2e12, NVLink: 300e9, Network: 25e9,
-		ProductEfficiency: 0.78, AttentionEfficiency: 0.55, NVLinkEfficiency: 0.78, AllReduceEfficiency: 0.78,
+		ProductEfficiency: 0.746, AttentionEfficiency: 0.6, NVLinkEfficiency: 0.78, AllReduceEfficiency: 0.78,
 	}),
 	gpu("H100", Cluster{
 		Memory: 80e9, FLOPs: 989e12, RatedPower: 700, MemoryRate: 3.35e12, NVLink: 450e9, Network: 50e9,
-		ProductEfficiency: 0.7, AttentionEfficiency: 0.45, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
+		ProductEfficiency: 0.676, AttentionEfficiency: 0.32, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
 	}),
 	gpu("H200", Cluster{
 		Memory: 141e9, FLOPs: 989e12, RatedPower: 700, MemoryRate: 4.8e12, NVLink: 450e9, Network: 50e9,
-		ProductEfficiency: 0.7, AttentionEfficiency: 0.45, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
+		ProductEfficiency: 0.676, AttentionEfficiency: 0.32, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
 	}),
 	gpu("B200", Cluster{
 		Memory: 180e9, FLOPs: 2250e12, RatedPower: 1000, MemoryRate: 8e12, NVLink: 900e9, Network: 50e9,
-		ProductEfficiency: 0.65, AttentionEfficiency: 0.45, NVLinkEfficiency: 0.67, AllReduceEfficiency: 0.88,
+		ProductEfficiency: 0.482, AttentionEfficiency: 0.3, NVLinkEfficiency: 0.67, AllReduceEfficiency: 0.88,
 	}),
 }
 
 // gpu adds what all presets have in common.
 func gpu(name string, c Cluster) Cluster {
 	c.GPU, c.GPUsPerNode, c.Power = name, 8, c.RatedPower
-	c.MemoryEfficiency, c.NetworkEfficiency, c.Congestion = 0.85, 0.94, 0.3
-	c.KernelLatency, c.ProductRamp, c.Contention = 3e-6, 15e-6, 0.13
+	c.MemoryEfficiency, c.NetworkEfficiency, c.Congestion = 0.85, 0.94, 0.21
+	c.KernelLatency, c.ProductRamp, c.Contention = 3e-6, 14e-6, 0.11
 	c.CollectiveLatency, c.NVLinkLatency, c.NetworkLatency = 14e-6, 3.4e-6, 14e-6
 	return c
 }
@@ -94,33 +94,34 @@ const (
 
 // Frameworks holds the presets.
 var Frameworks = []Framework{
+	tuned(Framework{Name: DefaultFramework, Fusion: true, AttentionSpeed: 2.18, MemorySpeed: 0.98, Hiding: 0.85}),
+	tuned(Framework{Name: "torchtitan", Fusion: true, AttentionSpeed: 1, MemorySpeed: 0.39, Hiding: 0.24}),
+	tuned(Framework{Name: "composer", AttentionSpeed: 0.53, MemorySpeed: 0.48, Hiding: 0.24}),
 	{
-		Name: DefaultFramework, KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
-		Fusion: true, AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
+		Name: "megatron-deepspeed", AttentionSpeed: 1, MemorySpeed: 0.84, Hiding: 0.24,
+		KernelTime: 77e-6, CollectiveTime: 29e-6, StepTime: 6.3e-3, Skew: 77e-6,
 	},
 	{
-		Name: "megatron-deepspeed", KernelTime: 40e-6, CollectiveTime: 200e-6, StepTime: 10e-3,
-		AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6,
-	},
-	{
-		Name: "nanotron", KernelTime: 60e-6, CollectiveTime: 200e-6, StepTime: 10e-3,
-		AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6,
+		Name: "nanotron", AttentionSpeed: 1, MemorySpeed: 0.59, Hiding: 0.24,
+		KernelTime: 29e-6, CollectiveTime: 420e-6, StepTime: 45e-3, Skew: 17e-6,
 		GradientCopies: true, Slack: 0.25, Workspace: 300 << 20,
 	},
-	{
-		Name: "composer", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
-		AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
-	},
-	{
-		Name: "torchtitan", KernelTime: 20e-6, CollectiveTime: 50e-6, StepTime: 10e-3,
-		Fusion: true, AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6, Overlap: Overlap{Gradients: true, Weights: true, Sends: true},
-	},
-	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 1, MemorySpeed: 1, Hiding: 0.6},
+	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 2.18, MemorySpeed: 0.98, Hiding: 0.85},
+}
+
+// tuned completes a framework that overlaps what it can. Its host never held up a published run, so
+// its times are round figures between those of the two that did.
+func tuned(w Framework) Framework {
+	w.KernelTime, w.CollectiveTime, w.StepTime, w.Skew = 50e-6, 100e-6, 10e-3, 30e-6
+	w.Overlap = Overlap{Gradients: true, Weights: true, Sends: true}
+	return w
 }
 
 const (
 	// NCCL sends a small message by another protocol, which has these shares of the latency and of the rate.
 	smallLatency, smallRate = 0.25, 0.33
+	// Prefetched is how many gathers of weights may be ahead of their ops: about a layer's.
+	Prefetched = 8
 	// BackwardLaunch is the host's time for a launch in a backward pass, which runs no Python, over that in a forward one.
 	BackwardLaunch = 0.5
 	// AttentionRecompute is a fused attention's backward work over what its gradients need: it makes its scores
@@ -128,5 +129,5 @@ const (
 	AttentionRecompute = 1.25
 	// MeanError and WorstError are how far step times were from runs that the constants had not been fitted to: in
 	// the mean over the sets of runs, and in the worst set.
-	MeanError, WorstError = 0.1, 0.2
+	MeanError, WorstError = 0.097, 0.217
 )

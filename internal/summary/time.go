@@ -60,10 +60,10 @@ func newPrediction(in Input, s *distattrv1.Summary) *distattrv1.Prediction {
 
 // tokens returns the elements of the first input that is a matrix of token ids, or 0.
 func tokens(t *sharded.Tensors) float64 {
-	for _, v := range t.Flat.Root.In {
-		p := t.PlaceOf(v)
+	for v, source := range t.Flat.Vars {
+		p := t.PlaceOf(int32(v))
 		isIDs := slices.Contains([]program.DType{program.Int32, program.Int64}, p.DType)
-		if t.Flat.Vars[v].Role == program.Input && isIDs && p.Known() && len(p.Shape) == 2 {
+		if source.Role == program.Input && isIDs && p.Known() && len(p.Shape) == 2 {
 			return float64(digit.Product(p.Shape))
 		}
 	}

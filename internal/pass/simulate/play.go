@@ -94,6 +94,8 @@ type player struct {
 	linkSeconds float64
 	// summed is when the last of those gradients ends.
 	summed float64
+	// fetched holds when the weights of each call so far were taken into use.
+	fetched []float64
 }
 
 func play(in *Input, phase Phase, chunk int, tasks []task) Pass {
@@ -155,9 +157,15 @@ func (p *player) launch(t task) {
 	case MainLane:
 		*p.partFor(t.kind) += t.seconds
 	case WeightsLane:
-		// Weights are fetched ahead, as fast as their links allow. Their op waits for them.
+		// Weights are fetched some calls ahead of their op, which waits for them.
+		if earlier := len(p.fetched) - cost.Prefetched; earlier >= 0 {
+			start = max(start, p.fetched[earlier])
+		}
 		p.linkSeconds += t.seconds
 		p.waitUntil(max(start+t.seconds, p.ends[MainLane]+p.contention*t.seconds), &p.Communication)
+		if t.launches > 0 {
+			p.fetched = append(p.fetched, p.ends[MainLane])
+		}
 	case GradientsLane:
 		start = max(start, p.ends[MainLane])
 		if t.kind == Gradients {

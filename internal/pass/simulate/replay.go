@@ -2,10 +2,12 @@ package simulate
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/schedule"
+	"github.com/distattr/distattrd/internal/sharded"
 )
 
 // This file runs the stages' passes in the order of their schedules. A pass starts once its
@@ -16,6 +18,9 @@ const (
 	maxPasses = 1 << 14
 	minRounds = 8
 )
+
+// maxReplayed bounds the passes of one replay, forwards and backwards.
+const maxReplayed = 1 << 22
 
 func replayStep(work *budget.Meter, in *Input, stages []*stage) (*Result, error) {
 	orders := make([]schedule.Schedule, len(stages))
@@ -70,6 +75,10 @@ func replay(work *budget.Meter, stages []*stage, orders []schedule.Schedule, cou
 		r.runners = append(r.runners, &runner{stage: own, Schedule: orders[s].Shortened(count)})
 	}
 	parts := len(stages) * orders[0].Chunks
+	if passes := 2 * parts * count; passes > maxReplayed {
+		return nil, fmt.Errorf("%w: timing this pipeline takes %d passes, over the limit of %d; "+
+			"use fewer stages, chunks or microbatches", sharded.ErrTooLarge, passes, maxReplayed)
+	}
 	work.Hold(budget.Ranks, 64*parts*count)
 	work.Spend(budget.Ranks, 100*len(stages)*(r.runners[0].Passes()+len(stages)))
 	for phase := range r.arrival {
