@@ -128,17 +128,25 @@ func (t *tracer) home(i, v int32) location {
 	return t.values[v]
 }
 
-// produce returns where op i leaves its output k: in a view of its first input, or in a new buffer.
+// produce returns where op i leaves its output k: in its first input's memory, or in a new buffer.
 func (t *tracer) produce(i int32, k int, inputs []location) location {
 	op, r := &t.graph.Ops[i], t.Typed.Rules[i]
 	if t.isView(i, k, inputs) {
 		return location{inputs[0].buffer, inputs[0].strided || r.View == rule.Strided}
+	}
+	if _, inPlace := t.Typed.InPlace[i]; inPlace && k == 0 && t.writesPersistent(i, inputs[0]) {
+		return inputs[0]
 	}
 	made := t.allocate(op.Out[k], Activation, t.Program.OperandPlaces[op.OutputIndex(k)], sharded.RunTick(i))
 	if r.Elementwise && k == 0 {
 		t.noteReuses(i, inputs, made)
 	}
 	return made
+}
+
+// writesPersistent reports whether an op in place writes into the variable region, as into a cache.
+func (t *tracer) writesPersistent(i int32, at location) bool {
+	return at.buffer == 0 && !t.Typed.Static[t.graph.Ops[i].In[0]]
 }
 
 func (t *tracer) isView(i int32, k int, inputs []location) bool {

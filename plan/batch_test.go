@@ -1,0 +1,61 @@
+package plan_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/distattr/distattrd/plan"
+)
+
+func TestDecodingFindsTheLargestBatch(t *testing.T) {
+	spec := func(batch int64) string {
+		return fmt.Sprintf("mesh: dp=2\nmodel: decode\ncluster: H100\nmemory: 200MiB\nshard: {input_ids: [dp, _]}\n"+
+			"dims: {batch: %d, seq: 512}", batch)
+	}
+	predicted := planConfig(t, smallLlama, spec(4)).Summary().Prediction
+	largest := predicted.GetLargestBatch()
+	expect(t, largest%2, 0, predicted.Tokens, 4, predicted.TokenSeconds > 0, true, predicted.Framework, "cuda-graphs",
+		planConfig(t, smallLlama, spec(largest)).Summary().Fits, "yes", planConfig(t, smallLlama, spec(largest+2)).Summary().Fits, "no")
+	none := planConfig(t, smallLlama, strings.Replace(spec(4), "200MiB", "1MiB", 1)).Summary().Prediction
+	expect(t, none.LargestBatch != nil, true, none.GetLargestBatch(), 0)
+}
+
+func TestWritingACacheDoesNotCopyIt(t *testing.T) {
+	stage := planConfig(t, smallLlama, "mesh: x=1\nmodel: decode\ndims: {batch: 4, seq: 4096}").Summary().Stages[0]
+	const oneCache = 4 * 4 * 4096 * 32 * 2
+	expect(t, stage.StateBytes, 8*oneCache, stage.GraphRegionBytes < oneCache/16, true)
+}
+
+func TestGlobalBatchSetsWhatIsLeftOut(t *testing.T) {
+	const layout = "mesh: dp=4\noptimizer: sgd\nshard: {'{input_ids,labels}': [dp, _]}\nglobal_batch: 24\n"
+	for spec, want := range map[string][2]int{
+		"dims: {seq: 8}": {4, 6}, "dims: {seq: 8, batch: 8}": {8, 3}, "dims: {seq: 8}\nmicrobatches: 2": {12, 2},
+		"dims: {seq: 8, batch: 12}\nmicrobatches: 2": {12, 2}, "shapes: {'{input_ids,labels}': [8, 8]}": {8, 3},
+	} {
+		p := planConfig(t, smallLlama, layout+spec)
+		restored := must(plan.FromParts(must(p.Parts()), p.Graph()))
+		expect(t, must(p.Tensor("input_ids")).Shape[0], want[0], p.Summary().Microbatches, want[1], must(restored.Lower(0)).Microbatches, want[1])
+	}
+	expect(t, complete(t, chain(1), "mesh: x=1\nglobal_batch: 1500").Summary().Microbatches, 3)
+	fixed := complete(t, chain(1), "mesh: x=1\nglobal_batch: 500\nmicrobatches: 2")
+	expect(t, fixed.Warnings(), `[global_batch: a microbatch should have 250 sequences, but input "x" has 500; `+
+		`the figures are for 2 microbatches of those]`)
+}
+
+func TestAGlobalBatchThatDoesNotDivideNamesThoseThatDo(t *testing.T) {
+	const layout = "mesh: dp=8\nshard: {input_ids: [dp, _]}\n"
+	for spec, texts := range map[string][]string{
+		"global_batch: 100\ndims: {seq: 8}":                           {"line 3", "each of which has 8", "use 96 or 104"},
+		"global_batch: 100\ndims: {seq: 8, batch: 16}":                {"use 96 or 112"},
+		"global_batch: 96\ndims: {seq: 8, batch: 12}":                 {"8 ranks", "for the batch, use 8 or 16"},
+		"global_batch: 100\ndims: {seq: 8, batch: 20}":                {"8 ranks", "use 96 or 104"},
+		"global_batch: 100\ndims: {seq: 8}\nmicrobatches: 3":          {"3 microbatches", "use 99 or 102"},
+		"global_batch: 100\ndims: {seq: 8}\nmicrobatches: 5":          {"8 ranks", "use 80 or 120"},
+		"global_batch: 64\ndims: {seq: 8, batch: 8}\nmicrobatches: 3": {"leave one of the three out"},
+		"global_batch: 0\ndims: {seq: 8}":                             {"from 1"},
+		"global_batch: 8000000000000\ndims: {seq: 8, batch: 8}":       {"over the limit"},
+	} {
+		refused(t, fromConfig(t, smallLlama, "mesh: x=1"), layout+spec, texts...)
+	}
+}
