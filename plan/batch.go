@@ -86,8 +86,9 @@ func checkBatch(work *budget.Meter, file *planfile.File, tensors *sharded.Tensor
 	place := tensors.PlaceOf(batch.v)
 	size, ways := place.Shape[batch.dim], batch.ways(work, tensors.Meshes[place.Mesh], place.Sharding)
 	if stated := file.Dims[planfile.BatchDim]; size != stated {
-		return []string{fmt.Sprintf("global_batch: a microbatch should have %d sequences, but input %q has %d; "+
-			"the figures are for %d microbatches of those", stated, tensors.Name(batch.v), size, file.Microbatches)}, nil
+		warning := fmt.Sprintf("global_batch: a microbatch should have %d sequences, but input %q has %d; "+
+			"the figures are for %d microbatches of those", stated, tensors.Name(batch.v), size, file.Microbatches)
+		return []string{warning}, nil
 	}
 	if size%ways == 0 {
 		return nil, nil

@@ -20,9 +20,9 @@ const maxSweep = 10_000
 
 // Sweep tries every way to share so many devices among the axes of spec's
 // mesh. The candidates that are not rejected come first: the fastest first if spec
-// has a cluster, and otherwise that with the least communication. The strict check's findings reject a candidate. Where a
-// candidate has another number of stages than split_before, it is balanced: by
-// FLOPs if spec has a cluster.
+// has a cluster, and otherwise that with the least communication. The strict check's
+// findings reject a candidate. Where a candidate has another number of stages than
+// split_before, it is balanced: by FLOPs if spec has a cluster.
 func (g *Graph) Sweep(ctx context.Context, spec *Spec, devices int) ([]*Candidate, error) {
 	spec = cmp.Or(spec, &Spec{})
 	file, err := planfile.Check(nil, spec, g.firstMesh())

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/distattr/distattrd/plan"
 	"github.com/distattr/distattrd/program"
 )
 

@@ -134,7 +134,7 @@ func (t *tracer) produce(i int32, k int, inputs []location) location {
 	if t.isView(i, k, inputs) {
 		return location{inputs[0].buffer, inputs[0].strided || r.View == rule.Strided}
 	}
-	if _, inPlace := t.Typed.InPlace[i]; inPlace && k == 0 && t.writesPersistent(i, inputs[0]) {
+	if k == 0 && t.writesPersistent(i) {
 		return inputs[0]
 	}
 	made := t.allocate(op.Out[k], Activation, t.Program.OperandPlaces[op.OutputIndex(k)], sharded.RunTick(i))
@@ -144,9 +144,14 @@ func (t *tracer) produce(i int32, k int, inputs []location) location {
 	return made
 }
 
-// writesPersistent reports whether an op in place writes into the variable region, as into a cache.
-func (t *tracer) writesPersistent(i int32, at location) bool {
-	return at.buffer == 0 && !t.Typed.Static[t.graph.Ops[i].In[0]]
+// writesPersistent reports whether op i writes in place into a tensor of the variable region, such as
+// a cache, and not into a resharded copy of that.
+func (t *tracer) writesPersistent(i int32) bool {
+	if _, inPlace := t.Typed.InPlace[i]; !inPlace {
+		return false
+	}
+	v := t.graph.Ops[i].In[0]
+	return t.graph.Vars[v].Role.Persistent() && t.Program.OperandPlace(i, 0) == t.Program.VarPlaces[v]
 }
 
 func (t *tracer) isView(i int32, k int, inputs []location) bool {
