@@ -35,7 +35,8 @@ func TestGlobalBatchSetsWhatIsLeftOut(t *testing.T) {
 	} {
 		p := planConfig(t, smallLlama, layout+spec)
 		restored := must(plan.FromParts(must(p.Parts()), p.Graph()))
-		expect(t, must(p.Tensor("input_ids")).Shape[0], want[0], p.Summary().Microbatches, want[1], must(restored.Lower(0)).Microbatches, want[1])
+		expect(t, must(p.Tensor("input_ids")).Shape[0], want[0], p.Summary().Microbatches, want[1],
+			must(restored.Lower(0)).Microbatches, want[1])
 	}
 	expect(t, complete(t, chain(1), "mesh: x=1\nglobal_batch: 1500").Summary().Microbatches, 3)
 	fixed := complete(t, chain(1), "mesh: x=1\nglobal_batch: 500\nmicrobatches: 2")

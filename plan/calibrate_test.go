@@ -20,6 +20,7 @@ import (
 	"github.com/distattr/distattrd/internal/pass/simulate"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/sharded"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // This file fits the time model's constants to published runs, for `make calibrate`. It plans each run once, and
@@ -27,7 +28,7 @@ import (
 
 var (
 	calibration = flag.String("calibrate", "", "a folder with runs.jsonl, and with the files that bench/predict.py kept for it")
-	folds       = flag.Int("folds", 2, "into how many parts the runs are split, each to be predicted from the others")
+	folds       = flag.Int("folds", 4, "into how many parts the runs are split, each to be predicted from the others")
 )
 
 // A constant is one that is fitted. It starts from a prior, which it keeps unless the runs say otherwise.
@@ -41,7 +42,11 @@ type constant struct {
 }
 
 func constants() (all []constant) {
-	ofCluster := func(gpus, name string, prior, spread float64, field func(*cost.Cluster) *float64) {
+	type (
+		cluster   = *cost.Cluster
+		framework = *cost.Framework
+	)
+	ofClusters := func(gpus, name string, prior, spread float64, field func(cluster) *float64) {
 		all = append(all, constant{strings.TrimSpace(gpus + " " + name), prior, spread, func(f *planfile.File) *float64 {
 			if gpus != "" && !strings.Contains(gpus, f.Cluster.GPU) {
 				return nil
@@ -49,17 +54,7 @@ func constants() (all []constant) {
 			return field(f.Cluster)
 		}})
 	}
-	// The prior is 85% of the best product that was measured on each.
-	for i, gpus := range []string{"A100", "H100,H200", "B200"} {
-		best := []float64{271.0 / 312, 795.0 / 989, 1745.0 / 2250}[i]
-		ofCluster(gpus, "product_efficiency", 0.85*best, []float64{0.05, 0.05, 0.15}[i], func(c *cost.Cluster) *float64 { return &c.ProductEfficiency })
-		flash := []float64{0.6, 0.33, 0.3}[i]
-		ofCluster(gpus, "attention_efficiency", flash, []float64{0.05, 0.05, 0.2}[i], func(c *cost.Cluster) *float64 { return &c.AttentionEfficiency })
-	}
-	ofCluster("", "product_ramp", 15e-6, 0.7, func(c *cost.Cluster) *float64 { return &c.ProductRamp })
-	ofCluster("", "contention", 0.13, 0.7, func(c *cost.Cluster) *float64 { return &c.Contention })
-	ofCluster("", "congestion", 0.2, 1.5, func(c *cost.Cluster) *float64 { return &c.Congestion })
-	ofFrameworks := func(names, name string, prior, spread float64, field func(*cost.Framework) *float64) {
+	ofFrameworks := func(names, name string, prior, spread float64, field func(framework) *float64) {
 		all = append(all, constant{names + " " + name, prior, spread, func(f *planfile.File) *float64 {
 			if !slices.Contains(strings.Split(names, ","), f.Framework.Name) {
 				return nil
@@ -67,21 +62,30 @@ func constants() (all []constant) {
 			return field(&f.Framework)
 		}})
 	}
-	attentionSpeed := func(w *cost.Framework) *float64 { return &w.AttentionSpeed }
-	ofFrameworks("megatron", "attention_speed", 1.7, 0.3, attentionSpeed)
-	ofFrameworks("composer", "attention_speed", 0.6, 0.3, attentionSpeed)
-	for _, name := range []string{"megatron", "megatron-deepspeed", "nanotron", "composer", "torchtitan"} {
-		ofFrameworks(name, "memory_speed", 0.7, 0.25, func(w *cost.Framework) *float64 { return &w.MemorySpeed })
+	// A step's products reach about 85% of the best that one has. Least is known of the newest GPU.
+	for _, g := range []struct {
+		names                   string
+		best, attention, spread float64
+	}{{"A100", 271.0 / 312, 0.6, 0.05}, {"H100,H200", 795.0 / 989, 0.33, 0.05}, {"B200", 1745.0 / 2250, 0.3, 0.15}} {
+		ofClusters(g.names, "product_efficiency", 0.85*g.best, g.spread, func(c cluster) *float64 { return &c.ProductEfficiency })
+		ofClusters(g.names, "attention_efficiency", g.attention, g.spread, func(c cluster) *float64 { return &c.AttentionEfficiency })
 	}
-	hiding := func(w *cost.Framework) *float64 { return &w.Hiding }
-	ofFrameworks("megatron", "hiding", 0.7, 0.15, hiding)
-	ofFrameworks("nanotron,torchtitan", "hiding", 0.4, 0.5, hiding)
+	ofClusters("", "product_ramp", 15e-6, 0.7, func(c cluster) *float64 { return &c.ProductRamp })
+	ofClusters("", "contention", 0.13, 0.7, func(c cluster) *float64 { return &c.Contention })
+	ofClusters("", "congestion", 0.2, 1.5, func(c cluster) *float64 { return &c.Congestion })
+	ofFrameworks("megatron", "attention_speed", 1.7, 0.3, func(w framework) *float64 { return &w.AttentionSpeed })
+	ofFrameworks("composer", "attention_speed", 0.6, 0.3, func(w framework) *float64 { return &w.AttentionSpeed })
+	ofFrameworks("megatron", "hiding", 0.7, 0.15, func(w framework) *float64 { return &w.Hiding })
+	ofFrameworks("nanotron,torchtitan", "hiding", 0.4, 0.5, func(w framework) *float64 { return &w.Hiding })
+	for _, name := range []string{"megatron", "torchtitan", "composer", "megatron-deepspeed", "nanotron"} {
+		ofFrameworks(name, "memory_speed", 0.7, 0.25, func(w framework) *float64 { return &w.MemorySpeed })
+	}
 	// The host never held up the other frameworks' runs, so those say nothing of it.
 	for _, name := range []string{"megatron-deepspeed", "nanotron"} {
-		ofFrameworks(name, "kernel_time", 40e-6, 2.5, func(w *cost.Framework) *float64 { return &w.KernelTime })
-		ofFrameworks(name, "collective_time", 100e-6, 2.5, func(w *cost.Framework) *float64 { return &w.CollectiveTime })
-		ofFrameworks(name, "skew", 30e-6, 2.5, func(w *cost.Framework) *float64 { return &w.Skew })
-		ofFrameworks(name, "step_time", 10e-3, 2.5, func(w *cost.Framework) *float64 { return &w.StepTime })
+		ofFrameworks(name, "kernel_time", 40e-6, 2.5, func(w framework) *float64 { return &w.KernelTime })
+		ofFrameworks(name, "collective_time", 100e-6, 2.5, func(w framework) *float64 { return &w.CollectiveTime })
+		ofFrameworks(name, "skew", 30e-6, 2.5, func(w framework) *float64 { return &w.Skew })
+		ofFrameworks(name, "step_time", 10e-3, 2.5, func(w framework) *float64 { return &w.StepTime })
 	}
 	return all
 }
@@ -91,9 +95,13 @@ type measuredRun struct {
 	ID, Set, Unit, Status string
 	Trusted               bool    `json:"time_trusted"`
 	Seconds               float64 `json:"step_s"`
+	PeakGiB               float64 `json:"peak_gib"`
 
 	row, fold int
+	framework string
 	input     simulate.Input
+	// stages has the memory with no slack and no workspace.
+	stages []*distattrv1.Stage
 	// A step's time is worked out as it is planned. These are the routes with no congestion, and with 1.
 	free, congested []sharded.Route
 }
@@ -105,20 +113,27 @@ func readRuns(t *testing.T) (runs []*measuredRun) {
 		t.Fatal(err)
 	}
 	defer file.Close()
-	units := map[string][]string{} // by set
+	// Units are dealt to the folds in turn: in each set, those that were timed and then the rest.
+	timed, others := map[string][]string{}, map[string][]string{}
 	for lines, row := bufio.NewScanner(file), 0; lines.Scan(); row++ {
 		run := &measuredRun{row: row}
 		if err := json.Unmarshal(lines.Bytes(), run); err != nil {
 			t.Fatal(err)
 		}
-		if run.Status != "ok" || !run.Trusted {
+		if run.Status != "ok" {
 			continue
+		}
+		units := others
+		if run.Trusted {
+			units = timed
 		}
 		if !slices.Contains(units[run.Set], run.Unit) {
 			units[run.Set] = append(units[run.Set], run.Unit)
 		}
-		run.fold = slices.Index(units[run.Set], run.Unit) % max(*folds, 1)
 		runs = append(runs, run)
+	}
+	for _, run := range runs {
+		run.fold = slices.Index(slices.Concat(timed[run.Set], others[run.Set]), run.Unit) % *folds
 	}
 	return runs
 }
@@ -137,11 +152,16 @@ func (r *measuredRun) load(t *testing.T) error {
 	if err != nil {
 		return err
 	}
+	spec.Framework.Slack, spec.Framework.Workspace = new(0.0), "0"
 	for congestion, routes := range []*[]sharded.Route{&r.free, &r.congested} {
 		spec.Cluster.Congestion = new(float64(congestion))
 		p, err := g.Plan(t.Context(), spec)
 		if err != nil {
 			return err
+		}
+		r.stages, r.framework = p.Summary().Stages, p.Summary().Prediction.Framework
+		if !r.Trusted {
+			return nil
 		}
 		code, err := p.lowerAgain(nil, false, nil)
 		if err != nil {
@@ -244,8 +264,9 @@ func fit(all []constant, runs []*measuredRun) []float64 {
 	return x
 }
 
-// thinned keeps at most about so many runs of each set, evenly spread.
+// thinned keeps at most about so many timed runs of each set, evenly spread.
 func thinned(runs []*measuredRun, most int) (kept []*measuredRun) {
+	runs = slices.DeleteFunc(slices.Clone(runs), func(r *measuredRun) bool { return !r.Trusted })
 	sizes, seen := map[string]int{}, map[string]int{}
 	for _, r := range runs {
 		sizes[r.Set]++
@@ -257,6 +278,37 @@ func thinned(runs []*measuredRun, most int) (kept []*measuredRun) {
 		seen[r.Set]++
 	}
 	return kept
+}
+
+// An overhead is nanotron's slack, and its workspace in GiB. Only its runs measured what the allocator held.
+type overhead struct{ slack, workspace float64 }
+
+func (r *measuredRun) peakGiB(o overhead) (peak float64) {
+	if r.framework != "nanotron" {
+		o = overhead{}
+	}
+	for _, s := range r.stages {
+		peak = max(peak, (float64(s.PeakBytes)+o.slack*float64(s.GraphRegionBytes))/(1<<30)+o.workspace)
+	}
+	return peak
+}
+
+// fitOverhead tries a grid.
+func fitOverhead(runs []*measuredRun) (best overhead) {
+	least := math.Inf(1)
+	for n := range 50 * 20 {
+		o := overhead{slack: float64(n/20) / 100, workspace: float64(n%20) / 16}
+		var sum float64
+		for _, r := range runs {
+			if r.PeakGiB > 0 {
+				sum += math.Abs(r.peakGiB(o)/r.PeakGiB - 1)
+			}
+		}
+		if sum < least {
+			best, least = o, sum
+		}
+	}
+	return best
 }
 
 // TestCalibration prints the constants that fit all runs. It writes held-out.jsonl, in
@@ -272,20 +324,26 @@ func TestCalibration(t *testing.T) {
 			t.Fatal(r.ID, ": ", err)
 		}
 	}
-	x := fit(all, thinned(runs, mostOfSet))
+	x, held := fit(all, thinned(runs, mostOfSet)), fitOverhead(runs)
 	for k, c := range all {
 		fmt.Printf("%-40s %.3g\n", c.name, c.prior*math.Exp(x[k]))
 	}
+	fmt.Printf("nanotron slack %v, workspace %v GiB\n", held.slack, held.workspace)
 	var lines []byte
-	for fold := range max(*folds, 1) {
+	for fold := range *folds {
 		isHeldOut := func(r *measuredRun) bool { return r.fold == fold }
-		if *folds > 1 {
-			x = fit(all, thinned(slices.DeleteFunc(slices.Clone(runs), isHeldOut), mostOfSet))
+		if rest := slices.DeleteFunc(slices.Clone(runs), isHeldOut); *folds > 1 {
+			x, held = fit(all, thinned(rest, mostOfSet)), fitOverhead(rest)
 		}
 		for _, r := range runs {
-			if isHeldOut(r) {
-				lines = fmt.Appendf(lines, "{\"id\": %q, \"step_s\": %g}\n", r.ID, r.Seconds*math.Exp(r.miss(all, x)))
+			if !isHeldOut(r) {
+				continue
 			}
+			var seconds float64
+			if r.Trusted {
+				seconds = r.Seconds * math.Exp(r.miss(all, x))
+			}
+			lines = fmt.Appendf(lines, `{"id": %q, "step_s": %g, "peak_gib": %g}`+"\n", r.ID, seconds, r.peakGiB(held))
 		}
 	}
 	if err := os.WriteFile(filepath.Join(*calibration, "held-out.jsonl"), lines, 0o644); err != nil {

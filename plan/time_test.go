@@ -145,7 +145,8 @@ func TestPipelinesTakeTheTimeOfTheirSchedules(t *testing.T) {
 		{"chunks: 2, schedule: gpipe", 8, 1.5}, {"schedule: 1f1b", 100_001, 3}, {"chunks: 2", 100_000, 1.5},
 		{"schedule: gpipe", 100_000, 3}, {"chunks: 2, schedule: gpipe", 100_000, 1.5},
 	} {
-		spec := fmt.Sprintf("mesh: pp=4\noptimizer: sgd\nmicrobatches: %d\npipeline: {axis: pp, balance: flops, %s}", c.microbatches, c.pipeline)
+		spec := fmt.Sprintf("mesh: pp=4\noptimizer: sgd\nmicrobatches: %d\npipeline: {axis: pp, balance: flops, %s}",
+			c.microbatches, c.pipeline)
 		summary := complete(t, chain(layers), spec+ideal).Summary()
 		near(t, spec, summary.Prediction.ComputeSeconds, float64(c.microbatches)*stageSeconds)
 		if idle := summary.Prediction.IdleSeconds; math.Abs(idle-c.idle*stageSeconds) > 1e-3 {
@@ -247,7 +248,7 @@ func TestBadClustersAreRefused(t *testing.T) {
 		"cluster: {gpu: H100, product_efficiency: 70}":          {"product_efficiency", "to 1"},
 		"cluster: {gpu: H100, memory_efficiency: NaN}":          {"memory_efficiency"},
 		"cluster: {gpu: H100, kernel_latency: 5}":               {"kernel_latency", "20us"},
-		"cluster: H100\nframework: megatorn":                    {`nearest: "megatron"`},
+		"cluster: H100\nframework: megatron2":                   {`nearest: "megatron"`},
 		"cluster: H100\nframework: {step_time: 1e9s}":           {"step_time", "limit"},
 		"pipeline: {axis: x, balance: time}":                    {"parameters or flops"},
 		"pipeline: {axis: x, balance: flops, split_before: w0}": {"only one"},
@@ -298,7 +299,8 @@ func TestExpertsShareTheirRows(t *testing.T) {
 	near(t, "imbalanced", seconds(cut+"\nimbalance: 1.5"), seconds(cut)+0.5*experts/4)
 
 	// One token reads about two of the eight experts.
-	decode := "mesh: ep=1\nmodel: decode\ndims: {batch: 1, seq: 8}" + idealCluster("flops", "1000PFLOP/s", "memory_rate", "1GB/s") + idealFramework()
+	decode := "mesh: ep=1\nmodel: decode\ndims: {batch: 1, seq: 8}" +
+		idealCluster("flops", "1000PFLOP/s", "memory_rate", "1GB/s") + idealFramework()
 	const expert = 3 * 64 * 4096 * 2 / 1e9
 	if got := planConfig(t, config, decode).Summary().Prediction.TokenSeconds / expert; got < 1.8 || got > 2.1 {
 		t.Errorf("a token takes the time of reading %v experts", got)

@@ -30,6 +30,10 @@ show() {
 	eval "$1"
 }
 
+echo "First, with no graph and no GPU: will Llama-3-8B train on 64 H100s, and how fast?"
+show 'distattrd plan config.json --spec train.yaml'
+
+echo
 echo "A server is up at $DISTATTR_SERVER, on an etcd of its own."
 show 'cat plan.yaml'
 show 'distattrd push llama llama-3-8b.onnx.gz --spec plan.yaml'

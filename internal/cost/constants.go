@@ -78,7 +78,8 @@ type Framework struct {
 	Hiding float64
 	// GradientCopies keeps a gradient in each parameter's dtype, beside a wider sum.
 	GradientCopies bool
-	// Slack is the share by which its allocator holds more than the activations need. Workspace is its libraries' bytes.
+	// Slack is the share by which its allocator holds more than the activations need. Workspace is
+	// its libraries' bytes.
 	Slack     float64
 	Workspace int64
 }
@@ -122,7 +123,8 @@ const (
 	smallLatency, smallRate = 0.25, 0.33
 	// Prefetched is how many gathers of weights may be ahead of their ops: about a layer's.
 	Prefetched = 8
-	// BackwardLaunch is the host's time for a launch in a backward pass, which runs no Python, over that in a forward one.
+	// BackwardLaunch is the host's time for a launch in a backward pass, which runs no Python, over
+	// that in a forward one.
 	BackwardLaunch = 0.5
 	// AttentionRecompute is a fused attention's backward work over what its gradients need: it makes its scores
 	// again, which is a fifth product beside their four.

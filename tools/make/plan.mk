@@ -1,4 +1,4 @@
-.PHONY: demo bench bench-peers fuzz fuzz-server
+.PHONY: demo bench bench-peers bench-predict calibrate fuzz fuzz-server
 
 demo: build bin/etcdctl
 	PATH="$(CURDIR)/bin:$$PATH" examples/llama/demo.sh
@@ -8,6 +8,21 @@ bench: bench-memory bench-transfers bench-service
 # Needs DISTATTR_CORPUS.
 bench-peers: build peers
 	$(PYTHON_ENV) $(PYTHON) bench/peers.py
+
+# These two need DISTATTR_CORPUS. The first scores the constants as they are. The second
+# fits them again, and scores each run by constants that were fitted without it.
+RUNS = $(DISTATTR_CORPUS)/data/runs/runs.jsonl.gz
+JOBS := $(CURDIR)/dist/runs
+
+bench-predict: build
+	mkdir -p $(JOBS)
+	gzip -dc $(RUNS) > $(JOBS)/runs.jsonl
+	DISTATTRD=bin/distattrd python3 bench/predict.py $(JOBS)/runs.jsonl --keep $(JOBS) > $(JOBS)/predicted.jsonl
+	python3 bench/score.py $(JOBS)/runs.jsonl $(JOBS)/predicted.jsonl
+
+calibrate: bench-predict
+	go test ./plan -run Calibration -v -timeout 1h -calibrate $(JOBS)
+	python3 bench/score.py $(JOBS)/runs.jsonl $(JOBS)/held-out.jsonl
 
 FUZZTIME ?= 2m
 

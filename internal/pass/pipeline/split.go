@@ -3,7 +3,6 @@ package pipeline
 import (
 	"fmt"
 	"slices"
-	"sort"
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
@@ -150,7 +149,7 @@ func (s *stager) split(uses []use) ([]int, error) {
 		return nil, fmt.Errorf("%s need as many uses of parameters, but there are %d", s.File.Pipeline, len(uses))
 	}
 	if len(s.File.Pipeline.SplitBefore) == 0 {
-		return balance(s.work, uses, s.parts), nil
+		return balance(s.work, uses, s.parts, s.File.Pipeline.BalancesFLOPs), nil
 	}
 	return s.splitAsNamed(uses)
 }
@@ -187,67 +186,4 @@ func (s *stager) matches(pattern glob.Pattern, u use) bool {
 		source := s.Tensors.Var(v)
 		return pattern.Match(s.work, source.Name) || pattern.Match(s.work, flat.OriginalNames(source)...)
 	})
-}
-
-// balance chooses the splits for a plan file that names none. Of those that keep
-// the heaviest stage within 5% of the least possible, it takes the one whose
-// largest crossing is smallest.
-func balance(work *budget.Meter, uses []use, stages int) []int {
-	b := balancer{work: work, uses: uses, stages: stages, before: make([]int64, len(uses)+1)}
-	crossings := make([]int64, len(uses))
-	for i, u := range uses {
-		b.before[i+1] = b.before[i] + u.load
-		crossings[i] = u.crossing
-	}
-	slices.Sort(crossings)
-	least := b.leastWeight(slices.Max(crossings))
-	crossing := crossings[sort.Search(len(crossings)-1, func(k int) bool {
-		_, ok := b.fill(least+least/20, crossings[k])
-		return ok
-	})]
-	firsts, _ := b.fill(b.leastWeight(crossing), crossing)
-	return firsts
-}
-
-type balancer struct {
-	work   *budget.Meter
-	uses   []use
-	stages int
-	// before holds the load of the uses before each, and last that of all.
-	before []int64
-}
-
-func (b *balancer) total() int64 { return b.before[len(b.uses)] }
-
-// leastWeight returns the least load that the heaviest stage can have, if no split may have more than crossing.
-func (b *balancer) leastWeight(crossing int64) int64 {
-	return int64(sort.Search(int(b.total()), func(weight int) bool {
-		_, ok := b.fill(int64(weight), crossing)
-		return ok
-	}))
-}
-
-// fill gives each stage a load of up to weight, splitting only where at most
-// crossing bytes cross. It reports whether the last stage is within weight too.
-func (b *balancer) fill(weight, crossing int64) (firsts []int, ok bool) {
-	b.work.Spend(budget.Program, 20*len(b.uses)+50*b.stages)
-	var allowed []int
-	for i, u := range b.uses {
-		if i > 0 && u.crossing <= crossing {
-			allowed = append(allowed, i)
-		}
-	}
-	start := 0
-	for left := b.stages - 1; left > 0; left-- {
-		fitting := sort.Search(len(allowed), func(k int) bool { return b.before[allowed[k]]-b.before[start] > weight })
-		// Each later split needs a place of its own.
-		k := min(fitting, len(allowed)-left+1) - 1
-		if k < 0 {
-			return nil, false
-		}
-		start = allowed[k]
-		firsts = append(firsts, start)
-		allowed = allowed[k+1:]
-	}
-	return firsts, b.total()-b.before[start] <= weight
 }

@@ -69,7 +69,9 @@ type replayer struct {
 }
 
 // replay runs a step of so many microbatches.
-func replay(work *budget.Meter, stages []*stage, orders []schedule.Schedule, count int, detailed bool) (*Result, error) {
+func replay(
+	work *budget.Meter, stages []*stage, orders []schedule.Schedule, count int, detailed bool,
+) (*Result, error) {
 	r := &replayer{detailed: detailed}
 	for s, own := range stages {
 		r.runners = append(r.runners, &runner{stage: own, Schedule: orders[s].Shortened(count)})
