@@ -9,15 +9,14 @@ import (
 	"path/filepath"
 	"slices"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/distattr/distattrd/format/internal/hf"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
+
+const configName = "config.json"
 
 // configIn returns the config.json of a folder that holds one, and no safetensors.
 func configIn(folder string) (string, bool) {
@@ -31,20 +30,23 @@ func configIn(folder string) (string, bool) {
 			return matches
 		})
 	}
-	return filepath.Join(folder, "config.json"), has("config.json") && !has("[^.]*.safetensors")
+	return filepath.Join(folder, configName), has(configName) && !has("[^.]*.safetensors")
 }
 
-// asUTF8 decodes text as its byte order mark says. Without one it stays as it is.
-func asUTF8(text []byte) []byte {
-	decoded, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), text) // What is malformed is replaced.
-	return decoded
+// offerConfig adds to the error of a folder's checkpoint, which may be half fetched, that its config would do.
+func offerConfig(folder string, err error) error {
+	config := filepath.Join(folder, configName)
+	if _, missing := os.Stat(config); err == nil || missing != nil {
+		return err
+	}
+	return fmt.Errorf("%w; to plan without the weights, name %s", err, config)
 }
 
 // A configBuilder has what a config's graph depends on besides the config.
 type configBuilder struct {
 	spec *distattrv1.Spec
-	// folder holds the config, or is "" if that came without one.
-	folder string
+	// path is the config's, or "" if that came from no file.
+	path string
 }
 
 func (b configBuilder) run(work *budget.Meter, config hf.Object) (*program.Program, error) {
@@ -52,33 +54,38 @@ func (b configBuilder) run(work *budget.Meter, config hf.Object) (*program.Progr
 	if err != nil {
 		return nil, err
 	}
-	modelOpt, err := b.readBeside(work, "hf_quant_config.json")
-	if err != nil {
-		return nil, err
+	if filepath.Base(b.path) == configName {
+		if err := addQuantisersFiles(work, config, filepath.Dir(b.path)); err != nil {
+			return nil, err
+		}
 	}
-	return hf.Build(work, config, hf.Options{Model: model, Compute: compute, ModelOpt: modelOpt})
+	return hf.Build(work, config, hf.Options{Model: model, Compute: compute})
 }
 
-// readBeside returns nil if there is no such file.
-func (b configBuilder) readBeside(work *budget.Meter, name string) (hf.Object, error) {
-	if b.folder == "" {
-		return nil, nil
+// addQuantisersFiles puts each that a folder has into its config, under the file's name.
+func addQuantisersFiles(work *budget.Meter, config hf.Object, folder string) error {
+	for _, name := range hf.QuantisersFiles {
+		object, err := readObject(work, filepath.Join(folder, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
+			return fmt.Errorf("the %s beside it cannot be read: %w", name, err)
+		}
+		config[name] = map[string]any(object)
 	}
-	f, err := os.Open(filepath.Join(b.folder, name))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
+	return nil
+}
+
+func readObject(work *budget.Meter, path string) (hf.Object, error) {
+	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, hf.MaxBytes))
+	data, err := io.ReadAll(io.LimitReader(asUTF8(f), hf.MaxBytes))
 	if err != nil {
 		return nil, err
 	}
-	object, err := hf.Parse(work, asUTF8(data))
-	if err != nil {
-		return nil, fmt.Errorf("the %s beside it is truncated or malformed: %w", name, err)
-	}
-	return object, nil
+	return hf.Parse(work, data)
 }

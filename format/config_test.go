@@ -78,7 +78,7 @@ func TestAFolderIsAConfigUnlessItHoldsSafetensors(t *testing.T) {
 	}
 	// A hub's snapshot is a folder of links.
 	add := func(name string, data []byte) {
-		blob := filepath.Join(blobs, fmt.Sprint(len(name)))
+		blob := filepath.Join(blobs, name+".blob")
 		check(os.WriteFile(blob, data, 0o600))
 		check(os.Symlink(blob, filepath.Join(dir, name)))
 	}
@@ -90,6 +90,14 @@ func TestAFolderIsAConfigUnlessItHoldsSafetensors(t *testing.T) {
 	add("config.json", config("llama"))
 	add("model.safetensors.index.json", []byte(`{"weight_map": {"a": "model.safetensors"}}`))
 	same(t, "with an index", "weight bfloat16[512 256]", first(dir))
+	add("quantize_config.json", []byte(`{"per_channel": true}`))
+	same(t, "with an ONNX exporter's file", "weight bfloat16[512 256]", first(dir))
+	add("quant_config.json", []byte(`{"w_bit": 4, "q_group_size": 64, "version": "GEMM"}`))
+	same(t, "with AutoAWQ's file", "qweight int32[256 64], scales float16[4 512], qzeros int32[4 64]", first(dir))
+	check(os.WriteFile(filepath.Join(dir, "quantize_config.json"), []byte(`{"bits": 8, "group_size": -1, "desc_act": false}`), 0o600))
+	same(t, "with AutoGPTQ's file", "qweight int32[64 512], scales float16[1 512], qzeros int32[1 128], g_idx int32[256]", first(dir))
+	add("other.json", config("llama"))
+	same(t, "another config in the folder", "weight bfloat16[512 256]", first(filepath.Join(dir, "other.json")))
 	add("hf_quant_config.json", []byte(`{"quantization": {"quant_algo": "FP8"}}`))
 	const fp8 = "weight float8_e4m3fn[512 256], weight_scale float32[], input_scale float32[]"
 	same(t, "with ModelOpt's file", fp8, first(dir))
@@ -99,6 +107,9 @@ func TestAFolderIsAConfigUnlessItHoldsSafetensors(t *testing.T) {
 	check(err)
 	same(t, "the checkpoint's tensors and ops", []int{2, 0}, []int{len(p.Vars), len(p.Ops)})
 	same(t, "the config by name", fp8, first(filepath.Join(dir, "config.json")))
+	add("model.safetensors.index.json", []byte(`{"weight_map": {"a": "unfetched.safetensors"}}`))
+	_, err = format.ReadFile(dir)
+	same(t, "a broken checkpoint", true, strings.HasSuffix(fmt.Sprint(err), "name "+filepath.Join(dir, "config.json")))
 }
 
 func compressed(layout, weights string) string {
@@ -125,6 +136,10 @@ var schemes = []struct {
 		"weight_packed uint8[512 128], weight_scale float8_e4m3fn[512 16], weight_global_scale float32[1]"},
 	{compressed("mxfp4-pack-quantized", `"strategy": "group", "group_size": 32`), quant.Float4,
 		"weight_packed uint8[512 128], weight_scale uint8[512 8]"},
+	{compressed("int-quantized", `"strategy": "channel"}, "input_activations": {"symmetric": false`), quant.Bytes,
+		"weight int8[512 256], weight_scale bfloat16[512 1], input_scale bfloat16[1], input_zero_point int8[1]"},
+	{compressed("float-quantized", `"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.float32"`), quant.Bytes,
+		"weight float8_e4m3fn[512 256], weight_scale float32[512 8]"},
 	{`"quant_method": "gptq", "bits": 3, "group_size": -1`, quant.GPTQ,
 		"qweight int32[24 512], scales float16[1 512], qzeros int32[1 48], g_idx int32[256]"},
 	{`"quant_method": "awq", "version": "GEMM"`, quant.AWQ, "qweight int32[256 64], scales float16[2 512], qzeros int32[2 64]"},
@@ -157,12 +172,39 @@ func TestExemptModulesKeepTheirValues(t *testing.T) {
 	for patterns, want := range map[string]int{
 		`["model.layers.1"]`: 7, `["down_proj", "mlp.gate"]`: 12, `["model.layers.*.self_attn"]`: 6, `["re:.*[qk]_proj$"]`: 10,
 		`["model.layers.0.mlp*"]`: 11, `["language_model.model.layers.0.mlp.up_proj"]`: 13, `["layers.10", "proj"]`: 14,
+		`["model.layers.1."]`: 7, `[".*self_attn.*"]`: 6,
 	} {
 		same(t, patterns, want, histogram(read(t, quantised("llama", fp8+patterns)).Ops)["distattr.quantized_linear.default"])
 	}
 	p := read(t, quantised("mixtral", fp8+`["re:model.layers.0.block_sparse_moe.experts.*w[13]"]`))
 	same(t, "experts", "gate_up_proj bfloat16[4 1024 256], down_proj float8_e4m3fn[4 256 512], down_proj_scale float32[4 256 1]",
 		tensorsOf(p, "model.layers.0.mlp.experts"))
+}
+
+func TestBitsAndBytesQuantisesTheHeadIfItsListLacksIt(t *testing.T) {
+	for list, want := range map[string]program.DType{`null`: program.BFloat16, `["lm_head"]`: program.BFloat16, `[]`: program.Int8} {
+		p := read(t, quantised("llama", `"load_in_8bit": true, "llm_int8_skip_modules": `+list))
+		same(t, list, want, p.Var("lm_head.weight").DType)
+	}
+}
+
+func TestAnEightBitCacheHasItsScales(t *testing.T) {
+	spec, _ := plan.ParseSpec([]byte("{mesh: x=1, dims: {batch: 1, seq: 8}, model: decode, precision: float16}"))
+	for settings, want := range map[string]string{
+		`"quant_method": "fp8", "kv_cache_scheme": "static"`:                       "k_scale float32[], v_scale float32[]",
+		`"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}`: "k_scale bfloat16[1], v_scale bfloat16[1]",
+	} {
+		p, err := format.ReadFor(t.Context(), quantised("llama", settings), spec)
+		if err == nil {
+			_, err = plan.New(t.Context(), p, spec)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		const module = "model.layers.0.self_attn"
+		same(t, settings, program.Float8E4M3FN, p.Var(module+".key_cache").DType)
+		same(t, settings, true, strings.Contains(tensorsOf(p, module), want))
+	}
 }
 
 func TestAQuantisedConfigTrainsUnquantised(t *testing.T) {
@@ -184,14 +226,19 @@ func TestAQuantisedConfigTrainsUnquantised(t *testing.T) {
 
 func TestAssumptionsAboutAConfigAreNoted(t *testing.T) {
 	for key, want := range map[string]string{
-		`"dtype": null`:                   "taken to be bfloat16",
-		`"sliding_window": 64`:            "sliding_window is 64, which is ignored",
-		`"architectures": ["LlamaModel"]`: "with its head",
+		`"dtype": null`:                       "taken to be bfloat16",
+		`"sliding_window": 64`:                "sliding_window is 64, which is ignored",
+		`"architectures": ["LlamaModel"]`:     "with its head",
+		`"use_qk_norm": true, "alibi": false`: "use_qk_norm is true, which is ignored",
+		`"quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0"}`:         "stored as float32",
+		`"quantization_config": {"quant_method": "fp8", "ignored_layers": ["layers"]}`: "applies to no weight",
 	} {
 		if notes := read(t, config("llama", key)).Build.Notes; len(notes) != 1 || !strings.Contains(notes[0], want) {
 			t.Errorf("%s: got %q, want %q", key, notes, want)
 		}
 	}
+	notes := read(t, config("qwen2", `"num_key_value_heads": 4, "attention_bias": false`)).Build.Notes
+	same(t, "qwen2's biases", []string{"config: attention_bias is false, which is ignored, as transformers ignores it for qwen2"}, notes)
 }
 
 func TestBadConfigs(t *testing.T) {
@@ -241,6 +288,12 @@ func TestBadConfigs(t *testing.T) {
 		{"a shared expert in qwen3_moe", config("qwen3_moe", `"shared_expert_intermediate_size": 64`)},
 		{`quant_method is "hqq"`, quantised("llama", `"quant_method": "hqq"`)},
 		{"add model: {quantised: false}", quantised("llama", `"quant_method": "awq", "version": "gemv"`)},
+		{"quantization.quant_method is missing", config("llama", `"quantization": {"group_size": 64, "bits": 4}`)},
+		{"config_groups is missing", quantised("llama", `"quant_method": "compressed-tensors"`)},
+		{"targets is null",
+			quantised("llama", strings.Replace(compressed("int-quantized", `"strategy": "channel"`), `["Linear"]`, "null", 1))},
+		{"quantising an embedding",
+			quantised("llama", strings.Replace(compressed("int-quantized", `"strategy": "channel"`), "Linear", "re:.*embed_tokens", 1))},
 		{"bits is 5", quantised("llama", `"quant_method": "gptq", "bits": 5`)},
 		{"weight_block_size[1] is 0", quantised("llama", `"quant_method": "fp8", "weight_block_size": [1, 0]`)},
 		{`format is "marlin-24"`, quantised("llama", compressed("marlin-24", `"strategy": "channel"`))},

@@ -17,9 +17,10 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 
 	"github.com/klauspost/compress/gzip"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
@@ -45,7 +46,7 @@ func ReadFileFor(path string, spec *distattrv1.Spec) (*program.Program, error) {
 	if config, ok := configIn(path); ok {
 		path = config
 	}
-	build := configBuilder{spec: spec, folder: filepath.Dir(path)}
+	build := configBuilder{spec: spec, path: path}
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -57,7 +58,10 @@ func ReadFileFor(path string, spec *distattrv1.Spec) (*program.Program, error) {
 	}
 	var p *program.Program
 	switch {
-	case info.IsDir() || info.Mode().IsRegular() && isSafetensors(f):
+	case info.IsDir():
+		p, err = readCheckpoint(path)
+		return p, offerConfig(path, err)
+	case info.Mode().IsRegular() && isSafetensors(f):
 		return readCheckpoint(path)
 	case info.Mode().IsRegular():
 		p, err = read(nil, f, info.Size(), build)
@@ -197,11 +201,11 @@ func sniff(
 		p, err = paddle.ReadDesc(room.New(work, limit), in)
 		return "Paddle ProgramDesc: ", p, err
 	case isJSON(head):
-		data, err := readAll(metered.JSON(work, in), limit)
+		data, err := readAll(metered.JSON(work, asUTF8(in)), limit)
 		if err != nil {
 			return "", nil, err
 		}
-		return readJSON(work, room.New(work, limit), bytes.TrimPrefix(data, []byte("\ufeff")), storage, build)
+		return readJSON(work, room.New(work, limit), data, storage, build)
 	case (head[0] == 0x0a || head[0] == 0x12) && inner == 0x0a:
 		data, err := readAll(in, limit)
 		if err == nil {
@@ -210,12 +214,6 @@ func sniff(
 			p, err = readProgram(work, data, proto.Unmarshal)
 		}
 		return "Program message: ", p, err
-	case isJSON(asUTF8(head)):
-		data, err := readAll(in, min(limit, 4*hf.MaxBytes))
-		if err != nil {
-			return "", nil, err
-		}
-		return sniff(work, bufio.NewReader(bytes.NewReader(asUTF8(data))), -1, limit, storage, build)
 	case bytes.HasPrefix(head, []byte("version https://git-lfs")):
 		return "", nil, errors.New("it is a Git LFS pointer, not the model; run git lfs pull")
 	}
@@ -223,9 +221,15 @@ func sniff(
 		"use ONNX, torch.export, Paddle, safetensors, a config.json or an exported program", head[:min(len(head), 12)])
 }
 
+// asUTF8 decodes text as its byte order mark says. Without one it stays as it is.
+func asUTF8(in io.Reader) io.Reader {
+	return transform.NewReader(in, unicode.BOMOverride(transform.Nop))
+}
+
 func isJSON(head []byte) bool {
-	const space = "\ufeff \t\r\n"
-	rest, opens := bytes.CutPrefix(bytes.TrimLeft(head, space), []byte("{"))
+	const space = " \t\r\n"
+	text, _ := io.ReadAll(asUTF8(bytes.NewReader(head))) // What is malformed is replaced.
+	rest, opens := bytes.CutPrefix(bytes.TrimLeft(text, space), []byte("{"))
 	rest = bytes.TrimLeft(rest, space)
 	return opens && (len(rest) == 0 || rest[0] == '"' || rest[0] == '}')
 }
@@ -281,9 +285,9 @@ func readJSON(
 	if err != nil {
 		return "", nil, fmt.Errorf("its JSON is truncated or malformed: %w", err)
 	}
-	return "", nil, errors.New("it is JSON, but has none of the keys graph_module (torch.export), " +
-		"model_type (a Hugging Face config), base_code (Paddle PIR), weight_map (safetensors) " +
-		"and vars (an exported program)")
+	return "", nil, fmt.Errorf("it is JSON, but has none of the keys graph_module (torch.export), "+
+		"model_type (a Hugging Face config, of up to %d MiB), base_code (Paddle PIR), weight_map (safetensors) "+
+		"and vars (an exported program)", hf.MaxBytes>>20)
 }
 
 func readProgram(

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 _GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
+_QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 def packed(model: str | os.PathLike[str] | bytes | ExportedProgram) -> bytes:
@@ -29,21 +30,16 @@ def packed(model: str | os.PathLike[str] | bytes | ExportedProgram) -> bytes:
 
 
 def _read(path: Path) -> bytes:
-    """Returns a file, or a folder's config. The server sees no folder, so ModelOpt's file goes inside the config."""
+    """Returns a file, or a folder's config. The server sees no folder, so a quantiser's own file goes inside the config."""
     if path.is_dir():
         if any(path.glob("[!.]*.safetensors")):
             raise IsADirectoryError(f"{path} is a checkpoint: push it with the distattrd command, or name its config.json")
         path = path / "config.json"
-    data, beside = path.read_bytes(), path.with_name("hf_quant_config.json")
-    if not beside.exists():
-        return data
-    try:
-        config = json.loads(data)
-    except ValueError:
-        return data
-    if not isinstance(config, dict) or "model_type" not in config or config.get("quantization_config"):
-        return data
-    return json.dumps(config | {"quantization_config": json.loads(beside.read_bytes())}).encode()
+    beside = [file for file in map(path.with_name, _QUANTISERS_FILES) if file.exists()]
+    if path.name != "config.json" or not beside:
+        return path.read_bytes()
+    config = json.loads(path.read_bytes())
+    return json.dumps(config | {file.name: json.loads(file.read_bytes()) for file in beside}).encode()
 
 
 def _archive(program: ExportedProgram) -> bytes:

@@ -11,20 +11,30 @@ func (b *builder) attendWithCache(l layer, q, k, v tensor) tensor {
 	if !b.decodes() {
 		return b.core(l, q, k, v)
 	}
-	keyScale, valueScale := b.cacheScale(0), b.cacheScale(1)
+	keyScale, valueScale := b.cacheScale(ofKeys), b.cacheScale(ofValues)
 	k, v = b.remember(l, "key_cache", k, keyScale), b.remember(l, "value_cache", v, valueScale)
-	// An 8-bit cache is read as it is, and its scales go to the two tensors that are small.
+	// An 8-bit cache is read as it is, and its scales multiply the query and the context, which are small.
 	return b.scaled(b.core(l, b.scaled(q, keyScale), k, v), valueScale)
 }
 
-// cacheScale declares that of the keys, which are 0, or of the values. It is omitted unless the cache has 8 bits.
+// The places of a cache's two scales in cacheScales.
+const (
+	ofKeys = iota
+	ofValues
+)
+
+// cacheScale declares the scale of the keys or of the values. It is omitted unless the cache has 8 bits.
 func (b *builder) cacheScale(which int) tensor {
 	if b.quantisation == nil || b.quantisation.cacheScales == nil {
 		return tensor{}
 	}
-	t, v := b.stored(b.quantisation.cacheScales[which], program.Parameter, program.Float32)
+	scale := b.quantisation.cacheScales[which]
+	t, v := b.stored(scale.name, program.Parameter, scale.dtype, scale.shape...)
 	v.Frozen = true
-	return t
+	if scale.shape == nil {
+		return t // In PyTorch, a tensor without dims does not change the dtype of a product.
+	}
+	return b.cast(t, b.compute)
 }
 
 // scaled takes a scale that may be omitted.

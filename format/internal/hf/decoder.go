@@ -31,6 +31,8 @@ type builder struct {
 	angles map[*rotary][2]tensor
 	// slots holds, by window, where a cache takes the new token.
 	slots map[int64]tensor
+	// quantises says that some weight so far is quantised.
+	quantises bool
 }
 
 func (b *builder) decodes() bool { return b.options.Task == planfile.TaskDecode }

@@ -216,7 +216,7 @@ func (r reader) readGemma(slidesByDefault func(layer int64) bool) {
 func readPhi3(r reader) {
 	r.readShared("hidden_act")
 	r.readHeads()
-	r.setRotary(r.readPartialRotary("partial_rotary_factor", "longrope"))
+	r.setRotary(r.readPartialRotary("partial_rotary_factor", map[string]string{"su": "longrope", "yarn": "longrope"}))
 	r.attention.packing = concatenated
 	r.mlp.joined = true
 	r.activation = "activation_fn"
@@ -263,7 +263,7 @@ func readNeoX(r reader) {
 	r.attention = attentionSizes{packing: byHead, heads: heads, kvHeads: heads, width: width}
 	r.readAttentionBias()
 	r.setScale(1 / math.Sqrt(float64(width)))
-	r.setRotary(r.readPartialRotary("rotary_pct", "yarn"))
+	r.setRotary(r.readPartialRotary("rotary_pct", nil))
 	r.mlp = mlpSizes{width: r.size("intermediate_size"), activation: r.readActivation("hidden_act"), bias: true}
 	r.dropout.embedding, r.dropout.residual = r.rate("hidden_dropout"), r.rate("hidden_dropout")
 	r.dropout.attention = r.rate("attention_dropout")

@@ -18,8 +18,6 @@ type Options struct {
 	planfile.Model
 	// Compute is the dtype of the activations, or "" for the config's.
 	Compute program.DType
-	// ModelOpt is the hf_quant_config.json beside the config, or nil.
-	ModelOpt Object
 }
 
 // Build returns a config's graph, with the symbolic dims batch and seq.
@@ -32,6 +30,9 @@ func Build(work *budget.Meter, config Object, options Options) (*program.Program
 	b.languageModel()
 	if b.err != nil {
 		return nil, b.err
+	}
+	if m.quantisation != nil && len(m.quantisation.groups) > 0 && !b.quantises {
+		notes = append(notes, "config: its quantisation applies to no weight; check its targets and exempt modules")
 	}
 	built := &program.Build{
 		Task: options.Task, Attention: options.Attention, Loss: options.Loss, Quantised: options.Quantised,

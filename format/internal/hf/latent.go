@@ -42,7 +42,7 @@ func (b *builder) decodeLatent(l layer, query []tensor, entry tensor) tensor {
 	parts := b.split(byHead, 1, plain, a.valueWidth)
 	absorbed := b.matmul(query[0], parts[0])
 	leave()
-	scale := b.cacheScale(0)
+	scale := b.cacheScale(ofKeys)
 	cache := b.remember(l, "latent_cache", entry, scale)
 	slice := b.aten("slice.Tensor").in("self", cache).set("dim", 3).set("start", 0).set("end", a.kvRank)
 	vectors := slice.gives(cache.dtype, cache.with(-1, fixed(a.kvRank))...)

@@ -45,6 +45,7 @@ func (q *quantisation) schemeOf(module string) *scheme {
 
 // quantised declares the tensors of a matrix. stack is nil, or has the number of experts.
 func (b *builder) quantised(s *scheme, name string, stack []int64, outputs, inputs int64) weight {
+	b.quantises = true
 	w := weight{outputs: outputs, inputs: inputs, scheme: s, storage: s.storageOf(name, outputs, inputs)}
 	for i, n := range []int64{outputs, inputs} {
 		if pack := w.storage.packs[i]; n%pack != 0 {

@@ -33,7 +33,7 @@ func (r reader) readPatterns(keys ...string) *modulePatterns {
 			p.numbersExperts = p.numbersExperts || numberedExpert.MatchString(text)
 			expression := expressionOf(text)
 			if expression == "" {
-				p.plain[text] = true
+				p.plain[strings.TrimSuffix(text, ".")] = true
 				continue
 			}
 			if len(p.wildcards) == maxWildcards || len(text) > maxPatternLength {
@@ -64,7 +64,7 @@ func expressionOf(text string) string {
 		return "^(?:" + rest + ")"
 	}
 	switch {
-	case strings.ContainsAny(text, `\([|^$+`):
+	case strings.ContainsAny(text, `\([|^$+?`), strings.HasPrefix(text, ".*"):
 		return "^(?:" + text + ")"
 	case strings.Contains(text, "*"):
 		return `(?:^|\.)` + strings.ReplaceAll(regexp.QuoteMeta(text), `\*`, ".*") + `(?:$|\.)`

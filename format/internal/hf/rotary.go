@@ -57,8 +57,8 @@ func (r reader) readWholeRotary(s settings, width int64, widthKey string) *rotar
 }
 
 // readPartialRotary is for a family that turns the share of a head which a key gives.
-// yarn is the type that the family takes "yarn" for.
-func (r reader) readPartialRotary(shareKey, yarn string) *rotary {
+// synonyms maps the older names of rotary types, in that family, to today's.
+func (r reader) readPartialRotary(shareKey string, synonyms map[string]string) *rotary {
 	s, from := r.rotarySettings(), r.settings
 	if s.has("partial_rotary_factor") {
 		from, shareKey = s, "partial_rotary_factor"
@@ -69,10 +69,7 @@ func (r reader) readPartialRotary(shareKey, yarn string) *rotary {
 	if 2*pairs > r.attention.width {
 		r.fail("%s, which turns %d elements of heads that have %d", from.describe(shareKey), 2*pairs, r.attention.width)
 	}
-	kind := rotaryType(s)
-	if kind == "yarn" || kind == "su" && yarn == "longrope" {
-		kind = yarn
-	}
+	kind := cmp.Or(synonyms[rotaryType(s)], rotaryType(s))
 	if kind == "longrope" {
 		for _, key := range []string{"short_factor", "long_factor"} {
 			if n := len(listOf[float64](s, key, "numbers")); int64(n) != pairs {

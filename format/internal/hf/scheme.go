@@ -3,6 +3,7 @@ package hf
 import (
 	"strings"
 
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/program"
 )
@@ -38,10 +39,25 @@ type scheme struct {
 	zeros      bool
 	// reordered says that any input may be in any group, and nested that the scales are quantised too.
 	reordered, nested bool
-	// scalars names the single float32 numbers beside a weight. listed stores each as a list of one.
-	scalars []string
+	// scalars are beside each weight. listed stores a single scale as a list of one.
+	scalars []scalar
 	listed  bool
 }
+
+// A scalar is a single number that is stored with a module.
+type scalar struct {
+	name  string
+	dtype program.DType
+	// shape is nil, or [1] for a list of one.
+	shape []int64
+}
+
+// floats returns float32 scalars that have no dims.
+func floats(names ...string) []scalar {
+	return convert.Each(names, func(name string) scalar { return scalar{name: name, dtype: program.Float32} })
+}
+
+func listOfOne(name string, dtype program.DType) scalar { return scalar{name, dtype, []int64{1}} }
 
 // A member is one stored tensor of a matrix.
 type member struct {
@@ -83,11 +99,8 @@ func (s *scheme) storageOf(name string, n, k int64) storage {
 	default:
 		stored = s.rowsOfCodes(name, n, k)
 	}
-	for _, scalar := range s.scalars {
-		m := member{slot: "others", name: sibling(name, scalar), dtype: program.Float32}
-		if s.listed {
-			m.shape, m.axes = []int64{1}, "_"
-		}
+	for _, one := range s.scalars {
+		m := member{slot: "others", name: sibling(name, one.name), dtype: one.dtype, shape: one.shape}
 		stored.members = append(stored.members, m)
 	}
 	return stored

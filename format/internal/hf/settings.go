@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+
+	"github.com/distattr/distattrd/program"
 )
 
 const (
@@ -157,6 +159,15 @@ func (s settings) text(key string) string {
 	return value
 }
 
+func (s settings) dtypeOf(key string) program.DType {
+	dtype, err := program.ParseDType(s.text(key))
+	if err != nil {
+		s.expect(key, "a dtype, such as bfloat16")
+		return program.Float32
+	}
+	return dtype
+}
+
 // isSet reports whether the config gives a key a value that Python takes for true.
 func (s settings) isSet(key string) bool {
 	switch value := s.values[key].(type) {
@@ -218,7 +229,7 @@ func (s settings) divide(wholeKey, partsKey string) int64 {
 	return 1
 }
 
-// either names two sizes, but for one that is 0.
+// either returns "4 or 8", or just one of the sizes if the other is 0.
 func either(a, b int64) string {
 	if a == 0 || b == 0 {
 		return fmt.Sprint(a + b)

@@ -21,14 +21,14 @@ func (r reader) readShared(activationKey string) {
 	r.eps = r.positive("rms_norm_eps")
 	r.mlp = mlpSizes{width: r.size("intermediate_size"), activation: r.readActivation(activationKey), gated: true}
 	r.dropout.attention = r.rate("attention_dropout")
-	// A token outside the vocabulary is never looked up, and a negative one counts from the end.
+	// A padding token outside the vocabulary has no effect, and a negative one counts from the end.
 	token, ok := r.get("pad_token_id").(float64)
 	if ok && -float64(r.vocab) <= token && token < float64(r.vocab) {
 		r.padding = (int64(token) + r.vocab) % r.vocab
 	}
 }
 
-// readDecoder reads a model like Llama, but for its biases and windows.
+// readDecoder reads a model like Llama, and leaves its biases and windows to the caller.
 func (r reader) readDecoder(activationKey string) {
 	r.readShared(activationKey)
 	r.readHeads()
