@@ -243,13 +243,19 @@ func TestAPlanFileMustSuitTheGraphThatWasBuilt(t *testing.T) {
 	const base = "mesh: x=1\ndims: {batch: 1, seq: 8}\n"
 	forward := fromConfig(t, smallGPT2, "{}")
 	refused(t, forward, "mesh: x=1", "dims: {batch: 8, seq: 1024}")
-	refused(t, fromConfig(t, smallGPT2, "model: decode"), "{mesh: x=1, dims: {batch: 1}, model: decode}", "dims: {batch: 8, seq: 1024}")
+	refused(t, fromConfig(t, smallGPT2, "model: decode"), "{mesh: x=1, dims: {batch: 1}, model: decode}",
+		"has no seq", "{batch: 1, seq: 1024}")
+	refused(t, forward, "{mesh: x=1, dims: {seq: 4}}", "has no batch", "{batch: 8, seq: 4}")
 	refused(t, forward, "{mesh: x=1, dims: {batch: 0, seq: 8}}", "at least 1")
 	refused(t, forward, "{mesh: x=1, shapes: {input_ids: [1, 65]}}", "seq is 65", "only 64 positions")
 	refused(t, forward, base+"model: {attention: unfused}", "line 3", `built with "fused"`)
 	refused(t, forward, base+"model: {task: trian}", `nearest: "train"`)
 	refused(t, forward, base+"model: decode\noptimizer: adam", "decoding trains nothing")
 	refused(t, fromConfig(t, smallGPT2, "model: decode"), base, "add model: {task: decode}")
+	refused(t, fromConfig(t, smallGPT2, "model: decode"), base+"optimizer: adam", "trains nothing; build it again")
+	expect(t, strings.Contains(planConfig(t, smallGPT2, base+"model: train").Warnings()[0], "without an optimizer"), true)
+	expect(t, planConfig(t, smallGPT2, base+"model: {loss: fused}").Warnings(),
+		"[model.loss has no effect: only the task train has a loss]")
 	expect(t, strings.Contains(complete(t, forward, base+"optimizer: adam").Warnings()[0], "has no loss"), true)
 	expect(t, complete(t, tinyLlama(), "{mesh: x=1, model: {task: decode, loss: fused}}").Warnings(),
 		"[model.loss has no effect: the graph does not come from a config.json]")
@@ -283,11 +289,40 @@ func TestAPatternNamesAQuantisedWeightAsItWouldThePlainOne(t *testing.T) {
 	// The stored name speaks of the stored dims.
 	p = planConfig(t, gptq, fmt.Sprintf(spec, 2, "'*.up_proj.qweight': [_, tp]"))
 	expect(t, sharding(p, up+"qweight"), "[_, tp]")
-	refused(t, fromConfig(t, gptq, "{}"), fmt.Sprintf(spec, 2, "'*.down_proj.weight': '[_, tp(unit=64)]'"), "its elements are packed")
 
 	blocks := fromConfig(t, config(`"quant_method": "fp8", "weight_block_size": [128, 128]`), "{}")
 	refused(t, blocks, "{mesh: tp=8, dims: {batch: 1, seq: 8}, strict: true, shard: {'*.up_proj.weight': [tp, _]}}",
 		"has 4 blocks of 128, cut over 8 ranks", "use 1, 2 or 4 ranks")
+}
+
+func TestUnitsAndSegmentsCountAQuantisedWeightsValues(t *testing.T) {
+	config := func(modelType, settings string) string {
+		return fmt.Sprintf(`{"model_type": %q, %s, "quantization_config": {%s}}`, modelType, smallSizes, settings)
+	}
+	const spec = "{mesh: tp=%d, dims: {batch: 1, seq: 8}, strict: true, shard: {%s}}"
+	const mlp = "'*.{gate,up}_proj.weight': '[tp(unit=64), _]', '*.down_proj.weight': '[_, tp(unit=64)]'"
+	const experts = "'*.gate_up_proj': '[_, _, tp(unit=64)]', '*.down_proj': '[_, tp(unit=32), _]'"
+	const gptq, awq = `"quant_method": "gptq", "group_size": 64, "bits": `, `"quant_method": "awq", "group_size": 64`
+	const packed = `"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+		"config_groups": {"g": {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 64}}}`
+	for _, c := range []struct {
+		config            string
+		ranks             int
+		shard, name, want string
+	}{
+		{config("llama", gptq+"4"), 3, mlp, "mlp.down_proj.qweight", "[tp(unit=8), _]"},
+		{config("llama", gptq+"3"), 3, mlp, "mlp.down_proj.qweight", "[tp(unit=6), _]"},
+		{config("llama", awq), 3, mlp, "mlp.up_proj.qweight", "[_, tp(unit=8)]"},
+		{config("llama", packed), 3, mlp, "mlp.down_proj.weight_packed", "[_, tp(unit=8)]"},
+		{config("gpt_oss", `"quant_method": "mxfp4"`), 3, experts, "mlp.experts.down_proj_blocks", "[_, _, tp, _]"},
+		{config("phi3", awq), 2, "'*.qkv_proj.weight': '[256@tp + 128@tp + 128@tp, _]', '*.o_proj.weight': [_, tp]",
+			"self_attn.qkv_proj.qweight", "[_, 32@tp + 16@tp + 16@tp]"},
+	} {
+		p := planConfig(t, c.config, fmt.Sprintf(spec, c.ranks, c.shard))
+		expect(t, sharding(p, "model.layers.0."+c.name), c.want, totals(p), "2 all_reduce")
+	}
+	refused(t, fromConfig(t, config("llama", gptq+"4"), "{}"), fmt.Sprintf(spec, 2, "'*.down_proj.weight': '[_, tp(unit=20)]'"),
+		"packed 8 at a time", "such as 16")
 }
 
 // BenchmarkConfig reads and plans Llama-3.1-405B: from its config for training on 16,384 GPUs, and from its forward graph on 16.

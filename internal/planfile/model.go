@@ -89,7 +89,9 @@ func checkChoice(key, value string, choices ...string) error {
 	if slices.Contains(choices, value) {
 		return nil
 	}
-	return fmt.Errorf("no %s %.100q%s; use %s", key, value, suggest.Hint(value, choices), strings.Join(choices, " or "))
+	last := len(choices) - 1
+	return fmt.Errorf("no %s %.100q%s; use %s or %s",
+		key, value, suggest.Hint(value, choices), strings.Join(choices[:last], ", "), choices[last])
 }
 
 // CheckBuild compares the file with how its program was built, which is nil for any but a config's.
@@ -114,6 +116,9 @@ func (f *File) CheckBuild(built *program.Build) ([]string, error) {
 		err := errors.New("the graph was built with quantised: " + strconv.FormatBool(built.Quantised) + again)
 		return nil, f.At("model", Whole, err)
 	}
+	if built.Task == TaskDecode && f.spec.Optimizer != nil {
+		return nil, f.At("optimizer", Whole, errors.New("the graph was built for decoding, which trains nothing"+again))
+	}
 	if built.Task == TaskDecode && f.Model.Task != TaskDecode {
 		return nil, f.At("model", Whole, errors.New("the graph was built for decoding; add model: {task: decode}"))
 	}
@@ -122,8 +127,14 @@ func (f *File) CheckBuild(built *program.Build) ([]string, error) {
 		return nil, f.At("precision", Whole, err)
 	}
 	warnings := slices.Clone(built.Notes)
-	if built.Task == TaskForward && f.Model.Task == TaskTrain {
+	switch {
+	case built.Task == TaskForward && f.Model.Task == TaskTrain:
 		warnings = append(warnings, "model: the graph was built for the forward pass, and has no loss"+again)
+	case built.Task == TaskTrain && f.spec.Optimizer == nil:
+		warnings = append(warnings, "model: the graph was built for training, but without an optimizer only "+
+			"the forward pass and the loss are planned; add a line such as optimizer: adamw")
+	case built.Task != TaskTrain && stated.GetLoss() != "":
+		warnings = append(warnings, "model.loss has no effect: only the task train has a loss")
 	}
 	return warnings, nil
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/glob"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/planfile"
@@ -64,7 +65,7 @@ func (a *annotator) applyToCodes(
 		metered.ShardingText(a.work, entry.Sharding)
 		s, err := distattr.Parse(entry.Sharding, a.file.Mesh, a.tensors.TypeOf(w.codes).Rank()-w.spare)
 		if err == nil {
-			s, err = w.onCodes(s, stored)
+			s, err = a.onCodes(w, s)
 		}
 		if err == nil {
 			err = a.state(w.codes, &Tensor{Sharding: s}, origin)
@@ -76,17 +77,87 @@ func (a *annotator) applyToCodes(
 	return matched, applied, nil
 }
 
-// onCodes returns the sharding of the codes that cuts the weight as s does.
-func (w renamedWeight) onCodes(s distattr.Sharding, stored string) (distattr.Sharding, error) {
-	for _, d := range s.Dims {
-		if len(d.Segments) > 0 || slices.ContainsFunc(d.Cuts, func(c distattr.Cut) bool { return c.Unit > 1 }) {
-			return s, fmt.Errorf("its elements are packed, so sizes and units would count something else; "+
-				"give %q a sharding, by its own dims", stored)
-		}
-	}
+// onCodes returns the sharding of the codes that cuts the weight as s does. It changes s.
+func (a *annotator) onCodes(w renamedWeight, s distattr.Sharding) (distattr.Sharding, error) {
 	if last := len(s.Dims) - 1; w.swapped && last > 0 {
 		s.Dims[last-1], s.Dims[last] = s.Dims[last], s.Dims[last-1]
 	}
 	s.Dims = append(s.Dims, make([]distattr.Dim, w.spare)...)
+	stored := a.tensors.TypeOf(w.codes).Shape
+	if len(s.Dims) != len(stored) {
+		return s, fmt.Errorf("its codes have %d dims, not %d", len(stored), len(s.Dims))
+	}
+	for dim, values := range a.valuesAlong(w.codes) {
+		p := packing{values: values, stored: stored[dim]}
+		if err := p.convert(&s.Dims[dim]); err != nil {
+			return s, err
+		}
+	}
 	return s, nil
+}
+
+// valuesAlong returns how many of a weight's values lie along each dim of its codes, as the op that reads them has it.
+func (a *annotator) valuesAlong(codes int32) []int64 {
+	g, sizes := a.tensors.Flat, slices.Clone(a.tensors.TypeOf(codes).Shape)
+	for _, i := range g.Readers(codes) {
+		op := g.Ops[i]
+		axes, _ := op.Attrs["axes"].([]string)
+		if len(axes) == 0 || len(op.Out) != 1 || min(op.In[0], op.Out[0]) < 0 {
+			continue
+		}
+		// A product goes from [..., k] to [..., n], and dequantize gives [n, k].
+		in, out := a.tensors.TypeOf(op.In[0]).Shape, a.tensors.TypeOf(op.Out[0]).Shape
+		if op.In[0] == codes && len(out) == 2 {
+			in, out = out, out[:1]
+		}
+		letters := strings.TrimPrefix(axes[0], "weight:")
+		stack := len(sizes) - len(letters)
+		for letter, shape := range map[string][]int64{"k": in, "n": out} {
+			if dim := strings.Index(letters, letter); dim >= 0 && stack >= 0 && len(shape) > 0 {
+				sizes[stack+dim] = shape[len(shape)-1]
+			}
+		}
+		break
+	}
+	return sizes
+}
+
+// A packing says that so many values of a weight are in so many stored elements.
+type packing struct{ values, stored int64 }
+
+// convert has a dim's segments, units and sizes count stored elements in place of values.
+func (p packing) convert(d *distattr.Dim) error {
+	if p.stored < 1 || p.values <= p.stored {
+		return nil
+	}
+	common := digit.GCD(p.values, p.stored)
+	run, words := p.values/common, p.stored/common // so many values fill so many elements
+	for _, n := range countsIn(d) {
+		if *n%run != 0 {
+			return fmt.Errorf("its values are packed %d at a time, which does not divide %d; use a size such as %d",
+				run, *n, max(*n-*n%run, run))
+		}
+		*n = *n / run * words
+	}
+	return nil
+}
+
+// countsIn returns each number in a dim that counts elements.
+func countsIn(d *distattr.Dim) (counts []*int64) {
+	addCuts := func(cuts []distattr.Cut) {
+		for i := range cuts {
+			if cuts[i].Unit > 1 {
+				counts = append(counts, &cuts[i].Unit)
+			}
+			for j := range cuts[i].Sizes {
+				counts = append(counts, &cuts[i].Sizes[j])
+			}
+		}
+	}
+	addCuts(d.Cuts)
+	for i := range d.Segments {
+		counts = append(counts, &d.Segments[i].Size)
+		addCuts(d.Segments[i].Cuts)
+	}
+	return counts
 }

@@ -19,9 +19,13 @@ func (r *Result) checkConfigDims() error {
 	batch, hasBatch := r.Dims["batch"]
 	seq, hasSeq := r.Dims["seq"]
 	switch {
-	case !hasBatch || !hasSeq:
+	case !hasBatch && !hasSeq:
 		return errors.New("a config does not say how many sequences there are, or how long; " +
 			"add to the plan file a line such as dims: {batch: 8, seq: 1024}")
+	case !hasBatch:
+		return fmt.Errorf("plan file: dims has no batch, the number of sequences; write dims: {batch: 8, seq: %d}", seq)
+	case !hasSeq:
+		return fmt.Errorf("plan file: dims has no seq, a sequence's length; write dims: {batch: %d, seq: 1024}", batch)
 	case batch < 1 || seq < 1:
 		return fmt.Errorf("plan file: dims: batch is %d and seq is %d; each must be at least 1", batch, seq)
 	case built.Positions > 0 && seq > built.Positions:

@@ -42,9 +42,11 @@ func (a *attempt) tradeHeads(i int32, op *strategy.Op, d *decision) *decision {
 	return traded
 }
 
-// exportWouldGather keeps a config's graph to the way that the model's export takes, with its sequence cut so many
-// ways. transformers repeats the keys and values for each query head, so a trade moves four tensors of the queries'
-// size. It would seem cheaper than that here, where they are never repeated.
+// exportWouldGather reports, for a config's graph whose sequence is cut so many ways, that the model's export would
+// gather the keys and values rather than trade the sequence for heads. The config then does the same.
+//
+// An export repeats the keys and values for each query head, so its trade moves four tensors of the queries' size,
+// and of each a rank receives 1/ways of what gathering it would bring. Gathering moves two of the keys' size.
 func (a *attempt) exportWouldGather(queries, keys *strategy.Layout, ways int64) bool {
 	q, k := a.typed.Types[queries.Type].Shape, a.typed.Types[keys.Type].Shape
 	if a.graph.Program.Build == nil || len(q) != 4 || len(k) != 4 {
