@@ -239,6 +239,7 @@ func TestAssumptionsAboutAConfigAreNoted(t *testing.T) {
 	}
 	notes := read(t, config("qwen2", `"num_key_value_heads": 4, "attention_bias": false`)).Build.Notes
 	same(t, "qwen2's biases", []string{"config: attention_bias is false, which is ignored, as transformers ignores it for qwen2"}, notes)
+	same(t, "qwen3's norms", 0, len(read(t, config("qwen3", `"num_key_value_heads": 4, "use_qk_norm": true`)).Build.Notes))
 }
 
 func TestBadConfigs(t *testing.T) {

@@ -102,8 +102,12 @@ var foreignKeys = strings.Fields(`
 
 // noteIgnored warns of the keys that would change the graph, but that transformers does not read for this family.
 func (r reader) noteIgnored(modelType string) {
-	// Set to false, a key says something only where the family always has what it names.
-	always := map[string]bool{"attention_bias": r.attention.inputBias, "mlp_bias": r.mlp.bias}
+	// A key that agrees with what the family always has needs no warning, and one that denies it does.
+	biased, normed := r.attention.inputBias, r.attention.normsHeads
+	always := map[string]bool{
+		"attention_bias": biased, "qkv_bias": biased, "mlp_bias": r.mlp.bias,
+		"use_qk_norm": normed, "qk_layernorm": normed, "qk_norm": normed,
+	}
 	for _, key := range foreignKeys {
 		_, read := r.defaults[key]
 		if !read && r.states(key) && r.isSet(key) != always[key] {
