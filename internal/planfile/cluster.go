@@ -18,6 +18,8 @@ const (
 	maxGPUsPerNode = 1024
 	// maxSeconds bounds a latency or the host's time, which a wrong unit would pass.
 	maxSeconds = 100
+	// leastBareMemory is the least number that is taken for a GPU's bytes. A smaller one means gigabytes or megabytes.
+	leastBareMemory = 1 << 20
 )
 
 // preset returns the item that has a name, in any case.
@@ -103,6 +105,9 @@ func (f *File) readCluster() error {
 	if c.Memory == 0 {
 		o.fail("memory", errors.New("a GPU needs more than 0 bytes"))
 	}
+	if isBare(given.Memory) && c.Memory < leastBareMemory {
+		o.fail("memory", fmt.Errorf("%q has no unit; write it as in 80GB or 80GiB", given.Memory))
+	}
 	o.text("flops", given.Flops, units.ParseFLOPs, &c.FLOPs)
 	o.text("power", given.Power, units.ParseWatts, &c.Power)
 	o.text("memory_rate", given.MemoryRate, parseLinkRate, &c.MemoryRate)
@@ -129,11 +134,13 @@ func (f *File) readCluster() error {
 
 // parseLinkRate refuses a bare number, which people mean as GB/s or as Gbit/s, and never as bytes.
 func parseLinkRate(text string) (float64, error) {
-	if strings.Trim(text, "0123456789._ ") == "" {
+	if isBare(text) {
 		return 0, fmt.Errorf("%q has no unit; write it as in 450GB/s or 400Gbit/s", text)
 	}
 	return units.ParseRate(text)
 }
+
+func isBare(text string) bool { return text != "" && strings.Trim(text, "0123456789._eE+ ") == "" }
 
 func (f *File) readFramework() error {
 	given := f.spec.Framework

@@ -26,3 +26,13 @@ func TestFiguresHaveThreeDigits(t *testing.T) {
 		}
 	}
 }
+
+func TestARateInBitsIsOneInAnyCase(t *testing.T) {
+	for text, want := range map[string]float64{
+		"400Gbit/s": 50e9, "400 GBit/s": 50e9, "400GBIT/s": 50e9, "400Gb/s": 50e9, "400Gbps": 50e9, "400GB/s": 400e9,
+	} {
+		if got, err := units.ParseRate(text); got != want {
+			t.Errorf("%s: got %v and %v, want %v", text, got, err, want)
+		}
+	}
+}

@@ -42,7 +42,9 @@ func ParseBytes(text string) (int64, error) {
 // "400Gb/s" and "400Gbps".
 func ParseRate(text string) (float64, error) {
 	size := strings.TrimSuffix(strings.TrimSuffix(strings.TrimSpace(text), "/s"), "ps")
-	size = strings.TrimSuffix(size, "it")
+	if prefix, inBits := strings.CutSuffix(strings.ToLower(size), "bit"); inBits {
+		size = prefix + "b"
+	}
 	n, err := ParseBytes(size)
 	if err != nil || n == 0 {
 		return 0, fmt.Errorf("%q is no rate; write one above 0, as in 450GB/s or 400Gbit/s", text)
