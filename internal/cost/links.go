@@ -86,11 +86,10 @@ func (model Model) Send(work *budget.Meter, from, to mesh.Mesh, bytes int64) Tim
 
 // fewestInNode returns the fewest ranks that a group has in a node where it has any.
 func (c *Cluster) fewestInNode(work *budget.Meter, m mesh.Mesh, group digit.Set) float64 {
-	work.Spend(budget.Ranks, (sampledNodes+1)*c.GPUsPerNode*(100+20*m.NumAxes()))
+	work.Spend(budget.Ranks, (sampledNodes+1)*c.GPUsPerNode*(150+20*m.NumAxes()))
 	fewest := int(min(group.Size(), int64(c.GPUsPerNode)))
-	first, last := m.ID(0)/c.GPUsPerNode, m.ID(m.Size()-1)/c.GPUsPerNode
 	members := map[int]int{} // by the position of a group's first rank
-	for _, node := range append(nodesFrom(first), last) {
+	for _, node := range c.sampleNodes(m) {
 		clear(members)
 		for id := node * c.GPUsPerNode; id < (node+1)*c.GPUsPerNode; id++ {
 			if position, ok := m.Position(id); ok {
@@ -104,12 +103,14 @@ func (c *Cluster) fewestInNode(work *budget.Meter, m mesh.Mesh, group digit.Set)
 	return float64(fewest)
 }
 
-func nodesFrom(first int) []int {
-	nodes := make([]int, sampledNodes)
-	for i := range nodes {
-		nodes[i] = first + i
+// sampleNodes returns the nodes of a mesh's first ranks, and that of its last.
+func (c *Cluster) sampleNodes(m mesh.Mesh) (nodes []int) {
+	for position := 0; position < m.Size() && len(nodes) < sampledNodes; position++ {
+		if node := m.ID(position) / c.GPUsPerNode; !slices.Contains(nodes, node) {
+			nodes = append(nodes, node)
+		}
 	}
-	return nodes
+	return append(nodes, m.ID(m.Size()-1)/c.GPUsPerNode)
 }
 
 // firstOfGroup returns a position of m with some digits set to 0.

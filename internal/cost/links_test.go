@@ -42,6 +42,7 @@ func TestAGroupHasTheLinksThatItCrosses(t *testing.T) {
 		{"the order of the axes matters", "tp=8,dp=4", []int{0}, cost.Ring, 20, 121},
 		{"the second group of six has two ranks in the first node", "dp=4,tp=6", []int{1}, cost.Ring, 20, 121},
 		{"process ids that start inside a node", "tp=8@4-11", []int{0}, cost.Ring, 40, 113},
+		{"nodes that are far apart", "dp=3,tp=8@0-7,800-803,904-907,1600-1607", []int{1}, cost.Ring, 40, 113},
 		{"8 of 15 peers are behind the rank's own card", "ep=16", []int{0}, cost.AllToAll, 10 * 15.0 / 8, 111},
 		{"a pair has one card", "x=16", []int{0}, cost.Pairs, 10, 111},
 	} {
