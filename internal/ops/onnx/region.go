@@ -77,5 +77,6 @@ func deformedConv(c *ops.Call) {
 	bindLeading(c, 2, batch)
 	c.BindPerChannel(channels, 3)
 	bindLeading(c, 4, batch)
+	c.CountProductOf([]int{0, 1}, slices.Concat(c.Shape(0)[:1], c.Shape(1), c.Shape(2)[2:])...)
 	c.Give(0, c.DType(0), append([]ops.Dim{batch, channels}, c.WholeDims(c.Shape(2)[2:])...)...)
 }

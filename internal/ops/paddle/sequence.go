@@ -26,6 +26,11 @@ func rnn(c *ops.Call) {
 	c.BindPerChannel(batch, 1)
 	width := c.AttrInt("hidden_size", 0) * (1 + c.AttrInt("is_bidirec", 0))
 	c.Give(0, c.DType(0), steps, batch, c.WholeDim(width))
+	// In each direction, a gate multiplies the layer's input and that direction's state.
+	gates := map[string]int64{"LSTM": 4, "GRU": 3}[c.AttrText("mode", "LSTM")]
+	hidden, later := c.AttrInt("hidden_size", 0), max(c.AttrInt("num_layers", 1)-1, 0)
+	c.CountProductOf([]int{0}, c.Size(steps), c.Size(batch), max(gates, 1), width, c.Size(dims[2])+hidden)
+	c.CountProductOf([]int{0}, c.Size(steps), c.Size(batch), max(gates, 1), width, width+hidden, later)
 	c.GivePassive(1, program.Uint8, c.WholeDim(0))
 	c.GivePassive(2, program.Uint8, c.WholeDim(0))
 	for k := 2; k < len(c.Inputs); k++ {
@@ -36,6 +41,7 @@ func rnn(c *ops.Call) {
 
 // gru takes a LoD tensor, whose dim 0 holds sequences of differing lengths end to end, and so cannot be cut.
 func gru(c *ops.Call) {
+	c.CountProductOf([]int{0, 1}, c.Shape(0)[0], 3, c.Shape(1)[0], c.Shape(1)[0])
 	for k, gates := range []int64{1, 3, 1, 1} {
 		c.Give(k, c.DType(0), c.WholeDim(c.Shape(0)[0]), c.WholeDim(gates*c.Shape(1)[0]))
 	}
