@@ -52,6 +52,7 @@ MAKING = {
     "a plan is a dict": lambda: distattr.parallelize(Mlp(), rows(), 4),
     "do not suit the model's forward": lambda: distattr.parallelize(Mlp(), (rows(), rows()), MLP),
     "2 microbatches, which do not divide the first dim of 'x', of size 7": lambda: distattr.parallelize(Mlp(), rows(count=7), PIPELINE),
+    "a global_batch of 16, but the first dim of 'x' is 8": lambda: distattr.parallelize(Mlp(), rows(count=8), {**MLP, "global_batch": 16}),
     "those cannot be joined": lambda: distattr.parallelize(Batchless(), rows(), PIPELINE),
     "the buffer 'table' is on the meta device": lambda: distattr.parallelize(Unset(), rows(), MLP),
     "which tensors are on the meta device": lambda: distattr.parallelize(Mlp().to(on_rank_2("meta", "cpu")), rows(), MLP),

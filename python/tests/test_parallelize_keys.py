@@ -39,6 +39,7 @@ PLANS = {
     ),
     "frozen": ("llama", {"mesh": "dp=4", "frozen": ["*lm_head.weight", "*layers.0.*"], "shard": DATA}),
     "microbatches": ("llama", {"mesh": "dp=2,tp=2", "microbatches": 4, "shard": {**DATA, **TENSOR}}),
+    "a global batch": ("llama", {"mesh": "dp=4", "global_batch": 8, "dims": {"batch": 4}, "shard": DATA}),
     "stage 2, by what a weight leaves of an axis": (
         "llama",
         {"mesh": "dp=4", "microbatches": 2, "optimizer": STAGE_2, "shard": {**DATA, "*up_proj.weight": "[dp:2, _]"}},

@@ -24,13 +24,27 @@ _LINEAR = ("to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach"
 _ALONG_A_DIM = ("softmax", "log_softmax", "cumsum", "cumprod", "sort", "argsort", "flip", "roll")
 
 
+def first_batch(example: Arguments) -> tuple[str, int]:
+    """Returns the name and the first dim of the first tensor that has one."""
+    return next(((name, len(tensor)) for name, tensor in example.tensors().items() if tensor.ndim), ("", 0))
+
+
+def check_global_batch(example: Arguments, stated: int) -> None:
+    """A call is a whole step, so its batch must be the plan file's global one, unless that is 0."""
+    name, batch = first_batch(example)
+    if stated and stated != batch:
+        raise InvalidArgument(
+            f"the plan has a global_batch of {stated}, but the first dim of {name!r} is {batch}; "
+            "give the whole batch as the example, and microbatches to say how it is cut"
+        )
+
+
 def batched_inputs(example: Arguments, count: int) -> list[bool]:
     """Marks the tensors among the arguments whose first dim is the batch: those in which it has the size that the first has."""
-    tensors = example.tensors()
-    name, batch = next(((name, len(tensor)) for name, tensor in tensors.items() if tensor.ndim), ("", 0))
+    name, batch = first_batch(example)
     if not batch or batch % count:
         raise InvalidArgument(f"the plan has {count} microbatches, which do not divide the first dim of {name!r}, of size {batch}")
-    return [tensor.ndim > 0 and len(tensor) == batch for tensor in tensors.values()]
+    return [tensor.ndim > 0 and len(tensor) == batch for tensor in example.tensors().values()]
 
 
 def one_microbatch(example: Arguments, batched: Sequence[bool], count: int) -> Arguments:

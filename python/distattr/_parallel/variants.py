@@ -134,6 +134,7 @@ class Variants:
 
     def _variant(self, exported: ExportedProgram, message: Message, mode: Mode) -> Variant:
         count, device = message["microbatches"], self.skeleton.device
+        microbatches.check_global_batch(self.example, int(message["spec"].get("globalBatch") or 0))
         if mode.input_gradients and (count > 1 or len(message["pipelineRanks"]) > 1):
             raise InvalidArgument(f"microbatches or a pipeline give the inputs no gradient, but {mode.input_gradients[0]!r} requires one")
         outputs = [result for result in results_of(exported) if holds_tensor(result)]
