@@ -10,6 +10,7 @@ import gzip
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,14 +26,26 @@ Json = dict[str, Any]
 DOES_NOT_FIT = 3
 GIB = 2**30
 
-#: Cards that differ from a preset, as their owners describe them.
-CARDS: dict[str, Json] = {"H100-HBM2e-500W": {"gpu": "H100", "memory_rate": "2.4TB/s", "power": "500W"}}
+#: How cards differ from a preset, as their owners describe them, by a word in the card's name.
+CARDS: dict[str, Json] = {
+    **{name: {"gpu": name} for name in ("A100", "H100", "H200", "B200")},
+    "A800": {"gpu": "A100", "nvlink": "200GB/s"},
+    "H800": {"gpu": "H100", "nvlink": "200GB/s"},
+}
+#: The rate of an H100 that has the older memory.
+HBM2E_RATE = "2.4TB/s"
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+#: What a field is taken to be if a row leaves it out, or has null.
+USUAL: Json = {"gpus_per_node": 8, "vp": 1, "cp": 1, "zero": 0, "sp": False, "compiled": False, "tp_overlap": False}
 #: The product's preset for each framework, by a word in its name. The first match wins.
 FRAMEWORKS = {
     "deepspeed": "megatron-deepspeed",
     "nanotron": "nanotron",
     "torchtitan": "torchtitan",
     "composer": "composer",
+    "foundry": "composer",
+    "megatron": "megatron",
+    "fsdp": "torchtitan",
     "": "megatron",
 }
 
@@ -82,7 +95,7 @@ def config_of(run: Json) -> Json:
     shared = {
         "vocab_size": run["vocab"],
         "tie_word_embeddings": run["tied"],
-        "torch_dtype": "float16" if run["dtype"] == "fp16" else "bfloat16",
+        "torch_dtype": DTYPES.get(run["dtype"], "bfloat16"),
     }
     if names_of(run) is GPT2:
         # Those who ran attention unfused also kept GPT-2's dropout.
@@ -102,8 +115,22 @@ def config_of(run: Json) -> Json:
     }
 
 
+def card_of(name: str) -> Json:
+    """Reads a name such as A100-SXM4-80GB or H100-HBM2e-500W. One that has no known word is left for the command to refuse."""
+    words = re.split(r"[-_ ]", name.upper())
+    card = dict(next((CARDS[word] for word in words if word in CARDS), {"gpu": name}))
+    if "PCIE" in words or "NVL" in words:
+        raise ValueError(f"the presets are SXM parts, which {name} is not")
+    if card["gpu"] == "H100" and "HBM2E" in words:
+        card["memory_rate"] = HBM2E_RATE
+    for word in words:
+        if re.fullmatch(r"\d+W", word):
+            card["power"] = word
+    return card
+
+
 def cluster_of(run: Json) -> Json:
-    cluster = {"gpus_per_node": run["gpus_per_node"], **CARDS.get(run["gpu"], {"gpu": run["gpu"]})}
+    cluster = {"gpus_per_node": run["gpus_per_node"], **card_of(run["gpu"])}
     if run.get("gpu_memory_gib"):
         cluster["memory"] = f"{run['gpu_memory_gib']}GiB"
     if run.get("nic_gbit_per_gpu"):
@@ -189,10 +216,13 @@ def find_command() -> str:
 def predict(command: str, run: Json, folder: Path) -> Json:
     """Returns a run's line. If it cannot be planned, its figures are null and `error` says why."""
     failed = {"id": run.get("id"), "step_s": None, "peak_gib": None}
+    run = USUAL | {field: value for field, value in run.items() if value is not None}
     try:
         files = {"config.json": config_of(run), "plan.json": plan_of(run)}
     except KeyError as key:
         return {**failed, "error": f"the row lacks the field, or has the unknown setting, {key}"}
+    except (TypeError, ValueError, ZeroDivisionError, AttributeError) as error:
+        return {**failed, "error": f"the row cannot be read: {error}"}
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1))
@@ -201,7 +231,10 @@ def predict(command: str, run: Json, folder: Path) -> Json:
     if done.returncode not in (0, DOES_NOT_FIT):
         return {**failed, "error": done.stderr.strip()}
     summary = json.loads(done.stdout)["summary"]
-    return {"id": run.get("id"), "step_s": summary["stepSeconds"], "peak_gib": int(summary["peakBytes"]) / GIB}
+    line = {"id": run.get("id"), "step_s": summary["stepSeconds"], "peak_gib": int(summary["peakBytes"]) / GIB}
+    if run["dtype"] not in DTYPES:
+        line["warning"] = f"it is predicted in bf16, and not in {run['dtype']}"
+    return line
 
 
 def read_rows(path: Path) -> list[Json]:

@@ -45,7 +45,7 @@ def score(runs: list[Json], lines: list[Json]) -> dict[str, Scores]:
             seconds = predicted.get("step_s")
             scores.time.append(error(seconds, run["step_s"]))
             per_sequence = ((seconds or float("inf")) / run["global_batch"], run["step_s"] / run["global_batch"])
-            groups[run["set"], run["group"]].append(per_sequence)
+            groups[run["set"], run["group"] or run["id"]].append(per_sequence)
     for (name, _), layouts in groups.items():
         if len(layouts) >= RANKED:
             _, chosen = min(layouts, key=lambda layout: layout[0])

@@ -54,6 +54,24 @@ def test_a_bad_row_gets_a_reason_and_the_rest_go_on(tmp_path):
     assert [text in line["error"] for text, line in zip(["V100", "some", "28 or 32"], lines, strict=False)] == [True] * 3
 
 
+def test_a_row_with_a_hole_does_not_stop_the_rest(tmp_path):
+    lines = predict(tmp_path, [RUN | {"micro_batch": None}, RUN | {"pp": 0}, RUN | {"cp": None, "vp": None}, RUN, RUN | {"dtype": "fp8"}])
+    assert ("micro_batch" in lines[0]["error"], lines[1]["step_s"], lines[2]) == (True, None, lines[3])
+    assert lines[4] == lines[3] | {"warning": "it is predicted in bf16, and not in fp8"}
+
+
+def test_a_cards_name_is_read_word_by_word(tmp_path):
+    cards = {
+        "A100-SXM4-80GB": {"gpu": "A100"},
+        "H100-HBM2e-500W": {"gpu": "H100", "memory_rate": "2.4TB/s", "power": "500W"},
+        "NVIDIA H800": {"gpu": "H100", "nvlink": "200GB/s"},
+    }
+    lines = predict(tmp_path, [RUN | {"gpu": name} for name in [*cards, "H100-PCIe"]])
+    assert ["error" in line for line in lines] == [False, False, False, True]
+    for row, card in enumerate(cards.values()):
+        assert json.loads((tmp_path / f"{row}/plan.json").read_text())["cluster"] == card | {"gpus_per_node": 8, "memory": "80GiB"}
+
+
 def scores(runs, predictions):
     return script("score.py", runs, predictions).splitlines()[-1].split()
 
