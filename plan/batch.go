@@ -55,7 +55,7 @@ func (b batchDim) ways(work *budget.Meter, m mesh.Mesh, s distattr.Sharding) int
 }
 
 // checkFile reads a spec. Given only a global batch, it finds the microbatch:
-// that of the graph's shapes, or if those leave it open, one sequence for each rank that shares it.
+// that of the graph's shapes, or if those leave it open, the one that microbatchSize chooses.
 func (g *Graph) checkFile(work *budget.Meter, spec *Spec, fallback mesh.Mesh) (*planfile.File, error) {
 	file, err := planfile.Check(work, spec, fallback)
 	if err != nil {
@@ -125,24 +125,36 @@ func (g *Graph) addLargestBatch(work *budget.Meter, file *planfile.File, finishe
 		return g.peakWithBatch(ctx, file, units*unit)
 	}
 	units, err := largestWithin(file.Memory, peakAt)
-	summary.Prediction.LargestBatch = new(units * unit * int64(file.Microbatches))
-	return err
+	switch {
+	case err == nil:
+		summary.Prediction.LargestBatch = new(units * unit * int64(file.Microbatches))
+	case budget.Exceeded(err) || work.Context().Err() != nil:
+		return err
+	default:
+		finished.Warnings = append(finished.Warnings, "the largest batch was not found: "+err.Error())
+	}
+	return nil
 }
 
 func (g *Graph) peakWithBatch(ctx context.Context, file *planfile.File, batch int64) (_ int64, err error) {
 	work := budget.Open(ctx)
 	defer work.Close(&err)
-	trial := *file
-	trial.GlobalBatch, trial.Strict = 0, false
-	resized, err := trial.WithBatch(batch)
+	resized, err := withAnyBatch(file, batch)
 	if err != nil {
 		return 0, err
 	}
 	finished, err := g.runPasses(work, resized, true)
 	if err != nil {
-		return 0, fmt.Errorf("in looking for the largest batch, with %d: %w", batch, err)
+		return 0, fmt.Errorf("with a batch of %d: %w", batch, err)
 	}
 	return finished.Summary.PeakBytes, nil
+}
+
+// withAnyBatch returns a copy of a file for trying out a batch, which need not divide the global one.
+func withAnyBatch(file *planfile.File, batch int64) (*planfile.File, error) {
+	trial := *file
+	trial.GlobalBatch, trial.Strict = 0, false
+	return trial.WithBatch(batch)
 }
 
 // maxBatchUnits is the most sequences for each rank that are tried.

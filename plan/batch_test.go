@@ -21,6 +21,34 @@ func TestDecodingFindsTheLargestBatch(t *testing.T) {
 	expect(t, none.LargestBatch != nil, true, none.GetLargestBatch(), 0)
 }
 
+func TestEachMicrobatchHasItsOwnCache(t *testing.T) {
+	const caches = 8 * 4 * 512 * 32 * 2 // of one sequence
+	for layout, stages := range map[string]int64{"mesh: pp=1": 1, "mesh: pp=2\npipeline: {axis: pp, split_before: '*.layers.2.*'}": 2} {
+		summary := func(batch string) *plan.Summary {
+			return planConfig(t, smallLlama, layout+"\nmodel: decode\ncluster: H100\nmemory: 200MiB\n"+batch).Summary()
+		}
+		whole, cut := summary("dims: {seq: 512}\nglobal_batch: 32"), summary("dims: {seq: 512, batch: 8}\nglobal_batch: 32")
+		expect(t, whole.Microbatches, 0, cut.Microbatches, 4, whole.Stages[1%stages].StateBytes, 32*caches/stages,
+			cut.Stages[1%stages].StateBytes/1000, 32*caches/stages/1000)
+		largest := cut.Prediction.GetLargestBatch()
+		expect(t, largest*caches/stages < 200<<20, true,
+			summary(fmt.Sprintf("dims: {seq: 512}\nmicrobatches: 4\nglobal_batch: %d", largest)).Fits, "yes",
+			summary(fmt.Sprintf("dims: {seq: 512}\nmicrobatches: 4\nglobal_batch: %d", largest+4)).Fits, "no")
+	}
+}
+
+func TestABatchThatCannotBePlannedLeavesTheLargestOpen(t *testing.T) {
+	p := planConfig(t, smallLlama, "mesh: dp=65536\nmodel: decode\ncluster: H100\nmemory: 1000PB\nshard: {input_ids: [dp, _]}\n"+
+		"dims: {batch: 65536, seq: 65536}")
+	expect(t, p.Summary().Prediction.LargestBatch == nil, true)
+	expect(t, strings.Contains(fmt.Sprint(p.Warnings()), "largest batch was not found"), true)
+}
+
+func TestAHugeGlobalBatchIsNeverOneTensor(t *testing.T) {
+	p := planConfig(t, smallLlama, "mesh: dp=65536\nshard: {input_ids: [dp, _]}\ndims: {seq: 8192}\nglobal_batch: 65_536_000_000")
+	expect(t, p.Summary().Microbatches, 1_000_000)
+}
+
 func TestWritingACacheDoesNotCopyIt(t *testing.T) {
 	stage := planConfig(t, smallLlama, "mesh: x=1\nmodel: decode\ndims: {batch: 4, seq: 4096}").Summary().Stages[0]
 	const oneCache = 4 * 4 * 4096 * 32 * 2

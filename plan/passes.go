@@ -239,6 +239,7 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 	if err != nil {
 		return nil, err
 	}
+	flow := cmp.Or(s.known.flow, &dataflow.Result{})
 	listed, completed := code.Program.Sharded(work), s.known.typed != nil
 	return &frozen.Plan{
 		Program:   listed,
@@ -249,7 +250,7 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 		Summary: summary.New(work, summary.Input{
 			Program: &listed, Memory: laidOut, File: file, Completed: completed,
 			LacksBackward: code.lacksBackward, Derived: code.Program.Backward, OpsWithoutRule: s.opsWithoutRule,
-			Updates: code.Program.Updates, FusedAttentions: fused.Fused,
+			Updates: code.Program.Updates, FusedAttentions: fused.Fused, Mutations: flow.Mutations,
 			FLOPs: summary.FLOPs(&code.Program, s.known.typed), Step: step,
 		}),
 	}, nil
@@ -333,6 +334,7 @@ func (g *Graph) shardAsStated(work *budget.Meter, file *planfile.File) (*shardin
 }
 
 // microbatchSize returns the batch of the graph's shapes or, if that is open, the ways in which it is stated to be cut.
+// Decoding saves no memory by microbatches, and so takes the global batch at once.
 func (g *Graph) microbatchSize(work *budget.Meter, file *planfile.File, batch batchDim) (int64, error) {
 	bound, err := bind.Run(work, g.flat, file)
 	if err != nil {
@@ -341,7 +343,10 @@ func (g *Graph) microbatchSize(work *budget.Meter, file *planfile.File, batch ba
 	if size := bound.Type(batch.v).Shape[batch.dim]; size >= 0 {
 		return size, nil
 	}
-	whole, err := file.WithBatch(file.GlobalBatch)
+	if file.Decodes() {
+		return file.GlobalBatch, nil
+	}
+	whole, err := withAnyBatch(file, min(file.GlobalBatch, int64(file.Mesh.Size())))
 	if err != nil {
 		return 0, err
 	}

@@ -103,12 +103,26 @@ func TestFLOPsOfEachKindOfProduct(t *testing.T) {
 			op("y = Einsum a b c", "equation", "ij,jk,kl->il"),
 		2 * 2 * 4 * 5 * 7 * (8 + 16): newGraph().input("q", 2, 4, 5, 8).input("k", 2, 2, 7, 8).input("v", 2, 2, 7, 16).
 			op("y = Attention q k v"),
+		2 * 2 * 6 * 4 * 9 * 8 * 8: newGraph().input("a", 2, 4, 10, 10).input("b", 6, 4, 3, 3).input("c", 2, 18, 8, 8).
+			op("y = DeformConv a b c"),
 		0: newGraph().input("a", 3, 4).op("y = Einsum a", "equation", "ij->i"),
 	} {
 		expect(t, complete(t, g.Program, "mesh: x=1").Summary().Flops, want)
 	}
 	custom := newGraph().input("a", 3, 4).input("b", 4, 5).op("y = my.mm a b")
 	expect(t, complete(t, custom.Program, "mesh: x=1\nrules: {my.mm: 'm k, k n -> m n; sum k'}").Summary().Flops, 2*3*4*5)
+}
+
+func TestFLOPsOfPaddlesRecurrentOps(t *testing.T) {
+	// 12 tokens go through 2 layers in 2 directions, each with 4 gates of 5. The first layer reads 3 features, and the second 10.
+	lstm, op := paddleOp("rnn", "Input", []int64{6, 2, 3}, "Out", "y")
+	op.Set("mode", "LSTM").Set("hidden_size", int64(5)).Set("num_layers", int64(2)).Set("is_bidirec", true)
+	expect(t, complete(t, lstm, "mesh: x=1").Summary().Flops, 2*12*2*4*5*(3+5+10+5))
+
+	gru, op := paddleOp("gru", "Input", []int64{8, 15}, "Hidden", "y")
+	gru.AddVar("w", program.Parameter, program.Float32, 5, 15)
+	op.In("Weight", "w")
+	expect(t, complete(t, gru, "mesh: x=1").Summary().Flops, 2*8*5*15)
 }
 
 func TestElementwiseOpsAreBoundByMemory(t *testing.T) {
@@ -186,6 +200,7 @@ func TestWhatOverlaps(t *testing.T) {
 		{data, "gradients: false", 12*product + 4*0.4 + shift},
 		{data + "\nmicrobatches: 3", "gradients: false", 36*product + 4*0.4 + shift},
 		{data, "gradients: true", 12*product + 0.4 + shift}, // the first layer's sum has nothing left to hide behind
+		{data + "\nmicrobatches: 3", "gradients: true", 36*product + 0.4 + shift},
 		{fsdp, "weights: false", 4*product + 4*0.2},
 		{fsdp, "weights: true", 4*product + 0.2}, // nor has its gather anything before it
 		{tensor, "activations: false", 4*product + 2*0.2},
@@ -199,6 +214,53 @@ func TestWhatOverlaps(t *testing.T) {
 	// Gathers that take longer than their products set the pace.
 	slow := fsdp + idealCluster("nvlink", "1MB/s") + idealFramework("overlap", "{weights: true}")
 	near(t, "slow gathers", complete(t, chain(4), slow).Summary().StepSeconds, 4*2+product)
+}
+
+func TestALongStepSumsItsGradientsOnce(t *testing.T) {
+	const spec = "mesh: dp=2\nbucket: 0\noptimizer: sgd\nshard: {x: [dp, _]}\nmicrobatches: 100000"
+	summary := complete(t, chain(4), spec+idealCluster("nvlink", "10MB/s")+idealFramework("overlap", "{gradients: true}")).Summary()
+	const exposed = 0.4 + 4000/10e6
+	if got := summary.Prediction.CommunicationSeconds; math.Abs(got-exposed) > 1e-3 {
+		t.Errorf("%v seconds are exposed, want %v", got, exposed)
+	}
+	near(t, "the step", summary.StepSeconds, 100_000*6*layerSeconds+exposed)
+}
+
+func TestASlowLinkSetsAPipelinesPace(t *testing.T) {
+	// A send takes 20s, and a stage 2s. The sends queue up, whether or not their stage waits for them.
+	spec := "mesh: pp=2\npipeline: {axis: pp, split_before: w2}" + idealCluster("nvlink", "100kB/s") +
+		idealFramework("overlap", "{sends: true}")
+	for _, count := range []int{1, 10, 100_000} {
+		summary := complete(t, chain(4), fmt.Sprintf("%smicrobatches: %d", spec, count)).Summary()
+		near(t, fmt.Sprint(count, " microbatches"), summary.StepSeconds, 4*layerSeconds+20*float64(count))
+	}
+}
+
+func TestWeightsAndGradientsShareTheirLinks(t *testing.T) {
+	// Each matrix is gathered twice and reduced once, in 20s each time. However they overlap, those go in turn.
+	const spec = "mesh: dp=2\nbucket: 0\noptimizer: sgd\nfsdp: dp\nshard: {x: [dp, _], 'w*': [dp, _]}"
+	seconds := func(overlap string) float64 {
+		cluster := idealCluster("nvlink", "100kB/s", "contention", "0.5")
+		return complete(t, chain(4), spec+cluster+idealFramework("overlap", overlap)).Summary().StepSeconds
+	}
+	const links = 4 * 3 * 20
+	apart := seconds("{weights: false, gradients: false}")
+	near(t, "with no overlap", apart, links+0.04+6*layerSeconds)
+	for _, overlap := range []string{"{weights: true, gradients: false}", "{weights: false, gradients: true}", "{weights: true}"} {
+		if got := seconds(overlap); got < links || got > apart {
+			t.Errorf("%s: got %v, want from %v to %v", overlap, got, links, apart)
+		}
+	}
+}
+
+func TestCommunicationSlowsKernelsOnlyWhileTheyRun(t *testing.T) {
+	// The gradients' sums take 160s, and the backward pass 4s.
+	spec := "mesh: dp=2\nbucket: 0\noptimizer: sgd\nshard: {x: [dp, _]}" + idealCluster("nvlink", "100kB/s", "contention", "0.5") +
+		idealFramework("overlap", "{gradients: true}")
+	stage := must(complete(t, chain(4), spec).Timeline(t.Context())).Stages[0]
+	backward := stage.Passes[stage.Runs[1].Pass]
+	expect(t, backward.Kind, "backward")
+	near(t, "the backward pass", backward.Seconds, 1.5*4*layerSeconds)
 }
 
 func TestTheOptimizerReadsAndWritesItsState(t *testing.T) {
@@ -243,6 +305,8 @@ func TestBadClustersAreRefused(t *testing.T) {
 		"cluster: {network: 1GB/s}":                             {"gpu is missing"},
 		"cluster: {gpu: H100, gpus_per_node: 0}":                {"gpus_per_node", "from 1 to 1024"},
 		"cluster: {gpu: H100, network: 400}":                    {"network", "has no unit"},
+		"cluster: {gpu: H100, network: 4e2}":                    {"network", "has no unit"},
+		"cluster: {gpu: H100, memory: 80}":                      {"memory", "80GB or 80GiB"},
 		"cluster: {gpu: H100, flops: 989}":                      {"flops", "989TFLOP/s"},
 		"cluster: {gpu: H100, memory: 0}":                       {"more than 0 bytes"},
 		"cluster: {gpu: H100, product_efficiency: 70}":          {"product_efficiency", "to 1"},
@@ -285,6 +349,14 @@ func TestTokensAndUtilisation(t *testing.T) {
 	expect(t, summary.Prediction.Tokens, 6*64, summary.Microbatches, 3)
 	near(t, "tokens", summary.Prediction.TokensPerGpuSecond, 6*64/2/summary.StepSeconds)
 	near(t, "utilisation", summary.Prediction.Utilisation, 1)
+}
+
+func TestAMaskHoldsNoTokens(t *testing.T) {
+	g := newGraph()
+	g.AddVar("attention_mask", program.Input, program.Int64, 4, 100)
+	g.AddVar("input_ids", program.Input, program.Int64, 4, 1)
+	g.weight("table", 10, 8).op("y = Gather table input_ids")
+	expect(t, complete(t, g.Program, "mesh: x=1"+ideal).Summary().Prediction.Tokens, 4)
 }
 
 func TestExpertsShareTheirRows(t *testing.T) {

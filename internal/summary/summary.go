@@ -9,11 +9,13 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/lowered"
+	"github.com/distattr/distattrd/internal/pass/dataflow"
 	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/internal/pass/simulate"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -31,6 +33,8 @@ type Input struct {
 	FusedAttentions int
 	// Updates holds the optimiser's.
 	Updates []lowered.Update
+	// Mutations lists the writes into persistent tensors.
+	Mutations []dataflow.Mutation
 	// FLOPs are one microbatch's. Step is nil if no time was predicted.
 	FLOPs float64
 	Step  *simulate.Result
@@ -132,7 +136,9 @@ func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Sta
 		MicrobatchesInFlight: int32(group.MicrobatchesInFlight),
 	}
 	stage.FrameworkBytes = frameworkBytes(in, group)
-	stage.PeakBytes += stage.FrameworkBytes
+	caches := furtherCaches(work, in, group)
+	stage.StateBytes += caches
+	stage.PeakBytes += stage.FrameworkBytes + caches
 	if len(group.Buffers) == 0 {
 		return stage
 	}
@@ -144,6 +150,29 @@ func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Sta
 		work.Hold(budget.Names, 200+4*len(b.Name))
 	}
 	return stage
+}
+
+// furtherCaches returns the bytes that decoding holds for all microbatches but one, which is all that the
+// regions have room for. Each has its own of what the graph writes into, and of its inputs, which may be a cache.
+func furtherCaches(work *budget.Meter, in Input, group *memory.Group) int64 {
+	if !in.File.Decodes() || in.File.Microbatches == 1 {
+		return 0
+	}
+	vars := in.Program.Flat.Vars
+	work.Spend(budget.Program, 20*(len(vars)+len(in.Mutations)))
+	isWritten := map[int32]bool{}
+	for _, m := range in.Mutations {
+		isWritten[m.Tensor] = true
+	}
+	var bytes float64
+	for i, source := range vars {
+		v := int32(i)
+		isCache := isWritten[v] || source.Role == program.Input && !source.Nested
+		if place := in.Program.PlaceOf(v); isCache && place.Known() && slices.Contains(group.Meshes, place.Mesh) {
+			bytes += float64(place.Bytes)
+		}
+	}
+	return int64(min(bytes*float64(in.File.Microbatches-1), sharded.MaxBytes))
 }
 
 // frameworkBytes returns what the plan file's framework holds besides the plan's regions.

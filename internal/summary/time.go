@@ -59,10 +59,12 @@ func newPrediction(in Input, s *distattrv1.Summary) *distattrv1.Prediction {
 }
 
 // tokens returns the elements of the first input that is a matrix of token ids, or 0.
+// A mask is no such matrix, since it also covers the tokens in a cache.
 func tokens(t *sharded.Tensors) float64 {
 	for v, source := range t.Flat.Vars {
 		p := t.PlaceOf(int32(v))
-		isIDs := slices.Contains([]program.DType{program.Int32, program.Int64}, p.DType)
+		isIDs := slices.Contains([]program.DType{program.Int32, program.Int64}, p.DType) &&
+			!strings.Contains(strings.ToLower(t.Name(int32(v))), "mask")
 		if source.Role == program.Input && isIDs && p.Known() && len(p.Shape) == 2 {
 			return float64(digit.Product(p.Shape))
 		}
@@ -108,9 +110,6 @@ func passMessage(work *budget.Meter, g *sharded.Graph, p *simulate.Pass) *distat
 		}
 		if e.Step == nil {
 			event.Kind = kernelKinds[e.Kind]
-		}
-		if e.Lane == simulate.SendsLane {
-			event.Start += p.Total()
 		}
 		work.Hold(budget.Names, 200+4*len(event.Name))
 		message.Events = append(message.Events, event)

@@ -90,6 +90,8 @@ type player struct {
 	// host is when the host has launched the tasks so far, and ends when each lane has run them.
 	host float64
 	ends [SendsLane + 1]float64
+	// undisturbed is the time of the pass's kernels that no communication has run beside yet.
+	undisturbed float64
 	// linkSeconds adds up the weights and gradients that the pass waits for, which share their links.
 	linkSeconds float64
 	// summed is when the last of those gradients ends.
@@ -106,16 +108,34 @@ func play(in *Input, phase Phase, chunk int, tasks []task) Pass {
 	if p.framework.Overlap.Activations {
 		tasks = hide(tasks, Activations, secondsOf(tasks, Product), p.framework.Hiding)
 	}
+	p.undisturbed = secondsOf(tasks, Product) + secondsOf(tasks, Attention) + secondsOf(tasks, Memory)
 	for _, t := range tasks {
 		p.launch(t)
 	}
+	p.placeSends()
 	p.waitUntil(max(p.summed, p.linkSeconds), &p.Communication)
 	if phase == Optimizer {
 		p.waitUntil(p.ends[MainLane]+p.framework.StepTime, &p.Host)
 	}
 	p.overrun = max(p.ends[GradientsLane]-p.ends[MainLane], 0)
-	p.sending = p.ends[SendsLane]
 	return p.Pass
+}
+
+// placeSends has the sends that overlap start after the last kernel, near which their values are mostly made.
+func (p *player) placeSends() {
+	p.sendsFrom, p.sending = p.ends[MainLane], p.ends[SendsLane]
+	for i := range p.Events {
+		if e := &p.Events[i]; e.Lane == SendsLane {
+			e.Start += p.sendsFrom
+		}
+	}
+}
+
+// disturb returns what kernels lose to so many seconds of communication. What outlasts them all costs them no more.
+func (p *player) disturb(seconds float64) float64 {
+	seconds = min(seconds, p.undisturbed)
+	p.undisturbed -= seconds
+	return p.contention * seconds
 }
 
 // waitUntil has the GPU do nothing until some time, and adds that to one part of the split.
@@ -152,6 +172,9 @@ func (p *player) launch(t task) {
 	if t.kind == Activations {
 		t.seconds += t.launches * p.framework.Skew
 	}
+	if t.kind == Weights || t.kind == Gradients {
+		p.linkSeconds += t.seconds
+	}
 	start := p.ends[lane]
 	switch lane {
 	case MainLane:
@@ -161,22 +184,20 @@ func (p *player) launch(t task) {
 		if earlier := len(p.fetched) - cost.Prefetched; earlier >= 0 {
 			start = max(start, p.fetched[earlier])
 		}
-		p.linkSeconds += t.seconds
-		p.waitUntil(max(start+t.seconds, p.ends[MainLane]+p.contention*t.seconds), &p.Communication)
+		p.waitUntil(max(start+t.seconds, p.ends[MainLane]+p.disturb(t.seconds)), &p.Communication)
 		if t.launches > 0 {
 			p.fetched = append(p.fetched, p.ends[MainLane])
 		}
 	case GradientsLane:
 		start = max(start, p.ends[MainLane])
 		if t.kind == Gradients {
-			p.linkSeconds += t.seconds
 			p.summed = start + t.seconds
 		} else {
 			p.summing += t.seconds
 		}
-		p.waitUntil(p.ends[MainLane]+p.contention*t.seconds, &p.Communication)
+		p.waitUntil(p.ends[MainLane]+p.disturb(t.seconds), &p.Communication)
 	case SendsLane:
-		// It counts from the end of the pass, where the values that go to other stages are mostly made.
+		// It counts from 0 until placeSends.
 	}
 	p.ends[lane] = start + t.seconds
 	if p.detailed {

@@ -51,14 +51,15 @@ func replayStep(work *budget.Meter, in *Input, stages []*stage) (*Result, error)
 
 // A runner is one stage during a replay.
 type runner struct {
-	*stage
+	// stage is a copy, since each replay adds to its reduce pass.
+	stage
 	schedule.Schedule
 	runs []PassRun
 	// forwards and backwards count the passes so far.
 	forwards, backwards int
-	// free is when it can start the next, and summed when the sums that it has started end.
-	free, summed float64
-	busy         Split
+	// free is when it can start the next. The sums that it has started end at summed, and the sends at sent.
+	free, summed, sent float64
+	busy               Split
 }
 
 type replayer struct {
@@ -74,7 +75,7 @@ func replay(
 ) (*Result, error) {
 	r := &replayer{detailed: detailed}
 	for s, own := range stages {
-		r.runners = append(r.runners, &runner{stage: own, Schedule: orders[s].Shortened(count)})
+		r.runners = append(r.runners, &runner{stage: *own, Schedule: orders[s].Shortened(count)})
 	}
 	parts := len(stages) * orders[0].Chunks
 	if passes := 2 * parts * count; passes > maxReplayed {
@@ -143,7 +144,12 @@ func (r *replayer) advance(s int) bool {
 		start = max(start, arrival)
 	}
 	pass := r.run(own, PassRun{Pass: passes[chunk], Microbatch: microbatch, Start: start})
-	r.arrival[phase][part][microbatch] = own.free + pass.sending
+	arrival := start + pass.sendsFrom
+	if pass.sending > 0 {
+		own.sent = max(own.sent, arrival) + pass.sending
+		arrival = own.sent
+	}
+	r.arrival[phase][part][microbatch] = arrival
 	if pass.summing > 0 {
 		own.summed = max(max(own.summed, start)+pass.summing, own.free+pass.overrun)
 	}

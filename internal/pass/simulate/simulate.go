@@ -86,8 +86,8 @@ type Pass struct {
 	Split
 	Events []Event
 
-	// sending is the time after its end until another stage has what it sent.
-	sending float64
+	// sending is the time of the sends that it does not wait for. They can start sendsFrom after the pass does.
+	sending, sendsFrom float64
 	// summing is the time of the sums that it starts and does not wait for. They end overrun after the pass.
 	summing, overrun float64
 }
