@@ -34,6 +34,8 @@ CARDS: dict[str, Json] = {
 }
 #: The rate of an H100 that has the older memory.
 HBM2E_RATE = "2.4TB/s"
+#: The A100 of 40 GB has slower memory than the preset, by its datasheet.
+SMALL_A100_RATE = "1.555TB/s"
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 #: What a field is taken to be if a row leaves it out, or has null.
 USUAL: Json = {"gpus_per_node": 8, "vp": 1, "cp": 1, "zero": 0, "sp": False, "compiled": False, "tp_overlap": False}
@@ -133,6 +135,8 @@ def cluster_of(run: Json) -> Json:
     cluster = {"gpus_per_node": run["gpus_per_node"], **card_of(run["gpu"])}
     if run.get("gpu_memory_gib"):
         cluster["memory"] = f"{run['gpu_memory_gib']}GiB"
+    if cluster["gpu"] == "A100" and run.get("gpu_memory_gib") == 40:
+        cluster["memory_rate"] = SMALL_A100_RATE
     if run.get("nic_gbit_per_gpu"):
         cluster["network"] = f"{run['nic_gbit_per_gpu']}Gbit/s"
     return cluster
@@ -190,6 +194,9 @@ def plan_of(run: Json) -> Json:
     if run["framework"].startswith("Megatron-LM"):
         # Unlike NeMo, it overlaps these only if it is asked to.
         plan["framework"]["overlap"] |= {"gradients": False, "weights": False}
+    if framework == "nanotron" and run["zero"]:
+        # With ZeRO and float32 gradients, it sums them itself after the last microbatch, and not through DDP.
+        plan["framework"]["overlap"]["gradients"] = False
     if framework == "megatron" and run["attention"] != "unfused":
         plan["model"]["loss"] = "fused"
     if run["compiled"]:

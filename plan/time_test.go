@@ -146,6 +146,12 @@ func TestASlowHostHoldsUpTheGPU(t *testing.T) {
 	}
 }
 
+func TestTheHostLaunchesTheBackwardPassDuringTheForwardOne(t *testing.T) {
+	const spec = "mesh: x=1\noptimizer: sgd"
+	summary := complete(t, chain(4), spec+idealCluster()+idealFramework("kernel_time", "100ms")).Summary()
+	near(t, "waiting for the first two launches alone", summary.Prediction.HostSeconds, 0.2)
+}
+
 func TestPipelinesTakeTheTimeOfTheirSchedules(t *testing.T) {
 	const stages, layers = 4, 8
 	const stageSeconds = 3 * layers / stages * layerSeconds

@@ -36,27 +36,27 @@ type Cluster struct {
 var Clusters = []Cluster{
 	gpu("A100", Cluster{
 		Memory: 80e9, FLOPs: 312e12, RatedPower: 400, MemoryRate: 2e12, NVLink: 300e9, Network: 25e9,
-		ProductEfficiency: 0.746, AttentionEfficiency: 0.6, NVLinkEfficiency: 0.78, AllReduceEfficiency: 0.78,
+		ProductEfficiency: 0.756, AttentionEfficiency: 0.6, NVLinkEfficiency: 0.78, AllReduceEfficiency: 0.78,
 	}),
 	gpu("H100", Cluster{
 		Memory: 80e9, FLOPs: 989e12, RatedPower: 700, MemoryRate: 3.35e12, NVLink: 450e9, Network: 50e9,
-		ProductEfficiency: 0.676, AttentionEfficiency: 0.32, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
+		ProductEfficiency: 0.69, AttentionEfficiency: 0.32, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
 	}),
 	gpu("H200", Cluster{
 		Memory: 141e9, FLOPs: 989e12, RatedPower: 700, MemoryRate: 4.8e12, NVLink: 450e9, Network: 50e9,
-		ProductEfficiency: 0.676, AttentionEfficiency: 0.32, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
+		ProductEfficiency: 0.69, AttentionEfficiency: 0.32, NVLinkEfficiency: 0.8, AllReduceEfficiency: 1.07,
 	}),
 	gpu("B200", Cluster{
 		Memory: 180e9, FLOPs: 2250e12, RatedPower: 1000, MemoryRate: 8e12, NVLink: 900e9, Network: 50e9,
-		ProductEfficiency: 0.482, AttentionEfficiency: 0.3, NVLinkEfficiency: 0.67, AllReduceEfficiency: 0.88,
+		ProductEfficiency: 0.486, AttentionEfficiency: 0.3, NVLinkEfficiency: 0.67, AllReduceEfficiency: 0.88,
 	}),
 }
 
 // gpu adds what all presets have in common.
 func gpu(name string, c Cluster) Cluster {
 	c.GPU, c.GPUsPerNode, c.Power = name, 8, c.RatedPower
-	c.MemoryEfficiency, c.NetworkEfficiency, c.Congestion = 0.85, 0.94, 0.21
-	c.KernelLatency, c.ProductRamp, c.Contention = 3e-6, 14e-6, 0.11
+	c.MemoryEfficiency, c.NetworkEfficiency, c.Congestion = 0.85, 0.94, 0.59
+	c.KernelLatency, c.ProductRamp, c.Contention = 3e-6, 13e-6, 0.3
 	c.CollectiveLatency, c.NVLinkLatency, c.NetworkLatency = 14e-6, 3.4e-6, 14e-6
 	return c
 }
@@ -95,19 +95,19 @@ const (
 
 // Frameworks holds the presets.
 var Frameworks = []Framework{
-	tuned(Framework{Name: DefaultFramework, Fusion: true, AttentionSpeed: 2.18, MemorySpeed: 0.98, Hiding: 0.85}),
-	tuned(Framework{Name: "torchtitan", Fusion: true, AttentionSpeed: 1, MemorySpeed: 0.39, Hiding: 0.24}),
-	tuned(Framework{Name: "composer", AttentionSpeed: 0.53, MemorySpeed: 0.48, Hiding: 0.24}),
+	tuned(Framework{Name: DefaultFramework, Fusion: true, AttentionSpeed: 2.2, MemorySpeed: 1.04, Hiding: 0.86}),
+	tuned(Framework{Name: "torchtitan", Fusion: true, AttentionSpeed: 1, MemorySpeed: 0.45, Hiding: 0.26}),
+	tuned(Framework{Name: "composer", AttentionSpeed: 0.53, MemorySpeed: 0.53, Hiding: 0.26}),
 	{
-		Name: "megatron-deepspeed", AttentionSpeed: 1, MemorySpeed: 0.84, Hiding: 0.24,
-		KernelTime: 77e-6, CollectiveTime: 29e-6, StepTime: 6.3e-3, Skew: 77e-6,
+		Name: "megatron-deepspeed", AttentionSpeed: 1, MemorySpeed: 0.84, Hiding: 0.26,
+		KernelTime: 77e-6, CollectiveTime: 29e-6, StepTime: 7.1e-3, Skew: 76e-6,
 	},
 	{
-		Name: "nanotron", AttentionSpeed: 1, MemorySpeed: 0.59, Hiding: 0.24,
-		KernelTime: 29e-6, CollectiveTime: 420e-6, StepTime: 45e-3, Skew: 17e-6,
-		GradientCopies: true, Slack: 0.25, Workspace: 300 << 20,
+		Name: "nanotron", AttentionSpeed: 1, MemorySpeed: 0.57, Hiding: 0.26,
+		KernelTime: 42e-6, CollectiveTime: 380e-6, StepTime: 63e-3, Skew: 17e-6,
+		Overlap: Overlap{Gradients: true}, GradientCopies: true, Slack: 0.27, Workspace: 320 << 20,
 	},
-	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 2.18, MemorySpeed: 0.98, Hiding: 0.85},
+	{Name: DecodingFramework, Fusion: true, AttentionSpeed: 2.2, MemorySpeed: 1.04, Hiding: 0.86},
 }
 
 // tuned completes a framework that overlaps what it can. Its host never held up a published run, so
@@ -131,5 +131,5 @@ const (
 	AttentionRecompute = 1.25
 	// MeanError and WorstError are how far step times were from runs that the constants had not been fitted to: in
 	// the mean over the sets of runs, and in the worst set.
-	MeanError, WorstError = 0.097, 0.217
+	MeanError, WorstError = 0.101, 0.215
 )

@@ -5,6 +5,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
+	"github.com/distattr/distattrd/internal/schedule"
 )
 
 // This file plays lists of tasks on one rank. The host launches them in order, and the GPU starts each
@@ -19,7 +20,7 @@ type stage struct {
 	reduce, optimizer int
 }
 
-func playStage(work *budget.Meter, in *Input, tasks *stageTasks) *stage {
+func playStage(work *budget.Meter, in *Input, tasks *stageTasks, order schedule.Schedule) *stage {
 	s := &stage{reduce: -1, optimizer: -1}
 	framework := &in.File.Framework
 	add := func(p Pass) int {
@@ -27,9 +28,13 @@ func playStage(work *budget.Meter, in *Input, tasks *stageTasks) *stage {
 		s.passes = append(s.passes, p)
 		return len(s.passes) - 1
 	}
-	var forwardSeconds float64
+	var forwardSeconds, lead float64
 	for chunk, own := range tasks.forward {
-		p := play(in, Forward, chunk, own)
+		p := play(in, Forward, chunk, own, 0)
+		// Where the backward pass follows at once, the host need not wait in between.
+		if order.Warmup == 0 {
+			lead = p.lead
+		}
 		forwardSeconds += p.Compute()
 		s.forward = append(s.forward, add(p))
 	}
@@ -37,9 +42,9 @@ func playStage(work *budget.Meter, in *Input, tasks *stageTasks) *stage {
 	var sums []task
 	for chunk, own := range tasks.backward {
 		usual := slices.DeleteFunc(slices.Clone(own), isOfStep)
-		s.backward = append(s.backward, add(play(in, Backward, chunk, usual)))
+		s.backward = append(s.backward, add(play(in, Backward, chunk, usual, lead)))
 		if framework.Overlap.Gradients && len(usual) < len(own) {
-			s.lastBackward = append(s.lastBackward, add(play(in, Backward, chunk, own)))
+			s.lastBackward = append(s.lastBackward, add(play(in, Backward, chunk, own, lead)))
 			continue
 		}
 		s.lastBackward = append(s.lastBackward, s.backward[chunk])
@@ -48,12 +53,12 @@ func playStage(work *budget.Meter, in *Input, tasks *stageTasks) *stage {
 	if tasks.backward == nil {
 		return s
 	}
-	s.reduce = add(play(in, Reduce, 0, sums))
+	s.reduce = add(play(in, Reduce, 0, sums, 0))
 	gathers := tasks.gathers
 	if framework.Overlap.Weights {
 		gathers = hide(gathers, Weights, forwardSeconds, 1-in.File.Cluster.Contention)
 	}
-	s.optimizer = add(play(in, Optimizer, 0, slices.Concat(tasks.optimizer, gathers)))
+	s.optimizer = add(play(in, Optimizer, 0, slices.Concat(tasks.optimizer, gathers), 0))
 	return s
 }
 
@@ -100,10 +105,12 @@ type player struct {
 	fetched []float64
 }
 
-func play(in *Input, phase Phase, chunk int, tasks []task) Pass {
+// play makes a pass that the host starts to launch so many seconds before the GPU is free.
+func play(in *Input, phase Phase, chunk int, tasks []task, lead float64) Pass {
 	p := &player{
 		Pass:      Pass{Phase: phase, Chunk: chunk},
 		framework: &in.File.Framework, contention: in.File.Cluster.Contention, detailed: in.Detailed,
+		host: -lead,
 	}
 	if p.framework.Overlap.Activations {
 		tasks = hide(tasks, Activations, secondsOf(tasks, Product), p.framework.Hiding)
@@ -118,6 +125,7 @@ func play(in *Input, phase Phase, chunk int, tasks []task) Pass {
 		p.waitUntil(p.ends[MainLane]+p.framework.StepTime, &p.Host)
 	}
 	p.overrun = max(p.ends[GradientsLane]-p.ends[MainLane], 0)
+	p.lead = p.ends[MainLane] - p.host
 	return p.Pass
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/schedule"
 )
 
 // An Input is a finished program, and a plan file that has a cluster.
@@ -78,7 +79,7 @@ const (
 
 func (p Phase) String() string { return [...]string{"forward", "backward", "reduce", "optimizer"}[p] }
 
-// A Pass is a stretch of a stage's code, which starts with the host and the GPU both idle.
+// A Pass is a stretch of a stage's code.
 type Pass struct {
 	Phase Phase
 	// Chunk counts the stage's own.
@@ -88,6 +89,8 @@ type Pass struct {
 
 	// sending is the time of the sends that it does not wait for. They can start sendsFrom after the pass does.
 	sending, sendsFrom float64
+	// lead is how long before its end the host has launched it all.
+	lead float64
 	// summing is the time of the sums that it starts and does not wait for. They end overrun after the pass.
 	summing, overrun float64
 }
@@ -123,8 +126,8 @@ const (
 func Run(work *budget.Meter, in Input) (*Result, error) {
 	in.Program.Flat.Charge(work)
 	var stages []*stage
-	for _, tasks := range newTracer(work, &in).stages() {
-		stages = append(stages, playStage(work, &in, tasks))
+	for s, tasks := range newTracer(work, &in).stages() {
+		stages = append(stages, playStage(work, &in, tasks, schedule.Of(in.File, s)))
 	}
 	return replayStep(work, &in, stages)
 }
