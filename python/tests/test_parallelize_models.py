@@ -107,6 +107,12 @@ def scaled_together(m, x):
     return m.down(h).mean() * y.mean()
 
 
+def decayed_together(m, x):
+    y = m.scores(x + m.total)
+    torch._foreach_mul_([m.total], 0.5)
+    return (y + m.total[:4]).square().mean()
+
+
 def normed(m, x):
     h = F.instance_norm(m.up(x)[:, :6, None] * x[:, None], m.total, m.spread)
     return (h[:, :4, 0] * m.scores(x + m.total)).square().mean()
@@ -128,6 +134,7 @@ FORWARDS = {
     "cast idly": cast_idly,
     "stopped in autocast": stopped_in_autocast,
     "scaled together": scaled_together,
+    "decayed together": decayed_together,
     "added together": added_together,
     "normed": normed,
     "masked": lambda m, x: (m.up(x)[x[:, 0] > 0].sum(0) * m.up(x)).square().mean(),
@@ -190,6 +197,10 @@ def test_an_instance_norm_updates_statistics_that_are_cut(ranks):
     ranks(trains, "normed", {"mesh": "dp=4", "shard": {"x": "[dp, _]", "total": "[dp]"}})
 
 
+def test_a_pipeline_keeps_activations_on_the_stage_that_writes_into_them(ranks):
+    ranks(trains, "scaled together", {**PIPELINE, "pipeline": {"axis": "pp", "microbatches": 1}})
+
+
 class Twice(Mlp):
     def forward(self, x):
         return self.down(self.up(x)) * (x @ self.up.weight.T)[:, :4].tanh(), self.up.weight
@@ -229,7 +240,7 @@ def complaint(kind, plan):
         ("clamped", {**MLP, "optimizer": {"kind": "sgd", "shard": ["dp"]}}, "error", "writes into 'down.weight'"),
         ("sum with decay", STAGES, "error", "adds a sum over the batch to something else"),
         ("stopped in autocast", MLP, "error", "torch.no_grad inside torch.autocast"),
-        ("scaled together", STAGES, "error", "put all its uses on one stage"),
+        ("decayed together", STAGES, "error", "put all its uses on one stage"),
         ("added together", MLP, "error", "would lose the gradient"),
         ("clipped", {"mesh": "dp=4", "shard": {"linear": "[_, _] partial(dp)"}}, "error", "would lose its gradient"),
         ("reversed", MLP, "warning", "drops Reverse.backward"),
