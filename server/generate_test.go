@@ -381,7 +381,7 @@ func (g *generator) timingKeys() (text string) {
 			"contention: 1"))
 	}
 	if g.chance(3) {
-		text += fmt.Sprintf("framework: {%s}\n", some("name: "+oneOf(g, "megatron", "fsdp", "cuda-graphs"),
+		text += fmt.Sprintf("framework: {%s}\n", some("name: "+oneOf(g, "megatron", "torchtitan", "cuda-graphs"),
 			"kernel_time: "+oneOf(g, "0", "100s"), "fusion: false", "overlap: {activations: true, sends: false}"))
 	}
 	if g.chance(10) {

@@ -40,11 +40,11 @@ def test_a_pushed_model_keeps_its_opset(client, root):
 
 
 def test_a_cluster_gives_a_predicted_time(client, root):
-    keys = {"cluster": {"gpu": "H100", "gpus_per_node": 4}, "framework": {"name": "fsdp"}, "global_batch": 8}
+    keys = {"cluster": {"gpu": "H100", "gpus_per_node": 4}, "framework": {"name": "torchtitan"}, "global_batch": 8}
     client.push("timed", root / "testdata" / "tiny-llama.onnx.gz", {"mesh": "dp=2"} | keys)
     answer = client.call("GetPlan", name="timed")
     spec, summary = answer["spec"], answer["summary"]
-    assert (spec["cluster"]["gpusPerNode"], spec["globalBatch"], summary["prediction"]["framework"]) == (4, "8", "fsdp")
+    assert (spec["cluster"]["gpusPerNode"], spec["globalBatch"], summary["prediction"]["framework"]) == (4, "8", "torchtitan")
     assert summary["stepSeconds"] > 0 and summary["flops"] > 0
     client.push("timed", plan=spec)
     assert client.call("GetPlan", name="timed")["summary"] == summary
