@@ -36,6 +36,7 @@ CARDS: dict[str, Json] = {
 HBM2E_RATE = "2.4TB/s"
 #: The A100 of 40 GB has slower memory than the preset, by its datasheet.
 SMALL_A100_RATE = "1.555TB/s"
+SMALL_A100_GIB = 40
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 #: What a field is taken to be if a row leaves it out, or has null.
 USUAL: Json = {"gpus_per_node": 8, "vp": 1, "cp": 1, "zero": 0, "sp": False, "compiled": False, "tp_overlap": False}
@@ -125,6 +126,8 @@ def card_of(name: str) -> Json:
         raise ValueError(f"the presets are SXM parts, which {name} is not")
     if card["gpu"] == "H100" and "HBM2E" in words:
         card["memory_rate"] = HBM2E_RATE
+    if card["gpu"] == "A100" and "40GB" in words:
+        card |= {"memory": "40GB", "memory_rate": SMALL_A100_RATE}
     for word in words:
         if re.fullmatch(r"\d+W", word):
             card["power"] = word
@@ -135,8 +138,8 @@ def cluster_of(run: Json) -> Json:
     cluster = {"gpus_per_node": run["gpus_per_node"], **card_of(run["gpu"])}
     if run.get("gpu_memory_gib"):
         cluster["memory"] = f"{run['gpu_memory_gib']}GiB"
-    if cluster["gpu"] == "A100" and run.get("gpu_memory_gib") == 40:
-        cluster["memory_rate"] = SMALL_A100_RATE
+        if cluster["gpu"] == "A100" and run["gpu_memory_gib"] <= SMALL_A100_GIB:
+            cluster["memory_rate"] = SMALL_A100_RATE
     if run.get("nic_gbit_per_gpu"):
         cluster["network"] = f"{run['nic_gbit_per_gpu']}Gbit/s"
     return cluster

@@ -60,6 +60,13 @@ def test_a_row_with_a_hole_does_not_stop_the_rest(tmp_path):
     assert lines[4] == lines[3] | {"warning": "it is predicted in bf16, and not in fp8"}
 
 
+def test_the_small_a100_is_known_by_its_name_or_its_memory(tmp_path):
+    cards = [("A100-SXM4-40GB", None), ("A100", 40), ("A100", 39.6), ("A100", 80)]
+    predict(tmp_path, [RUN | {"gpu": name, "gpu_memory_gib": gib} for name, gib in cards])
+    clusters = [json.loads((tmp_path / f"{row}/plan.json").read_text())["cluster"] for row in range(len(cards))]
+    assert [cluster.get("memory_rate") for cluster in clusters] == ["1.555TB/s", "1.555TB/s", "1.555TB/s", None]
+
+
 def test_a_cards_name_is_read_word_by_word(tmp_path):
     cards = {
         "A100-SXM4-80GB": {"gpu": "A100"},
