@@ -110,7 +110,7 @@ func checkBatch(work *budget.Meter, file *planfile.File, tensors *sharded.Tensor
 const maxBatchTrials = 40
 
 // addLargestBatch has a plan for decoding say how many sequences fit, if the graph's batch is not fixed.
-// They are a multiple of the ranks that share them, in each microbatch.
+// The file's other sizes stay as it states them, so that the answer can be written into it.
 func (g *Graph) addLargestBatch(work *budget.Meter, file *planfile.File, finished *frozen.Plan) error {
 	batch, _ := findBatch(g.flat)
 	summary := finished.Summary
@@ -118,16 +118,27 @@ func (g *Graph) addLargestBatch(work *budget.Meter, file *planfile.File, finishe
 		return nil
 	}
 	place := finished.PlaceOf(batch.v)
-	unit := batch.ways(work, finished.Meshes[place.Mesh], place.Sharding)
+	ways := batch.ways(work, finished.Meshes[place.Mesh], place.Sharding)
+	// The batch grows by a sequence on each rank in every microbatch, or else by a microbatch.
+	sizesAt := func(units int64) (size, microbatches int64) {
+		if file.DerivesMicrobatches() {
+			return file.Dims[planfile.BatchDim], units
+		}
+		return units * ways, int64(file.Microbatches)
+	}
 	peakAt := func(units int64) (int64, error) {
 		ctx, release := budget.Scope(work.Context())
 		defer release()
-		return g.peakWithBatch(ctx, file, units*unit)
+		size, microbatches := sizesAt(units)
+		trial := *file
+		trial.Microbatches = int(microbatches)
+		return g.peakWithBatch(ctx, &trial, size)
 	}
 	units, err := largestWithin(file.Memory, peakAt)
 	switch {
 	case err == nil:
-		summary.Prediction.LargestBatch = new(units * unit * int64(file.Microbatches))
+		size, microbatches := sizesAt(units)
+		summary.Prediction.LargestBatch = new(size * microbatches)
 	case budget.Exceeded(err) || work.Context().Err() != nil:
 		return err
 	default:
@@ -157,7 +168,7 @@ func withAnyBatch(file *planfile.File, batch int64) (*planfile.File, error) {
 	return trial.WithBatch(batch)
 }
 
-// maxBatchUnits is the most sequences for each rank that are tried.
+// maxBatchUnits is the most sequences for each rank, or microbatches, that are tried.
 const maxBatchUnits = 1 << 24
 
 // largestWithin returns the largest n whose peak is within a limit, or 0. Peaks grow about in

@@ -37,6 +37,29 @@ func TestEachMicrobatchHasItsOwnCache(t *testing.T) {
 	}
 }
 
+func TestTheLargestBatchKeepsAStatedMicrobatch(t *testing.T) {
+	summary := func(global int64) *plan.Summary {
+		return planConfig(t, smallLlama, "mesh: dp=2\nmodel: decode\ncluster: H100\nmemory: 200MiB\nshard: {input_ids: [dp, _]}\n"+
+			fmt.Sprintf("dims: {seq: 512, batch: 6}\nglobal_batch: %d", global)).Summary()
+	}
+	largest := summary(6).Prediction.GetLargestBatch()
+	expect(t, largest%6, 0, summary(largest).Fits, "yes", summary(largest+6).Fits, "no",
+		summary(largest+6).Prediction.GetLargestBatch(), largest, summary(60_000).Prediction.GetLargestBatch(), largest)
+}
+
+func TestACacheThatIsAnInputCountsOnceForEachMicrobatch(t *testing.T) {
+	g := newGraph().input("x", 1, 1000).input("past0", 25000, 1000).input("past1", 25000, 1000).
+		weight("w0", 1000, 1000).weight("w1", 1000, 1000).
+		op("a = MatMul x w0").op("s0 = Gemm a past0", "transB", int64(1)).op("b = MatMul s0 past0").
+		op("c = MatMul b w1").op("s1 = Gemm c past1", "transB", int64(1)).op("y = MatMul s1 past1")
+	for _, schedule := range []string{"1f1b", "gpipe"} {
+		spec := "mesh: pp=2\nmodel: decode\nmicrobatches: 4\npipeline: {axis: pp, split_before: w1, schedule: " + schedule + "}"
+		stages := complete(t, g.Program, spec).Summary().Stages
+		// Four caches of 100 MB, and a weight of 4.
+		expect(t, stages[0].PeakBytes/1e6, 404, stages[1].PeakBytes/1e6, 404)
+	}
+}
+
 func TestABatchThatCannotBePlannedLeavesTheLargestOpen(t *testing.T) {
 	p := planConfig(t, smallLlama, "mesh: dp=65536\nmodel: decode\ncluster: H100\nmemory: 1000PB\nshard: {input_ids: [dp, _]}\n"+
 		"dims: {batch: 65536, seq: 65536}")

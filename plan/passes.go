@@ -241,10 +241,11 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 	}
 	flow := cmp.Or(s.known.flow, &dataflow.Result{})
 	listed, completed := code.Program.Sharded(work), s.known.typed != nil
+	idle := slices.Concat(idleTiming(file, step != nil), idleKeys(file, &code.Program))
 	return &frozen.Plan{
 		Program:   listed,
 		Completed: completed,
-		Warnings:  slices.Concat(s.warnings, ofBatch, idleTiming(file, step != nil), idleKeys(file, &code.Program)),
+		Warnings:  slices.Concat(file.Warnings, s.warnings, ofBatch, idle),
 		Pulled:    s.pulled,
 		Regions:   laidOut.Regions(),
 		Summary: summary.New(work, summary.Input{
@@ -334,7 +335,7 @@ func (g *Graph) shardAsStated(work *budget.Meter, file *planfile.File) (*shardin
 }
 
 // microbatchSize returns the batch of the graph's shapes or, if that is open, the ways in which it is stated to be cut.
-// Decoding saves no memory by microbatches, and so takes the global batch at once.
+// Decoding holds every cache however it is divided, and so takes the global batch at once.
 func (g *Graph) microbatchSize(work *budget.Meter, file *planfile.File, batch batchDim) (int64, error) {
 	bound, err := bind.Run(work, g.flat, file)
 	if err != nil {

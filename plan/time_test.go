@@ -152,6 +152,24 @@ func TestTheHostLaunchesTheBackwardPassDuringTheForwardOne(t *testing.T) {
 	near(t, "waiting for the first two launches alone", summary.Prediction.HostSeconds, 0.2)
 }
 
+func TestSchedulesWithTheSamePassesTakeTheSameTime(t *testing.T) {
+	seconds := func(schedule string) float64 {
+		spec := "mesh: pp=2\noptimizer: sgd\npipeline: {axis: pp, split_before: w2, schedule: " + schedule + "}"
+		return complete(t, chain(4), spec+idealCluster()+idealFramework("kernel_time", "100ms")).Summary().StepSeconds
+	}
+	near(t, "one microbatch under gpipe", seconds("gpipe"), seconds("1f1b"))
+}
+
+func TestWeightsAreGatheredWhileTheGPUWaitsForTheHost(t *testing.T) {
+	// The gathers take 8 s. The forward pass has 2 s of kernels, and waits longer than the other 6.
+	const spec = "mesh: dp=2\nshard: {x: [dp, _]}\noptimizer: {kind: sgd, shard: dp}\nbandwidth: {dp: 1MB/s}"
+	exposed := func(launch string) float64 {
+		framework := idealFramework("kernel_time", launch, "overlap", "{weights: true, gradients: false}")
+		return complete(t, chain(4), spec+idealCluster()+framework).Summary().Prediction.CommunicationSeconds
+	}
+	near(t, "what a slow host hides", exposed("0")-exposed("3s"), 6.002)
+}
+
 func TestPipelinesTakeTheTimeOfTheirSchedules(t *testing.T) {
 	const stages, layers = 4, 8
 	const stageSeconds = 3 * layers / stages * layerSeconds
@@ -287,6 +305,14 @@ func TestBandwidthOverridesAClustersLinks(t *testing.T) {
 	const spec = "mesh: tp=2\nshard: {w0: [_, tp], w1: [tp, _]}\nbandwidth: {tp: 1MB/s}"
 	near(t, "with a cluster", complete(t, chain(2), spec+ideal).Summary().Prediction.CommunicationSeconds, 2)
 	near(t, "without", complete(t, chain(2), spec).Summary().CommSeconds, 2)
+}
+
+func TestASmallBandwidthWithNoUnitWarns(t *testing.T) {
+	warnings := func(rate string) []string {
+		return complete(t, chain(2), "mesh: tp=2\nbandwidth: {tp: "+rate+"}").Warnings()
+	}
+	expect(t, warnings("400"), `[bandwidth: "400" has no unit, and is read as bytes a second; write it as in 450GB/s or 400Gbit/s]`,
+		len(warnings("400B/s")), 0, len(warnings("50000000000")), 0)
 }
 
 func TestAClusterSuppliesMemory(t *testing.T) {

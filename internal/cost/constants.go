@@ -14,7 +14,7 @@ type Cluster struct {
 	// These are bytes a second for each GPU, one way.
 	MemoryRate, NVLink, Network float64
 
-	// The efficiencies are the shares of those peaks that large work reaches. The first three are fitted.
+	// The efficiencies are the shares of those peaks that large work reaches. The first two are fitted.
 	ProductEfficiency, AttentionEfficiency, MemoryEfficiency float64
 	// AllReduceEfficiency is that of 8 GPUs in a node. It is over 1 where the switch does the adding.
 	NVLinkEfficiency, AllReduceEfficiency, NetworkEfficiency float64
@@ -131,5 +131,5 @@ const (
 	AttentionRecompute = 1.25
 	// MeanError and WorstError are how far step times were from runs that the constants had not been fitted to: in
 	// the mean over the sets of runs, and in the worst set.
-	MeanError, WorstError = 0.101, 0.215
+	MeanError, WorstError = 0.1005, 0.215
 )

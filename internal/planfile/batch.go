@@ -22,6 +22,7 @@ func (f *File) readGlobalBatch() error {
 	f.GlobalBatch = *f.spec.GlobalBatch
 	global, count := f.GlobalBatch, int64(f.Microbatches)
 	batch, hasBatch := f.Dims[BatchDim]
+	f.statesBatch = hasBatch
 	var err error
 	switch {
 	case global < 1 || global > distattr.MaxElements:
@@ -43,6 +44,11 @@ func (f *File) readGlobalBatch() error {
 // StatesMicrobatches reports whether the file gives their number itself.
 func (f *File) StatesMicrobatches() bool {
 	return cmp.Or(f.spec.GetMicrobatches(), f.spec.Pipeline.GetMicrobatches()) != 0
+}
+
+// DerivesMicrobatches reports whether the file gives the global batch and a microbatch's, and their number follows.
+func (f *File) DerivesMicrobatches() bool {
+	return f.GlobalBatch > 0 && f.statesBatch && !f.StatesMicrobatches()
 }
 
 // WithBatch returns a copy of f in which a microbatch has so many sequences. If f has a global batch, that is kept.

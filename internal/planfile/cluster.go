@@ -177,6 +177,9 @@ func (f *File) readFramework() error {
 // Decodes reports whether a step makes one token for each sequence.
 func (f *File) Decodes() bool { return f.Model.Task == TaskDecode }
 
+// A bare number under leastLikelyRate was hardly meant as bytes a second.
+const leastLikelyRate = 1e6
+
 // readBandwidth sets the prices. An axis that is not listed gets the cluster's links, or else the slowest rate listed.
 func (f *File) readBandwidth() error {
 	rates := map[int]float64{}
@@ -188,6 +191,10 @@ func (f *File) readBandwidth() error {
 		}
 		if err != nil {
 			return f.At("bandwidth", i, err)
+		}
+		if isBare(b.GetRate()) && rates[axis] < leastLikelyRate {
+			f.Warnings = append(f.Warnings, fmt.Sprintf("bandwidth: %q has no unit, and is read as bytes a second; "+
+				"write it as in 450GB/s or 400Gbit/s", b.GetRate()))
 		}
 		slowest = min(slowest, rates[axis])
 	}

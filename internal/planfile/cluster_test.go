@@ -78,7 +78,7 @@ func TestTheManualHasThePresets(t *testing.T) {
 
 func TestTheManualHasTheErrorsThatPlansReport(t *testing.T) {
 	for _, share := range []float64{cost.MeanError, cost.WorstError} {
-		if cell := fmt.Sprintf("**%.1f%%**", 100*share); !strings.Contains(manual(t), cell) {
+		if cell := fmt.Sprintf("**%.4g%%**", 100*share); !strings.Contains(manual(t), cell) {
 			t.Errorf("the table of accuracy has no %s", cell)
 		}
 	}

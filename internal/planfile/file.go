@@ -69,8 +69,12 @@ type File struct {
 	Framework      cost.Framework
 	NamesFramework bool
 	Prices         cost.Model
+	// Warnings are about what was read, but is unlikely to be what was meant.
+	Warnings []string
 
 	spec *distattrv1.Spec
+	// statesBatch says that the spec gives BatchDim beside a global batch.
+	statesBatch bool
 }
 
 // A Shape is the shape of one input.

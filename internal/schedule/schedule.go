@@ -17,16 +17,19 @@ type Schedule struct {
 	RoundSize int
 	// Warmup is how many forward passes the stage makes before it alternates one forward and one backward.
 	Warmup int
+	// Turns says that each microbatch starts its backward pass here, straight after its last forward one.
+	Turns bool
 }
 
 // Of returns a stage's schedule. Without a pipeline, there is one stage.
 func Of(file *planfile.File, stage int) Schedule {
-	s := Schedule{Microbatches: file.Microbatches, Chunks: 1, RoundSize: file.Microbatches}
+	s := Schedule{Microbatches: file.Microbatches, Chunks: 1, RoundSize: file.Microbatches, Turns: true}
 	p := file.Pipeline
 	if p == nil {
 		return s
 	}
 	s.Chunks, s.Warmup = p.Chunks, p.Stages-1-stage
+	s.Turns = stage == p.Stages-1 && (!p.GPipe || s.Microbatches == 1)
 	if p.Chunks > 1 && !p.GPipe {
 		s.RoundSize = p.Stages
 		if rounds := max(s.Microbatches/p.Stages, 1); s.Microbatches%rounds == 0 {

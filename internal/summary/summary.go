@@ -152,8 +152,9 @@ func newStage(work *budget.Meter, in Input, group *memory.Group) *distattrv1.Sta
 	return stage
 }
 
-// furtherCaches returns the bytes that decoding holds for all microbatches but one, which is all that the
-// regions have room for. Each has its own of what the graph writes into, and of its inputs, which may be a cache.
+// furtherCaches returns the bytes that decoding holds for the microbatches that the regions have no room for.
+// Each has its own of what the graph writes into, and of its inputs, which may be a cache. The variable region has
+// one microbatch's state, and the graph region the inputs of all that are in flight.
 func furtherCaches(work *budget.Meter, in Input, group *memory.Group) int64 {
 	if !in.File.Decodes() || in.File.Microbatches == 1 {
 		return 0
@@ -167,12 +168,18 @@ func furtherCaches(work *budget.Meter, in Input, group *memory.Group) int64 {
 	var bytes float64
 	for i, source := range vars {
 		v := int32(i)
-		isCache := isWritten[v] || source.Role == program.Input && !source.Nested
-		if place := in.Program.PlaceOf(v); isCache && place.Known() && slices.Contains(group.Meshes, place.Mesh) {
-			bytes += float64(place.Bytes)
+		var copies int
+		switch {
+		case source.Role == program.Input && !source.Nested:
+			copies = in.File.Microbatches - group.MicrobatchesInFlight
+		case isWritten[v]:
+			copies = in.File.Microbatches - 1
+		}
+		if place := in.Program.PlaceOf(v); place.Known() && slices.Contains(group.Meshes, place.Mesh) {
+			bytes += float64(copies) * float64(place.Bytes)
 		}
 	}
-	return int64(min(bytes*float64(in.File.Microbatches-1), sharded.MaxBytes))
+	return int64(min(bytes, sharded.MaxBytes))
 }
 
 // frameworkBytes returns what the plan file's framework holds besides the plan's regions.

@@ -28,23 +28,24 @@ func playStage(work *budget.Meter, in *Input, tasks *stageTasks, order schedule.
 		s.passes = append(s.passes, p)
 		return len(s.passes) - 1
 	}
-	var forwardSeconds, lead float64
+	var forward Split
+	leads := make([]float64, len(tasks.forward))
 	for chunk, own := range tasks.forward {
 		p := play(in, Forward, chunk, own, 0)
 		// Where the backward pass follows at once, the host need not wait in between.
-		if order.Warmup == 0 {
-			lead = p.lead
+		if order.Turns && chunk == len(leads)-1 {
+			leads[chunk] = p.lead
 		}
-		forwardSeconds += p.Compute()
+		forward.add(p.Split, 1)
 		s.forward = append(s.forward, add(p))
 	}
 	isOfStep := func(t task) bool { return t.kind == StepGradients }
 	var sums []task
 	for chunk, own := range tasks.backward {
 		usual := slices.DeleteFunc(slices.Clone(own), isOfStep)
-		s.backward = append(s.backward, add(play(in, Backward, chunk, usual, lead)))
+		s.backward = append(s.backward, add(play(in, Backward, chunk, usual, leads[chunk])))
 		if framework.Overlap.Gradients && len(usual) < len(own) {
-			s.lastBackward = append(s.lastBackward, add(play(in, Backward, chunk, own, lead)))
+			s.lastBackward = append(s.lastBackward, add(play(in, Backward, chunk, own, leads[chunk])))
 			continue
 		}
 		s.lastBackward = append(s.lastBackward, s.backward[chunk])
@@ -56,13 +57,15 @@ func playStage(work *budget.Meter, in *Input, tasks *stageTasks, order schedule.
 	s.reduce = add(play(in, Reduce, 0, sums, 0))
 	gathers := tasks.gathers
 	if framework.Overlap.Weights {
-		gathers = hide(gathers, Weights, forwardSeconds, 1-in.File.Cluster.Contention)
+		// They run during the next forward pass, and disturb nothing while that waits for the host.
+		gathers = hide(gathers, Weights, forward.Host, 1)
+		gathers = hide(gathers, Weights, forward.Compute(), 1-in.File.Cluster.Contention)
 	}
 	s.optimizer = add(play(in, Optimizer, 0, slices.Concat(tasks.optimizer, gathers), 0))
 	return s
 }
 
-// hide shortens the tasks of a kind. At most so many of their seconds run beside kernels, which hide a share of those.
+// hide shortens the tasks of a kind. At most so many of their seconds run beside other work, which hides a share.
 func hide(tasks []task, kind Kind, beside, share float64) []task {
 	total := secondsOf(tasks, kind)
 	if total == 0 {
