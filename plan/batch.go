@@ -130,9 +130,7 @@ func (g *Graph) addLargestBatch(work *budget.Meter, file *planfile.File, finishe
 		ctx, release := budget.Scope(work.Context())
 		defer release()
 		size, microbatches := sizesAt(units)
-		trial := *file
-		trial.Microbatches = int(microbatches)
-		return g.peakWithBatch(ctx, &trial, size)
+		return g.peakWithBatch(ctx, file, size, microbatches)
 	}
 	units, err := largestWithin(file.Memory, peakAt)
 	switch {
@@ -147,13 +145,16 @@ func (g *Graph) addLargestBatch(work *budget.Meter, file *planfile.File, finishe
 	return nil
 }
 
-func (g *Graph) peakWithBatch(ctx context.Context, file *planfile.File, batch int64) (_ int64, err error) {
+func (g *Graph) peakWithBatch(
+	ctx context.Context, file *planfile.File, batch, microbatches int64,
+) (_ int64, err error) {
 	work := budget.Open(ctx)
 	defer work.Close(&err)
 	resized, err := withAnyBatch(file, batch)
 	if err != nil {
 		return 0, err
 	}
+	resized.Microbatches = int(microbatches)
 	finished, err := g.runPasses(work, resized, true)
 	if err != nil {
 		return 0, fmt.Errorf("with a batch of %d: %w", batch, err)

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // BatchDim is the symbolic dim that counts one microbatch's sequences, over all ranks.
@@ -22,7 +24,6 @@ func (f *File) readGlobalBatch() error {
 	f.GlobalBatch = *f.spec.GlobalBatch
 	global, count := f.GlobalBatch, int64(f.Microbatches)
 	batch, hasBatch := f.Dims[BatchDim]
-	f.statesBatch = hasBatch
 	var err error
 	switch {
 	case global < 1 || global > distattr.MaxElements:
@@ -48,7 +49,8 @@ func (f *File) StatesMicrobatches() bool {
 
 // DerivesMicrobatches reports whether the file gives the global batch and a microbatch's, and their number follows.
 func (f *File) DerivesMicrobatches() bool {
-	return f.GlobalBatch > 0 && f.statesBatch && !f.StatesMicrobatches()
+	isBatch := func(d *distattrv1.DimValue) bool { return d.GetName() == BatchDim }
+	return f.GlobalBatch > 0 && slices.ContainsFunc(f.spec.Dims, isBatch) && !f.StatesMicrobatches()
 }
 
 // WithBatch returns a copy of f in which a microbatch has so many sequences. If f has a global batch, that is kept.

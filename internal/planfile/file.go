@@ -73,8 +73,6 @@ type File struct {
 	Warnings []string
 
 	spec *distattrv1.Spec
-	// statesBatch says that the spec gives BatchDim beside a global batch.
-	statesBatch bool
 }
 
 // A Shape is the shape of one input.
