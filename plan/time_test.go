@@ -152,6 +152,23 @@ func TestTheHostLaunchesTheBackwardPassDuringTheForwardOne(t *testing.T) {
 	near(t, "waiting for the first two launches alone", summary.Prediction.HostSeconds, 0.2)
 }
 
+func TestOnlyTheLastChunksBackwardPassIsLaunchedAhead(t *testing.T) {
+	// Under gpipe no backward pass follows its forward one. Under 1f1b, one for each microbatch does, however many chunks there are.
+	saved := func(chunks int) float64 {
+		waiting := func(schedule string) float64 {
+			pipeline := fmt.Sprintf("pipeline: {axis: pp, balance: flops, chunks: %d, schedule: %s}", chunks, schedule)
+			spec := "mesh: pp=2\noptimizer: sgd\nmicrobatches: 4\n" + pipeline
+			return complete(t, chain(8), spec+idealCluster()+idealFramework("kernel_time", "100ms")).Summary().Prediction.HostSeconds
+		}
+		return waiting("gpipe") - waiting("1f1b")
+	}
+	plain := saved(1)
+	if plain < 0.1 {
+		t.Errorf("1f1b waits %v s less for the host than gpipe, want at least one launch", plain)
+	}
+	near(t, "with two chunks", saved(2), plain)
+}
+
 func TestSchedulesWithTheSamePassesTakeTheSameTime(t *testing.T) {
 	seconds := func(schedule string) float64 {
 		spec := "mesh: pp=2\noptimizer: sgd\npipeline: {axis: pp, split_before: w2, schedule: " + schedule + "}"
