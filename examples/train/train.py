@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after init_process_group, it keeps the group alive, and the exit can abort.
 
 import distattr
 

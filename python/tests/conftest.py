@@ -75,6 +75,7 @@ def _rank(rank, size, store, body):
 
     import torch
     import torch.distributed as dist
+    import torch.distributed.nn  # before the group exists: see "Limits" in docs/training.md
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), size, rank)
