@@ -60,6 +60,7 @@ type (
 	Buffer          = distattrv1.Buffer
 	Explanation     = distattrv1.Explanation
 	Candidate       = distattrv1.Candidate
+	SearchResult    = distattrv1.SearchResult
 	Transfer        = distattrv1.Transfer
 	TensorTransfers = distattrv1.TensorTransfers
 )

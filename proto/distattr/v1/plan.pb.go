@@ -2206,7 +2206,9 @@ type Candidate struct {
 	Summary  *Summary `protobuf:"bytes,2,opt,name=summary,proto3" json:"summary,omitempty"`
 	Warnings []string `protobuf:"bytes,3,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	// Why it failed or does not fit; empty otherwise.
-	Rejected      string `protobuf:"bytes,4,opt,name=rejected,proto3" json:"rejected,omitempty"`
+	Rejected string `protobuf:"bytes,4,opt,name=rejected,proto3" json:"rejected,omitempty"`
+	// From a search: what sets it apart besides its mesh, such as "ZeRO-1, 12 of 32 layers recomputed".
+	Description   string `protobuf:"bytes,5,opt,name=description,proto3" json:"description,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2265,6 +2267,13 @@ func (x *Candidate) GetWarnings() []string {
 func (x *Candidate) GetRejected() string {
 	if x != nil {
 		return x.Rejected
+	}
+	return ""
+}
+
+func (x *Candidate) GetDescription() string {
+	if x != nil {
+		return x.Description
 	}
 	return ""
 }
@@ -2870,12 +2879,13 @@ const file_distattr_v1_plan_proto_rawDesc = "" +
 	"\x04Link\x12\x16\n" +
 	"\x06tensor\x18\x01 \x01(\tR\x06tensor\x12\x1a\n" +
 	"\bsharding\x18\x02 \x01(\tR\bsharding\x12\x0e\n" +
-	"\x02op\x18\x03 \x01(\tR\x02op\"\x9a\x01\n" +
+	"\x02op\x18\x03 \x01(\tR\x02op\"\xbc\x01\n" +
 	"\tCandidate\x12%\n" +
 	"\x04spec\x18\x01 \x01(\v2\x11.distattr.v1.SpecR\x04spec\x12.\n" +
 	"\asummary\x18\x02 \x01(\v2\x14.distattr.v1.SummaryR\asummary\x12\x1a\n" +
 	"\bwarnings\x18\x03 \x03(\tR\bwarnings\x12\x1a\n" +
-	"\brejected\x18\x04 \x01(\tR\brejected\"?\n" +
+	"\brejected\x18\x04 \x01(\tR\brejected\x12 \n" +
+	"\vdescription\x18\x05 \x01(\tR\vdescription\"?\n" +
 	"\x05Sweep\x126\n" +
 	"\n" +
 	"candidates\x18\x01 \x03(\v2\x16.distattr.v1.CandidateR\n" +
