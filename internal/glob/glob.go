@@ -1,5 +1,5 @@
 // Package glob matches tensor names. In a pattern, * matches any text, dots
-// too; {a,b} and {0..7} are alternatives; all else stands for itself.
+// too; {a,b}, {0..7} and {3..127..7} are alternatives; all else stands for itself.
 package glob
 
 import (
@@ -79,13 +79,18 @@ func firstBraces(text string) (head string, options []string, tail string, ok bo
 
 func appendOption(options []string, option string) []string {
 	option = strings.TrimSpace(option)
-	low, high, _ := strings.Cut(option, "..")
+	low, rest, _ := strings.Cut(option, "..")
+	high, stride, stepped := strings.Cut(rest, "..")
+	if !stepped {
+		stride = "1"
+	}
 	first, err1 := strconv.ParseUint(low, 10, 31)
 	last, err2 := strconv.ParseUint(high, 10, 31)
-	if err1 != nil || err2 != nil || last < first {
+	step, err3 := strconv.ParseUint(stride, 10, 31)
+	if err1 != nil || err2 != nil || err3 != nil || last < first || step == 0 {
 		return append(options, option)
 	}
-	for n := first; n <= last && len(options) <= maxAlternatives; n++ {
+	for n := first; n <= last && len(options) <= maxAlternatives; n += step {
 		options = append(options, strconv.FormatUint(n, 10))
 	}
 	return options

@@ -60,6 +60,35 @@ func Find(work *budget.Meter, g *flat.Graph, text string) ([]Call, error) {
 	return calls, nil
 }
 
+// All returns the calls of every module, at every depth, in the order in which they start.
+func All(work *budget.Meter, g *flat.Graph) []Call {
+	work.Spend(budget.Patterns, 100*len(g.Ops))
+	var calls []Call
+	var open []int // indexes of the calls that the last op was in, outermost first
+	for i := int32(0); int(i) < len(g.Ops); i = g.Ops[i].End {
+		scope := scopeOf(g, i)
+		if scope == "" || g.Ops[i].Phase != program.Forward {
+			continue
+		}
+		work.Spend(budget.Patterns, 20*len(scope))
+		depth := 0
+		for end := 1; end <= len(scope); end++ {
+			if end < len(scope) && scope[end] != '.' {
+				continue
+			}
+			if depth == len(open) || calls[open[depth]].Module != scope[:end] {
+				work.Hold(budget.Patterns, 48)
+				open = append(open[:depth], len(calls))
+				calls = append(calls, Call{Module: scope[:end], Start: i})
+			}
+			calls[open[depth]].End = g.Ops[i].End
+			depth++
+		}
+		open = open[:depth]
+	}
+	return calls
+}
+
 // scopeOf returns op i's scope. One that only wraps a body may have none, and takes that of the body's first op.
 func scopeOf(g *flat.Graph, i int32) string {
 	for _, op := range g.Ops[i:g.Ops[i].End] {

@@ -22,7 +22,7 @@ func (a *annotator) applyPatterns() error {
 		vars = append(vars, int32(len(a.tensors.Flat.Vars)+i))
 	}
 	extras := flat.NewNameIndex(names, vars)
-	renamed := a.renamedWeights()
+	renamed := renamedWeights(a.work, a.tensors.Flat)
 	for i, entry := range a.file.Shard {
 		if err := a.applyPattern(entry, int32(sharded.ByPattern+i), extras, renamed); err != nil {
 			return a.file.At("shard", i, err)

@@ -8,6 +8,7 @@ import (
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/glob"
 	"github.com/distattr/distattrd/internal/metered"
 	"github.com/distattr/distattrd/internal/planfile"
@@ -25,12 +26,11 @@ type renamedWeight struct {
 }
 
 // renamedWeights finds them by the endings that checkpoints use.
-func (a *annotator) renamedWeights() (weights []renamedWeight) {
-	g := a.tensors.Flat
+func renamedWeights(work *budget.Meter, g *flat.Graph) (weights []renamedWeight) {
 	if g.Program.Build == nil {
 		return nil
 	}
-	g.Charge(a.work)
+	g.Charge(work)
 	for _, v := range g.Persistent {
 		name := g.Name(v)
 		if module, ok := strings.CutSuffix(name, ".qweight"); ok {
@@ -44,6 +44,15 @@ func (a *annotator) renamedWeights() (weights []renamedWeight) {
 		}
 	}
 	return weights
+}
+
+// PlainNames returns the names of unquantised weights by which patterns also reach codes, and the codes of each.
+func PlainNames(work *budget.Meter, g *flat.Graph) (names []string, codes []int32) {
+	for _, w := range renamedWeights(work, g) {
+		names = append(names, w.name)
+		codes = append(codes, w.codes)
+	}
+	return names, codes
 }
 
 // applyToCodes gives an entry's sharding to the weights that it matches by their own names alone.
