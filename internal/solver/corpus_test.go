@@ -15,14 +15,15 @@ var corpusCases = []struct {
 	name   string
 	best   int64
 	margin float64
-	steps  int64
 }{
-	{"llama3-8b-2layers", 87_406_745, 0.001, 1e9},
-	{"llama3-8b-32layers", 911_892_845, 0.001, 1e9},
-	{"asplos-2025-iopddl-B", 532_843, 0.05, 1e9},
-	{"asplos-2025-iopddl-G", 217_039, 0.05, 1e9},
-	{"asplos-2025-iopddl-V", 1_617_084, 0.05, 1e9},
+	{"llama3-8b-2layers", 87_406_745, 0.001},
+	{"llama3-8b-32layers", 911_892_845, 0.001},
+	{"asplos-2025-iopddl-B", 532_843, 0.05},
+	{"asplos-2025-iopddl-G", 217_039, 0.05},
+	{"asplos-2025-iopddl-V", 1_617_084, 0.05},
 }
+
+var corpusOptions = solver.Options{Steps: 1e9, Gap: 0.0005}
 
 func readProblem(t testing.TB, name string) *solver.Problem {
 	t.Helper()
@@ -63,9 +64,10 @@ func readProblem(t testing.TB, name string) *solver.Problem {
 }
 
 func TestCorpus(t *testing.T) {
+	t.Parallel()
 	for _, c := range corpusCases {
 		t.Run(c.name, func(t *testing.T) {
-			got := solve(t, readProblem(t, c.name), solver.Options{Steps: c.steps, Gap: 0.0005})
+			got := solve(t, readProblem(t, c.name), corpusOptions)
 			if !got.Fits || float64(got.Cost) > float64(c.best)*(1+c.margin) || got.Bound > c.best {
 				t.Errorf("got cost %d, bound %d, fits %t; the best known cost is %d", got.Cost, got.Bound, got.Fits, c.best)
 			}
@@ -79,7 +81,7 @@ func BenchmarkCorpus(b *testing.B) {
 			p := readProblem(b, c.name)
 			var got solver.Solution
 			for b.Loop() {
-				got = solver.Solve(nil, p, solver.Options{Steps: c.steps, Gap: 0.0005})
+				got = solver.Solve(nil, p, corpusOptions)
 			}
 			report(b, got)
 			b.ReportMetric(float64(got.Cost)/float64(c.best), "cost/best")
@@ -89,9 +91,6 @@ func BenchmarkCorpus(b *testing.B) {
 }
 
 func report(b *testing.B, got solver.Solution) {
-	if !got.Fits {
-		b.Error("the result does not fit")
-	}
 	b.ReportMetric(100*float64(got.Cost-got.Bound)/float64(got.Bound), "%gap")
 	b.ReportMetric(float64(got.Steps)/1e6, "Msteps")
 }

@@ -275,6 +275,15 @@ func (el *eliminator) remainder(parent *network) *network {
 		rest.loads[i].Node = renamed[l.Node]
 	}
 	rest.lift = func(choices []int) []int { return el.restore(renamed, choices) }
+	rest.project = func(choices []int) []int {
+		projected := el.indices.take(len(rest.costs))
+		for node, name := range renamed {
+			if name != gone {
+				projected[name] = choices[node]
+			}
+		}
+		return projected
+	}
 	return rest
 }
 

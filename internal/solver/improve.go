@@ -12,76 +12,63 @@ type improver struct {
 	random  *rand.Rand
 	// guides are the root's choices at prices near the best. They are cheap for
 	// their memory, though most do not fit.
-	guides     [][]int
+	guides [][]int
+	// rootPrices are those of the last guide. Every search starts from them.
 	rootPrices []price
 	// region is how many nodes the next search frees.
 	region int
 }
 
-// run searches a network with loads, and returns a bound. It alternates the full
-// search, which alone can prove a result, with searches near the best choices.
-func (s *search) run(bound int64) int64 {
-	defer s.release(s.mark())
-	im := &improver{search: s, edgesOf: s.edgesByNode(s.root), random: rand.New(rand.NewPCG(1, 2)), region: 24}
-	start := s.steps
-	s.within(s.left()/2, func() { bound = im.findGuides(bound) })
-	for share := s.steps - start + 100*itemSteps; !s.closed(bound) && !s.spent(); share *= 2 {
-		s.within(share/2, func() { im.mix(im.guides, nil, bound) })
-		if len(s.root.costs) > im.region/2 {
-			s.within(2*share, func() { im.wander(bound, share/8) })
-		}
-		if !s.closed(bound) && !s.spent() {
-			s.prices = im.rootPrices
-			s.within(share, func() { bound = s.explore(s.root, bound) })
-		}
-	}
-	return min(bound, s.cost)
+func (s *search) newImprover() *improver {
+	return &improver{search: s, edgesOf: s.edgesByNode(s.root), random: rand.New(rand.NewPCG(1, 2)), region: 24}
 }
 
-// findGuides prices the whole network, and returns a bound.
-func (im *improver) findGuides(bound int64) int64 {
-	const trials = 80
-	defer im.release(im.mark())
-	n := im.simplify(im.root)
-	if n == nil || len(n.loads) == 0 {
-		return im.explore(n, bound)
-	}
-	m := im.openMarket(n, bound, trials)
-	im.rootPrices = m.rootPrices()
-	for _, s := range m.samples {
-		if s.weight > 0 {
-			im.guides = append(im.guides, slices.Clone(im.lift(n, s.choices)))
+// run takes a bound and the best choices known without the limit, or nil, and returns a bound. It
+// alternates searches near the best choices with the full search, which alone can prove a result.
+func (im *improver) run(bound int64, unlimited []int) int64 {
+	start := im.steps
+	if unlimited != nil {
+		im.guides = append(im.guides, unlimited)
+		im.prices = im.guessPrices(unlimited)
+		if im.best == nil {
+			im.repair(im.root, unlimited)
 		}
 	}
-	return m.bound
+	if im.prices != nil {
+		im.within(im.left()/4*3, func() { bound = im.findGuides(bound) })
+	}
+	open := func() bool { return !im.closed(bound) && !im.spent() }
+	for share := max(im.steps-start, 8*im.root.size()); open(); share *= 2 {
+		im.within(min(share, im.left())/2, func() { im.mix(im.guides, nil, bound) })
+		im.within(2*share, func() { im.wander(bound, share/32) })
+		if open() {
+			im.prices = im.rootPrices
+			im.within(share, func() { bound = im.explore(im.root, bound) })
+		}
+	}
+	return min(bound, im.cost)
 }
 
 // mix searches the choices that take each node's option from the best or a guide, or any for the free nodes.
 func (im *improver) mix(guides [][]int, free []int, bound int64) {
-	if im.best != nil {
-		guides = append(slices.Clip(guides), im.best)
-	}
+	guides = im.withBest(guides)
 	if len(guides) == 0 {
 		return
 	}
 	defer im.release(im.mark())
-	live := im.lists.take(len(im.root.costs))
-	for node := range live {
-		options := im.indices.take(len(guides))
-		for i, guide := range guides {
-			options[i] = guide[node]
-		}
-		slices.Sort(options)
-		live[node] = slices.Compact(options)
-	}
+	live := im.union(im.root, guides)
 	for _, node := range free {
-		live[node] = im.indices.take(len(im.root.costs[node]))
-		for option := range live[node] {
-			live[node][option] = option
-		}
+		live[node] = im.upTo(len(im.root.costs[node]))
 	}
 	im.prices = im.rootPrices
 	im.explore(im.restrict(im.root, live), bound)
+}
+
+func (im *improver) withBest(guides [][]int) [][]int {
+	if im.best == nil {
+		return guides
+	}
+	return append(slices.Clip(guides), im.best)
 }
 
 // wander frees one random region after another. Regions grow while their searches finish within so many steps.

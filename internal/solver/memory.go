@@ -15,16 +15,21 @@ type memory struct {
 	instants []int
 }
 
-// newMemory takes loads from [renumber].
-func (e *effort) newMemory(loads []Load, instants int, limit int64) memory {
-	e.spend(itemSteps*len(loads) + instants)
-	m := memory{loads: e.loads.clone(loads), room: e.numbers.take(instants), instants: e.indices.take(instants)}
-	slices.SortStableFunc(m.loads, func(a, b Load) int { return a.Node - b.Node })
-	for t := range instants {
-		m.room[t] = limit
-		m.instants[t] = t
+// newMemory takes loads from [renumber], and reports whether their least bytes fit.
+func (e *effort) newMemory(n *network, loads []Load, instants int, limit int64) (memory, bool) {
+	e.spend(2*itemSteps*len(loads) + instants)
+	all := memory{loads: e.loads.empty(len(loads)), room: e.numbers.take(instants), instants: e.upTo(instants)}
+	for _, indices := range e.loadsByNode(len(n.costs), loads) {
+		for _, i := range indices {
+			all.loads = append(all.loads, loads[i])
+		}
 	}
-	return m
+	for t := range all.room {
+		all.room[t] = limit
+	}
+	m, fit := e.restrictMemory(all, e.everyOption(n), e.upTo(len(n.costs)))
+	m.instants = e.upTo(len(m.room))
+	return m, fit
 }
 
 // excess returns the bytes by which the choices overfill each instant, negative where room is left.
@@ -136,13 +141,17 @@ func appendLoad(loads []Load, l Load) []Load {
 	const lookBack = 16
 	for i := len(loads) - 1; i >= max(len(loads)-lookBack, 0) && loads[i].Node == l.Node; i-- {
 		if loads[i].Start == l.Start && loads[i].End == l.End {
-			for option, bytes := range l.Bytes {
-				loads[i].Bytes[option] += bytes
-			}
+			addBytes(loads[i].Bytes, l.Bytes)
 			return loads
 		}
 	}
 	return append(loads, l)
+}
+
+func addBytes(sums, bytes []int64) {
+	for option, size := range bytes {
+		sums[option] += size
+	}
 }
 
 // A roomTree finds the least room over a span of instants. Entry i is the lesser of entries 2i and 2i+1.

@@ -24,13 +24,23 @@ type messages struct {
 	bound   int64
 	// beliefs are the nodes' costs after the moves: Forbidden for an option that has been ruled out.
 	beliefs [][]int64
+	// regrets are the beliefs as each node last gathered them, before it shared them out.
+	regrets [][]int64
 	// shifts has, at 2i and 2i+1, what has been added to each row and each column of edge i.
 	shifts [][]int64
 }
 
 func (e *effort) newMessages(n *network) *messages {
 	e.spend(itemSteps * n.items())
-	m := &messages{e, n, e.edgesByNode(n), n.base, e.cloneRows(n.costs), e.rows.take(2 * len(n.edges))}
+	m := &messages{
+		effort:  e,
+		net:     n,
+		edgesOf: e.edgesByNode(n),
+		bound:   n.base,
+		beliefs: e.cloneRows(n.costs),
+		regrets: e.cloneRows(n.costs),
+		shifts:  e.rows.take(2 * len(n.edges)),
+	}
 	for i, edge := range n.edges {
 		m.shifts[2*i] = e.numbers.zeros(len(n.costs[edge.A]))
 		m.shifts[2*i+1] = e.numbers.zeros(len(n.costs[edge.B]))
@@ -73,6 +83,7 @@ func (m *messages) visit(node int, forward bool, ceiling int64) {
 		}
 	}
 	m.bound = add(m.bound, normalize(belief))
+	copy(m.regrets[node], belief)
 	ways := int64(max(behind, len(edges)-behind, 1))
 	defer m.release(m.mark())
 	shares := m.numbers.take(len(belief))

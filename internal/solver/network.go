@@ -13,10 +13,10 @@ type network struct {
 	edges []Edge
 	memory
 
-	// lift turns this network's choices into choices of the same cost for parent.
-	// It is nil if the two have the same nodes and options.
-	parent *network
-	lift   func(choices []int) []int
+	// lift turns this network's choices into choices of the same cost for parent. project goes
+	// the other way, and replaces options that are gone. Both are nil if the two have the same options.
+	parent        *network
+	lift, project func(choices []int) []int
 }
 
 // newNetwork returns the problem without its loads, and a cost above that of any allowed choices.
@@ -144,13 +144,13 @@ func (e *effort) edgesByNode(n *network) [][]int {
 }
 
 // loadsByNode lists the indices of each node's loads.
-func (e *effort) loadsByNode(n *network) [][]int {
-	counts := e.indices.zeros(len(n.costs))
-	for _, l := range n.loads {
+func (e *effort) loadsByNode(nodes int, loads []Load) [][]int {
+	counts := e.indices.zeros(nodes)
+	for _, l := range loads {
 		counts[l.Node]++
 	}
 	lists := e.emptyLists(counts)
-	for i, l := range n.loads {
+	for i, l := range loads {
 		lists[l.Node] = append(lists[l.Node], i)
 	}
 	return lists
@@ -162,6 +162,15 @@ func (e *effort) emptyLists(capacities []int) [][]int {
 		lists[i] = e.indices.empty(capacity)
 	}
 	return lists
+}
+
+// upTo returns 0, 1, ..., n-1.
+func (e *effort) upTo(n int) []int {
+	indices := e.indices.take(n)
+	for i := range indices {
+		indices[i] = i
+	}
+	return indices
 }
 
 func (e *effort) cloneRows(rows [][]int64) [][]int64 {

@@ -14,7 +14,7 @@ type Problem struct {
 	Edges []Edge
 	// Loads must sum to less than 1<<62 bytes, whatever is chosen.
 	Loads []Load
-	// Limit is in bytes. Zero means no limit.
+	// Limit is in bytes, and >= 0. Zero means no limit.
 	Limit int64
 }
 

@@ -17,30 +17,27 @@ type pruner struct {
 func (e *effort) prune(n *network, ceiling int64) selection {
 	live := e.everyOption(n)
 	defer e.release(e.mark())
-	p := pruner{e, n, e.edgesByNode(n), e.loadsByNode(n), live, ceiling - n.base}
+	p := pruner{e, n, e.edgesByNode(n), e.loadsByNode(len(n.costs), n.loads), live, ceiling - n.base}
 	p.dropOversized()
-	queue := e.indices.take(len(live))
-	queued := e.indices.take(len(live))
-	for node := range live {
-		queue[node] = node
-		queued[node] = 1
-	}
+	queue := e.upTo(len(live))
+	queued := slices.Repeat([]bool{true}, len(live))
 	// The queue is a ring, which never holds a node twice.
 	for head, tail := 0, len(live); head < tail && !e.spent(); head++ {
 		node := queue[head%len(queue)]
-		queued[node] = 0
+		queued[node] = false
 		before := len(live[node])
-		p.revise(node)
+		p.revise(node, head < len(live))
 		if len(live[node]) == 0 {
 			break
 		}
-		if len(live[node]) == before {
+		// A small loss seldom repays another look at the neighbours.
+		if 4*len(live[node]) > 3*before {
 			continue
 		}
 		for _, i := range p.edgesOf[node] {
 			other := n.view(n.edges[i], node).other
-			if queued[other] == 0 {
-				queued[other] = 1
+			if !queued[other] {
+				queued[other] = true
 				queue[tail%len(queue)] = other
 				tail++
 			}
@@ -59,61 +56,80 @@ func (p *pruner) dropOversized() {
 }
 
 // revise drops the node's options that cost too much even beside the neighbours'
-// best, and those that its most promising option beats.
-func (p *pruner) revise(node int) {
-	defer p.release(p.mark())
-	options := p.live[node]
-	floors := p.gather(p.net.costs[node], options)
-	for _, i := range p.edgesOf[node] {
-		v := p.net.view(p.net.edges[i], node)
-		others := p.live[v.other]
-		p.spend(itemSteps + len(options)*(len(others)+rowSteps))
-		for k, option := range options {
-			row := v.costs[option*v.stride:]
-			least := Forbidden
-			for _, other := range others {
-				least = min(least, row[other*v.otherStride])
-			}
-			floors[k] = add(floors[k], least)
-		}
-	}
-	if len(options) == 0 {
+// best. If thorough, it also drops those that the most promising option always beats.
+func (p *pruner) revise(node int, thorough bool) {
+	if len(p.live[node]) == 0 {
 		return
 	}
-	best := options[cheapest(floors)]
-	kept := options[:0]
-	for k, option := range options {
-		if floors[k] < p.slack && (option == best || !p.beats(node, best, option)) {
-			kept = append(kept, option)
-		}
+	defer p.release(p.mark())
+	floors := p.floors(node)
+	best := p.live[node][cheapest(p.gather(floors, p.live[node]))]
+	p.live[node] = slices.DeleteFunc(p.live[node], func(option int) bool { return floors[option] >= p.slack })
+	if !thorough || len(p.live[node]) < 2 {
+		return
 	}
-	p.live[node] = kept
+	savings := p.savings(node, best)
+	p.live[node] = slices.DeleteFunc(p.live[node], func(option int) bool {
+		return option != best && savings[option] >= 0 && p.holdsNoMore(node, best, option)
+	})
 }
 
-// beats reports whether best costs and holds no more than option, whatever the neighbours choose.
-func (p *pruner) beats(node, best, option int) bool {
+// floors returns the least that each option costs with its edges.
+func (p *pruner) floors(node int) []int64 {
+	floors := p.numbers.clone(p.net.costs[node])
+	least := p.numbers.take(len(floors))
+	for _, i := range p.edgesOf[node] {
+		edge := p.net.edges[i]
+		p.leastBeside(edge, node, p.mask(edge.A+edge.B-node), least)
+		addInto(floors, least)
+	}
+	return floors
+}
+
+// savings returns the least that is saved by taking best in place of each option.
+func (p *pruner) savings(node, best int) []int64 {
+	savings := p.numbers.clone(p.net.costs[node])
+	for option := range savings {
+		savings[option] -= p.net.costs[node][best]
+	}
+	least := p.numbers.take(len(savings))
+	for _, i := range p.edgesOf[node] {
+		v := p.net.view(p.net.edges[i], node)
+		offsets := p.mask(v.other)
+		for _, other := range p.live[v.other] {
+			// An option that pays the slack more than best can go in any case.
+			offsets[other] = -min(v.at(best, other), p.slack)
+		}
+		p.leastBeside(p.net.edges[i], node, offsets, least)
+		for option, saving := range savings {
+			if saving > -Forbidden {
+				savings[option] = add(saving, least[option])
+			}
+		}
+	}
+	return savings
+}
+
+// mask has zero for each of the node's options that is live, and deadShift for the rest.
+func (p *pruner) mask(node int) []int64 {
+	mask := p.numbers.take(len(p.net.costs[node]))
+	p.spend(itemSteps + 2*len(mask))
+	for option := range mask {
+		mask[option] = deadShift
+	}
+	for _, option := range p.live[node] {
+		mask[option] = 0
+	}
+	return mask
+}
+
+func (p *pruner) holdsNoMore(node, best, option int) bool {
 	for _, i := range p.loadsOf[node] {
+		p.spend(rowSteps)
 		bytes := p.net.loads[i].Bytes
 		if bytes[best] > bytes[option] {
 			return false
 		}
 	}
-	saving := p.net.costs[node][option] - p.net.costs[node][best]
-	for _, i := range p.edgesOf[node] {
-		v := p.net.view(p.net.edges[i], node)
-		others := p.live[v.other]
-		p.spend(2*len(others) + rowSteps)
-		least := Forbidden
-		for _, other := range others {
-			cost := v.at(option, other)
-			if cost < p.slack {
-				least = min(least, cost-v.at(best, other))
-			}
-		}
-		saving = add(saving, least)
-		if saving < -Forbidden/2 {
-			return false
-		}
-	}
-	return saving >= 0
+	return true
 }

@@ -1,15 +1,29 @@
 package solver
 
+import "slices"
+
 // A selection lists, for each node of a network, the options that remain, in rising order.
 type selection [][]int
 
 func (e *effort) everyOption(n *network) selection {
 	live := e.lists.take(len(n.costs))
 	for node, own := range n.costs {
-		live[node] = e.indices.take(len(own))
-		for option := range own {
-			live[node][option] = option
+		live[node] = e.upTo(len(own))
+	}
+	return live
+}
+
+// union selects the options that any of the choices take.
+func (e *effort) union(n *network, chosen [][]int) selection {
+	live := e.lists.take(len(n.costs))
+	e.spend(rowSteps * len(live) * len(chosen))
+	for node := range live {
+		options := e.indices.take(len(chosen))
+		for i, choices := range chosen {
+			options[i] = choices[node]
 		}
+		slices.Sort(options)
+		live[node] = slices.Compact(options)
 	}
 	return live
 }
@@ -22,6 +36,11 @@ func (live selection) share(n *network) float64 {
 		all += len(own)
 	}
 	return float64(kept) / float64(max(all, 1))
+}
+
+// decidesNothing reports whether every node still has a choice to make.
+func (live selection) decidesNothing() bool {
+	return !slices.ContainsFunc(live, func(options []int) bool { return len(options) < 2 })
 }
 
 // restrict returns the network of the selected options. A node with one option
@@ -74,6 +93,15 @@ func (e *effort) restrict(n *network, live selection) *network {
 			}
 		}
 		return lifted
+	}
+	sub.project = func(choices []int) []int {
+		projected := e.indices.take(len(sub.costs))
+		for node, name := range renamed {
+			if name != gone {
+				projected[name] = max(slices.Index(live[node], choices[node]), 0)
+			}
+		}
+		return projected
 	}
 	return sub
 }

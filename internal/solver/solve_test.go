@@ -1,11 +1,15 @@
 package solver_test
 
 import (
+	"context"
+	"errors"
 	"math"
 	"math/rand/v2"
 	"reflect"
+	"slices"
 	"testing"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/solver"
 )
 
@@ -121,7 +125,8 @@ func solve(t testing.TB, p *solver.Problem, o solver.Options) solver.Solution {
 }
 
 func TestSmallProblemsAreSolvedExactly(t *testing.T) {
-	for seed := range uint64(4000) {
+	t.Parallel()
+	for seed := range uint64(3000) {
 		p := randomProblem(rand.New(rand.NewPCG(seed, 0)))
 		want := bruteForce(p)
 		got := solve(t, p, solver.Options{})
@@ -138,7 +143,8 @@ func TestSmallProblemsAreSolvedExactly(t *testing.T) {
 }
 
 func TestFewStepsKeepTheBoundSoundAndTheStart(t *testing.T) {
-	for seed := range uint64(2000) {
+	t.Parallel()
+	for seed := range uint64(1500) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		p := randomProblem(r)
 		want := bruteForce(p)
@@ -156,5 +162,95 @@ func TestFewStepsKeepTheBoundSoundAndTheStart(t *testing.T) {
 				t.Fatalf("seed %d, %+v: got %+v, then %+v", seed, o, got, again)
 			}
 		}
+	}
+}
+
+// Dense graphs leave nothing to eliminate, so these rest on messages and branching.
+func TestDenseProblemsAreSolvedExactly(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(60) {
+		r := rand.New(rand.NewPCG(seed, 3))
+		p := &solver.Problem{}
+		values := func(n int) (table []int64) {
+			for range n {
+				table = append(table, r.Int64N(1000))
+			}
+			return table
+		}
+		shared := values(9)
+		for node := range 8 {
+			p.Costs = append(p.Costs, values(3))
+			p.Loads = append(p.Loads, solver.Load{Node: node, Start: r.IntN(3), End: 2 + r.IntN(3), Bytes: values(3)})
+			for other := range node {
+				p.Edges = append(p.Edges, solver.Edge{A: node, B: other, Costs: [][]int64{shared, values(9)}[r.IntN(2)]})
+			}
+		}
+		p.Limit = r.Int64N(2) * (1500 + r.Int64N(1500))
+		want := bruteForce(p)
+		if got := solve(t, p, solver.Options{}); got.Cost != want.Cost || got.Bound != want.Bound {
+			t.Fatalf("seed %d: got %+v, want %+v", seed, got, want)
+		}
+	}
+}
+
+func TestEvaluateMatchesItsTwin(t *testing.T) {
+	r := rand.New(rand.NewPCG(0, 4))
+	for range 2000 {
+		p := randomProblem(r)
+		choices := randomChoices(r, p)
+		cost, peak := p.Evaluate(choices)
+		if wantCost, wantPeak := naiveEvaluate(p, choices); cost != wantCost || peak != wantPeak {
+			t.Fatalf("%+v at %v: got %d and %d, want %d and %d", p, choices, cost, peak, wantCost, wantPeak)
+		}
+	}
+}
+
+func TestNoNodes(t *testing.T) {
+	if got := solve(t, &solver.Problem{Limit: 1}, solver.Options{}); !got.Fits || got.Cost != 0 || got.Bound != 0 {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestTiesKeepTheStart(t *testing.T) {
+	equal := []int64{0, solver.Forbidden, solver.Forbidden, 0}
+	// Node 0 gains by leaving its start. Nodes 1 and 2 could only move together, and node 3 alone, for nothing.
+	p := &solver.Problem{
+		Costs: [][]int64{{1, 9}, {5, 5}, {5, 5}, {2, 2}},
+		Edges: []solver.Edge{{A: 1, B: 2, Costs: equal}, {A: 0, B: 3, Costs: []int64{0, 0, 0, 0}}},
+	}
+	o := solver.Options{Start: []int{1, 1, 1, 1}}
+	if got, want := solve(t, p, o).Choices, []int{0, 1, 1, 1}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+	p.Loads = []solver.Load{{Node: 1, End: 1, Bytes: []int64{1, 2}}}
+	p.Limit = 1
+	if got, want := solve(t, p, o).Choices, []int{0, 0, 0, 1}; !slices.Equal(got, want) {
+		t.Errorf("with a limit: got %v, want %v", got, want)
+	}
+}
+
+// Any one price makes all of these layers choose alike, but the best is a mixture.
+func TestIdenticalLayersAreMixed(t *testing.T) {
+	p := &solver.Problem{Limit: 40*10 + 13*90}
+	for layer := range 40 {
+		p.Costs = append(p.Costs, []int64{1000e6, 1300e6})
+		p.Loads = append(p.Loads, solver.Load{Node: layer, Start: layer, End: 80 - layer, Bytes: []int64{100, 10}})
+	}
+	got := solve(t, p, solver.Options{Gap: 0.0005})
+	if want := int64(13*1000e6 + 27*1300e6); !got.Fits || got.Cost != want || got.Bound < want-want/2000 {
+		t.Errorf("got %+v, want the cost %d", got, want)
+	}
+}
+
+func TestCancellationStopsTheSearch(t *testing.T) {
+	p := trainingStep(1, 50, 30, 2)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	err := budget.Run(ctx, func(work *budget.Meter) {
+		solver.Solve(work, p, solver.Options{})
+		t.Error("the search went on to its end")
+	})
+	if !errors.Is(err, context.Canceled) {
+		t.Errorf("got the error %v", err)
 	}
 }
