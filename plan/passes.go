@@ -103,28 +103,47 @@ type sharding struct {
 	pulled         []uint32
 	stages         *pipeline.Stages
 	opsWithoutRule int
+	// timed, unless nil, is where finish puts the predicted step, with its events.
+	timed *simulate.Result
+}
+
+// readStatements returns what propagation starts from.
+func (g *Graph) readStatements(
+	work *budget.Meter, file *planfile.File,
+) (known *analysis, tensors *declare.Result, stated *annotate.Result, err error) {
+	known, err = g.analyse(work, file)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	tensors, err = declare.Run(work, g.flat, known.typed.Type, file)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	stated, err = annotate.Run(work, tensors, file, true)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	known = known.routing(func(r *experts.Region) bool { return isFree(r, stated) || isStatedRouted(r, stated) })
+	return known, tensors, stated, nil
+}
+
+func (g *Graph) propagate(
+	work *budget.Meter, known *analysis, stated *annotate.Result, file *planfile.File,
+) (*spmd.Result, error) {
+	return spmd.Run(work, spmd.Input{
+		Graph: g.flat, Typed: known.typed, Flow: known.flow, Stated: stated, File: file,
+		Regions: known.routed.Regions, Attention: known.attention.Regions,
+	})
 }
 
 // complete shards every tensor and op, and lowers the graph.
 func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, error) {
-	known, err := g.analyse(work, file)
+	known, tensors, stated, err := g.readStatements(work, file)
 	if err != nil {
 		return nil, err
 	}
-	tensors, err := declare.Run(work, g.flat, known.typed.Type, file)
-	if err != nil {
-		return nil, err
-	}
-	stated, err := annotate.Run(work, tensors, file, true)
-	if err != nil {
-		return nil, err
-	}
-	known = known.routing(func(r *experts.Region) bool { return isFree(r, stated) || isStatedRouted(r, stated) })
 	typed, flow, regions := known.typed, known.flow, known.routed.Regions
-	solution, err := spmd.Run(work, spmd.Input{
-		Graph: g.flat, Typed: typed, Flow: flow, Stated: stated, File: file,
-		Regions: regions, Attention: known.attention.Regions,
-	})
+	solution, err := g.propagate(work, known, stated, file)
 	if err != nil {
 		return nil, err
 	}
@@ -233,11 +252,14 @@ func finish(work *budget.Meter, file *planfile.File, s *sharding) (*frozen.Plan,
 	var step *simulate.Result
 	if file.Cluster != nil && s.known.typed != nil && len(code.Program.Flat.Ops) > 0 {
 		step, err = simulate.Run(work, simulate.Input{
-			Program: code.Program, Typed: s.known.typed, Unstored: fused.Unstored, File: file,
+			Program: code.Program, Typed: s.known.typed, Unstored: fused.Unstored, File: file, Detailed: s.timed != nil,
 		})
 	}
 	if err != nil {
 		return nil, err
+	}
+	if step != nil && s.timed != nil {
+		*s.timed = *step
 	}
 	flow := cmp.Or(s.known.flow, &dataflow.Result{})
 	listed, completed := code.Program.Sharded(work), s.known.typed != nil
@@ -351,15 +373,7 @@ func (g *Graph) microbatchSize(work *budget.Meter, file *planfile.File, batch ba
 	if err != nil {
 		return 0, err
 	}
-	known, err := g.analyse(work, whole)
-	if err != nil {
-		return 0, err
-	}
-	tensors, err := declare.Run(work, g.flat, known.typed.Type, whole)
-	if err != nil {
-		return 0, err
-	}
-	stated, err := annotate.Run(work, tensors, whole, true)
+	_, _, stated, err := g.readStatements(work, whole)
 	if err != nil {
 		return 0, err
 	}

@@ -41,6 +41,9 @@ type Program struct {
 	Flaw error
 }
 
+// CannotRun starts the warning of a program's Flaw.
+const CannotRun = "the plan cannot be run: "
+
 // A Value is a local tensor: a variable, or a copy of one in some place.
 type Value struct{ Var, Place int32 }
 

@@ -194,6 +194,25 @@ func ranges(numbers []int) string {
 	return "{" + strings.Join(options, ",") + "}"
 }
 
+// InOrder writes numbers as alternatives that come in the same order, as in 5 or {1,2..14..4}.
+func InOrder(numbers []int) string {
+	if len(numbers) == 1 {
+		return strconv.Itoa(numbers[0])
+	}
+	var options []string
+	for len(numbers) > 0 {
+		count := 1
+		for count < len(numbers) && numbers[1] > numbers[0] && numbers[count]-numbers[count-1] == numbers[1]-numbers[0] {
+			count++
+		}
+		if count == 2 {
+			count = 1
+		}
+		options, numbers = append(options, rangeText(numbers[0], numbers[count-1], count)), numbers[count:]
+	}
+	return "{" + strings.Join(options, ",") + "}"
+}
+
 // rangeText writes count numbers that are evenly spaced from first to last.
 func rangeText(first, last, count int) string {
 	text := strconv.Itoa(first)

@@ -125,9 +125,10 @@ func Check(work *budget.Meter, spec *distattrv1.Spec, fallback mesh.Mesh) (*File
 		spec:        spec,
 	}
 	f.copyLists()
+	readPipeline := func() error { return f.readPipeline(work) }
 	readTensors := func() error { return f.readTensors(work) }
 	for _, read := range []func() error{
-		f.readMesh, f.readSizes, f.readDims, f.readPipeline, f.readMicrobatches, f.readGlobalBatch, readTensors,
+		f.readMesh, f.readSizes, f.readDims, readPipeline, f.readMicrobatches, f.readGlobalBatch, readTensors,
 		f.checkFSDP, f.readOptimizer, f.readModel, f.readCluster, f.readFramework, f.readBandwidth,
 		f.readImbalance, f.readPrecision,
 	} {

@@ -8,6 +8,7 @@ import (
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/glob"
 	"github.com/distattr/distattrd/mesh"
 )
 
@@ -27,7 +28,7 @@ type Pipeline struct {
 	BalancesFLOPs bool
 }
 
-func (f *File) readPipeline() error {
+func (f *File) readPipeline(work *budget.Meter) error {
 	p := f.spec.Pipeline
 	if p == nil {
 		return nil
@@ -46,11 +47,11 @@ func (f *File) readPipeline() error {
 		Axis:          axis,
 		Stages:        stages,
 		Chunks:        chunks,
-		SplitBefore:   p.SplitBefore,
+		SplitBefore:   listSplits(work, p.SplitBefore, stages*chunks-1),
 		GPipe:         schedule == "gpipe",
 		BalancesFLOPs: balance == "flops",
 	}
-	switch splits := len(p.SplitBefore); {
+	switch splits := len(f.Pipeline.SplitBefore); {
 	case p.Microbatches < 0:
 		err = fmt.Errorf("microbatches is %d; it must be at least 1", p.Microbatches)
 	case chunks < 1 || chunks > maxChunks:
@@ -65,6 +66,26 @@ func (f *File) readPipeline() error {
 		err = fmt.Errorf("split_before has %d patterns, but %s need %d", splits, f.Pipeline, stages*chunks-1)
 	}
 	return f.At("pipeline", Whole, err)
+}
+
+// listSplits returns a pattern for each split. If there are too few, and their
+// alternatives come to just as many as are needed, each of those is a split.
+func listSplits(work *budget.Meter, patterns []string, needed int) []string {
+	var listed []string
+	for _, pattern := range patterns {
+		if len(patterns) >= needed || len(listed) > needed {
+			return patterns
+		}
+		alternatives, err := glob.Expand(work, pattern)
+		if err != nil {
+			return patterns
+		}
+		listed = append(listed, alternatives...)
+	}
+	if len(listed) != needed {
+		return patterns
+	}
+	return listed
 }
 
 // String says how many parts the pipeline has, as in "4 stages of 2 chunks".

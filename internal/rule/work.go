@@ -1,7 +1,10 @@
 package rule
 
 import (
+	"math"
 	"slices"
+
+	"github.com/distattr/distattrd/distattr"
 )
 
 // This file has what a rule says of its op's arithmetic. Only matrix products count. Any
@@ -46,4 +49,47 @@ func (r *Rule) GradientFLOPs(inputs []int) (flops float64) {
 		}
 	}
 	return flops
+}
+
+// Queries returns the number of an attention's.
+func (r *Rule) Queries() int64 {
+	queries := int64(1)
+	for _, factor := range r.Attention.Queries {
+		queries *= r.Factors[factor].Size
+	}
+	return queries
+}
+
+// SeenShare returns the mean number of keys that some of a causal attention's queries see,
+// over the most that any could.
+func (r *Rule) SeenShare(held []distattr.Range) float64 {
+	a, queries := r.Attention, r.Queries()
+	most, earlier := float64(a.Keys), float64(max(a.Keys-queries, 0))
+	if a.Window > 0 {
+		most = float64(a.Window)
+	}
+	// upTo adds up min(p, most) for the positions p from 1 to n.
+	upTo := func(n float64) float64 {
+		rising := min(n, most)
+		return rising*(rising+1)/2 + (n-rising)*most
+	}
+	var seen, rows float64
+	for _, run := range held {
+		seen += upTo(earlier+float64(run.Stop)) - upTo(earlier+float64(run.Start))
+		rows += float64(run.Len())
+	}
+	if seen == 0 {
+		return 0
+	}
+	return seen / (rows * most)
+}
+
+// KeysInReach returns the share of an attention's keys that are in the window of some query.
+func (r *Rule) KeysInReach() float64 {
+	return min(float64(r.Attention.Window+r.Queries()-1)/float64(r.Attention.Keys), 1)
+}
+
+// ShareWithRows returns the share of a grouped product's groups that get a row, if each row picks one at random.
+func ShareWithRows(groups, rows int64) float64 {
+	return 1 - math.Pow(1-1/float64(groups), float64(rows))
 }

@@ -83,21 +83,29 @@ func (a *assignment) offer(f int, cut digit.Dim) {
 		}
 	}
 	cut = g.Union(old, cut, factor.Size, taken)
-	least, most := g.Bounds(cut, factor.Size)
-	if factor.Even && least != most || factor.NonEmpty && least == 0 || g.Equal(cut, old, factor.Size) {
-		return
-	}
-	if factor.Contiguous && !g.Contiguous(cut, factor.Size) {
-		return
-	}
-	// A segment that several ranks hold would count twice in statistics, and its copies would draw different numbers.
-	if (factor.Stats != nil || a.rule.Random) && cut.Odd != nil && !segmentsCutAlike(g, cut.Odd) {
+	if g.Equal(cut, old, factor.Size) || !a.allows(factor, cut) {
 		return
 	}
 	a.factors[f] = cut
-	if a.outweighs(factor, cut) || !a.expressible() {
+	if !a.expressible() {
 		a.factors[f] = old
 	}
+}
+
+// allows reports whether the op stays right, and worth running, with a factor cut in some way.
+func (a *assignment) allows(factor rule.Factor, cut digit.Dim) bool {
+	g := a.grid(a.mesh)
+	if least, most := g.Bounds(cut, factor.Size); factor.Even && least != most || factor.NonEmpty && least == 0 {
+		return false
+	}
+	if factor.Contiguous && !g.Contiguous(cut, factor.Size) {
+		return false
+	}
+	// A segment that several ranks hold would count twice in statistics, and its copies would draw different numbers.
+	if (factor.Stats != nil || a.rule.Random) && cut.Odd != nil && !segmentsCutAlike(g, cut.Odd) {
+		return false
+	}
+	return !a.outweighs(factor, cut)
 }
 
 // expressible reports whether every operand has a sharding that says how it is cut.

@@ -20,11 +20,7 @@ func (c *chooser) starts() (starts []*assignment) {
 				partial = append(partial, c.offers[k][0].Partial...)
 			}
 		}
-		if len(partial) == 0 || !oneReduction(partial) {
-			continue
-		}
-		// A pending max or product commutes with a view, but not with arithmetic.
-		if op := partial[0].Op; op != distattr.Sum && op != distattr.Avg && c.Rule.View == rule.Copies {
+		if len(partial) == 0 || !passes(c.Rule, partial) {
 			continue
 		}
 		if g := c.grid(c.Mesh); digit.AnyOverlap(spansOf(g, c.uncut.factors, nil), spansOf(g, nil, partial)) {
@@ -36,6 +32,13 @@ func (c *chooser) starts() (starts []*assignment) {
 		starts = append(starts, a)
 	}
 	return append(starts, c.uncut)
+}
+
+// passes reports whether pending reductions can pass through an op that is linear.
+// A max or a product commutes with a view, but not with arithmetic.
+func passes(r *rule.Rule, partial []distattr.Partial) bool {
+	op := partial[0].Op
+	return oneReduction(partial) && (op == distattr.Sum || op == distattr.Avg || r.View != rule.Copies)
 }
 
 // followOperands tries the cuts of each operand in turn: with whatever the
@@ -133,7 +136,8 @@ func (c *chooser) deal(a *assignment, group int, used uint32, visit func(*assign
 		if used&(1<<axis) != 0 {
 			continue
 		}
-		if finer := a.cutGroup(group, axis); finer != nil && !c.deal(finer, group, used|1<<axis, visit) {
+		finer := a.cutGroup(group, distattr.Part{Axis: axis})
+		if finer != nil && !c.deal(finer, group, used|1<<axis, visit) {
 			return false
 		}
 	}
@@ -141,13 +145,13 @@ func (c *chooser) deal(a *assignment, group int, used uint32, visit func(*assign
 }
 
 // cutGroup returns a with a rank's piece of each factor of a group cut again by
-// an axis, or nil if none can be. A group is one factor, or a concatenated dim's.
-func (a *assignment) cutGroup(group, axis int) *assignment {
+// part of an axis, or nil if none can be. A group is one factor, or a concatenated dim's.
+func (a *assignment) cutGroup(group int, part distattr.Part) *assignment {
 	g, finer := a.grid(a.mesh), a.clone()
 	for f, factor := range a.rule.Factors {
 		if factor.Group == group {
 			dim := g.Dim(a.factors[f], factor.Size)
-			dim.Cuts = append(slices.Clip(dim.Cuts), distattr.Cut{Axes: []distattr.Part{{Axis: axis}}})
+			dim.Cuts = append(slices.Clip(dim.Cuts), distattr.Cut{Axes: []distattr.Part{part}})
 			finer.offer(f, g.Of(dim, factor.Size))
 		}
 	}

@@ -17,6 +17,9 @@ type Pins struct {
 	cuts [rule.Experts + 1]digit.Dim
 }
 
+// Cut returns that of the factors with a pin.
+func (p *Pins) Cut(pin rule.Pin) digit.Dim { return p.cuts[pin] }
+
 // Routing is what decides the pins of routed experts.
 type Routing struct {
 	// IDs is the layout of the rows' experts, and PerToken the number of rows that a token has.

@@ -86,7 +86,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 		r.Warnings = append(r.Warnings, "collectives inside a loop are counted for one round")
 	}
 	if l.out.Flaw != nil {
-		r.Warnings = append(r.Warnings, "the plan cannot be run: "+l.out.Flaw.Error())
+		r.Warnings = append(r.Warnings, lowered.CannotRun+l.out.Flaw.Error())
 	}
 	return r, nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
+	"github.com/distattr/distattrd/internal/freeze"
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/infer"
 	"github.com/distattr/distattrd/internal/planfile"
@@ -51,7 +52,7 @@ func Run(work *budget.Meter, in Input) (*Result, error) {
 			gradients[parameter] = int32(v)
 		}
 	}
-	frozen, err := findFrozen(work, in.Program.Roster, in.File, gradients)
+	frozen, err := freeze.Find(work, in.Program.Roster, in.File, gradients)
 	if err != nil {
 		return nil, err
 	}

@@ -157,7 +157,7 @@ func (t *tracer) bytesRead(in *lowered.Instruction, k int) float64 {
 	case r.Meaning.Does == rule.MultipliesGroups && k > 0:
 		return bytes * t.groupsWithRows(in, k)
 	case r.Attention != nil && r.Attention.Window > 0 && (k == 1 || k == 2):
-		return bytes * t.keysInReach(r)
+		return bytes * r.KeysInReach()
 	}
 	return bytes
 }

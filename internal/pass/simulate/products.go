@@ -128,7 +128,7 @@ func (t *tracer) causalShare(op int32, r *rule.Rule) float64 {
 	if share, known := t.shares[key]; known {
 		return share
 	}
-	queries := queriesOf(r)
+	queries := r.Queries()
 	held := []distattr.Range{{Stop: queries}}
 	if layout := t.Places[key.place].Layout; found && layout != nil && layout.RangeBound() <= maxQueryRanges {
 		t.work.Spend(budget.Shardings, 100*int(layout.RangeBound()))
@@ -137,43 +137,8 @@ func (t *tracer) causalShare(op int32, r *rule.Rule) float64 {
 			held = last.Dims[dim]
 		}
 	}
-	t.shares[key] = seenShare(r.Attention, queries, held)
+	t.shares[key] = r.SeenShare(held)
 	return t.shares[key]
-}
-
-func queriesOf(r *rule.Rule) int64 {
-	queries := int64(1)
-	for _, factor := range r.Attention.Queries {
-		queries *= r.Factors[factor].Size
-	}
-	return queries
-}
-
-// seenShare returns the mean number of keys that some of the queries see, over the most that any could.
-func seenShare(a *rule.Attention, queries int64, held []distattr.Range) float64 {
-	most, earlier := float64(a.Keys), float64(max(a.Keys-queries, 0))
-	if a.Window > 0 {
-		most = float64(a.Window)
-	}
-	// upTo adds up min(p, most) for the positions p from 1 to n.
-	upTo := func(n float64) float64 {
-		rising := min(n, most)
-		return rising*(rising+1)/2 + (n-rising)*most
-	}
-	var seen, rows float64
-	for _, r := range held {
-		seen += upTo(earlier+float64(r.Stop)) - upTo(earlier+float64(r.Start))
-		rows += float64(r.Len())
-	}
-	if seen == 0 {
-		return 0
-	}
-	return seen / (rows * most)
-}
-
-// keysInReach returns the share of the keys that are in the window of some query.
-func (t *tracer) keysInReach(r *rule.Rule) float64 {
-	return min(float64(r.Attention.Window+queriesOf(r)-1)/float64(r.Attention.Keys), 1)
 }
 
 // groupsWithRows returns the share of input k that a grouped product reads. With few
@@ -183,5 +148,5 @@ func (t *tracer) groupsWithRows(in *lowered.Instruction, k int) float64 {
 	if len(rows) != 2 || len(matrices) < 3 || matrices[0] == 0 {
 		return 1
 	}
-	return 1 - math.Pow(1-1/float64(matrices[0]), float64(rows[0]))
+	return rule.ShareWithRows(matrices[0], rows[0])
 }

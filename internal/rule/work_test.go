@@ -1,4 +1,4 @@
-package simulate
+package rule_test
 
 import (
 	"math"
@@ -32,7 +32,9 @@ func TestSeenShareAgreesWithTheMask(t *testing.T) {
 				}
 			}
 		}
-		if got := seenShare(a, queries, held); math.Abs(got-seen/counted) > 1e-12 {
+		a.Queries = []int{0}
+		r := rule.Rule{Factors: []rule.Factor{{Size: queries}}, Attention: a}
+		if got := r.SeenShare(held); math.Abs(got-seen/counted) > 1e-12 {
 			t.Fatalf("%+v with %v of %d queries: got %v, want %v", *a, held, queries, got, seen/counted)
 		}
 	}

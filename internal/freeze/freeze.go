@@ -1,4 +1,5 @@
-package optimizer
+// Package freeze finds the parameters that are not trained.
+package freeze
 
 import (
 	"fmt"
@@ -11,9 +12,9 @@ import (
 	"github.com/distattr/distattrd/program"
 )
 
-// findFrozen marks the parameters that the model or the plan file keeps from
+// Find marks the parameters that the model or the plan file keeps from
 // training. gradients holds, by parameter, those that the graph computes itself.
-func findFrozen(
+func Find(
 	work *budget.Meter, tensors *flat.Roster, file *planfile.File, gradients map[int32]int32,
 ) (map[int32]bool, error) {
 	frozen := map[int32]bool{}

@@ -1,0 +1,186 @@
+package inmesh
+
+import (
+	"math"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/rule"
+)
+
+// This file shares among the ops the launches and the traffic of the kernels that the simulator would make of them.
+
+// launches counts an op's, in the forward pass and in the derived backward one.
+type launches struct{ forward, backward float32 }
+
+// passes says how many times an operand's bytes are read or written, likewise.
+type passes struct{ forward, backward float32 }
+
+// maxFused is the most ops that one kernel has.
+const maxFused = 64
+
+// A kernelFinder holds, by variable, the last op that reads it and that reads its memory.
+type kernelFinder struct {
+	*usage
+	lastRead, lastUse []int32
+	// hasTerm marks those to which some reader has given a gradient.
+	hasTerm []bool
+}
+
+func (u *usage) findKernels() {
+	g := u.graph
+	u.kernels, u.passes = make([]launches, len(g.Ops)), make([]passes, g.Operands)
+	f := &kernelFinder{usage: u, hasTerm: make([]bool, len(g.Vars))}
+	f.lastRead, f.lastUse = slices.Repeat([]int32{-1}, len(g.Vars)), slices.Repeat([]int32{-1}, len(g.Vars))
+	for i, op := range g.Ops {
+		for _, v := range op.In {
+			if v >= 0 {
+				f.lastRead[v] = int32(i)
+			}
+			if v >= 0 && !u.isView[i] {
+				f.lastUse[u.base[v]] = int32(i)
+			}
+		}
+	}
+	for v, source := range g.Vars {
+		if source.Result {
+			f.lastRead[v] = math.MaxInt32
+		}
+		if source.Result || u.keptBases[v] {
+			f.lastUse[u.base[v]] = math.MaxInt32
+		}
+	}
+	fuses := func(i int32) bool { return u.in.File.Framework.Fusion && len(u.in.Typed.Rules[i].Products) == 0 }
+	for start, end := int32(0), int32(1); int(start) < len(g.Ops); start, end = end, end+1 {
+		for int(end) < len(g.Ops) && end-start < maxFused && fuses(start) && fuses(end) {
+			end++
+		}
+		f.addForward(start, end)
+		if u.derives {
+			f.addBackward(start, end)
+		}
+	}
+}
+
+// isStored reports whether a variable is ever in the GPU's memory.
+func (u *usage) isStored(v int32) bool { return v >= 0 && !u.in.Typed.Static[v] && !u.in.Unstored[v] }
+
+// distinct returns the share of a variable's elements that are distinct, which is less than 1 for an expanded view.
+func (u *usage) distinct(v int32) float32 {
+	own, base := u.in.Typed.Type(v), u.in.Typed.Type(u.base[v])
+	if !own.Known() || !base.Known() || digit.Product(own.Shape) == 0 {
+		return 1
+	}
+	return min(float32(digit.Product(base.Shape))/float32(digit.Product(own.Shape)), 1)
+}
+
+// writesInto reports whether op i only puts some values at some indexes of its first input, as into a cache.
+func (u *usage) writesInto(i int32) bool {
+	_, inPlace := u.in.Typed.InPlace[i]
+	r := u.in.Typed.Rules[i]
+	return inPlace && (len(r.Lookups) > 0 || r.Meaning.Does == rule.Overwrites)
+}
+
+func (u *usage) runsKernel(i int32) bool {
+	op, r := &u.graph.Ops[i], u.in.Typed.Rules[i]
+	writes := len(r.Updates)+len(r.Products) > 0 || slices.ContainsFunc(op.Out, u.isStored)
+	return writes && !u.isView[i] && len(op.Bodies) == 0
+}
+
+// addForward adds the kernel of the ops [start, end). It reads what comes from before it, and writes what is used after.
+func (f *kernelFinder) addForward(start, end int32) {
+	var read []int32
+	launched := false
+	for i := start; i < end; i++ {
+		if !f.runsKernel(i) {
+			continue
+		}
+		op, r := &f.graph.Ops[i], f.in.Typed.Rules[i]
+		own := f.passes[op.First:][:op.Operands()]
+		if !launched {
+			f.kernels[i].forward, launched = 1, true
+		}
+		for k, v := range op.In {
+			if !f.isStored(v) || r.In[k].Use != rule.Data || f.graph.Vars[f.base[v]].Writer >= start {
+				continue
+			}
+			switch {
+			case slices.Contains(read, v), k == 0 && f.writesInto(i):
+			case k == 0 && len(r.Lookups) > 0 && len(op.Out) > 0:
+				own[len(op.In)].forward++
+			case r.Attention != nil && r.Attention.Window > 0 && (k == 1 || k == 2):
+				own[k].forward += float32(r.KeysInReach())
+			default:
+				own[k].forward += f.distinct(v)
+			}
+			read = append(read[:min(len(read), maxFused)], v)
+		}
+		if f.writesInto(i) {
+			own[len(op.In)-1].forward++
+			continue
+		}
+		for k, v := range op.Out {
+			if f.isStored(v) && (f.lastUse[v] < 0 || f.lastUse[v] >= end) {
+				own[len(op.In)+k].forward++
+			}
+		}
+	}
+}
+
+// addBackward adds the kernel that undoes the ops [start, end). It reads what they kept and
+// their outputs' gradients, and writes their inputs'.
+func (f *kernelFinder) addBackward(start, end int32) {
+	var kept, given []int32
+	launched := false
+	for i := start; i < end && !launched; i++ {
+		launched = f.computesGradient(i)
+		if launched {
+			f.kernels[i].backward = 1
+		}
+	}
+	for i := start; i < end; i++ {
+		op := &f.graph.Ops[i]
+		for k := range op.Operands() {
+			v, own := op.Operand(k), &f.passes[int(op.First)+k]
+			if !f.isStored(v) {
+				continue
+			}
+			if f.kept[int(op.First)+k] && !slices.Contains(kept, f.base[v]) {
+				kept = append(kept, f.base[v])
+				own.backward += f.distinct(v)
+			}
+			crosses := f.lastRead[v] >= end
+			if k < len(op.In) {
+				crosses = f.graph.Vars[v].Writer < start && !slices.Contains(given, v)
+			}
+			if !crosses || !f.hasGradient(i, k) {
+				continue
+			}
+			if launched {
+				own.backward++
+			}
+			if k >= len(op.In) {
+				continue
+			}
+			given = append(given[:min(len(given), maxFused)], v)
+			if f.hasTerm[v] {
+				own.backward++
+			}
+			f.hasTerm[v] = true
+		}
+	}
+}
+
+// computesGradient reports whether op i's backward pass does more than hand its output's gradient on.
+func (u *usage) computesGradient(i int32) bool {
+	op, r, inputs := &u.graph.Ops[i], u.in.Typed.Rules[i], u.differentiated(i)
+	if len(inputs) == 0 || len(op.Bodies) > 0 {
+		return false
+	}
+	if len(op.Out) != 1 || slices.Contains(u.kept[op.First:][:op.Operands()], true) || r.Keeps == rule.KeepsMask {
+		return true
+	}
+	bytesOf := func(v int32) int64 { return u.in.Typed.Type(v).DType.Bytes(digit.Product(u.in.Typed.Type(v).Shape)) }
+	differs := func(k int) bool { return bytesOf(op.In[k]) != bytesOf(op.Out[0]) }
+	return r.View == rule.Copies && !r.Elementwise || slices.ContainsFunc(inputs, differs)
+}

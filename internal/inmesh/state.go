@@ -1,0 +1,220 @@
+package inmesh
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/naming"
+	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/internal/strategy"
+)
+
+// This file finds a few statements from which propagation makes a plan as good as a solution. It states the
+// weights and inputs, then the tensors where the layout changes, then any that still come out otherwise.
+// Last it takes back all that it can do without.
+
+const (
+	// tolerance is the share of the cost that a shorter plan file may lose.
+	tolerance = 3e-4
+	// maxMendings bounds the rounds that add statements.
+	maxMendings = 4
+	// maxTrials bounds the propagations that take statements back.
+	maxTrials = 40
+)
+
+// Measure returns the cost of the plan that propagation makes of some statements.
+func (m *Model) Measure(file *planfile.File, statements []naming.Statement, weights Time) (Cost, error) {
+	plan, err := m.propagate(statements, file)
+	if err != nil {
+		return Cost{}, err
+	}
+	return m.measure(file, plan, Goal{Weights: weights})
+}
+
+func (m *Model) measure(file *planfile.File, plan *propagated, goal Goal) (Cost, error) {
+	p, err := m.spaceAround(plan, 0).Problem(file)
+	if err != nil {
+		return Cost{}, err
+	}
+	goal.Bytes = 0
+	return p.Solve(goal).Cost, nil
+}
+
+// A stater works towards one solution.
+type stater struct {
+	*Problem
+	*Solution
+	trials int
+}
+
+// A trial is some tensors to be stated, and what comes of that.
+type trial struct {
+	stated []*tensor
+	plan   *propagated
+	Cost
+}
+
+// State returns statements that lead to a solution, or as near to it as propagation comes.
+func (p *Problem) State(solution *Solution) ([]naming.Statement, error) {
+	s := &stater{Problem: p, Solution: solution}
+	sources := s.choose(func(t *tensor, v int32) bool { return p.Graph.Vars[v].Writer < 0 && s.isCut(t) })
+	best, err := s.try(sources, nil)
+	if err != nil {
+		return nil, err
+	}
+	for round, last := 0, best; round < maxMendings && !s.isAsGood(best.Cost, solution.Cost); round++ {
+		added := s.choose(func(t *tensor, v int32) bool {
+			return !slices.Contains(last.stated, t) && (round == 0 && s.changes(v) || round > 0 && s.strays(last.plan, v))
+		})
+		if len(added) == 0 && round > 0 {
+			break
+		}
+		last, err = s.try(slices.Concat(last.stated, added), last)
+		if err != nil {
+			break // propagation cannot follow such statements, so the best so far stands
+		}
+		if !s.isAsGood(best.Cost, last.Cost) {
+			best = last
+		}
+	}
+	reference := best.Cost
+	if s.Goal.worth(solution.Cost) > s.Goal.worth(reference) {
+		reference = solution.Cost
+	}
+	best = s.without(best, best.stated[len(sources):], reference)
+	return s.statements(s.withoutFollowers(best, sources).stated), nil
+}
+
+func (s *stater) isAsGood(a, b Cost) bool {
+	fits := s.Goal.Bytes == 0 || a.Peak <= max(s.Goal.Bytes, b.Peak)
+	return fits && s.Goal.worth(a) <= s.Goal.worth(b)+tolerance*b.Weighed(s.Goal.Weights)
+}
+
+// try propagates. It does not measure a plan again that it has just seen.
+func (s *stater) try(stated []*tensor, before *trial) (*trial, error) {
+	defer s.work.Scratch()()
+	s.trials++
+	plan, err := s.propagate(s.statements(stated), s.file)
+	if err != nil {
+		return nil, err
+	}
+	if before != nil && slices.Equal(plan.operands, before.plan.operands) && slices.Equal(plan.vars, before.plan.vars) {
+		return &trial{stated, plan, before.Cost}, nil
+	}
+	own, err := s.measure(s.file, plan, s.Goal)
+	return &trial{stated, plan, own}, err
+}
+
+// without takes back as many of some statements as it can, by halves, and the later ones first.
+func (s *stater) without(best *trial, some []*tensor, reference Cost) *trial {
+	if len(some) == 0 || s.trials > maxTrials {
+		return best
+	}
+	rest := slices.DeleteFunc(slices.Clone(best.stated), func(t *tensor) bool { return slices.Contains(some, t) })
+	if shorter, err := s.try(rest, best); err == nil && s.isAsGood(shorter.Cost, reference) {
+		return shorter
+	}
+	if len(some) == 1 {
+		return best
+	}
+	half := len(some) / 2
+	return s.without(s.without(best, some[half:], reference), some[:half], reference)
+}
+
+// withoutFollowers takes back the statements on vectors and caches, if all of them follow from the rest.
+func (s *stater) withoutFollowers(best *trial, sources []*tensor) *trial {
+	rest := slices.DeleteFunc(slices.Clone(best.stated), func(t *tensor) bool {
+		v := t.vars[0]
+		isMinor := s.Typed.Type(v).Rank() < 2 || !s.Flow.Weight[v]
+		return isMinor && s.Graph.Vars[v].Role.Persistent() && slices.Contains(sources, t)
+	})
+	if len(rest) == len(best.stated) {
+		return best
+	}
+	if shorter, err := s.try(rest, best); err == nil && slices.Equal(shorter.plan.vars, best.plan.vars) {
+		return shorter
+	}
+	return best
+}
+
+// choose lists, in the order of the variables, the tensors that can be stated and have one that passes a test.
+func (s *stater) choose(test func(t *tensor, v int32) bool) (chosen []*tensor) {
+	s.work.Spend(budget.Propagation, 100*len(s.tensors))
+	tested := map[*tensor]bool{}
+	for v, t := range s.tensors {
+		// The first and the last layer are where a class differs, if it does.
+		isEnd := int32(v) == t.vars[0] || int32(v) == t.vars[len(t.vars)-1]
+		if isEnd && !tested[t] && s.canState(int32(v)) && len(s.layoutOf(t).Partial) == 0 && test(t, int32(v)) {
+			tested[t] = true
+			chosen = append(chosen, t)
+		}
+	}
+	return chosen
+}
+
+func (m *Model) canState(v int32) bool {
+	source := m.Graph.Vars[v]
+	if m.Stated.Tensors[v] != nil || source.Nested || source.Opaque || m.holderOf(v) != v || m.Flow.Replicated[v] {
+		return false
+	}
+	if source.Writer < 0 {
+		return !m.Typed.Static[v]
+	}
+	region := m.regionOf[source.Writer]
+	isRouted := region != nil && (slices.Contains(region.Private, v) || slices.Contains(region.Tallies, v))
+	return !isRouted && !m.Flow.Rewritten[v] && !m.Typed.Static[v]
+}
+
+func (s *stater) at(e end) *strategy.Layout { return e.ports.layouts[s.choices[e.node.index]] }
+
+// layoutOf returns a tensor's in the solution. One that is only an edge is stated as its reader takes it.
+func (s *stater) layoutOf(t *tensor) *strategy.Layout {
+	switch {
+	case t.node != nil:
+		return t.layouts[s.choices[t.index]]
+	case t.reader.node != nil:
+		return s.at(t.reader)
+	}
+	return s.at(s.writerOf(t.vars[0]))
+}
+
+func (s *stater) isCut(t *tensor) bool { return s.formOf(s.layoutOf(t)).cut != 0 }
+
+// operandsOf returns op i's in the solution.
+func (s *stater) operandsOf(i int32) []*strategy.Layout {
+	return s.siteOf[i].options[s.choices[s.opNodes[i].index]].Operands
+}
+
+// changes reports whether the solution reshards an activation, or an input of the op that writes it.
+func (s *stater) changes(v int32) bool {
+	i := s.Graph.Vars[v].Writer
+	if i < 0 || s.Flow.Weight[v] {
+		return false
+	}
+	op := &s.Graph.Ops[i]
+	for k, l := range s.operandsOf(i) {
+		isLooked := k < len(op.In) || op.Operand(k) == v
+		if l != nil && isLooked && !s.Flow.Weight[op.Operand(k)] && l != s.layoutOf(s.tensors[op.Operand(k)]) {
+			return true
+		}
+	}
+	return false
+}
+
+// strays reports whether a plan has a variable otherwise than the solution does.
+func (s *stater) strays(plan *propagated, v int32) bool {
+	return s.formOf(plan.vars[v]) != s.formOf(s.layoutOf(s.tensors[v]))
+}
+
+func (s *stater) statements(stated []*tensor) []naming.Statement {
+	statements := make([]naming.Statement, len(stated))
+	for k, t := range stated {
+		statements[k].Sharding = s.layouts.Sharding(s.layoutOf(t))
+		for _, v := range t.vars {
+			if s.canState(v) {
+				statements[k].Vars = append(statements[k].Vars, v)
+			}
+		}
+	}
+	return statements
+}

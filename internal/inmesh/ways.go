@@ -1,0 +1,213 @@
+package inmesh
+
+import (
+	"iter"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/strategy"
+)
+
+// This file lists each site's options. Along one axis those are its rule's own cuts, and the ones that reach it
+// from its neighbours: a flattened sequence, the halves of a fused weight, a partial sum. Then the axes are combined.
+
+// maxAlongAxis bounds a site's ways to use one axis.
+const maxAlongAxis = 12
+
+// A terminal is one operand of a site.
+type terminal struct {
+	site    *site
+	operand int
+}
+
+func (s *Space) listOptions() {
+	if s.free != 0 {
+		neighbours := s.findNeighbours()
+		for axis := range s.ofAxis {
+			s.spreadAlong(axis, neighbours)
+		}
+	}
+	routings := map[*site][]*routing{} // by the lead's
+	for _, own := range s.sites {
+		region := s.regionOf[own.op]
+		if region == nil {
+			s.addWays(own, nil)
+			continue
+		}
+		lead := s.siteOf[region.Lead().Op]
+		if routings[lead] == nil {
+			routings[lead] = s.listRoutings(region)
+		}
+		s.addWays(own, routings[lead])
+	}
+}
+
+// findNeighbours returns, for each operand of a site, those that some tensor shares with it.
+func (s *Space) findNeighbours() map[terminal][]terminal {
+	neighbours, seen := map[terminal][]terminal{}, map[[2]terminal]bool{}
+	link := func(a, b terminal) {
+		if !seen[[2]terminal{a, b}] {
+			seen[[2]terminal{a, b}], seen[[2]terminal{b, a}] = true, true
+			neighbours[a], neighbours[b] = append(neighbours[a], b), append(neighbours[b], a)
+		}
+	}
+	s.work.Spend(budget.Propagation, 100*s.Graph.Operands)
+	first := make([]terminal, len(s.Graph.Vars))
+	for i := range int32(len(s.Graph.Ops)) {
+		op := &s.Graph.Ops[i]
+		for k := range op.Operands() {
+			if !s.matters(i, k) {
+				continue
+			}
+			own := terminal{s.siteOf[i], k}
+			if v := s.holderOf(op.Operand(k)); first[v].site == nil {
+				first[v] = own
+			} else {
+				link(first[v], own)
+			}
+		}
+	}
+	return neighbours
+}
+
+// holderOf returns the variable whose layout v shares: its class, or for a finished gradient its parameter's.
+func (m *Model) holderOf(v int32) int32 {
+	if m.isGradient[v] {
+		if parameter, finished := m.Flow.Gradients[v]; finished {
+			v = parameter
+		}
+	}
+	return m.Flow.Class[v]
+}
+
+// spreadAlong finds every site's ways to use an axis.
+func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
+	type offer struct {
+		to     terminal
+		layout *strategy.Layout
+	}
+	var queue []offer
+	offered := map[offer]bool{}
+	add := func(own *site, way *strategy.Way) {
+		known := own.alongAxis[axis]
+		isSame := func(other *strategy.Way) bool { return slices.Equal(other.Operands, way.Operands) }
+		if way == nil || len(known) == maxAlongAxis || s.usedBy(own.Rule, way) == 0 || slices.ContainsFunc(known, isSame) {
+			return
+		}
+		if !s.isAligned(way) {
+			return
+		}
+		own.alongAxis[axis] = append(known, way)
+		for k, l := range way.Operands {
+			for _, next := range neighbours[terminal{own, k}] {
+				o := offer{next, s.offered(l, k >= len(own.Rule.In), next)}
+				if o.layout != nil && !offered[o] {
+					offered[o] = true
+					queue = append(queue, o)
+				}
+			}
+		}
+	}
+	for _, own := range s.sites {
+		own.alongAxis = append(own.alongAxis, nil)
+	}
+	for _, own := range s.sites {
+		if own.fixed || s.free&(1<<axis) == 0 {
+			continue
+		}
+		for _, way := range s.layouts.Dealt(own.Site, axis) {
+			add(own, way)
+		}
+		for _, i := range own.starts {
+			if way := s.startWays[i].Without(^(1 << axis)); way != nil {
+				add(own, way.Pinned(&strategy.Pins{}))
+			}
+		}
+	}
+	for ; len(queue) > 0; queue = queue[1:] {
+		o := queue[0]
+		for _, way := range s.layouts.Following(o.to.site.Site, o.to.operand, o.layout) {
+			add(o.to.site, way)
+		}
+	}
+}
+
+// offered returns a layout as a neighbour's operand would have it, or nil if it is nothing to that.
+// Partial sums go only from a writer to a reader.
+func (s *Space) offered(l *strategy.Layout, fromWriter bool, to terminal) *strategy.Layout {
+	switch typeID := to.site.Types[to.operand]; {
+	case to.site.fixed || s.formOf(l).used() == 0:
+		return nil
+	case len(l.Partial) > 0 && (!fromWriter || to.operand >= len(to.site.Rule.In) || typeID != l.Type):
+		return nil
+	case typeID == l.Type:
+		return l
+	case slices.Equal(s.Typed.Types[typeID].Shape, s.Typed.Types[l.Type].Shape):
+		return s.layouts.CutLike(l, typeID)
+	}
+	return nil
+}
+
+func (s *Space) isAligned(way *strategy.Way) bool {
+	return !slices.ContainsFunc(way.Operands, func(l *strategy.Layout) bool { return l != nil && !s.formOf(l).aligned })
+}
+
+// addWays gives a site its options: those that it starts with, and then all others.
+// routings is nil outside routed experts. Its first is the one at the start.
+func (s *Space) addWays(own *site, routings []*routing) {
+	type listed struct {
+		operands string
+		routing  *routing
+	}
+	seen := map[listed]bool{}
+	add := func(way *strategy.Way, through *routing) {
+		if key := (listed{string(appendLayouts(nil, way.Operands)), through}); !seen[key] {
+			seen[key] = true
+			s.addOptions(own, way, through)
+		}
+	}
+	if routings == nil {
+		routings = []*routing{nil}
+	}
+	for _, i := range own.starts {
+		add(s.startWays[i], routings[0])
+	}
+	if own.fixed {
+		return
+	}
+	for _, through := range routings {
+		base := s.startWays[own.op].Without(s.free)
+		if through != nil {
+			base = through.pin(base)
+		}
+		for _, way := range s.combined(own, base, slices.All) {
+			add(way, through)
+		}
+		// FSDP stores a weight in parts of what a rank uses, so its axis may come after a later one.
+		if s.movesWeights(own.op) {
+			for _, way := range s.combined(own, base, slices.Backward) {
+				add(way, through)
+			}
+		}
+	}
+}
+
+// combined returns a way, which may be nil, with each choice of a way along every axis added in some order.
+func (s *Space) combined(own *site, base *strategy.Way, order axisOrder) []*strategy.Way {
+	if base == nil {
+		return nil
+	}
+	ways := []*strategy.Way{base}
+	for _, along := range order(own.alongAxis) {
+		for _, before := range ways {
+			for _, added := range along {
+				if both := before.With(added); both != nil && s.isAligned(both) {
+					ways = append(ways, both)
+				}
+			}
+		}
+	}
+	return ways
+}
+
+type axisOrder func([][]*strategy.Way) iter.Seq2[int, []*strategy.Way]

@@ -1,0 +1,321 @@
+package search
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/mesh"
+)
+
+// This file chooses a mesh. It climbs from shape to shape by their estimates, and then plans the best sketches.
+
+// The search's effort.
+const (
+	maxProfiles = 36
+	maxSketches = 40
+	sketchWave  = 8
+	// maxRefits bounds the plans of one sketch, each with what the one before has shown of its memory.
+	maxRefits = 3
+	// A shape or a sketch is dropped if it is estimated so many times as slow as the best.
+	shapeMargin, sketchMargin = 1.06, 1.02
+)
+
+// A survey holds the sketches for some number of devices.
+type survey struct {
+	*searcher
+	devices  int64
+	shapes   []shape
+	sketches []*sketch
+	// bestOf holds the best sketch of each shape that has been looked at, or nil if it has none.
+	bestOf map[shape]*sketch
+	// failure is why the first shape that could not be planned could not.
+	failure error
+}
+
+func compareSketches(a, b *sketch) int {
+	return cmp.Or(cmp.Compare(a.over, b.over), cmp.Compare(a.score, b.score))
+}
+
+func (s *searcher) chooseMesh(devices int) error {
+	v, err := s.survey(devices, func(*sketch) bool { return false })
+	if err != nil {
+		return err
+	}
+	if err := v.planBest(maxSketches); err != nil {
+		return err
+	}
+	if err := v.planObvious(); err != nil {
+		return err
+	}
+	if !s.best.fits() {
+		return nil
+	}
+	if err := s.reorder(s.best.design); err != nil {
+		return err
+	}
+	return s.polish(s.best)
+}
+
+// survey profiles shapes, each time the neighbours of the best that has had none, until that is far behind or enough.
+func (s *searcher) survey(devices int, enough func(*sketch) bool) (*survey, error) {
+	v := &survey{searcher: s, devices: int64(devices), shapes: s.listShapes(int64(devices)), bestOf: map[shape]*sketch{}}
+	if len(v.shapes) == 0 {
+		return nil, fmt.Errorf("no mesh of %d devices suits the plan file's pipeline and batch", devices)
+	}
+	var open []*sketch
+	for next := s.firstShapes(v.shapes); ; open = open[1:] {
+		found, err := v.look(next)
+		if err != nil {
+			return nil, err
+		}
+		open = append(open, found...)
+		slices.SortStableFunc(open, compareSketches)
+		slices.SortStableFunc(v.sketches, compareSketches)
+		if len(v.sketches) == 0 {
+			return nil, v.failure
+		}
+		best := v.sketches[0]
+		if len(open) == 0 || len(v.bestOf) >= maxProfiles || enough(best) {
+			return v, nil
+		}
+		if best.over == 0 && (open[0].over > 0 || open[0].score > best.score*shapeMargin) {
+			return v, nil
+		}
+		next = s.neighbours(v.shapes, open[0].profile.shape)
+	}
+}
+
+// look profiles those of some shapes that are new, and returns the best sketch of each.
+func (v *survey) look(shapes []shape) (best []*sketch, err error) {
+	var fresh []shape
+	for _, own := range shapes {
+		if _, seen := v.bestOf[own]; !seen {
+			v.bestOf[own], fresh = nil, append(fresh, own)
+		}
+	}
+	type outcome struct {
+		sketches []*sketch
+		failure  error
+	}
+	outcomes, err := wave(fresh, func(own shape) (o outcome, err error) {
+		o.sketches, o.failure = v.sketchAll(own)
+		if v.stops(o.failure) {
+			return o, o.failure
+		}
+		return o, nil
+	})
+	for k, o := range outcomes {
+		v.failure = cmp.Or(v.failure, o.failure)
+		if len(o.sketches) > 0 {
+			v.bestOf[fresh[k]] = slices.MinFunc(o.sketches, compareSketches)
+			best, v.sketches = append(best, v.bestOf[fresh[k]]), append(v.sketches, o.sketches...)
+		}
+	}
+	return best, err
+}
+
+// sketchAll estimates a shape with each pipeline, and each way to store its parameters.
+func (v *survey) sketchAll(own shape) (sketches []*sketch, err error) {
+	p, err := v.profile(own)
+	if err != nil {
+		return nil, err
+	}
+	seconds := make([]float64, len(p.blocks))
+	for k := range seconds {
+		seconds[k] = p.blocks[k].seconds
+	}
+	err = v.metered(func(work *budget.Meter) error {
+		for _, stages := range v.stageCounts(own, v.devices) {
+			splits := map[int][]int{}
+			for _, d := range v.storings(own, stages) {
+				links := v.linksOf(work, d.mesh, d.state.fsdp)
+				for _, chunks := range v.chunkCounts(stages) {
+					if splits[chunks] == nil {
+						work.Spend(budget.Program, 100*len(seconds)*stages*chunks)
+						splits[chunks] = split(seconds, stages, chunks)
+					}
+					d.chunks, d.starts = chunks, splits[chunks][1:stages*chunks]
+					work.Hold(budget.Program, 500)
+					sketches = append(sketches, &sketch{design: d, profile: p, bounds: splits[chunks], links: links})
+					v.estimate(work, sketches[len(sketches)-1])
+				}
+			}
+		}
+		return nil
+	})
+	return sketches, err
+}
+
+// storings returns the designs that repeat a shape in so many stages: under ZeRO, and under FSDP over all replicas or some.
+func (v *survey) storings(own shape, stages int) (designs []design) {
+	replicas := int(v.devices / own.ranks() / int64(stages))
+	add := func(groups int, fsdp []string, cutsGradients bool) {
+		sizes := own.axes(replicas / groups)
+		sizes[stageAxis], sizes[replicaAxis] = stages, groups
+		d := design{mesh: v.newMesh(usualAxes, sizes), batch: own.batchOver(int64(replicas)), stages: stages}
+		d.recomputesScores, d.state.fsdp = own.recomputesScores, present(d.mesh, fsdp...)
+		if v.trains {
+			isStored := func(name string) bool { return slices.Contains(fsdp, name) }
+			d.state.zero = slices.DeleteFunc(present(d.mesh, replicating[0]...), isStored)
+			d.state.cutsGradients = cutsGradients || v.probe.File.Optimizer.CutsGradients
+		}
+		isNew := len(designs) == 0 || len(d.state.fsdp) > 0 || cutsGradients && len(d.state.zero) > 0
+		if isNew {
+			designs = append(designs, d)
+		}
+	}
+	fsdp := v.Spec.Fsdp
+	if len(fsdp) == 0 {
+		add(1, nil, false)
+		if !v.trains && !v.joint {
+			return designs
+		}
+		if v.trains && v.Spec.Optimizer.Stage == nil {
+			add(1, nil, true)
+		}
+		fsdp = []string{dataAxis, contextAxis}
+	}
+	add(1, fsdp, false)
+	// Smaller groups gather faster: those within a node, and within a few.
+	node := int64(v.probe.File.Cluster.GPUsPerNode)
+	for _, ranks := range []int64{node, 4 * node, 16 * node, 64 * node} {
+		if size := int(ranks / own.ranks()); size > 1 && size < replicas && replicas%size == 0 && !v.statesData() {
+			add(replicas/size, fsdp, false)
+		}
+	}
+	return designs
+}
+
+// statesData reports whether the plan file's own patterns use the data axis, which then cannot be parted in two.
+func (j *job) statesData() bool {
+	return len(j.Spec.Shard) > 0 && slices.Contains(j.mentioned, dataAxis)
+}
+
+// planBest plans the sketches in their order, until they are estimated to be slower than the best plan.
+func (v *survey) planBest(most int) error {
+	left := v.sketches
+	for planned := 0; planned < most && len(left) > 0; planned += sketchWave {
+		var next []*sketch
+		// Sketches that differ only in their chunks err alike, so a wave takes two of them at most.
+		alike := map[string]int{}
+		left = slices.DeleteFunc(slices.Clone(left), func(own *sketch) bool {
+			key := fmt.Sprint(own.mesh, own.profile.shape, own.state)
+			isHopeful := !v.best.fits() || own.over == 0 && (planned == 0 || beats(own.score/sketchMargin, v.best))
+			if len(next) == min(sketchWave, most) || alike[key] == 2 || !isHopeful {
+				return false
+			}
+			alike[key]++
+			next = append(next, own)
+			return true
+		})
+		if _, err := wave(next, v.settle); err != nil {
+			return err
+		}
+		if len(next) == 0 || !v.best.fits() && next[len(next)-1].over > 0 {
+			break
+		}
+	}
+	return nil
+}
+
+// settle plans a sketch, and again for as long as its real peak calls for more or fewer recomputed layers.
+func (v *survey) settle(from *sketch) (best *trial, err error) {
+	own := *from
+	own.statements, own.taken = own.profile.statementsOn(v.job, own.design), own.profile.design.taken
+	for range maxRefits {
+		t, err := v.try(own.design)
+		if err != nil || t.Summary == nil {
+			return better(best, t), err
+		}
+		best = better(best, t)
+		own.bias += float64(t.Summary.PeakBytes) - own.peak
+		err = v.metered(func(work *budget.Meter) error {
+			v.estimate(work, &own)
+			return nil
+		})
+		if err != nil || slices.Equal(own.recomputed, t.recomputed) {
+			return best, err
+		}
+	}
+	return best, nil
+}
+
+// planObvious plans the best sketch of each kind that one would think of first.
+func (v *survey) planObvious() error {
+	var next []*sketch
+	for _, kind := range obvious {
+		isOfKind := func(own *sketch) bool { return kind.has(v.job, own.roles()) }
+		if k := slices.IndexFunc(v.sketches, isOfKind); k >= 0 {
+			next = appendNew(next, v.sketches[k])
+		}
+	}
+	_, err := wave(next, v.settle)
+	return err
+}
+
+// reorder tries a design with each pair of neighbouring axes swapped, and with its optimiser's state whole.
+func (s *searcher) reorder(d design) error {
+	var designs []design
+	for k := 1; k < d.mesh.NumAxes(); k++ {
+		axes := d.mesh.Axes()
+		axes[k-1], axes[k] = axes[k], axes[k-1]
+		swapped, err := mesh.New(axes, nil)
+		if err != nil {
+			return err
+		}
+		own := d
+		own.mesh, own.statements = swapped, translated(d.statements, d.mesh, swapped)
+		designs = append(designs, own)
+	}
+	d.state = state{fsdp: d.state.fsdp}
+	before := s.best
+	trials, err := wave(append(designs, d), s.try)
+	if err == nil {
+		s.dropUnlessBetter(before, trials[:len(designs)]...)
+	}
+	return err
+}
+
+// dropUnlessBetter forgets some unusual trials, but for those that clearly beat a usual one.
+// A smaller gain is far within what the prediction can tell, and would cost the frameworks' settings.
+func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
+	const clearly = 0.995
+	for _, t := range unusual {
+		if t != usual && s.trials[t.text] != nil && (!t.fits() || t.score > clearly*usual.score) {
+			delete(s.trials, t.text)
+			s.dropped++
+		}
+	}
+	s.best = s.ranked()[0]
+}
+
+// polish has the solver look for a better layout on a trial's mesh. Where that has many axes, only the last is free.
+func (s *searcher) polish(t *trial) error {
+	err := s.metered(func(work *budget.Meter) error {
+		m, err := s.openMesh(work, t.design)
+		if err != nil || len(m.axes) == 0 {
+			return err
+		}
+		m.best = t
+		free := m.axes
+		if len(free) > 2 {
+			free = free[len(free)-1:]
+		}
+		if err := m.free(t.design, free...); err != nil {
+			return err
+		}
+		known := s.ranked()
+		if _, err := m.solveWithin(t.design); err != nil {
+			return err
+		}
+		s.dropUnlessBetter(t, slices.DeleteFunc(s.ranked(), func(t *trial) bool { return slices.Contains(known, t) })...)
+		m.best = s.best
+		return m.prove()
+	})
+	if !s.stops(err) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,209 @@
+package search
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/inmesh"
+	"github.com/distattr/distattrd/internal/planfile"
+)
+
+// This file has the solver propose layouts on one mesh, for one size of microbatch.
+
+// jointAxes is the most axes that are solved at once.
+const jointAxes = 3
+
+// A meshSearch is for one goroutine.
+type meshSearch struct {
+	*searcher
+	work  *budget.Meter
+	model *inmesh.Model
+	space *inmesh.Space
+	// axes lists those that can cut a tensor, and isWhole says that the space has all of them free.
+	axes    []string
+	isWhole bool
+	taken   []bool
+	best    *trial
+}
+
+// openMesh prepares the search of a design's mesh and batch. It has no space yet.
+func (s *searcher) openMesh(work *budget.Meter, d design) (*meshSearch, error) {
+	d.statements = nil
+	file, err := s.Planner.Read(work, s.spec(work, d))
+	if err != nil {
+		return nil, err
+	}
+	in, err := s.Planner.Open(work, file)
+	if err != nil {
+		return nil, err
+	}
+	m := &meshSearch{searcher: s, work: work, taken: make([]bool, len(s.Graph.Vars))}
+	for v := range m.taken {
+		m.taken[v] = in.Stated.Tensors[v] != nil
+	}
+	for i, axis := range d.mesh.Axes() {
+		if axis.Size > 1 && (file.Pipeline == nil || i != file.Pipeline.Axis) {
+			m.axes = append(m.axes, axis.Name)
+		}
+	}
+	m.model, err = inmesh.New(work, in)
+	return m, err
+}
+
+func (m *meshSearch) fileOf(d design) (*planfile.File, error) {
+	d.statements = nil
+	return m.Planner.Read(m.work, m.spec(m.work, d))
+}
+
+// free makes the space in which some axes may be used anyhow. The others stay as a design has them.
+func (m *meshSearch) free(d design, axes ...string) error {
+	var bits uint32
+	for i, axis := range d.mesh.Axes() {
+		if slices.Contains(axes, axis.Name) {
+			bits |= 1 << i
+		}
+	}
+	file, err := m.fileOf(d)
+	if err != nil {
+		return err
+	}
+	m.isWhole = len(axes) == len(m.axes)
+	m.space, err = m.model.Space(file, d.statements, bits)
+	return err
+}
+
+// problem prices the space under a design's settings.
+func (m *meshSearch) problem(d design) (*inmesh.Problem, error) {
+	file, err := m.fileOf(d)
+	if err != nil {
+		return nil, err
+	}
+	return m.space.Problem(file)
+}
+
+// following returns a design with the statements that lead to a solution.
+func (m *meshSearch) following(d design, p *inmesh.Problem, solution *inmesh.Solution) (design, error) {
+	statements, err := p.State(solution)
+	d.statements, d.taken = statements, m.taken
+	return d, err
+}
+
+// try is that of the searcher, and also keeps the best on this mesh.
+func (m *meshSearch) try(d design) (*trial, error) {
+	t, err := m.searcher.try(d)
+	if err == nil {
+		m.best = better(m.best, t)
+	}
+	return t, err
+}
+
+// propose plans a solution.
+func (m *meshSearch) propose(d design, p *inmesh.Problem, solution *inmesh.Solution) (*trial, error) {
+	d, err := m.following(d, p, solution)
+	if err != nil {
+		return nil, err
+	}
+	return m.try(d)
+}
+
+// The weights under which a layout is solved. A step takes about as long as the busiest of the
+// GPU, the links and the host, and which that is depends on the layout.
+var (
+	forGPU      = inmesh.Time{GPU: 0.9998, Links: 0.0001, Host: 0.0001}
+	forHost     = inmesh.Time{GPU: 0.001, Links: 0.001, Host: 0.998}
+	forLinks    = inmesh.Time{GPU: 0.001, Links: 0.998, Host: 0.001}
+	gpuAndHost  = inmesh.Time{GPU: 0.5, Links: 0.0001, Host: 0.4999}
+	gpuAndLinks = inmesh.Time{GPU: 0.59, Links: 0.4099, Host: 0.0001}
+)
+
+// otherWeights returns those that may do better than forGPU, given what that has led to.
+func otherWeights(t inmesh.Time) (weights []inmesh.Time) {
+	if t.Host > t.GPU/2 {
+		weights = append(weights, gpuAndHost)
+	}
+	if t.Host > t.GPU {
+		weights = append(weights, forHost)
+	}
+	if t.Links > t.GPU/4 {
+		weights = append(weights, gpuAndLinks)
+	}
+	if t.Links > t.GPU {
+		weights = append(weights, forLinks)
+	}
+	return weights
+}
+
+// solve plans the best layouts under a design's settings, and returns the best of them, which may not fit.
+// bytes bounds their peak as the solver counts it, unless it is 0.
+func (m *meshSearch) solve(d design, p *inmesh.Problem, bytes int64) (best *trial, of *inmesh.Solution, err error) {
+	var seen []inmesh.Cost
+	for weights := []inmesh.Time{forGPU}; len(weights) > 0; weights = weights[1:] {
+		solution := p.Solve(inmesh.Goal{Weights: weights[0], Bytes: bytes})
+		if len(seen) == 0 {
+			weights = append(weights, otherWeights(solution.Time)...)
+		}
+		if slices.Contains(seen, solution.Cost) {
+			continue
+		}
+		seen = append(seen, solution.Cost)
+		t, err := m.propose(d, p, solution)
+		if err != nil {
+			return nil, nil, err
+		}
+		if better(best, t) != best {
+			best, of = t, solution
+		}
+	}
+	return best, of, nil
+}
+
+// maxTightenings bounds how often the solver is given less memory, because its layout has not fitted.
+const maxTightenings = 4
+
+// solveWithin plans the best layout that fits under a design's settings, or else the smallest.
+func (m *meshSearch) solveWithin(d design) (best *trial, err error) {
+	p, err := m.problem(d)
+	if err != nil {
+		return nil, err
+	}
+	var bytes int64
+	for round := range 1 + maxTightenings {
+		t, solution, err := m.solve(d, p, bytes)
+		if err != nil {
+			return nil, err
+		}
+		best = better(best, t)
+		if t.Summary == nil || !solution.Fits || !m.mayBeat(solution, d) {
+			break
+		}
+		// The solver leaves out some buffers and the packing. It is given what is left if those stay as they are.
+		spare := t.Summary.MemoryBytes - t.Summary.PeakBytes
+		if t.fits() && (round == 0 || spare < t.Summary.MemoryBytes/50) {
+			break
+		}
+		next := max(solution.Peak+spare-int64(round)*t.Summary.MemoryBytes/200, 1)
+		if t.fits() && next <= bytes {
+			break
+		}
+		bytes = next
+	}
+	return best, nil
+}
+
+// mayBeat reports whether a solution, or a smaller and slower one, could be better than the best so far.
+func (m *meshSearch) mayBeat(solution *inmesh.Solution, d design) bool {
+	const optimism = 0.95
+	return beats(m.score(optimism*solution.Bound, d.batch*m.microbatches(d.batch, d.stages)), m.best)
+}
+
+// lean returns the goal under which weights are cut wherever they can be, and with activations, those too.
+func lean(p *inmesh.Problem, activations bool) inmesh.Goal {
+	// All of each are worth so many times the whole time.
+	const stateWorth, keptWorth = 4, 0.5
+	start := p.Start()
+	goal := inmesh.Goal{Weights: forGPU, StatePrice: stateWorth * start.GPU / float64(max(start.State, 1))}
+	if activations {
+		goal.KeptPrice = keptWorth * start.GPU / float64(max(start.Kept, 1))
+	}
+	return goal
+}

@@ -1,0 +1,273 @@
+package search
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/inmesh"
+)
+
+// This file searches a mesh that is stated: for the microbatch, the layout, and the settings that save memory.
+
+// maxBatches bounds the sizes of microbatch that are tried in each direction.
+const maxBatches = 12
+
+func (s *searcher) useMesh() error {
+	d := design{mesh: s.mesh, batch: s.batch, stages: 1, chunks: 1}
+	if p := s.probe.File.Pipeline; p != nil {
+		d.stages, d.chunks = p.Stages, p.Chunks
+	}
+	if s.probe.Stated.OwnMeshes {
+		s.warnings = append(s.warnings, "the program uses several meshes, so its layout is only propagated")
+		d.batch = max(d.batch, 1)
+		_, err := s.try(d)
+		return err
+	}
+	designs := []design{d}
+	// An axis of that name is meant for a pipeline, though it may do better as any other.
+	if stages := sizeOf(s.mesh, stageAxis); s.Spec.Pipeline == nil && stages > 1 && len(s.blocks) >= stages {
+		d.stages = stages
+		designs = append(designs, d)
+	}
+	_, err := wave(designs, s.climbBatches)
+	return err
+}
+
+// climbBatches tries microbatches from one sequence for each rank up, and then down, for as long as that helps.
+func (s *searcher) climbBatches(d design) (*trial, error) {
+	if s.batch != 0 {
+		return s.searchMesh(d)
+	}
+	sizes := s.batchSizes(d)
+	first := max(slices.IndexFunc(sizes, func(size int64) bool { return size >= int64(d.mesh.Size()/d.stages) }), 0)
+	if last := len(sizes) - 1; sizes[last] < int64(d.mesh.Size()/d.stages) {
+		first = last
+	}
+	d.batch = sizes[first]
+	start, err := s.searchMesh(d)
+	if err != nil {
+		return nil, err
+	}
+	_, err = wave([]int{1, -1}, func(step int) (best *trial, err error) {
+		best, own := start, d
+		for k := first + step; k >= 0 && k < len(sizes) && step*(k-first) <= maxBatches; k += step {
+			own.batch = sizes[k]
+			if step > 0 && !best.fits() {
+				break
+			}
+			t, err := s.searchMesh(own)
+			if err != nil || better(best, t) == best {
+				return best, err
+			}
+			best = t
+		}
+		return best, nil
+	})
+	return nil, err
+}
+
+// batchSizes lists, ascending, the microbatches that an open batch may have on a design's mesh.
+// They are multiples or divisors of a stage's ranks, each at least twice the one before.
+func (s *searcher) batchSizes(d design) (sizes []int64) {
+	ranks, all := int64(d.mesh.Size()/d.stages), s.Spec.GetGlobalBatch()
+	switch {
+	case all == 0 && !s.Throughput:
+		return []int64{1}
+	case all == 0:
+		all = ranks * maxLocalBatch
+	}
+	shared := gcd(all, ranks)
+	for _, size := range slices.Backward(divisors(shared)) {
+		if len(sizes) == 0 || 2*size <= sizes[0] {
+			sizes = slices.Insert(sizes, 0, size)
+		}
+	}
+	for _, times := range localBatches(all / shared)[1:] {
+		sizes = append(sizes, times*shared)
+	}
+	return sizes
+}
+
+// searchMesh returns the best plan with a design's mesh, pipeline and microbatch.
+func (s *searcher) searchMesh(d design) (best *trial, err error) {
+	best, err = s.try(d) // propagation's own plan
+	if err != nil || best.Summary == nil {
+		return best, err
+	}
+	err = s.metered(func(work *budget.Meter) error {
+		m, err := s.openMesh(work, d)
+		if err != nil {
+			return err
+		}
+		m.best, d.taken = best, m.taken
+		err = m.explore(d)
+		best = m.best
+		return err
+	})
+	if !s.stops(err) {
+		err = nil
+	}
+	return best, err
+}
+
+func (m *meshSearch) explore(d design) error {
+	if m.trains {
+		d.state.zero = m.axes
+	}
+	if err := m.tryPlainly(d); err != nil {
+		return err
+	}
+	if len(m.axes) == 0 {
+		_, err := m.fitRecomputing(d)
+		return err
+	}
+	// Too many axes are solved two at a time, from the best so far.
+	width := len(m.axes)
+	if width > jointAxes {
+		width = 2
+	}
+	for first := len(m.axes) - width; first >= 0; first-- {
+		if width < len(m.axes) {
+			d.statements = m.best.statements
+		}
+		if err := m.free(d, m.axes[first:][:width]...); err != nil {
+			return err
+		}
+		if err := m.solveAll(d); err != nil {
+			return err
+		}
+	}
+	if err := m.simplify(); err != nil {
+		return err
+	}
+	return m.prove()
+}
+
+// tryPlainly plans data parallelism over all axes.
+func (m *meshSearch) tryPlainly(d design) error {
+	d.statements = m.cutBatch(d.mesh, m.axes, nil)
+	_, err := m.try(d)
+	return err
+}
+
+// solveAll tries each way to save memory, unless the fastest layout fits as it is.
+func (m *meshSearch) solveAll(d design) error {
+	p, err := m.problem(d)
+	if err != nil {
+		return err
+	}
+	fastest, _, err := m.solve(d, p, 0)
+	if err != nil || fastest.fits() {
+		return err
+	}
+	for _, own := range m.states(d) {
+		d.state = own
+		if _, err := m.solveWithin(d); err != nil {
+			return err
+		}
+		if err := m.solveRecomputing(d); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// states lists the ways to store a design's parameters: as it does, with their gradients cut too, and under FSDP.
+func (m *meshSearch) states(d design) []state {
+	states := []state{d.state}
+	if m.trains && m.Spec.Optimizer.Stage == nil {
+		states = append(states, state{zero: d.state.zero, cutsGradients: true})
+	}
+	if len(m.Spec.Fsdp) > 0 {
+		return states
+	}
+	// FSDP takes the major axes, or all but the first if that is to replicate.
+	for first := range min(len(m.axes), 2) {
+		for end := first + 1; end <= len(m.axes); end++ {
+			states = append(states, state{fsdp: m.axes[first:end], zero: d.state.zero})
+		}
+	}
+	return states
+}
+
+// solveRecomputing makes a few layouts fit by recomputing as little as will do.
+func (m *meshSearch) solveRecomputing(d design) error {
+	if len(m.blocks.modules()) == 0 {
+		return nil
+	}
+	p, err := m.problem(d)
+	if err != nil {
+		return err
+	}
+	var seen []inmesh.Cost
+	for _, goal := range []inmesh.Goal{{Weights: forGPU}, lean(p, false), lean(p, true)} {
+		solution := p.Solve(goal)
+		sequences := d.batch * m.microbatches(d.batch, d.stages)
+		if slices.Contains(seen, solution.Cost) || !beats(m.score(solution.GPU, sequences), m.best) {
+			continue
+		}
+		seen = append(seen, solution.Cost)
+		own, err := m.following(d, p, solution)
+		if err != nil {
+			return err
+		}
+		if _, err := m.fitRecomputing(own); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fitRecomputing returns the plan of a design that recomputes the fewest of the first layers and fits, or else all of them.
+func (m *meshSearch) fitRecomputing(d design) (*trial, error) {
+	layers := m.blocks.modules()
+	over, err := m.try(d)
+	if err != nil || over.fits() || over.Summary == nil || len(layers) == 0 {
+		return over, err
+	}
+	if m.storesScores() && !d.recomputesScores {
+		d.recomputesScores = true
+		return m.fitRecomputing(d)
+	}
+	d.recomputed = layers
+	within, err := m.try(d)
+	if err != nil {
+		return nil, err
+	}
+	// Each layer saves about as much as the next, until something else sets the peak.
+	for low, high := 0, len(layers); within.fits() && low+1 < high && beats(over.score, m.best); {
+		share := float64(over.Summary.OverBytes) / float64(over.Summary.PeakBytes-within.Summary.PeakBytes)
+		count := min(low+1+int(share*float64(high-low)), high-1)
+		d.recomputed = layers[:count]
+		t, err := m.try(d)
+		switch {
+		case err != nil || t.Summary == nil:
+			return within, err
+		case t.fits():
+			within, high = t, count
+		default:
+			over, low = t, count
+		}
+	}
+	return within, nil
+}
+
+// simplify tries the best plan with its optimiser's state cut by fewer axes, or by none.
+func (m *meshSearch) simplify() error {
+	d := m.best.design
+	if len(m.Spec.Optimizer.GetShard()) > 0 || len(d.state.zero) == 0 {
+		return nil
+	}
+	designs := []design{d}
+	designs[0].state = state{fsdp: d.state.fsdp}
+	for k := 0; k < len(d.state.zero) && len(d.state.zero) > 1; k++ {
+		own := d
+		own.state.zero = slices.Delete(slices.Clone(d.state.zero), k, k+1)
+		designs = append(designs, own)
+	}
+	best, err := m.tryAll(designs...)
+	if err == nil {
+		m.best = better(m.best, best)
+	}
+	return err
+}

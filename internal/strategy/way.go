@@ -1,0 +1,218 @@
+package strategy
+
+import (
+	"slices"
+
+	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
+	"github.com/distattr/distattrd/internal/rule"
+)
+
+// This file makes an op's choices for a search, which scores them itself. They are made for one
+// axis at a time and then combined, since that is the only way to list them quickly.
+
+// A Site is a rule with the types of an op's operands, where -1 is one that is omitted.
+type Site struct {
+	Rule  *rule.Rule
+	Mesh  int32
+	Types []int32
+}
+
+// A Way is a [Choice] without its surroundings. Its methods return new ones.
+type Way struct {
+	// Operands is as in a Choice.
+	Operands []*Layout
+
+	assignment *assignment
+}
+
+func wayOf(a *assignment) *Way {
+	a.work.Hold(budget.Propagation, 200+8*len(a.typeIDs)+factorBytes*len(a.factors))
+	return &Way{Operands: a.operands(), assignment: a}
+}
+
+func (t *Layouts) uncut(s Site) *assignment {
+	factors := make([]digit.Dim, len(s.Rule.Factors))
+	return &assignment{Layouts: t, rule: s.Rule, mesh: s.Mesh, typeIDs: s.Types, factors: factors}
+}
+
+// Uncut returns the way in which every rank runs the whole op.
+func (t *Layouts) Uncut(s Site) *Way { return wayOf(t.uncut(s)) }
+
+// WayOf returns the way in which an op has the given operands, whether or not its rule allows them.
+func (t *Layouts) WayOf(s Site, operands []*Layout) *Way {
+	a := t.uncut(s)
+	g := t.grid(s.Mesh)
+	for k, l := range slices.Backward(operands) {
+		if l == nil {
+			continue
+		}
+		a.adopt(k, l)
+		for i, dim := range s.Rule.Operand(k).Dims {
+			if len(dim.Factors) == 1 && s.Rule.Factors[dim.Factors[0]].Pin != 0 {
+				a.factors[dim.Factors[0]] = l.Dims[i]
+			}
+		}
+	}
+	for _, group := range s.Rule.Linear {
+		first := operands[group[0]]
+		if first != nil && len(first.Partial) > 0 && !digit.AnyOverlap(spansOf(g, a.factors, nil), t.pending(first)) {
+			a.passed, a.through = first.Partial, group
+		}
+	}
+	return &Way{Operands: operands, assignment: a}
+}
+
+func (t *Layouts) pending(l *Layout) []digit.Span { return spansOf(t.grid(l.Mesh), nil, l.Partial) }
+
+// Without returns w with nothing cut by, or partial over, some axes. It is nil if no shardings can say that.
+func (w *Way) Without(axes uint32) *Way {
+	a := w.assignment.clone()
+	for f, factor := range a.rule.Factors {
+		a.factors[f] = a.grid(a.mesh).Without(a.factors[f], factor.Size, axes)
+	}
+	isDropped := func(p distattr.Partial) bool { return axes&(1<<p.Axis) != 0 }
+	a.passed = slices.DeleteFunc(slices.Clone(a.passed), isDropped)
+	if len(a.passed) == 0 {
+		a.through = nil
+	}
+	return a.asWay()
+}
+
+// Pinned returns w with the cuts of a region in place of its own pinned ones, or nil if they clash with its others.
+func (w *Way) Pinned(pins *Pins) *Way {
+	a := w.assignment.clone()
+	g := a.grid(a.mesh)
+	a.pin(&Pins{})
+	if digit.AnyOverlap(spansOf(g, a.factors, a.passed), a.pinnedSpans(pins)) {
+		return nil
+	}
+	a.pin(pins)
+	return a.asWay()
+}
+
+// pinnedSpans returns those that pins would give the factors of a's rule.
+func (a *assignment) pinnedSpans(pins *Pins) (spans []digit.Span) {
+	for _, factor := range a.rule.Factors {
+		if factor.Pin != 0 {
+			spans = append(spans, a.grid(a.mesh).Spans(pins.cuts[factor.Pin])...)
+		}
+	}
+	return spans
+}
+
+func (a *assignment) asWay() *Way {
+	if !a.expressible() {
+		return nil
+	}
+	return wayOf(a)
+}
+
+// Dealt returns the ways in which an axis alone cuts one factor, or one concatenated dim, of an uncut op.
+// Where it does not divide that, its major part may, or it may cut unevenly. It never cuts through a head.
+func (t *Layouts) Dealt(s Site, axis int) (ways []*Way) {
+	start, n := t.uncut(s), int64(t.meshes[s.Mesh].Axis(axis).Size)
+	for group := range s.Rule.Factors {
+		var common, largest int64
+		for f, factor := range s.Rule.Factors {
+			if factor.Group == group && !start.isInsideUnit(f) {
+				common, largest = digit.GCD(common, factor.Size), max(largest, factor.Size)
+			}
+		}
+		part := digit.GCD(common, n)
+		if common > 0 && part > 1 {
+			span := digit.Span{Axis: axis, Lo: n / part, Hi: n}
+			ways = appendWay(ways, start.cutGroup(group, t.grid(s.Mesh).Part(span)))
+		}
+		if part < n && largest > n {
+			ways = appendWay(ways, start.cutGroup(group, distattr.Part{Axis: axis}))
+		}
+	}
+	return ways
+}
+
+func appendWay(ways []*Way, a *assignment) []*Way {
+	if a == nil || a.cutsUnit() {
+		return ways
+	}
+	return append(ways, wayOf(a))
+}
+
+// isInsideUnit reports whether factor f runs along a head or a block. A vector that is reshaped has neither.
+func (a *assignment) isInsideUnit(f int) bool {
+	return a.rule.Factors[f].Unit != "" && len(a.rule.In[0].Dims) != 1
+}
+
+func (a *assignment) cutsUnit() bool {
+	for f, cut := range a.factors {
+		if !cut.Whole() && a.isInsideUnit(f) {
+			return true
+		}
+	}
+	return false
+}
+
+// Following returns the ways in which operand k has a layout, and nothing else is cut.
+// A partial input passes through the op.
+func (t *Layouts) Following(s Site, k int, l *Layout) (ways []*Way) {
+	a := t.uncut(s)
+	a.adopt(k, l)
+	if len(l.Partial) == 0 {
+		ways = appendWay(ways, a)
+	}
+	for _, group := range s.Rule.Linear {
+		if len(l.Partial) > 0 && slices.Contains(group, k) && passes(s.Rule, l.Partial) {
+			through := a.clone()
+			through.passed, through.through = l.Partial, group
+			ways = appendWay(ways, through)
+		}
+	}
+	return slices.DeleteFunc(ways, func(w *Way) bool { return w.Operands[k] != l })
+}
+
+// With returns w with another way's cuts added, which must be by other axes. Where both cut the same
+// indexes, the other's cut each of w's pieces. It is nil if the two do not go together.
+func (w *Way) With(other *Way) *Way {
+	a, b := w.assignment.clone(), other.assignment
+	g := a.grid(a.mesh)
+	if digit.AnyOverlap(spansOf(g, a.factors, a.passed), spansOf(g, b.factors, b.passed)) {
+		return nil
+	}
+	if len(b.passed) > 0 {
+		if len(a.passed) > 0 && !slices.Equal(a.through, b.through) {
+			return nil
+		}
+		a.passed, a.through = g.Partials(slices.Concat(a.passed, b.passed)), b.through
+	}
+	for f, factor := range a.rule.Factors {
+		if b.factors[f].Whole() {
+			continue
+		}
+		cut, ok := g.Nest(a.factors[f], b.factors[f], factor.Size)
+		if !ok || !a.allows(factor, cut) {
+			return nil
+		}
+		a.factors[f] = cut
+	}
+	a.widened = slices.Concat(a.widened, b.widened)
+	return a.asWay()
+}
+
+// Cut returns how a factor of the rule is cut.
+func (w *Way) Cut(factor int) digit.Dim { return w.assignment.factors[factor] }
+
+// Nested returns l with each piece of one dim cut again evenly by a span, or nil if that does not divide them.
+func (t *Layouts) Nested(l *Layout, dim int, span digit.Span) *Layout {
+	g, size := t.grid(l.Mesh), t.shape(l)[dim]
+	if size%span.Size() != 0 {
+		return nil
+	}
+	dims := slices.Clone(l.Dims)
+	cut, ok := g.Nest(dims[dim], digit.Even(digit.Digit{Span: span, Stride: size / span.Size()}), size)
+	if least, most := g.Bounds(cut, size); !ok || least != most {
+		return nil
+	}
+	dims[dim] = cut
+	return t.intern(l.Mesh, l.Type, dims, l.Partial)
+}
