@@ -102,6 +102,11 @@ func printTable(w io.Writer, headings []string, rows [][]any) {
 // progress shows what is being done, and for how long, once that is over half
 // a second and standard error is a terminal. Call the result when it is done.
 func progress(cmd *cobra.Command, what string) (done func()) {
+	return changingProgress(cmd, func() string { return what })
+}
+
+// changingProgress is progress for a text that changes. It calls what from another goroutine.
+func changingProgress(cmd *cobra.Command, what func() string) (done func()) {
 	f, ok := cmd.ErrOrStderr().(*os.File)
 	if !ok || !term.IsTerminal(int(f.Fd())) {
 		return func() {}
@@ -114,7 +119,7 @@ func progress(cmd *cobra.Command, what string) (done func()) {
 		for {
 			select {
 			case <-tick.C:
-				fmt.Fprintf(f, "\r\x1b[K%s… %.1fs", escape.Text(what), time.Since(start).Seconds())
+				fmt.Fprintf(f, "\r\x1b[K%s… %.1fs", escape.Text(what()), time.Since(start).Seconds())
 			case <-stop:
 				fmt.Fprint(f, "\r\x1b[K")
 				return

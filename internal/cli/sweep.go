@@ -65,8 +65,7 @@ func printCandidates(w io.Writer, candidates []*distattrv1.Candidate) {
 			accepted = append(accepted, c)
 			continue
 		}
-		reason, _, _ := strings.Cut(c.Rejected, "\n")
-		rejected = append(rejected, []any{c.Spec.Mesh, reason})
+		rejected = append(rejected, []any{c.Spec.Mesh, firstLine(c.Rejected)})
 	}
 	if len(accepted) > 0 {
 		printRanking(w, accepted)
@@ -79,25 +78,19 @@ func printCandidates(w io.Writer, candidates []*distattrv1.Candidate) {
 	}
 }
 
+func firstLine(text string) string {
+	line, _, _ := strings.Cut(text, "\n")
+	return line
+}
+
 func printRanking(w io.Writer, accepted []*distattrv1.Candidate) {
 	best := accepted[0].Summary
-	columns := communicationColumns
-	if best.Prediction != nil {
-		columns = timeColumns(best.Prediction)
-	}
-	headings := []string{"mesh", "fits", ">peak"}
-	for _, column := range columns {
-		headings = append(headings, column.heading)
-	}
+	columns := figureColumns(best)
 	var rows [][]any
 	for _, c := range accepted {
-		row := []any{c.Spec.Mesh, c.Summary.Fits, units.Bytes(c.Summary.PeakBytes)}
-		for _, column := range columns {
-			row = append(row, column.cell(c.Summary))
-		}
-		rows = append(rows, row)
+		rows = append(rows, append([]any{c.Spec.Mesh, c.Summary.Fits}, cellsOf(columns, c.Summary)...))
 	}
-	printTable(w, headings, rows)
+	printTable(w, append([]string{"mesh", "fits"}, headingsOf(columns)...), rows)
 	printCaveats(w, best)
 	if best.Prediction == nil && best.Flops > 0 {
 		printf(w, "ranked by communication alone; to rank by time, add a line such as cluster: {gpu: H100}")
@@ -108,6 +101,29 @@ func printRanking(w io.Writer, accepted []*distattrv1.Candidate) {
 type column struct {
 	heading string
 	cell    func(*plan.Summary) any
+}
+
+// figureColumns returns the peak memory, and then the figures by which plans such as best are ranked.
+func figureColumns(best *plan.Summary) []column {
+	peak := []column{{">peak", func(s *plan.Summary) any { return units.Bytes(s.PeakBytes) }}}
+	if best.Prediction == nil {
+		return append(peak, communicationColumns...)
+	}
+	return append(peak, timeColumns(best.Prediction)...)
+}
+
+func headingsOf(columns []column) (headings []string) {
+	for _, column := range columns {
+		headings = append(headings, column.heading)
+	}
+	return headings
+}
+
+func cellsOf(columns []column, s *plan.Summary) (cells []any) {
+	for _, column := range columns {
+		cells = append(cells, column.cell(s))
+	}
+	return cells
 }
 
 var communicationColumns = []column{
