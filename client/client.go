@@ -46,6 +46,7 @@ type Client struct {
 	weights  rpc.WeightsServiceClient
 	store    rpc.StoreServiceClient
 	rank     rpc.RankServiceClient
+	search   rpc.SearchServiceClient
 }
 
 // The server keeps single answers far below this.
@@ -98,6 +99,7 @@ func New(servers string, opts Options) (*Client, error) {
 	c.weights = rpc.NewWeightsServiceClient(connect.NewClient(c.failover))
 	c.store = rpc.NewStoreServiceClient(connect.NewClient(c.failover))
 	c.rank = rpc.NewRankServiceClient(connect.NewClient(c.failover))
+	c.search = rpc.NewSearchServiceClient(connect.NewClient(c.failover))
 	return c, nil
 }
 
@@ -128,6 +130,9 @@ func (c *Client) StoreService() rpc.StoreServiceClient { return c.store }
 
 // RankService is Service for the calls that return what a rank runs.
 func (c *Client) RankService() rpc.RankServiceClient { return c.rank }
+
+// SearchService is Service for the calls that find a plan.
+func (c *Client) SearchService() rpc.SearchServiceClient { return c.search }
 
 // Close closes the connections that no call is using.
 func (c *Client) Close() { c.http.CloseIdleConnections() }

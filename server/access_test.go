@@ -49,7 +49,7 @@ var allowed = map[string]string{
 
 	"GetHead": "raw", "ListPrograms": "raw", "ListVersions": "raw", "GetProgram": "raw", "DownloadProgram": "raw",
 	"GetPlan": "raw", "DownloadPlan": "raw", "GetAttrs": "raw", "GetRank": "raw",
-	"GetRankProgram": "raw", "Evaluate": "raw", "Explain": "raw",
+	"GetRankProgram": "raw", "Evaluate": "raw", "Search": "raw", "Explain": "raw",
 	"Diff": "raw", "GetTransfers": "raw", "PlanReshard": "raw", "Watch": "raw", "WaitVersion": "raw", "GetStatus": "raw",
 	"Backup": "raw", "Verify": "raw", "ConvertPaddle": "raw",
 

@@ -36,7 +36,11 @@ func (s *service) begin(w http.ResponseWriter, r *http.Request, p policy) (_ *ht
 	c := &call{policy: p, lane: s.laneOf(p.role), response: http.NewResponseController(w)}
 	ctx := context.WithValue(r.Context(), callKey{}, c)
 	ctx, c.budget = budget.New(ctx, c.lane.memory, func() budget.Limits {
-		return limitsFor(c.input.Load(), s.budgetScale)
+		limits := limitsFor(c.input.Load(), s.budgetScale)
+		if p.searches {
+			limits.Steps *= searchSteps
+		}
+		return limits
 	})
 	r = r.WithContext(ctx)
 	body := newPacedBody(ctx, r.Body, c)

@@ -36,6 +36,14 @@ const (
 	mostCPU      = 2 * time.Second
 )
 
+// mostCPUFor allows a search four times as much, since it has four times the steps.
+func mostCPUFor(path string) time.Duration {
+	if path == routeOf("Search") {
+		return 4 * mostCPU
+	}
+	return mostCPU
+}
+
 // FuzzRequests sends a server the calls that a seed generates. Any plan file is
 // used in place of the generated one, and any body goes to a method as it is.
 func FuzzRequests(f *testing.F) {
@@ -177,7 +185,7 @@ func (s *measuredServer) measure(t testing.TB, path string, body []byte, headers
 		case <-time.After(20 * time.Millisecond):
 		}
 		m.cpu, m.memory = s.cpu()-before, s.peakMemory()-s.idle
-		if m.cpu > 2*mostCPU || m.memory > 2*mostMemory {
+		if m.cpu > 2*mostCPUFor(path) || m.memory > 2*mostMemory {
 			hangUp()
 		}
 	}
@@ -227,7 +235,7 @@ func (c *fuzzCase) send(path string, body []byte, headers ...string) bool {
 	m := c.measure(c.T, path, body, headers...)
 	c.Logf("%s: %d bytes, %v, %d MB: %d %.300q", path, len(body), m.cpu, m.memory/1e6, m.status, m.answer)
 	log := must(os.ReadFile(c.log.Name()))
-	if m.cpu > mostCPU || m.memory > mostMemory || m.status == 0 || len(log) > 0 {
+	if m.cpu > mostCPUFor(path) || m.memory > mostMemory || m.status == 0 || len(log) > 0 {
 		c.stop()
 		c.Fatalf("%s took %v and %d MB with %v extreme; the server's log has: %.3000s", path, m.cpu, m.memory/1e6, c.extreme, log)
 	}
@@ -282,6 +290,7 @@ func (c *fuzzCase) run(planFile string) {
 		return
 	case 1:
 		c.call("Evaluate", &pb.EvaluateRequest{Program: p, PlanFiles: c.candidates(p, planFile)})
+		c.call("Search", c.searchRequest("", p, planFile))
 		return
 	case 2:
 		c.inflate()
@@ -341,6 +350,9 @@ func (c *fuzzCase) run(planFile string) {
 	}
 	if strings.Contains(planFile, "cluster:") {
 		c.send("/viewer/plan?part=timeline&version=1&name="+c.name, nil)
+	}
+	if c.chance(4) {
+		c.call("Search", c.searchRequest(c.name, nil, planFile))
 	}
 }
 

@@ -286,6 +286,16 @@ func (g *generator) op(same *[]string, shape []int64) *pb.Op {
 	return op
 }
 
+// searchRequest has the plan file, or else a number of devices and a file that leaves the mesh open.
+func (g *generator) searchRequest(name string, p *pb.Program, planFile string) *pb.SearchRequest {
+	req := &pb.SearchRequest{Name: name, Program: p, PlanFile: planFile, Aim: oneOf(g, "", "throughput"), Top: oneOf[int32](g, 0, 1, 100)}
+	if g.chance(2) {
+		req.Devices = oneOf[int32](g, 1, 6, 64, 16384, 720720, 1<<22)
+		req.PlanFile = oneOf(g, "{}", "{optimizer: adamw, memory: 1KiB}", "{optimizer: sgd, global_batch: 720720}")
+	}
+	return req
+}
+
 // rankProgramRequest may ask for the gradient of the program's input, which is the first tensor, many times over.
 func (g *generator) rankProgramRequest(name string, rank int32) *pb.GetRankProgramRequest {
 	req := &pb.GetRankProgramRequest{Name: name, Rank: rank, Backward: g.chance(2), Listing: g.chance(2)}

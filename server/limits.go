@@ -28,12 +28,15 @@ const (
 	maxAnswerOps  = 1 << 17
 	maxLookups    = 1 << 16
 	maxCandidates = 4096
+	maxTop        = 100
 	maxPage       = 1000
 
 	// A call gets one share of budget for each shareBytes of its input, and at least one.
 	shareBytes    = 64 << 10
 	stepsPerShare = 1_000_000_000
 	bytesPerShare = 96 << 20
+	// A search gets so many times the steps of its shares, and no more memory.
+	searchSteps = 4
 	// Evaluate counts a stored program again for each so many candidates.
 	candidatesPerRead = 32
 	// Past unpooledBytes each, the calls of a lane share its memory.

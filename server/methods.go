@@ -20,6 +20,8 @@ type policy struct {
 	// streamsIn says that the request is a stream of messages, and lasts that
 	// messages pass through the call for as long as need be, and do not pile up.
 	streamsIn, lasts bool
+	// searches says that it makes many plans of one input, and so gets searchSteps times the steps.
+	searches bool
 }
 
 // maxBytes returns the most that one message of a request may have.
@@ -76,6 +78,8 @@ var policies = map[string]policy{
 
 	rpc.RankServiceGetRankProgramProcedure: {role: Read, plans: true},
 
+	rpc.SearchServiceSearchProcedure: {role: Read, plans: true, large: true, searches: true},
+
 	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      reflectionPolicy,
 	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": reflectionPolicy,
 
@@ -90,6 +94,7 @@ func (s *service) methods() *connect.Server {
 	rpc.RegisterWeightsServiceHandler(methods, s)
 	rpc.RegisterStoreServiceHandler(methods, s)
 	rpc.RegisterRankServiceHandler(methods, s)
+	rpc.RegisterSearchServiceHandler(methods, s)
 	methods.Register(connect.Method{
 		Spec: connect.Spec{
 			Procedure:  grpc_health_v1.Health_Check_FullMethodName,

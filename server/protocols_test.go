@@ -109,7 +109,7 @@ func TestGRPCGoHealthAndReflection(t *testing.T) {
 	var put pb.PutProgramResponse
 	must(0, conn.Invoke(t.Context(), route+"PutProgram", mulRequest(), &put))
 	wantEqual(t, int64(1), put.Version)
-	names := []string{rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName, rpc.RankServiceName}
+	names := []string{rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName, rpc.RankServiceName, rpc.SearchServiceName}
 	for _, name := range names {
 		health := must(grpc_health_v1.NewHealthClient(conn).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{Service: name}))
 		wantEqual(t, grpc_health_v1.HealthCheckResponse_SERVING, health.Status)

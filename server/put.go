@@ -70,19 +70,20 @@ func (s *service) UploadProgram(
 	return &pb.UploadProgramResponse{Version: r.GetVersion(), Summary: r.GetSummary(), Warnings: r.GetWarnings()}, err
 }
 
-func specOf(ctx context.Context, req *pb.PutProgramRequest) (*plan.Spec, error) {
+// specOf returns the plan file that a request gives as a message or as text, or nil.
+func specOf(ctx context.Context, message *plan.Spec, text string) (*plan.Spec, error) {
 	switch {
-	case req.PlanFile == "":
-		return req.Spec, nil
-	case req.Spec != nil:
+	case text == "":
+		return message, nil
+	case message != nil:
 		return nil, invalidf("give either spec or plan_file, not both")
 	}
-	spec, err := parsePlanFile(ctx, req.PlanFile)
+	spec, err := parsePlanFile(ctx, text)
 	return spec, refused(err)
 }
 
 func (s *service) put(ctx context.Context, req *pb.PutProgramRequest, packed []byte) (*pb.Report, error) {
-	spec, err := specOf(ctx, req)
+	spec, err := specOf(ctx, req.Spec, req.PlanFile)
 	if err != nil {
 		return nil, err
 	}

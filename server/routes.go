@@ -173,7 +173,10 @@ func (s *service) checkHealth(_ context.Context, _ connect.Spec, stream connect.
 	if err := stream.Receive(&req); err != nil {
 		return err
 	}
-	known := []string{"", rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName, rpc.RankServiceName}
+	known := []string{
+		"", rpc.ProgramServiceName, rpc.WeightsServiceName, rpc.StoreServiceName, rpc.RankServiceName,
+		rpc.SearchServiceName,
+	}
 	if !slices.Contains(known, req.Service) {
 		return connect.Errorf(connect.CodeNotFound, "no service %q; there is %s", req.Service, rpc.ProgramServiceName)
 	}

@@ -14,7 +14,7 @@ import urllib.parse
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _errors, _model
 from ._views import Head, RankView, Ref, as_ref, head_from, rank_view_from
@@ -30,6 +30,8 @@ LATEST = -1
 Json = dict[str, Any]
 
 _WRITES = {"PutProgram", "UpdateAttrs", "Activate", "DeleteProgram", "Prune", "Repair"}
+#: The service of each method that is not ProgramService's.
+_SERVICES = {"Search": "SearchService"}
 _LONGEST_POLL = 30
 
 
@@ -89,6 +91,7 @@ class Client:
 
     def _post(self, url: urllib.parse.SplitResult, method: str, body: bytes) -> Json:
         host, port = url.hostname or "", url.port
+        service = _SERVICES.get(method, "ProgramService")
         connection = (
             http.client.HTTPSConnection(host, port or 443, timeout=5, context=self._tls)
             if url.scheme == "https"
@@ -98,7 +101,7 @@ class Client:
             connection.connect()
             connection.sock.settimeout(self._timeout)
             try:
-                connection.request("POST", f"{url.path.rstrip('/')}/distattr.v1.ProgramService/{method}", body, self._headers)
+                connection.request("POST", f"{url.path.rstrip('/')}/distattr.v1.{service}/{method}", body, self._headers)
             except (BrokenPipeError, ConnectionResetError):
                 pass  # A server that refuses a long request stops reading it, but still answers.
             response = connection.getresponse()
@@ -153,6 +156,26 @@ class Client:
             replace=replace,
         )
         return Ref(name, int(answer["version"]))
+
+    def search(
+        self,
+        model: str | os.PathLike[str] | bytes | ExportedProgram | Ref,
+        plan: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        *,
+        devices: int = 0,
+        aim: Literal["time", "throughput"] = "time",
+        top: int = 5,
+    ) -> Json:
+        """Finds the fastest plan that fits and keeps what `plan` states. Nothing is stored.
+
+        `model` and `plan` are as for `push`, or `model` is the Ref of a stored
+        program. With `devices` the search also chooses the mesh. It returns a
+        SearchResult as protobuf JSON, in which "planFile" is the best plan's text.
+        If nothing fits, the first of its "candidates" has a reason under "rejected".
+        """
+        source: Json = model._asdict() if isinstance(model, Ref) else {"modelFile": base64.b64encode(_model.packed(model)).decode()}
+        result: Json = self.call("Search", **source, planFile=plan_text(plan), devices=devices, aim=aim, top=top)["result"]
+        return result
 
     def update(self, name: str, shardings: Mapping[str, str], *, if_version: int | None, message: str = "") -> Ref:
         """Changes tensors' shardings, all or none. `if_version` must be the latest version, or None for any."""

@@ -150,3 +150,14 @@ def test_installs_and_needs_only_the_standard_library(root, tmp_path):
     assert (tmp_path / "site/distattr/py.typed").exists()
     code = f"import sys; sys.path.insert(0, {str(tmp_path / 'site')!r}); import distattr; distattr.Client().programs()"
     subprocess.run([sys.executable, "-I", "-S", "-c", code], check=True)
+
+
+def test_search(client, root):
+    model, job = root / "testdata" / "tiny-llama.onnx.gz", {"cluster": "H100"}
+    found = client.search(model, job, devices=2, top=1)
+    (best,) = found["candidates"]
+    stored = client.push("searched", model, best["spec"])
+    assert client.call("GetPlan", name="searched")["summary"] == best["summary"]
+    assert client.search(stored, job, devices=2, top=1) == found
+    with pytest.raises(distattr.InvalidArgument, match="aim"):
+        client.search(stored, job, devices=2, aim="money")
