@@ -26,6 +26,7 @@ def parallelize(
     local: bool | Literal["inputs", "outputs"] = False,
     device: torch.device | str | None = None,
     client: Client | None = None,
+    search: bool = False,
 ) -> ParallelModule:
     """Returns a module that computes what `model` does, and holds only this rank's shards.
 
@@ -35,7 +36,8 @@ def parallelize(
     `example_args` is a whole batch as `forward` takes it: a tuple, one tensor,
     or a dict of keyword arguments. Only its shapes and types count. `plan` is a
     plan file as a dict, as text or by its path, or a stored program's name or
-    Ref, whose plan file is used.
+    Ref, whose plan file is used. With `search`, the fastest layout that fits is
+    found for whatever the plan leaves open, which may be everything: `{}`.
 
     The shards start as rank 0's values, or as `weights`: a safetensors file or
     folder, a distributed checkpoint's folder, or an attachment, whose memory is
@@ -45,4 +47,4 @@ def parallelize(
     """
     from ._parallel.build import build
 
-    return build(model, example_args, example_kwargs, plan, weights, local, device, client)
+    return build(model, example_args, example_kwargs, plan, weights, local, device, client, search)

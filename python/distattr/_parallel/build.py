@@ -34,6 +34,7 @@ def build(
     local: bool | str,
     device: torch.device | str | None,
     client: Client | None,
+    search: bool,
 ) -> ParallelModule:
     world = World.current()
 
@@ -50,7 +51,12 @@ def build(
     variants, stored = world.together(read)
     sources = [tensor.is_meta for _, tensor in named_tensors(model)], source is None
     modules = [module for _, module in model.named_modules(remove_duplicate=False)]
-    first = variants.get(variants.mode(modules, variants.example.tensors()))
+    mode = variants.mode(modules, variants.example.tensors())
+    if len(set(world.gather(bool(search)))) > 1:
+        raise InvalidArgument("the ranks differ in whether they search")
+    if search:
+        variants.search(mode)
+    first = variants.get(mode)
     if any(other != list(sources) for other in world.gather(sources)):
         raise InvalidArgument("the ranks differ in whether they were given weights, or in which tensors are on the meta device")
     world.together(lambda: _check_stored(first.runner, stored) if stored else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,12 @@ def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields the parameters and then the buffers, a tied one under each of its names."""
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
+
+
+def fingerprint(exported: ExportedProgram) -> str:
+    """Is equal for graphs whose ops have the same names, kinds and shapes."""
+    nodes = [f"{node.name} {node.target} {getattr(node.meta.get('val'), 'shape', '')}" for node in exported.graph.nodes]
+    return hashlib.sha256("\n".join(nodes).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

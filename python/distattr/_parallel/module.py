@@ -86,6 +86,11 @@ class ParallelModule(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         raise InvalidArgument("a parallel module belongs to its process group, and cannot be pickled; save its state_dict")
 
+    @property
+    def plan_file(self) -> str:
+        """The plan file's text: that which a search found, or else that which was given."""
+        return self._variants.plan_file
+
     def train(self, mode: bool = True) -> ParallelModule:
         """Sets the mode as the model's own `train` does."""
         model = self._variants.skeleton.model

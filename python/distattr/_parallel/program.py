@@ -32,17 +32,23 @@ def find_command() -> str:
     return os.path.abspath(found)
 
 
-def lower(exported: ExportedProgram, plan: bytes, rank: int, input_gradients: Sequence[str]) -> Message:
-    """Plans a graph, and returns one rank's program."""
+def run(arguments: Sequence[str], plan: bytes, exported: ExportedProgram | None = None, accepted: Sequence[int] = (0,)) -> Message:
+    """Returns what the command prints, in a folder that has the files "plan" and "model.pt2". Its exit status must be accepted."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.pt2").write_bytes(_model.packed(exported))
         Path(folder, "plan").write_bytes(plan)
-        flags = ["--spec=plan", f"--rank={rank}", "--backward", "--json", *(f"--input-gradient={name}" for name in input_gradients)]
-        done = subprocess.run([find_command(), "lower", "model.pt2", *flags], cwd=folder, capture_output=True, check=False)
-    if done.returncode:
+        if exported is not None:
+            Path(folder, "model.pt2").write_bytes(_model.packed(exported))
+        done = subprocess.run([find_command(), *arguments, "--json"], cwd=folder, capture_output=True, check=False)
+    if done.returncode not in accepted:
         raise InvalidArgument(done.stderr.decode(errors="replace").strip().removeprefix("distattrd: "))
     message: Message = json.loads(done.stdout)
     return message
+
+
+def lower(exported: ExportedProgram, plan: bytes, rank: int, input_gradients: Sequence[str]) -> Message:
+    """Plans a graph, and returns one rank's program."""
+    gradients = [f"--input-gradient={name}" for name in input_gradients]
+    return run(["lower", "model.pt2", "--spec=plan", f"--rank={rank}", "--backward", *gradients], plan, exported)
 
 
 class RankProgram:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import hashlib
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,13 @@ from torch.export import ExportedProgram
 
 from .._errors import InvalidArgument, LayoutError
 from . import microbatches
-from .export import Arguments, Skeleton
+from .export import Arguments, Skeleton, fingerprint
 from .microbatches import Join
 from .pieces import Message, dtype_from
 from .pipeline import Pipeline
 from .program import RankProgram, lower
 from .runner import Options, Runner, results_of
+from .search import Found, find
 from .translate import holds_tensor
 from .world import World
 
@@ -48,7 +49,9 @@ class Variant:
 class Variants:
     def __init__(self, world: World, skeleton: Skeleton, example: Arguments, plan: bytes, options: Options) -> None:
         self.world, self.skeleton, self.example, self.options = world, skeleton, example, options
+        self.plan_file = plan.decode("utf-8-sig", errors="replace")
         self._plan = plan
+        self._found: Found | None = None
         self._made: dict[Mode, Variant] = {}
         self._first: Runner | None = None
         #: The names of this rank's parameters that the programs do not train.
@@ -68,6 +71,20 @@ class Variants:
             with torch.inference_mode(False):
                 self._made[mode] = self._make(mode)
         return self._made[mode]
+
+    def search(self, mode: Mode) -> None:
+        """Finds the plan, before any variant is made. A model with anything to train is searched in its training mode."""
+        model = self.skeleton.model
+        trains = any(parameter.requires_grad for parameter in model.parameters())
+        if trains and not model.training:
+            model.train()
+            mode = mode._replace(training=tuple(module.training for _, module in model.named_modules(remove_duplicate=False)))
+        with torch.inference_mode(False):
+            self._found = find(self.world, self.skeleton, self.example, self._plan, trains)
+        self.plan_file = self._found.text
+        self._plan = json.dumps(self._found.spec).encode()
+        # The first variant fixes the shards, so it must be the one that was searched.
+        self.get(mode)
 
     def thaw(self, names: Sequence[str], mode: Mode) -> None:
         """Plans again, since some frozen parameters now require a gradient. Each rank names those that it holds."""
@@ -114,16 +131,22 @@ class Variants:
         placeholders = [name for name in exported.graph_signature.user_inputs if isinstance(name, str)]
         tensors = [node.name for node in exported.graph.find_nodes(op="placeholder") if node.name in placeholders and holds_tensor(node)]
         gradients = [planned for planned, name in zip(tensors, self.example.tensors(), strict=True) if name in mode.input_gradients]
-        message = lower(exported, self._plan, self.world.rank, gradients)
+        message = self._lower_first_that_suits(exported, gradients)
         if message["ranks"] != self.world.size:
             raise LayoutError(
                 f"the plan's mesh {message['mesh']} has {message['ranks']} rank(s), but the process group has {self.world.size}"
             )
         return message
 
+    def _lower_first_that_suits(self, exported: ExportedProgram, gradients: Sequence[str]) -> Message:
+        *better, last = self._found.plans_for(exported, self._plan) if self._found else [self._plan]
+        for plan in better:
+            with contextlib.suppress(InvalidArgument):
+                return lower(exported, plan, self.world.rank, gradients)
+        return lower(exported, last, self.world.rank, gradients)
+
     def _check_agreement(self, exported: ExportedProgram, message: Message) -> None:
-        nodes = [f"{node.name} {node.target} {getattr(node.meta.get('val'), 'shape', '')}" for node in exported.graph.nodes]
-        own = {**message["spec"], "model": hashlib.sha256("\n".join(nodes).encode()).hexdigest(), "options": repr(self.options)}
+        own = {**message["spec"], "model": fingerprint(exported), "options": repr(self.options)}
         first, *others = self.world.gather(own)
         for rank, other in enumerate(others, 1):
             differing = sorted(key for key in first.keys() | other.keys() if first.get(key) != other.get(key))
@@ -162,6 +185,8 @@ class Variants:
             for tensor in program.message["tensors"]
             if tensor["role"] != "constant"
         }
+        if self._found:  # its patterns for the inputs do not outlast the graph that was searched
+            own |= {port["name"]: program.type_of(port["value"]).sharding for port in program.message["inputs"] if port["value"]}
         shardings = {name: text for stage in self.world.gather(own) for name, text in stage.items()}
         spec = program.message["spec"]
         edits = [{"tensor": name, "tensorAttr": {"sharding": text}} for name, text in shardings.items()]
