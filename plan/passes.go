@@ -128,11 +128,11 @@ func (g *Graph) readStatements(
 }
 
 func (g *Graph) propagate(
-	work *budget.Meter, known *analysis, stated *annotate.Result, file *planfile.File,
+	work *budget.Meter, known *analysis, stated *annotate.Result, file *planfile.File, shared *spmd.Memory,
 ) (*spmd.Result, error) {
 	return spmd.Run(work, spmd.Input{
 		Graph: g.flat, Typed: known.typed, Flow: known.flow, Stated: stated, File: file,
-		Regions: known.routed.Regions, Attention: known.attention.Regions,
+		Regions: known.routed.Regions, Attention: known.attention.Regions, Memory: shared,
 	})
 }
 
@@ -143,7 +143,7 @@ func (g *Graph) complete(work *budget.Meter, file *planfile.File) (*sharding, er
 		return nil, err
 	}
 	typed, flow, regions := known.typed, known.flow, known.routed.Regions
-	solution, err := g.propagate(work, known, stated, file)
+	solution, err := g.propagate(work, known, stated, file, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -72,11 +72,12 @@ func (p searchPlanner) Open(work *budget.Meter, file *planfile.File) (inmesh.Inp
 	if err != nil {
 		return inmesh.Input{}, err
 	}
+	shared := &spmd.Memory{}
 	return inmesh.Input{
 		Graph: p.g.flat, Typed: known.typed, Flow: known.flow, Regions: known.routed.Regions,
 		Unstored: known.attention.Unstored, Stated: stated, File: file,
 		Propagate: func(stated *annotate.Result, file *planfile.File) (*spmd.Result, error) {
-			return p.g.propagate(work, known, stated, file)
+			return p.g.propagate(work, known, stated, file, shared)
 		},
 	}, nil
 }

@@ -23,8 +23,8 @@ type form struct {
 	// layout is not partial.
 	layout       *strategy.Layout
 	cut, partial atoms
-	// columns holds the atoms that cut the last dim, and uneven those that cut any unevenly.
-	columns, uneven atoms
+	// uneven holds those that cut unevenly.
+	uneven atoms
 	// places holds where each atom of cut does so.
 	places []place
 	// aligned is false if the layout uses a part of an axis that is not made of its atoms.
@@ -172,7 +172,6 @@ func (f *forms) intern(l *strategy.Layout, partial atoms) *form {
 			f.placeUneven(own, dim, cut.Odd)
 			own.uneven |= own.cut &^ before
 		}
-		own.columns = own.cut &^ before
 	}
 	f.counts[l.Type]++
 	f.byKey[key] = own

@@ -51,6 +51,8 @@ type Model struct {
 	// regionOf holds, by op, the routed experts that it belongs to, and away marks those that run with the experts.
 	regionOf map[int32]*experts.Region
 	away     map[int32]bool
+	// storageRoots holds the first variable of the storage that each is in, if any.
+	storageRoots map[int32]int32
 }
 
 // New prepares an input.
@@ -64,6 +66,12 @@ func New(work *budget.Meter, in Input) (*Model, error) {
 	for _, region := range in.Regions {
 		for _, member := range region.Members {
 			m.regionOf[member.Op], m.away[member.Op] = region, member.Away
+		}
+	}
+	m.storageRoots = map[int32]int32{}
+	for _, storage := range in.Typed.Storages {
+		for _, v := range storage.Vars {
+			m.storageRoots[v] = storage.Vars[0]
 		}
 	}
 	var err error

@@ -30,6 +30,7 @@ type kernelFinder struct {
 func (u *usage) findKernels() {
 	g := u.graph
 	u.kernels, u.passes = make([]launches, len(g.Ops)), make([]passes, g.Operands)
+	u.parting = make([]float32, len(g.Ops)+1)
 	f := &kernelFinder{usage: u, hasTerm: make([]bool, len(g.Vars))}
 	f.lastRead, f.lastUse = slices.Repeat([]int32{-1}, len(g.Vars)), slices.Repeat([]int32{-1}, len(g.Vars))
 	for i, op := range g.Ops {
@@ -52,14 +53,60 @@ func (u *usage) findKernels() {
 	}
 	fuses := func(i int32) bool { return u.in.File.Framework.Fusion && len(u.in.Typed.Rules[i].Products) == 0 }
 	for start, end := int32(0), int32(1); int(start) < len(g.Ops); start, end = end, end+1 {
-		for int(end) < len(g.Ops) && end-start < maxFused && fuses(start) && fuses(end) {
+		for int(end) < len(g.Ops) && end-start < maxFused && fuses(start) && fuses(end) && g.Ops[end].Phase == g.Ops[start].Phase {
 			end++
 		}
+		f.findParting(start, end)
 		f.addForward(start, end)
 		if u.derives {
 			f.addBackward(start, end)
 		}
 	}
+}
+
+// findParting works out what it would add to end a kernel before each of its ops: the first half then writes what the
+// second needs, and that reads it.
+func (f *kernelFinder) findParting(start, end int32) {
+	type span struct{ first, last int32 }
+	var bases []int32
+	spans := map[int32]span{}
+	for i := start; i < end; i++ {
+		op := &f.graph.Ops[i]
+		for k := 0; k < op.Operands() && f.runsKernel(i); k++ {
+			if v := op.Operand(k); f.isStored(v) {
+				own, known := spans[f.base[v]]
+				if !known {
+					own.first, bases = i, append(bases, f.base[v])
+				}
+				spans[f.base[v]] = span{own.first, i}
+			}
+		}
+	}
+	for _, v := range bases {
+		bytes := float32(f.bytesOf(v))
+		if f.graph.Vars[v].Writer >= start && f.lastUse[v] < end {
+			bytes *= 2
+		}
+		for i := spans[v].first + 1; i <= spans[v].last; i++ {
+			f.parting[i] += bytes
+		}
+	}
+}
+
+// partingBeside returns that of a move of variable v before op i, or after it if it writes that.
+func (u *usage) partingBeside(i, v int32) float32 {
+	if u.graph.Vars[v].Writer == i {
+		i++
+	}
+	return u.parting[i]
+}
+
+// bytesOf returns a variable's when it is whole.
+func (u *usage) bytesOf(v int32) int64 {
+	if typ := u.in.Typed.Type(v); typ.Known() {
+		return typ.DType.Bytes(digit.Product(typ.Shape))
+	}
+	return 0
 }
 
 // isStored reports whether a variable is ever in the GPU's memory.
@@ -180,7 +227,6 @@ func (u *usage) computesGradient(i int32) bool {
 	if len(op.Out) != 1 || slices.Contains(u.kept[op.First:][:op.Operands()], true) || r.Keeps == rule.KeepsMask {
 		return true
 	}
-	bytesOf := func(v int32) int64 { return u.in.Typed.Type(v).DType.Bytes(digit.Product(u.in.Typed.Type(v).Shape)) }
-	differs := func(k int) bool { return bytesOf(op.In[k]) != bytesOf(op.Out[0]) }
+	differs := func(k int) bool { return u.bytesOf(op.In[k]) != u.bytesOf(op.Out[0]) }
 	return r.View == rule.Copies && !r.Elementwise || slices.ContainsFunc(inputs, differs)
 }

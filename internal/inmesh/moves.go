@@ -19,9 +19,9 @@ type move struct {
 	alone, calls float64
 	// slices holds the atoms along which it only slices.
 	slices atoms
-	// gathersRows says that all it does is gather, and not along the last dim.
-	gathersRows bool
-	impossible  bool
+	// gathers says that that is all it does.
+	gathers    bool
+	impossible bool
 }
 
 func (m *move) add(t cost.Time) {
@@ -70,7 +70,7 @@ func (f *forms) newMove(from, to *form) *move {
 	if others|key.gathered == 0 || from.layout.Bytes == 0 {
 		return m
 	}
-	m.gathersRows = others|key.sliced == 0 && key.gathered&from.columns == 0
+	m.gathers = others|key.sliced == 0
 	steps := f.routes[key]
 	if steps == nil {
 		steps = f.plan(from, to)

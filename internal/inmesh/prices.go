@@ -100,15 +100,20 @@ func (p *Problem) edgeTime(e *edge, a, b int) (total Time, slices float64, possi
 		return Time{}, 0, c.agrees[0].options[a].routing == c.agrees[1].options[b].routing
 	}
 	from, to := e.from.ports.values[a], e.to.ports.values[b]
+	if c.asItIs {
+		return Time{}, 0, from == to
+	}
 	if c.unread {
 		from, to = p.withPartial(from, 0), p.withPartial(to, 0)
 	}
 	forth, bytes := p.move(from, to), max(from.bytes(), to.bytes())
 	times := e.count + e.again
-	if c.regathers && (c.gathered || forth.gathersRows) {
+	// A plan keeps what it has gathered along the last dim. That counts as gathered again too, since its memory does.
+	if c.regathers && (c.gathered || forth.gathers) {
 		times += e.count
 	}
 	total.add(p.timeOf(forth, c.lane, bytes, c.backward), times*p.eachMicrobatch)
+	total.add(p.partingTime(c, forth, from, to), (e.count+e.again)*p.eachMicrobatch)
 	if from != to {
 		slices = e.count
 	}
@@ -125,7 +130,18 @@ func (p *Problem) edgeTime(e *edge, a, b int) (total Time, slices float64, possi
 		bytes *= p.widening(from)
 	}
 	total.add(p.timeOf(back, in, bytes, true), e.count*p.eachMicrobatch*bytes/max(from.bytes(), to.bytes(), 1))
+	total.add(p.partingTime(c, forth, from, to), e.count*p.eachMicrobatch)
 	return total, slices, !forth.impossible && !back.impossible
+}
+
+// partingTime returns what it costs that a move parts a kernel, whose other tensors are taken to be cut by all ranks.
+func (p *Problem) partingTime(c *carriage, m *move, from, to *form) Time {
+	if c.parts == 0 || m.calls == 0 {
+		return Time{}
+	}
+	bytes := max(float64(c.parts)/float64(p.grid.Size()), from.bytes()+to.bytes())
+	traffic := p.cluster.TrafficSeconds(bytes / p.framework.MemorySpeed)
+	return Time{GPU: p.cluster.KernelLatency + traffic, Host: p.framework.KernelTime}
 }
 
 // keepsWeight reports whether an op takes a weight with no move but FSDP's, as propagation has it do if it can.
@@ -355,22 +371,25 @@ func (p *pricedOp) statistics(o option, x rule.Exchange) (over atoms, rowBytes f
 
 // priceUpdates fills in the times of a tensor's options: for trained parameters, their gradients' sums and their updates.
 func (p *Problem) priceUpdates(t *tensor) {
-	var count float64
+	var count, exposed float64
 	for _, v := range t.vars {
 		if p.trained[v] {
 			count++
 		}
+		if p.trained[v] && p.Graph.FirstRead(v) <= p.early {
+			exposed++
+		}
 	}
-	v := t.vars[0]
 	for k := 0; k < len(t.layouts) && count > 0; k++ {
 		own := p.formOf(t.layouts[k])
 		updated := p.updatedPart(own)
-		each, lane := p.eachStep, gradientsOf(p.Graph.FirstRead(v) <= p.early)
+		each := p.eachStep
 		if p.file.Optimizer == nil || p.file.Optimizer.CutsGradients && updated != own {
 			each = p.eachMicrobatch
 		}
 		sum, wider := p.move(p.withPartial(own, t.pending[k]), updated), p.widening(own)
-		t.times[k].add(p.timeOf(sum, lane, wider*own.bytes(), true), count*each*wider)
+		t.times[k].add(p.timeOf(sum, gradientsLane, wider*own.bytes(), true), (count-exposed)*each*wider)
+		t.times[k].add(p.timeOf(sum, exposedLane, wider*own.bytes(), true), exposed*each*wider)
 		if p.file.Optimizer == nil {
 			continue
 		}

@@ -79,6 +79,10 @@ type carriage struct {
 	regathers, backward bool
 	// exposed says that nothing hides the sum of its gradient.
 	exposed bool
+	// parts is the traffic that a collective would add by parting a fused kernel there, on all ranks together.
+	parts float32
+	// asItIs forbids any move, since a write through a view of a copy would be lost.
+	asItIs bool
 	// unread says that only its shape counts, so that it need not be reduced.
 	unread bool
 	// agrees says that it carries nothing, and only makes two ops of a region take the same routing.
@@ -102,6 +106,11 @@ func (s *Space) Problem(file *planfile.File) (*Problem, error) {
 		}
 	}
 	p.addOps()
+	if s.derives || len(s.Flow.Gradients) > 0 {
+		for k := range p.nodes[0].times {
+			p.nodes[0].times[k].add(Time{GPU: 1, Links: 1, Host: 1}, file.Framework.StepTime) // nothing runs beside it
+		}
+	}
 	p.addTensors()
 	p.addEdges()
 	p.addLoads()
@@ -387,13 +396,17 @@ func (p *Problem) writerOf(v int32) end {
 func (p *Problem) carriageOf(i, v int32) carriage {
 	op := &p.Graph.Ops[i]
 	c := carriage{backward: op.Phase == program.Backward}
+	if _, isStored := p.storageRoots[v]; isStored && p.isView[i] && !p.siteOf[i].fixed && op.Out[0] >= 0 {
+		_, c.asItIs = p.storageRoots[op.Out[0]]
+	}
 	switch {
 	case p.isGradient[v]:
 		c.lane = gradientsLane
 	case p.Flow.Weight[v]:
-		c.lane, c.exposed = weightsLane, i <= p.early
+		c.lane, c.exposed, c.stays = weightsLane, i <= p.early, !p.siteOf[i].fixed
 	default:
 		c.regathers = p.regathered[p.base[v]] && p.section[i] == 0
+		c.parts = p.partingBeside(i, v)
 	}
 	return c
 }
@@ -405,7 +418,6 @@ func (p *Problem) carriageTo(i int32, k int) carriage {
 	c := p.carriageOf(i, v)
 	c.unread = r.In[k].Use == rule.Shaped
 	if c.lane == weightsLane {
-		c.stays = !p.siteOf[i].fixed
 		c.gathered = p.fsdp != 0 && p.Flow.Gathers(op, r, v)
 		c.regathers = c.gathered && p.kept[op.InputIndex(k)] && p.section[i] == 0
 	}

@@ -14,7 +14,10 @@ const (
 	// A move that only slices is free, and so is leaving propagation's choice. These break such ties.
 	sliceTicks, changeTicks = 64, 1
 	// closeEnough is the gap at which the solver stops.
-	closeEnough = 2e-4
+	closeEnough = 5e-4
+	// Its effort is so many steps for each entry of its tables, within bounds. Under a limit on memory the
+	// gap seldom closes, so it gets less.
+	stepsPerEntry, leastSteps, mostSteps, mostLimitedSteps = 1000, 5e7, 2e9, 3e8
 )
 
 // A Goal says what a solution makes least, and within what.
@@ -69,6 +72,7 @@ func (p *Problem) Solve(goal Goal) *Solution {
 		tables.Costs, start = append(tables.Costs, costs), append(start, n.start)
 		slack += changeTicks
 	}
+	var entries int64
 	shared := map[edge][]int64{}
 	for _, e := range p.edges {
 		key := *e
@@ -78,8 +82,13 @@ func (p *Problem) Solve(goal Goal) *Solution {
 		}
 		tables.Edges = append(tables.Edges, solver.Edge{A: e.from.node.index, B: e.to.node.index, Costs: shared[key]})
 		slack += sliceTicks * int64(e.count)
+		entries += int64(len(shared[key]))
 	}
-	found := solver.Solve(p.work, tables, solver.Options{Start: start, Gap: closeEnough})
+	steps := min(max(stepsPerEntry*entries, leastSteps), mostSteps)
+	if goal.Bytes > 0 {
+		steps = min(steps, mostLimitedSteps)
+	}
+	found := solver.Solve(p.work, tables, solver.Options{Start: start, Steps: steps, Gap: closeEnough})
 	s := &Solution{Goal: goal, Bound: float64(max(found.Bound-slack, 0)) * tick, Fits: found.Fits, choices: found.Choices}
 	s.Peak = found.Peak
 	for _, n := range p.nodes {

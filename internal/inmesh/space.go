@@ -9,6 +9,7 @@ import (
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/strategy"
+	"github.com/distattr/distattrd/program"
 )
 
 // This file groups a graph's ops: into sites, which have the same options, and into classes, which take the same one.
@@ -137,8 +138,8 @@ func (s *Space) findSites() (kinds []int32) {
 // appendTraits appends all that op i's options depend on, but for how it starts.
 func (s *Space) appendTraits(key []byte, i int32) []byte {
 	op := &s.Graph.Ops[i]
-	key = memo.AppendInts(key, int64(s.Typed.Rules[i].ID), int64(op.Operands()))
-	key = append(key, flags(s.isFixed(i), s.movesWeights(i), s.away[i]))
+	key = memo.AppendInts(key, int64(s.Typed.Rules[i].ID), int64(op.Operands()), int64(s.units[i]))
+	key = append(key, flags(s.isFixed(i), s.movesWeights(i), s.away[i], s.readsInput(i)))
 	if region := s.regionOf[i]; region != nil {
 		lead := &s.Graph.Ops[region.Lead().Op]
 		key = memo.AppendInts(key, int64(region.Lead().Rule.ID), int64(s.start.vars[region.IDs].ID))
@@ -156,6 +157,11 @@ func (s *Space) appendTraits(key []byte, i int32) []byte {
 func (s *Space) movesWeights(i int32) bool {
 	op := &s.Graph.Ops[i]
 	return s.Typed.Rules[i].ViewOrCast() && op.In[0] >= 0 && (s.Flow.Weight[op.In[0]] || s.isGradient[op.In[0]])
+}
+
+// readsInput reports whether op i reads one of the program's inputs.
+func (s *Space) readsInput(i int32) bool {
+	return slices.ContainsFunc(s.Graph.Ops[i].In, func(v int32) bool { return v >= 0 && s.Graph.Vars[v].Role == program.Input })
 }
 
 func flags(all ...bool) (bits byte) {
@@ -181,6 +187,11 @@ func (s *Space) begin(i int32, traits []byte, sites map[string]*site) beginning 
 	for k := range at.Types {
 		if v := op.Operand(k); v >= 0 {
 			at.Types[k] = s.Typed.TypeOf[v]
+		}
+	}
+	for f := range min(len(at.Rule.Factors), 64) {
+		if s.units[i]&(1<<f) != 0 {
+			at.Units = append(at.Units, f)
 		}
 	}
 	way, fixed := s.layouts.WayOf(at, s.start.operandsOf(op)), s.isFixed(i)

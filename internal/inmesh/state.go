@@ -1,6 +1,7 @@
 package inmesh
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
@@ -17,9 +18,9 @@ const (
 	// tolerance is the share of the cost that a shorter plan file may lose.
 	tolerance = 3e-4
 	// maxMendings bounds the rounds that add statements.
-	maxMendings = 4
+	maxMendings = 8
 	// maxTrials bounds the propagations that take statements back.
-	maxTrials = 40
+	maxTrials = 64
 )
 
 // Measure returns the cost of the plan that propagation makes of some statements.
@@ -63,10 +64,8 @@ func (p *Problem) State(solution *Solution) ([]naming.Statement, error) {
 		return nil, err
 	}
 	for round, last := 0, best; round < maxMendings && !s.isAsGood(best.Cost, solution.Cost); round++ {
-		added := s.choose(func(t *tensor, v int32) bool {
-			return !slices.Contains(last.stated, t) && (round == 0 && s.changes(v) || round > 0 && s.strays(last.plan, v))
-		})
-		if len(added) == 0 && round > 0 {
+		added := s.mendings(last, round)
+		if len(added) == 0 {
 			break
 		}
 		last, err = s.try(slices.Concat(last.stated, added), last)
@@ -81,8 +80,33 @@ func (p *Problem) State(solution *Solution) ([]naming.Statement, error) {
 	if s.Goal.worth(solution.Cost) > s.Goal.worth(reference) {
 		reference = solution.Cost
 	}
-	best = s.without(best, best.stated[len(sources):], reference)
-	return s.statements(s.withoutFollowers(best, sources).stated), nil
+	// Small tensors seldom matter, and so can go together.
+	others := slices.SortedStableFunc(slices.Values(best.stated[len(sources):]), func(a, b *tensor) int {
+		return cmp.Compare(s.bytesOf(b.vars[0]), s.bytesOf(a.vars[0]))
+	})
+	best = s.without(best, others, reference)
+	return s.statements(s.withoutFollowers(best, sources, reference).stated), nil
+}
+
+// mendings returns the tensors to state next. At first those are where the solution reshards. Then they are
+// where a trial starts to stray from it, and when that is no help or the rounds run out, all that stray.
+func (s *stater) mendings(last *trial, round int) (added []*tensor) {
+	strays := func(v int32) bool { return s.strays(last.plan, v) }
+	startsStraying := func(v int32) bool {
+		follows := func(input int32) bool { return input >= 0 && 8*s.bytesOf(input) >= s.bytesOf(v) && strays(input) }
+		writer := s.Graph.Vars[v].Writer
+		return strays(v) && (writer < 0 || !slices.ContainsFunc(s.Graph.Ops[writer].In, follows))
+	}
+	tests := []func(v int32) bool{s.changes, startsStraying, strays}[min(round, 1):]
+	if round >= maxMendings-2 {
+		tests = tests[1:]
+	}
+	for _, test := range tests {
+		if len(added) == 0 {
+			added = s.choose(func(t *tensor, v int32) bool { return test(v) && !slices.Contains(last.stated, t) })
+		}
+	}
+	return added
 }
 
 func (s *stater) isAsGood(a, b Cost) bool {
@@ -121,8 +145,8 @@ func (s *stater) without(best *trial, some []*tensor, reference Cost) *trial {
 	return s.without(s.without(best, some[half:], reference), some[:half], reference)
 }
 
-// withoutFollowers takes back the statements on vectors and caches, if all of them follow from the rest.
-func (s *stater) withoutFollowers(best *trial, sources []*tensor) *trial {
+// withoutFollowers takes back the statements on vectors and caches, if the rest does as well.
+func (s *stater) withoutFollowers(best *trial, sources []*tensor, reference Cost) *trial {
 	rest := slices.DeleteFunc(slices.Clone(best.stated), func(t *tensor) bool {
 		v := t.vars[0]
 		isMinor := s.Typed.Type(v).Rank() < 2 || !s.Flow.Weight[v]
@@ -131,7 +155,7 @@ func (s *stater) withoutFollowers(best *trial, sources []*tensor) *trial {
 	if len(rest) == len(best.stated) {
 		return best
 	}
-	if shorter, err := s.try(rest, best); err == nil && slices.Equal(shorter.plan.vars, best.plan.vars) {
+	if shorter, err := s.try(rest, best); err == nil && s.isAsGood(shorter.Cost, reference) {
 		return shorter
 	}
 	return best
@@ -162,7 +186,9 @@ func (m *Model) canState(v int32) bool {
 	}
 	region := m.regionOf[source.Writer]
 	isRouted := region != nil && (slices.Contains(region.Private, v) || slices.Contains(region.Tallies, v))
-	return !isRouted && !m.Flow.Rewritten[v] && !m.Typed.Static[v]
+	isUsed := m.readers[v] > 0 || source.Result
+	root, isStored := m.storageRoots[v]
+	return isUsed && !isRouted && (!isStored || root == v) && !m.Typed.Static[v]
 }
 
 func (s *stater) at(e end) *strategy.Layout { return e.ports.layouts[s.choices[e.node.index]] }

@@ -34,9 +34,13 @@ type usage struct {
 	keptBases, regathered []bool
 	// early is the last op before which there is next to no arithmetic, so that nothing hides its gradients' sums.
 	early int32
+	// units holds, by op, a bit for each of its first factors that runs along a head or a block.
+	units []uint64
 	// kernels holds an entry for each op, and passes for each operand.
 	kernels []launches
 	passes  []passes
+	// parting holds, by op, the bytes that it would add to start a new kernel there.
+	parting []float32
 }
 
 func findUsage(work *budget.Meter, in *Input) (*usage, error) {
@@ -51,6 +55,7 @@ func findUsage(work *budget.Meter, in *Input) (*usage, error) {
 	u.findActive()
 	u.findKept()
 	u.findEarly()
+	u.findUnits()
 	u.findKernels()
 	return u, nil
 }
@@ -201,5 +206,41 @@ func (u *usage) findEarly() {
 		}
 		u.early = int32(i)
 		before += r.FLOPs()
+	}
+}
+
+// findUnits follows the dims inside heads and blocks from the ops that make them.
+func (u *usage) findUnits() {
+	g := u.graph
+	u.units = make([]uint64, len(g.Ops))
+	dims := make([]uint64, len(g.Vars))
+	bitsOf := func(dim rule.Dim) (bits uint64) {
+		for _, f := range dim.Factors {
+			bits |= 1 << f
+		}
+		return bits
+	}
+	for i, op := range g.Ops {
+		r := u.in.Typed.Rules[i]
+		for f, factor := range r.Factors {
+			// A reshape takes the last of any dims that it makes for a head, though a vector has none.
+			if factor.Unit != "" && (r.View == rule.Copies || len(r.In[0].Dims) > 1) {
+				u.units[i] |= 1 << f
+			}
+		}
+		for k, v := range op.In {
+			for d := 0; v >= 0 && dims[v] != 0 && d < len(r.In[k].Dims); d++ {
+				if dims[v]&(1<<d) != 0 {
+					u.units[i] |= bitsOf(r.In[k].Dims[d])
+				}
+			}
+		}
+		for k, v := range op.Out {
+			for d := 0; v >= 0 && u.units[i] != 0 && d < len(r.Out[k].Dims); d++ {
+				if bits := bitsOf(r.Out[k].Dims[d]); bits != 0 && bits&^u.units[i] == 0 {
+					dims[v] |= 1 << d
+				}
+			}
+		}
 	}
 }

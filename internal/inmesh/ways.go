@@ -2,9 +2,11 @@ package inmesh
 
 import (
 	"iter"
+	"math"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/strategy"
 )
 
@@ -80,34 +82,25 @@ func (m *Model) holderOf(v int32) int32 {
 	return m.Flow.Class[v]
 }
 
-// spreadAlong finds every site's ways to use an axis.
+// An offer is a layout for an operand.
+type offer struct {
+	to     terminal
+	layout *strategy.Layout
+}
+
+// A spreader finds every site's ways to use one axis.
+type spreader struct {
+	*Space
+	axis       int
+	neighbours map[terminal][]terminal
+	queue      []offer
+	seen       map[offer]bool
+	// ranges holds the layouts in which slices take their inputs, with only their own range cut.
+	ranges []offer
+}
+
 func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
-	type offer struct {
-		to     terminal
-		layout *strategy.Layout
-	}
-	var queue []offer
-	offered := map[offer]bool{}
-	add := func(own *site, way *strategy.Way) {
-		known := own.alongAxis[axis]
-		isSame := func(other *strategy.Way) bool { return slices.Equal(other.Operands, way.Operands) }
-		if way == nil || len(known) == maxAlongAxis || s.usedBy(own.Rule, way) == 0 || slices.ContainsFunc(known, isSame) {
-			return
-		}
-		if !s.isAligned(way) {
-			return
-		}
-		own.alongAxis[axis] = append(known, way)
-		for k, l := range way.Operands {
-			for _, next := range neighbours[terminal{own, k}] {
-				o := offer{next, s.offered(l, k >= len(own.Rule.In), next)}
-				if o.layout != nil && !offered[o] {
-					offered[o] = true
-					queue = append(queue, o)
-				}
-			}
-		}
-	}
+	p := &spreader{Space: s, axis: axis, neighbours: neighbours, seen: map[offer]bool{}}
 	for _, own := range s.sites {
 		own.alongAxis = append(own.alongAxis, nil)
 	}
@@ -115,19 +108,80 @@ func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
 		if own.fixed || s.free&(1<<axis) == 0 {
 			continue
 		}
-		for _, way := range s.layouts.Dealt(own.Site, axis) {
-			add(own, way)
+		// A batch that is too small for the axis takes part of it, and the other ops follow.
+		for _, way := range s.layouts.Dealt(own.Site, axis, s.readsInput(own.op)) {
+			p.add(own, way)
 		}
 		for _, i := range own.starts {
 			if way := s.startWays[i].Without(^(1 << axis)); way != nil {
-				add(own, way.Pinned(&strategy.Pins{}))
+				p.add(own, way.Pinned(&strategy.Pins{}))
 			}
 		}
 	}
-	for ; len(queue) > 0; queue = queue[1:] {
-		o := queue[0]
-		for _, way := range s.layouts.Following(o.to.site.Site, o.to.operand, o.layout) {
-			add(o.to.site, way)
+	p.follow()
+	p.joinRanges()
+	p.follow()
+}
+
+func (p *spreader) follow() {
+	for ; len(p.queue) > 0; p.queue = p.queue[1:] {
+		o := p.queue[0]
+		for _, way := range p.layouts.Following(o.to.site.Site, o.to.operand, o.layout) {
+			p.add(o.to.site, way)
+		}
+	}
+}
+
+// add gives a site a way, which may be nil, and offers its layouts to the neighbours.
+func (p *spreader) add(own *site, way *strategy.Way) {
+	known := own.alongAxis[p.axis]
+	isSame := func(other *strategy.Way) bool { return slices.Equal(other.Operands, way.Operands) }
+	if way == nil || len(known) == maxAlongAxis || slices.ContainsFunc(known, isSame) {
+		return
+	}
+	if p.usedBy(own.Rule, way) == 0 || !p.isAligned(way) {
+		return
+	}
+	own.alongAxis[p.axis] = append(known, way)
+	for k, l := range way.Operands {
+		at := terminal{own, k}
+		if l != nil && k == 0 && own.Rule.View == rule.Strided && p.layouts.HasCopies(l) {
+			p.ranges = append(p.ranges, offer{at, l})
+			continue
+		}
+		for _, next := range p.neighbours[at] {
+			p.offer(next, p.offered(l, k >= len(own.Rule.In), next))
+		}
+	}
+}
+
+func (p *spreader) offer(to terminal, l *strategy.Layout) {
+	if o := (offer{to, l}); l != nil && !p.seen[o] {
+		p.seen[o] = true
+		p.queue = append(p.queue, o)
+	}
+}
+
+// joinRanges offers a tensor that several slices divide, as they do a fused product's, the cuts of all at once.
+func (p *spreader) joinRanges() {
+	var writers []terminal
+	joined, slicers := map[terminal]*strategy.Layout{}, map[terminal][]terminal{}
+	for _, o := range p.ranges {
+		for _, writer := range p.neighbours[o.to] {
+			switch {
+			case joined[writer] == nil:
+				writers, joined[writer] = append(writers, writer), o.layout
+			case slices.Contains(slicers[writer], o.to) || joined[writer].Type != o.layout.Type:
+				continue
+			default:
+				joined[writer] = p.layouts.Fill(strategy.Target{Layout: joined[writer], Open: math.MaxUint64}, o.layout)
+			}
+			slicers[writer] = append(slicers[writer], o.to)
+		}
+	}
+	for _, writer := range writers {
+		if len(slicers[writer]) > 1 {
+			p.offer(writer, p.offered(joined[writer], false, writer))
 		}
 	}
 }

@@ -35,8 +35,9 @@ type Layout struct {
 	ZeRO int
 	// Microbatch is for each data-parallel rank. A GlobalBatch of 0 is one microbatch on each.
 	Microbatch, GlobalBatch, Seq int64
-	// The first Recomputed of the model's Layers recompute in full.
-	Layers, Recomputed int
+	Layers                       int
+	// RecomputedPerPart counts the layers that recompute in full, as LayersPerPart counts all. It may be nil.
+	RecomputedPerPart []int
 	// RecomputesAttention says that attention's core does, in all layers.
 	RecomputesAttention bool
 	// LayersPerPart has an entry for each of the Stages*Chunks parts, in the model's order.
@@ -45,6 +46,16 @@ type Layout struct {
 	// StagesInner says that the pipeline's axis is minor to the data axis. Otherwise the order is pp, dp, cp, tp.
 	StagesInner bool
 	Trains      bool
+	// Unlike, unless "", says why the degrees do not describe the plan.
+	Unlike string
+}
+
+// recomputed returns the layers that are.
+func (l Layout) recomputed() (total int) {
+	for _, count := range l.RecomputedPerPart {
+		total += count
+	}
+	return total
 }
 
 // Settings returns Megatron-LM's settings and then torchtitan's. Each argument is a flag with its value, as a
@@ -68,6 +79,8 @@ func Settings(l Layout) []*distattrv1.FrameworkSettings {
 func settingsOf(framework string, l Layout, write func(*command)) *distattrv1.FrameworkSettings {
 	c := &command{Layout: l}
 	switch {
+	case l.Unlike != "":
+		c.refuse("%s", l.Unlike)
 	case !l.Trains:
 		c.refuse("its settings are for training, and this plan has no optimizer")
 	case l.Microbatch < 1 || l.GlobalBatch%(l.Microbatch*int64(l.Data)) != 0:

@@ -22,7 +22,7 @@ func staged(l *Layout, stages int, parts ...int) {
 
 func TestAllArgumentsOfALayout(t *testing.T) {
 	l := dataParallel()
-	l.Tensor, l.Sequence, l.FSDP, l.Recomputed = 2, true, 8, 32
+	l.Tensor, l.Sequence, l.FSDP, l.RecomputedPerPart = 2, true, 8, []int{32}
 	want := []string{
 		"--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 1 --use-megatron-fsdp " +
 			"--data-parallel-sharding-strategy optim_grads_params --ckpt-format fsdp_dtensor --use-distributed-optimizer " +
@@ -82,9 +82,10 @@ func TestSettings(t *testing.T) {
 			func(l *Layout) { l.StagesInner, l.Expert = true, 2; staged(l, 2, 16, 16) }, "!mapping; outermost", "outermost",
 		},
 		"attention":   {func(l *Layout) { l.RecomputesAttention = true }, "granularity selective; !method", "option op; alone"},
-		"some layers": {func(l *Layout) { l.Recomputed = 10 }, "method block; num-layers 10; !in place", "option 3; every 3"},
+		"some layers": {func(l *Layout) { l.RecomputedPerPart = []int{10} }, "method block; num-layers 10; !in place", "option 3; every 3"},
 		"most layers": {
-			func(l *Layout) { l.Recomputed = 20; staged(l, 2, 16, 16) }, "num-layers 16; 32 layers in place of 20", "mode full; all 32",
+			func(l *Layout) { l.RecomputedPerPart = []int{16, 4}; staged(l, 2, 16, 16) },
+			"num-layers 16; 32 layers in place of 20", "mode full; all 32",
 		},
 	} {
 		l := dataParallel()

@@ -134,32 +134,28 @@ func (c *command) megatronData() {
 }
 
 func (c *command) megatronRecomputation() {
-	if c.Recomputed == 0 {
+	if c.recomputed() == 0 {
 		if c.RecomputesAttention {
 			c.add("--recompute-granularity selective")
 		}
 		return
 	}
 	c.add("--recompute-granularity full")
-	if c.Recomputed >= c.Layers {
+	if c.recomputed() >= c.Layers {
 		c.add("--recompute-method uniform")
 		c.add("--recompute-num-layers 1")
 		return
 	}
 	// It recomputes the first so many layers of every part. Taking the plan's most, no part needs more memory.
-	each, left := 0, c.Recomputed
-	for _, layers := range c.LayersPerPart {
-		each = max(each, min(layers, left))
-		left -= layers
-	}
+	each := slices.Max(c.RecomputedPerPart)
 	total := 0
 	for _, layers := range c.LayersPerPart {
 		total += min(layers, each)
 	}
 	c.add("--recompute-method block")
 	c.add("--recompute-num-layers %d", each)
-	if total != c.Recomputed {
-		c.note("it recomputes alike on every stage, and so %d layers in place of %d", total, c.Recomputed)
+	if total != c.recomputed() {
+		c.note("it recomputes alike on every stage, and so %d layers in place of %d", total, c.recomputed())
 	}
 	if c.RecomputesAttention {
 		c.note("it cannot also recompute the other layers' attention, and so needs more memory")

@@ -162,21 +162,21 @@ func (l Layout) splitWith(first, last int) (_ titanSplit, ok bool) {
 
 func (c *command) titanRecomputation() {
 	switch {
-	case c.Recomputed == 0 && c.RecomputesAttention:
+	case c.recomputed() == 0 && c.RecomputesAttention:
 		c.add("--activation_checkpoint.mode selective")
 		c.add("--activation_checkpoint.selective_ac_option op")
 		c.note("it cannot recompute attention alone; its choice by op keeps attention's result and recomputes others")
-	case c.Recomputed == 0:
+	case c.recomputed() == 0:
 		c.add("--activation_checkpoint.mode none")
-	case 2*c.Recomputed > c.Layers:
+	case 2*c.recomputed() > c.Layers:
 		c.add("--activation_checkpoint.mode full")
-		if c.Recomputed < c.Layers {
-			c.note("it recomputes all %d layers in place of %d", c.Layers, c.Recomputed)
+		if c.recomputed() < c.Layers {
+			c.note("it recomputes all %d layers in place of %d", c.Layers, c.recomputed())
 		}
 	default:
-		every := c.Layers / c.Recomputed
+		every := c.Layers / c.recomputed()
 		c.add("--activation_checkpoint.mode selective")
 		c.add("--activation_checkpoint.selective_ac_option %d", every)
-		c.note("it recomputes one layer in every %d, in place of the first %d", every, c.Recomputed)
+		c.note("it recomputes one layer in every %d, in place of the plan's %d", every, c.recomputed())
 	}
 }

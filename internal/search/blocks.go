@@ -18,15 +18,17 @@ import (
 
 // A block is a numbered layer, or all that comes between two runs of those.
 type block struct {
-	// start is its first op that reads a parameter.
-	start      int32
-	parameters []int32
+	// start is its first op that uses a parameter, and last the one that is first to use its last.
+	start, last int32
+	parameters  []int32
 	// A layer's name is its stack and its number. Any other block has no stack, and is named by its first parameter.
 	name, stack string
 	number      int
 	// isModule says that a layer is one, so that it can be recomputed.
 	isModule bool
 }
+
+func (b block) module() string { return b.stack + strconv.Itoa(b.number) }
 
 // blocks is in the order of execution.
 type blocks []block
@@ -51,7 +53,7 @@ func findBlocks(work *budget.Meter, j *job) (found blocks) {
 			own.stack, own.number = stack, number
 		}
 		for _, k := range layer.Tensors {
-			own.parameters = append(own.parameters, parameters[k])
+			own.parameters, own.last = append(own.parameters, parameters[k]), firstUses[parameters[k]]
 		}
 		found = append(found, own)
 	}
@@ -104,7 +106,7 @@ func (b blocks) markModules(work *budget.Meter, j *job) {
 				isModule[call.Module] = true
 			}
 		}
-		b[k].isModule = isModule[b[k].stack+strconv.Itoa(b[k].number)]
+		b[k].isModule = isModule[b[k].module()]
 	}
 }
 

@@ -10,8 +10,8 @@ import (
 // smallGap is one that no further solving is spent on.
 const smallGap = 0.002
 
-// prove gives the best trial its bound. The cost of a layout is the longest of its three times,
-// which is at least their sum under any weights. So each solution's bound holds for it too.
+// prove gives the best trial its bound. A layout's cost is a weighted sum of its three times, and the weights
+// are those, of the ones that the search has used, under which it is nearest to the least.
 func (m *meshSearch) prove() error {
 	t := m.best
 	if !t.fits() || !m.isWhole {
@@ -21,24 +21,31 @@ func (m *meshSearch) prove() error {
 	if err != nil {
 		return err
 	}
-	own, err := m.model.Measure(file, t.statements, forGPU)
-	if err != nil {
-		return err
-	}
 	p, err := m.space.Problem(file)
 	if err != nil {
 		return err
 	}
-	// A layout counts as fitting if it is no larger than this one by more than what this one leaves free.
-	bytes := own.Peak + t.Summary.MemoryBytes - t.Summary.PeakBytes
-	var lower float64
-	for _, weights := range append([]inmesh.Time{forGPU}, otherWeights(own.Time)...) {
-		if own.Longest() > lower*(1+smallGap) {
-			lower = max(lower, p.Solve(inmesh.Goal{Weights: weights, Bytes: bytes}).Bound)
+	for _, weights := range m.weights {
+		own, err := m.model.Measure(file, t.statements, weights)
+		if err != nil {
+			return err
 		}
-	}
-	if lower > 0 {
-		t.bound = &distattrv1.SearchBound{CostSeconds: own.Longest(), LowerSeconds: lower, Gap: own.Longest()/lower - 1}
+		// A layout counts as fitting if it is no larger than this one by more than what this one leaves free.
+		cost, bytes := own.Weighed(weights), own.Peak+t.Summary.MemoryBytes-t.Summary.PeakBytes
+		lower := m.bounds[m.keyOf(t.design, weights)]
+		if cost > lower*(1+smallGap) {
+			if solution := p.Solve(inmesh.Goal{Weights: weights, Bytes: bytes}); solution.Fits {
+				lower = max(lower, solution.Bound)
+			}
+		}
+		// The trial may be the least itself, where it treats a first or last layer otherwise than the space can.
+		lower = min(lower, cost)
+		if gap := cost/lower - 1; lower > 0 && (t.bound == nil || gap < t.bound.Gap) {
+			t.bound = &distattrv1.SearchBound{CostSeconds: cost, LowerSeconds: lower, Gap: gap}
+		}
+		if t.bound != nil && t.bound.Gap < smallGap {
+			break
+		}
 	}
 	return nil
 }

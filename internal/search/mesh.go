@@ -24,6 +24,21 @@ type meshSearch struct {
 	isWhole bool
 	taken   []bool
 	best    *trial
+	// bounds remembers those of the space's solutions with no limit on memory.
+	bounds map[boundKey]float64
+	// weights lists those under which layouts have been proposed.
+	weights []inmesh.Time
+}
+
+// A boundKey has the plan file of a design with no statements.
+type boundKey struct {
+	settings string
+	weights  inmesh.Time
+}
+
+func (m *meshSearch) keyOf(d design, weights inmesh.Time) boundKey {
+	d.statements = nil
+	return boundKey{planfile.Format(m.spec(m.work, d)), weights}
 }
 
 // openMesh prepares the search of a design's mesh and batch. It has no space yet.
@@ -67,7 +82,7 @@ func (m *meshSearch) free(d design, axes ...string) error {
 	if err != nil {
 		return err
 	}
-	m.isWhole = len(axes) == len(m.axes)
+	m.isWhole, m.bounds = len(axes) == len(m.axes), map[boundKey]float64{}
 	m.space, err = m.model.Space(file, d.statements, bits)
 	return err
 }
@@ -139,6 +154,10 @@ func (m *meshSearch) solve(d design, p *inmesh.Problem, bytes int64) (best *tria
 	var seen []inmesh.Cost
 	for weights := []inmesh.Time{forGPU}; len(weights) > 0; weights = weights[1:] {
 		solution := p.Solve(inmesh.Goal{Weights: weights[0], Bytes: bytes})
+		m.weights = appendNew(m.weights, weights[0])
+		if bytes == 0 {
+			m.bounds[m.keyOf(d, weights[0])] = solution.Bound
+		}
 		if len(seen) == 0 {
 			weights = append(weights, otherWeights(solution.Time)...)
 		}

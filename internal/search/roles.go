@@ -28,6 +28,9 @@ type roles struct {
 	wholeEnds bool
 	// isUsual says that the axes do nothing else, and that the layers are cut as Megatron-LM's are.
 	isUsual bool
+	// isInOrder says that the mesh has data, context and tensor parallelism in that order, and its
+	// stages first or, with stagesInner, after the data.
+	isInOrder, stagesInner bool
 }
 
 func (s *sketch) roles() roles {
@@ -84,6 +87,10 @@ func (s *searcher) rolesOf(t *trial, planned *frozen.Plan) roles {
 		data = data.Plus(between[0])
 	}
 	data, tensor := data.Minus(r.tensor), r.tensor
+	var hidden digit.Set
+	if last := len(between) - 1; last > 0 {
+		between, hidden = between[:last], between[last]
+	}
 	if s.sequence > 1 {
 		context = union(between...).Plus(r.cutsOf(s.tokens)[1]).Minus(tensor).Minus(data)
 	}
@@ -97,8 +104,29 @@ func (s *searcher) rolesOf(t *trial, planned *frozen.Plan) roles {
 	}
 	own.wholeEnds = !r.cutsEnd(0, tensor) || !r.cutsEnd(len(s.blocks)-1, tensor)
 	usesAll := own.data*own.context*own.tensor*own.stages == int(planned.Summary.Ranks)
-	own.isUsual = usesAll && own.ends == 1 && r.pairsColumnsWithRows(tensor)
+	own.isUsual = usesAll && own.ends == 1 && len(hidden) == 0 && r.pairsColumnsWithRows(tensor)
+	var stages digit.Set
+	if axis, err := planned.Meshes[0].Index(t.Spec.Pipeline.GetAxis()); err == nil && own.stages > 1 {
+		stages = digit.Cover(digit.Span{Axis: axis, Lo: 1, Hi: int64(own.stages)})
+	}
+	own.isInOrder = isInOrder(stages, data, context, tensor)
+	own.stagesInner = !own.isInOrder && isInOrder(data, stages, context, tensor)
+	own.isInOrder = own.isInOrder || own.stagesInner
 	return own
+}
+
+// isInOrder reports whether the digits of each set are all major to those of the later ones.
+func isInOrder(sets ...digit.Set) bool {
+	var earlier digit.Set
+	for _, set := range sets {
+		for _, a := range earlier {
+			if slices.ContainsFunc(set, func(b digit.Span) bool { return b.Axis < a.Axis || b.Axis == a.Axis && b.Lo > a.Lo }) {
+				return false
+			}
+		}
+		earlier = append(earlier, set...)
+	}
+	return true
 }
 
 // readWeights looks at the two ends, and at a few of the layers, which are mostly alike.

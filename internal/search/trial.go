@@ -29,6 +29,8 @@ type trial struct {
 	failure error
 	score   float64
 	roles   roles
+	// chunkStarts is as in its plan.
+	chunkStarts []int32
 	// bound is set on the best of a mesh that was solved as a whole.
 	bound *distattrv1.SearchBound
 }
@@ -144,7 +146,7 @@ func (s *searcher) describe(t *trial, planned *frozen.Plan) {
 	summary := planned.Summary
 	t.Summary, t.Warnings = summary, planned.Warnings
 	t.score = s.job.score(summary.StepSeconds, t.batch*max(int64(summary.Microbatches), 1))
-	t.roles = s.rolesOf(t, planned)
+	t.roles, t.chunkStarts = s.rolesOf(t, planned), planned.ChunkStarts
 	t.Description = s.description(t)
 	if summary.OverBytes > 0 {
 		t.Rejected = fmt.Sprintf("needs %s, which is %s too much", units.Bytes(summary.PeakBytes), units.Bytes(summary.OverBytes))

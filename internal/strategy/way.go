@@ -17,6 +17,8 @@ type Site struct {
 	Rule  *rule.Rule
 	Mesh  int32
 	Types []int32
+	// Units lists the factors that run along a head or a block, and so are never cut.
+	Units []int
 }
 
 // A Way is a [Choice] without its surroundings. Its methods return new ones.
@@ -110,65 +112,55 @@ func (a *assignment) asWay() *Way {
 }
 
 // Dealt returns the ways in which an axis alone cuts one factor, or one concatenated dim, of an uncut op.
-// Where it does not divide that, its major part may, or it may cut unevenly. It never cuts through a head.
-func (t *Layouts) Dealt(s Site, axis int) (ways []*Way) {
+// Where it does not divide that, it cuts unevenly, and with inPart its major part cuts evenly too.
+func (t *Layouts) Dealt(s Site, axis int, inPart bool) (ways []*Way) {
 	start, n := t.uncut(s), int64(t.meshes[s.Mesh].Axis(axis).Size)
+	add := func(group int, part distattr.Part) {
+		if a := start.cutGroup(group, part); a != nil {
+			ways = append(ways, wayOf(a))
+		}
+	}
 	for group := range s.Rule.Factors {
 		var common, largest int64
-		for f, factor := range s.Rule.Factors {
-			if factor.Group == group && !start.isInsideUnit(f) {
+		for _, factor := range s.Rule.Factors {
+			if factor.Group == group {
 				common, largest = digit.GCD(common, factor.Size), max(largest, factor.Size)
 			}
 		}
-		part := digit.GCD(common, n)
-		if common > 0 && part > 1 {
-			span := digit.Span{Axis: axis, Lo: n / part, Hi: n}
-			ways = appendWay(ways, start.cutGroup(group, t.grid(s.Mesh).Part(span)))
+		if largest < 2 || slices.ContainsFunc(s.Units, func(f int) bool { return s.Rule.Factors[f].Group == group }) {
+			continue
 		}
-		if part < n && largest > n {
-			ways = appendWay(ways, start.cutGroup(group, distattr.Part{Axis: axis}))
+		size := digit.GCD(common, n)
+		if size == n || largest > n {
+			add(group, distattr.Part{Axis: axis})
+		}
+		if inPart && size > 1 && size < n {
+			add(group, t.grid(s.Mesh).Part(digit.Span{Axis: axis, Lo: n / size, Hi: n}))
 		}
 	}
 	return ways
 }
 
-func appendWay(ways []*Way, a *assignment) []*Way {
-	if a == nil || a.cutsUnit() {
-		return ways
-	}
-	return append(ways, wayOf(a))
-}
-
-// isInsideUnit reports whether factor f runs along a head or a block. A vector that is reshaped has neither.
-func (a *assignment) isInsideUnit(f int) bool {
-	return a.rule.Factors[f].Unit != "" && len(a.rule.In[0].Dims) != 1
-}
-
-func (a *assignment) cutsUnit() bool {
-	for f, cut := range a.factors {
-		if !cut.Whole() && a.isInsideUnit(f) {
-			return true
-		}
-	}
-	return false
-}
-
-// Following returns the ways in which operand k has a layout, and nothing else is cut.
-// A partial input passes through the op.
+// Following returns the ways in which operand k has as much of a layout as it can without a cut through
+// a unit, and nothing else is cut. A partial input passes through the op.
 func (t *Layouts) Following(s Site, k int, l *Layout) (ways []*Way) {
 	a := t.uncut(s)
 	a.adopt(k, l)
+	for _, f := range s.Units {
+		a.factors[f] = digit.Dim{}
+	}
 	if len(l.Partial) == 0 {
-		ways = appendWay(ways, a)
+		ways = append(ways, a.asWay())
 	}
 	for _, group := range s.Rule.Linear {
 		if len(l.Partial) > 0 && slices.Contains(group, k) && passes(s.Rule, l.Partial) {
 			through := a.clone()
 			through.passed, through.through = l.Partial, group
-			ways = appendWay(ways, through)
+			ways = append(ways, through.asWay())
 		}
 	}
-	return slices.DeleteFunc(ways, func(w *Way) bool { return w.Operands[k] != l })
+	isUnrelated := func(w *Way) bool { return w == nil || w.Operands[k] != l && len(s.Units) == 0 }
+	return slices.DeleteFunc(ways, isUnrelated)
 }
 
 // With returns w with another way's cuts added, which must be by other axes. Where both cut the same

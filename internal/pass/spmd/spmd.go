@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
@@ -42,6 +43,40 @@ type Input struct {
 	// CheckOnly asks for nothing but the Findings on the ops that have an
 	// attribute. Each is judged by its own entries, and not by its tensors' attributes.
 	CheckOnly bool
+	// Memory may be nil.
+	Memory *Memory
+}
+
+// A Memory lets calls share their answers. They must have one meter, and inputs that differ only
+// in the tensors that are stated and in FSDP's axes. The zero Memory is empty.
+type Memory struct {
+	layouts *strategy.Layouts
+	byFSDP  map[string]*answers
+}
+
+// Real graphs repeat their layers, so answers remembers each by its question.
+type answers struct {
+	chosen       map[string]*decision
+	refined      map[string]*decision
+	filled       map[fillKey]*strategy.Layout
+	implications map[string][]*strategy.Layout
+}
+
+func (m *Memory) recall(work *budget.Meter, in Input) (*strategy.Layouts, *answers) {
+	if m.layouts == nil {
+		m.layouts = strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices)
+		m.byFSDP = map[string]*answers{}
+	}
+	key := strings.Join(in.File.FSDP, " ")
+	if m.byFSDP[key] == nil {
+		m.byFSDP[key] = &answers{
+			chosen:       map[string]*decision{},
+			refined:      map[string]*decision{},
+			filled:       map[fillKey]*strategy.Layout{},
+			implications: map[string][]*strategy.Layout{},
+		}
+	}
+	return m.layouts, m.byFSDP[key]
 }
 
 // A Result gives every variable and operand an index into Layouts. Under a
@@ -193,32 +228,24 @@ type problem struct {
 	storages   map[int32]*infer.Storage
 	firstHints map[int32]*strategy.Layout
 
-	// Real graphs repeat their layers, so these remember answers by the question.
-	chosen       map[string]*decision
-	refined      map[string]*decision
-	filled       map[fillKey]*strategy.Layout
-	implications map[string][]*strategy.Layout
-	key          []byte
+	*answers
+	key []byte
 }
 
 func newProblem(work *budget.Meter, in Input) *problem {
 	p := &problem{
-		work:         work,
-		graph:        in.Graph,
-		typed:        in.Typed,
-		flow:         in.Flow,
-		stated:       in.Stated,
-		layouts:      strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices),
-		targets:      make([]strategy.Target, len(in.Graph.Vars)),
-		routings:     routingsOf(in.Regions),
-		attentions:   in.Attention,
-		storages:     map[int32]*infer.Storage{},
-		firstHints:   map[int32]*strategy.Layout{},
-		implications: map[string][]*strategy.Layout{},
-		chosen:       map[string]*decision{},
-		refined:      map[string]*decision{},
-		filled:       map[fillKey]*strategy.Layout{},
+		work:       work,
+		graph:      in.Graph,
+		typed:      in.Typed,
+		flow:       in.Flow,
+		stated:     in.Stated,
+		targets:    make([]strategy.Target, len(in.Graph.Vars)),
+		routings:   routingsOf(in.Regions),
+		attentions: in.Attention,
+		storages:   map[int32]*infer.Storage{},
+		firstHints: map[int32]*strategy.Layout{},
 	}
+	p.layouts, p.answers = cmp.Or(in.Memory, &Memory{}).recall(work, in)
 	if stages := in.Stated.StageMeshes; len(stages) > 0 {
 		p.baseMesh = stages[0]
 	}
