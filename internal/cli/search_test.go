@@ -45,7 +45,7 @@ func wantRun(t *testing.T, line string, status int, texts ...string) string {
 func TestSearchWritesThePlanThatItShows(t *testing.T) {
 	files, dir := searchFiles(t, smallJob)
 	text := wantRun(t, "search "+files+" --devices 4", 0,
-		"MESH PEAK STEP TOKENS/S/GPU MFU", "planned in full", "WHY IT LOST", "global_batch: 16")
+		"MESH PEAK STEP TOKENS/S/GPU MFU", "planned in full", "WHY IT LOST", "global_batch: 16", "Megatron-LM", "torchtitan")
 
 	output := dir + "/plan.yaml"
 	result := &plan.SearchResult{}

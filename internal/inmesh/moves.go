@@ -36,11 +36,14 @@ type routeKey struct {
 	sliced, gathered, scattered, reduced, exchanged atoms
 	// within holds the exchanged atoms that stay in their dim, and buried those that come or go above one that stays.
 	within, buried, uneven atoms
-	// together holds those that come or go in the same dim as the first that does.
-	together atoms
+	// left and reached describe the places of those that go, and of those that come.
+	left, reached arrangement
 	// tiny says that rounding matters to the bytes.
 	tiny bool
 }
+
+// An arrangement holds, of some atoms, those in the same dim as the first, and those above another.
+type arrangement struct{ withFirst, above atoms }
 
 // A route holds the collectives of a move of one byte. It is nil if there is none.
 type route []cost.Time
@@ -105,7 +108,8 @@ func keyOf(from, to *form) routeKey {
 		within:    within,
 		buried:    from.above(leaves, stays) | to.above(arrives, stays),
 		uneven:    from.uneven&leaves | to.uneven&arrives,
-		together:  from.withFirst(leaves) ^ to.withFirst(arrives),
+		left:      arrangement{from.withFirst(leaves), from.above(leaves, leaves)},
+		reached:   arrangement{to.withFirst(arrives), to.above(arrives, arrives)},
 		tiny:      from.layout.Bytes < tinyBytes,
 	}
 }

@@ -382,7 +382,7 @@ func (p *Problem) priceUpdates(t *tensor) {
 	}
 	for k := 0; k < len(t.layouts) && count > 0; k++ {
 		own := p.formOf(t.layouts[k])
-		updated := p.updatedPart(own)
+		updated := p.formOf(p.cutFurther(own.layout, p.zero&^own.cut))
 		each := p.eachStep
 		if p.file.Optimizer == nil || p.file.Optimizer.CutsGradients && updated != own {
 			each = p.eachMicrobatch
@@ -401,20 +401,6 @@ func (p *Problem) priceUpdates(t *tensor) {
 		}
 		t.times[k].GPU += count * p.cluster.TrafficSeconds(traffic/p.framework.MemorySpeed)
 	}
-}
-
-// updatedPart returns the part of a parameter that a rank updates, as far as it can be cut evenly.
-func (p *Problem) updatedPart(own *form) *form {
-	l := own.layout
-	for _, span := range p.digitsOf(p.zero &^ own.cut) {
-		for dim := range l.Dims {
-			if finer := p.layouts.Nested(l, dim, span); finer != nil {
-				l = finer
-				break
-			}
-		}
-	}
-	return p.formOf(l)
 }
 
 // trainingBytes returns those of a trained parameter's whole gradient, and of its optimiser's state.

@@ -1,9 +1,11 @@
 package inmesh
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/modules"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/rule"
@@ -73,8 +75,9 @@ type edgeKey struct {
 // A carriage says what an edge carries, and how.
 type carriage struct {
 	lane lane
-	// stays forbids moves that would send a weight. gathered makes an exception for FSDP's axes.
-	stays, gathered bool
+	// stays forbids moves that would send a weight. gathered makes an exception for FSDP's axes,
+	// and isStated for a layout that the op cannot take as it is.
+	stays, gathered, isStated bool
 	// regathers says that the backward pass gathers it again, and backward that the edge is in a graph's own.
 	regathers, backward bool
 	// exposed says that nothing hides the sum of its gradient.
@@ -152,6 +155,8 @@ type tensorKey struct {
 	// stated is the layout of one that is, and role the variable's.
 	stated *strategy.Layout
 	role   program.Role
+	// isShared says that several operands read it.
+	isShared bool
 	// alone is the variable, if nothing uses it.
 	alone int32
 }
@@ -164,7 +169,7 @@ func (p *Problem) addTensors() {
 	join := func(v int32, key tensorKey) *tensor {
 		holder := p.holderOf(v)
 		if p.tensors[holder] == nil {
-			key.role = g.Vars[holder].Role
+			key.role, key.isShared = g.Vars[holder].Role, p.readers[holder] > 1
 			if p.start.stated.Tensors[holder] != nil {
 				key.stated = p.start.vars[holder]
 			}
@@ -263,17 +268,21 @@ func (p *Problem) candidates(t *tensor) []*strategy.Layout {
 			layouts = append(layouts, l)
 		}
 	}
+	isStored := p.fsdp != 0 && p.Graph.Vars[v].Role == program.Parameter && target.Layout == nil
 	for _, offer := range t.offers {
 		p.work.Spend(budget.Propagation, len(offer.layouts)*(20+len(layouts)))
 		for _, l := range offer.layouts {
-			if l.Type == p.Typed.TypeOf[v] {
+			if l.Type == p.Typed.TypeOf[v] && (!isStored || p.formOf(l).cut&p.fsdp == 0) {
 				add(l)
 			}
 		}
 	}
-	if p.Graph.Vars[v].Role == program.Parameter {
-		for _, l := range layouts {
-			p.eachStored(l, add)
+	for _, used := range layouts {
+		if !isStored || p.formOf(used).cut&p.fsdp != 0 {
+			continue
+		}
+		if stored := p.cutFurther(used, p.fsdp); stored != used {
+			add(stored)
 		}
 	}
 	return layouts
@@ -292,22 +301,29 @@ func (m *Model) mustReduce(v int32) bool {
 	return isShared || source.Writer < 0 || source.Result || m.Flow.Rewritten[m.Flow.Class[v]]
 }
 
-// eachStored visits the layouts in which FSDP may store a weight that is used in some layout.
-func (p *Problem) eachStored(used *strategy.Layout, visit func(*strategy.Layout)) {
-	if p.fsdp == 0 || p.formOf(used).cut&p.fsdp != 0 {
-		return
-	}
-	for dim := range used.Dims {
-		l := used
-		for _, span := range p.digitsOf(p.fsdp) {
-			if l != nil {
-				l = p.layouts.Nested(l, dim, span)
+// cutFurther returns a layout with each shard cut along some more atoms, in the first dim that they divide.
+// Where none does, each axis takes its own, if it can.
+func (m *Model) cutFurther(l *strategy.Layout, along atoms) *strategy.Layout {
+	nested := func(l *strategy.Layout, spans ...digit.Span) *strategy.Layout {
+		for dim := range l.Dims {
+			finer := l
+			for k := 0; k < len(spans) && finer != nil; k++ {
+				finer = m.layouts.Nested(finer, dim, spans[k])
+			}
+			if finer != nil {
+				return finer
 			}
 		}
-		if l != nil {
-			visit(l)
-		}
+		return nil
 	}
+	spans := m.digitsOf(along)
+	if finer := nested(l, spans...); finer != nil {
+		return finer
+	}
+	for _, span := range spans {
+		l = cmp.Or(nested(l, span), l)
+	}
+	return l
 }
 
 // endAt returns a variable's end at its tensor's node. A finished gradient is written with its sum pending.
@@ -403,7 +419,10 @@ func (p *Problem) carriageOf(i, v int32) carriage {
 	case p.isGradient[v]:
 		c.lane = gradientsLane
 	case p.Flow.Weight[v]:
-		c.lane, c.exposed, c.stays = weightsLane, i <= p.early, !p.siteOf[i].fixed
+		c.exposed, c.stays, c.isStated = i <= p.early, !p.siteOf[i].fixed, p.isStatedWeight(v)
+		if p.Graph.Vars[v].Role == program.Parameter {
+			c.lane = weightsLane
+		}
 	default:
 		c.regathers = p.regathered[p.base[v]] && p.section[i] == 0
 		c.parts = p.partingBeside(i, v)
@@ -417,9 +436,17 @@ func (p *Problem) carriageTo(i int32, k int) carriage {
 	v := op.In[k]
 	c := p.carriageOf(i, v)
 	c.unread = r.In[k].Use == rule.Shaped
-	if c.lane == weightsLane {
-		c.gathered = p.fsdp != 0 && p.Flow.Gathers(op, r, v)
-		c.regathers = c.gathered && p.kept[op.InputIndex(k)] && p.section[i] == 0
+	if p.fsdp != 0 && p.Flow.Gathers(op, r, v) {
+		c.lane, c.gathered = weightsLane, true
+		c.regathers = p.kept[op.InputIndex(k)] && p.section[i] == 0
 	}
 	return c
+}
+
+// isStatedWeight reports whether the plan file states a weight, or one that it is a view or a cast of.
+func (m *Model) isStatedWeight(v int32) bool {
+	for m.Stated.Tensors[v] == nil && m.Graph.Vars[v].Writer >= 0 && m.Typed.Rules[m.Graph.Vars[v].Writer].ViewOrCast() {
+		v = m.Graph.Ops[m.Graph.Vars[v].Writer].In[0]
+	}
+	return m.Stated.Tensors[v] != nil
 }

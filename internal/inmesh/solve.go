@@ -110,14 +110,14 @@ func (p *Problem) table(e *edge, weights Time) []int64 {
 	costs := make([]int64, rows*columns)
 	keeps := make([]bool, columns)
 	for a := range rows {
-		canKeep := false
+		mustKeep := e.carries.stays && !e.carries.isStated
 		for b := 0; b < columns && e.carries.stays; b++ {
 			keeps[b] = p.keepsWeight(e, a, b)
-			canKeep = canKeep || keeps[b]
+			mustKeep = mustKeep || keeps[b]
 		}
 		for b := range columns {
 			costs[a*columns+b] = solver.Forbidden
-			if canKeep && !keeps[b] {
+			if mustKeep && !keeps[b] {
 				continue
 			}
 			if t, slices, possible := p.edgeTime(e, a, b); possible {

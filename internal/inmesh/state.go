@@ -19,6 +19,8 @@ const (
 	tolerance = 3e-4
 	// maxMendings bounds the rounds that add statements.
 	maxMendings = 8
+	// maxSuspects is how many of the largest stated tensors may be what keeps a plan from its solution.
+	maxSuspects = 8
 	// maxTrials bounds the propagations that take statements back.
 	maxTrials = 64
 )
@@ -46,6 +48,8 @@ type stater struct {
 	*Problem
 	*Solution
 	trials int
+	// reference is the best cost that statements have led to.
+	reference Cost
 }
 
 // A trial is some tensors to be stated, and what comes of that.
@@ -56,7 +60,8 @@ type trial struct {
 }
 
 // State returns statements that lead to a solution, or as near to it as propagation comes.
-func (p *Problem) State(solution *Solution) ([]naming.Statement, error) {
+// Most of its time goes into making them few, which it does only if asked.
+func (p *Problem) State(solution *Solution, few bool) ([]naming.Statement, error) {
 	s := &stater{Problem: p, Solution: solution}
 	sources := s.choose(func(t *tensor, v int32) bool { return p.Graph.Vars[v].Writer < 0 && s.isCut(t) })
 	best, err := s.try(sources, nil)
@@ -72,20 +77,27 @@ func (p *Problem) State(solution *Solution) ([]naming.Statement, error) {
 		if err != nil {
 			break // propagation cannot follow such statements, so the best so far stands
 		}
-		if !s.isAsGood(best.Cost, last.Cost) {
+		if s.isAsGood(last.Cost, best.Cost) {
 			best = last
 		}
 	}
-	reference := best.Cost
-	if s.Goal.worth(solution.Cost) > s.Goal.worth(reference) {
-		reference = solution.Cost
-	}
+	s.reference = best.Cost
 	// Small tensors seldom matter, and so can go together.
 	others := slices.SortedStableFunc(slices.Values(best.stated[len(sources):]), func(a, b *tensor) int {
 		return cmp.Compare(s.bytesOf(b.vars[0]), s.bytesOf(a.vars[0]))
 	})
-	best = s.without(best, others, reference)
-	return s.statements(s.withoutFollowers(best, sources, reference).stated), nil
+	best = s.withoutHarmful(best, others[:min(len(others), maxSuspects)])
+	if !few {
+		return s.statements(best.stated), nil
+	}
+	// The first often settles all the rest.
+	if len(best.stated) > len(sources)+2 {
+		if shorter, err := s.try(best.stated[:len(sources)+1], best); err == nil && s.accepts(shorter) {
+			return s.statements(s.withoutFollowers(shorter, sources).stated), nil
+		}
+	}
+	best = s.without(best, others)
+	return s.statements(s.withoutFollowers(best, sources).stated), nil
 }
 
 // mendings returns the tensors to state next. At first those are where the solution reshards. Then they are
@@ -114,6 +126,17 @@ func (s *stater) isAsGood(a, b Cost) bool {
 	return fits && s.Goal.worth(a) <= s.Goal.worth(b)+tolerance*b.Weighed(s.Goal.Weights)
 }
 
+// accepts reports whether a trial is about as good as the solution, or as the best so far.
+func (s *stater) accepts(t *trial) bool {
+	if !s.isAsGood(t.Cost, s.reference) && !s.isAsGood(t.Cost, s.Solution.Cost) {
+		return false
+	}
+	if s.Goal.worth(t.Cost) < s.Goal.worth(s.reference) {
+		s.reference = t.Cost
+	}
+	return true
+}
+
 // try propagates. It does not measure a plan again that it has just seen.
 func (s *stater) try(stated []*tensor, before *trial) (*trial, error) {
 	defer s.work.Scratch()()
@@ -129,24 +152,42 @@ func (s *stater) try(stated []*tensor, before *trial) (*trial, error) {
 	return &trial{stated, plan, own}, err
 }
 
+// withoutHarmful takes back each of some statements that only costs a move, since its op does not follow it.
+func (s *stater) withoutHarmful(best *trial, suspects []*tensor) *trial {
+	for _, t := range suspects {
+		if s.isAsGood(best.Cost, s.Solution.Cost) {
+			break
+		}
+		shorter, err := s.try(except(best.stated, t), best)
+		if err == nil && s.accepts(shorter) {
+			best = shorter
+		}
+	}
+	return best
+}
+
+func except(all []*tensor, some ...*tensor) []*tensor {
+	return slices.DeleteFunc(slices.Clone(all), func(t *tensor) bool { return slices.Contains(some, t) })
+}
+
 // without takes back as many of some statements as it can, by halves, and the later ones first.
-func (s *stater) without(best *trial, some []*tensor, reference Cost) *trial {
-	if len(some) == 0 || s.trials > maxTrials {
+func (s *stater) without(best *trial, some []*tensor) *trial {
+	rest := except(best.stated, some...)
+	if len(rest) == len(best.stated) || s.trials > maxTrials {
 		return best
 	}
-	rest := slices.DeleteFunc(slices.Clone(best.stated), func(t *tensor) bool { return slices.Contains(some, t) })
-	if shorter, err := s.try(rest, best); err == nil && s.isAsGood(shorter.Cost, reference) {
+	if shorter, err := s.try(rest, best); err == nil && s.accepts(shorter) {
 		return shorter
 	}
 	if len(some) == 1 {
 		return best
 	}
 	half := len(some) / 2
-	return s.without(s.without(best, some[half:], reference), some[:half], reference)
+	return s.without(s.without(best, some[half:]), some[:half])
 }
 
 // withoutFollowers takes back the statements on vectors and caches, if the rest does as well.
-func (s *stater) withoutFollowers(best *trial, sources []*tensor, reference Cost) *trial {
+func (s *stater) withoutFollowers(best *trial, sources []*tensor) *trial {
 	rest := slices.DeleteFunc(slices.Clone(best.stated), func(t *tensor) bool {
 		v := t.vars[0]
 		isMinor := s.Typed.Type(v).Rank() < 2 || !s.Flow.Weight[v]
@@ -155,7 +196,7 @@ func (s *stater) withoutFollowers(best *trial, sources []*tensor, reference Cost
 	if len(rest) == len(best.stated) {
 		return best
 	}
-	if shorter, err := s.try(rest, best); err == nil && s.isAsGood(shorter.Cost, reference) {
+	if shorter, err := s.try(rest, best); err == nil && s.accepts(shorter) {
 		return shorter
 	}
 	return best

@@ -9,6 +9,7 @@ import (
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/naming"
 	"github.com/distattr/distattrd/internal/planfile"
@@ -75,7 +76,8 @@ func (j *job) spec(work *budget.Meter, d design) *distattrv1.Spec {
 	}
 	rank := func(v int32) int { return j.probe.Typed.Type(v).Rank() }
 	// A tensor that no pattern can name is left to propagation.
-	patterns, _ := naming.Patterns(work, j.Graph, d.mesh, d.statements, d.taken, rank)
+	declared := convert.Each(spec.Tensors, (*distattrv1.DeclaredTensor).GetName)
+	patterns, _ := naming.Patterns(work, j.Graph, d.mesh, d.statements, d.taken, rank, declared...)
 	for _, p := range patterns {
 		spec.Shard = append(spec.Shard, &distattrv1.ShardPattern{Match: p.Match, Sharding: p.Sharding})
 	}

@@ -39,7 +39,8 @@ func compareSketches(a, b *sketch) int {
 }
 
 func (s *searcher) chooseMesh(devices int) error {
-	v, err := s.survey(devices, func(*sketch) bool { return false })
+	s.isShown = true
+	v, err := s.survey(devices, maxProfiles)
 	if err != nil {
 		return err
 	}
@@ -58,8 +59,9 @@ func (s *searcher) chooseMesh(devices int) error {
 	return s.polish(s.best)
 }
 
-// survey profiles shapes, each time the neighbours of the best that has had none, until that is far behind or enough.
-func (s *searcher) survey(devices int, enough func(*sketch) bool) (*survey, error) {
+// survey profiles about so many shapes at most. Each time it takes the neighbours of the best that has had none,
+// until that is far behind.
+func (s *searcher) survey(devices, most int) (*survey, error) {
 	v := &survey{searcher: s, devices: int64(devices), shapes: s.listShapes(int64(devices)), bestOf: map[shape]*sketch{}}
 	if len(v.shapes) == 0 {
 		return nil, fmt.Errorf("no mesh of %d devices suits the plan file's pipeline and batch", devices)
@@ -77,7 +79,13 @@ func (s *searcher) survey(devices int, enough func(*sketch) bool) (*survey, erro
 			return nil, v.failure
 		}
 		best := v.sketches[0]
-		if len(open) == 0 || len(v.bestOf) >= maxProfiles || enough(best) {
+		// An early plan is there to be shown, should the search be stopped.
+		if s.best == nil && s.isShown {
+			if err := v.settleAll(best); err != nil {
+				return nil, err
+			}
+		}
+		if len(open) == 0 || len(v.bestOf) >= most {
 			return v, nil
 		}
 		if best.over == 0 && (open[0].over > 0 || open[0].score > best.score*shapeMargin) {
@@ -101,10 +109,7 @@ func (v *survey) look(shapes []shape) (best []*sketch, err error) {
 	}
 	outcomes, err := wave(fresh, func(own shape) (o outcome, err error) {
 		o.sketches, o.failure = v.sketchAll(own)
-		if v.stops(o.failure) {
-			return o, o.failure
-		}
-		return o, nil
+		return o, v.ifStopping(o.failure)
 	})
 	for k, o := range outcomes {
 		v.failure = cmp.Or(v.failure, o.failure)
@@ -118,7 +123,7 @@ func (v *survey) look(shapes []shape) (best []*sketch, err error) {
 
 // sketchAll estimates a shape with each pipeline, and each way to store its parameters.
 func (v *survey) sketchAll(own shape) (sketches []*sketch, err error) {
-	p, err := v.profile(own)
+	p, err := v.profiles.Get(fmt.Sprint(own), func() (*profile, error) { return v.profile(own) })
 	if err != nil {
 		return nil, err
 	}
@@ -210,7 +215,7 @@ func (v *survey) planBest(most int) error {
 			next = append(next, own)
 			return true
 		})
-		if _, err := wave(next, v.settle); err != nil {
+		if err := v.settleAll(next...); err != nil {
 			return err
 		}
 		if len(next) == 0 || !v.best.fits() && next[len(next)-1].over > 0 {
@@ -218,6 +223,20 @@ func (v *survey) planBest(most int) error {
 		}
 	}
 	return nil
+}
+
+func (v *survey) settleAll(sketches ...*sketch) error {
+	var profiles []*profile
+	for _, own := range sketches {
+		if v.isShown {
+			profiles = appendNew(profiles, own.profile)
+		}
+	}
+	_, err := wave(profiles, v.shorten)
+	if err == nil {
+		_, err = wave(sketches, v.settle)
+	}
+	return err
 }
 
 // settle plans a sketch, and again for as long as its real peak calls for more or fewer recomputed layers.
@@ -251,8 +270,7 @@ func (v *survey) planObvious() error {
 			next = appendNew(next, v.sketches[k])
 		}
 	}
-	_, err := wave(next, v.settle)
-	return err
+	return v.settleAll(next...)
 }
 
 // reorder tries a design with each pair of neighbouring axes swapped, and with its optimiser's state whole.
@@ -314,8 +332,5 @@ func (s *searcher) polish(t *trial) error {
 		m.best = s.best
 		return m.prove()
 	})
-	if !s.stops(err) {
-		return nil
-	}
-	return err
+	return s.ifStopping(err)
 }

@@ -4,71 +4,71 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/mesh"
-	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // This file says how many devices would do, once nothing has fitted.
 
-// maxDoublings bounds how far fewestDevices looks.
-const maxDoublings = 10
+const (
+	// profilesForEach is the effort for one number of devices.
+	profilesForEach = 12
+	// Twice the devices must bring the least peak down to this share, or more will not help either.
+	stillShrinks = 0.9
+)
 
-// fewestDevices returns the fewest on which it finds a plan that fits, given some that are too few, or else 0.
-// It doubles them, and then tries the quarters between the last two counts.
-func (s *searcher) fewestDevices(tooFew int) (int, error) {
-	j := *s.job
-	j.Progress = nil
-	if !j.mesh.IsZero() {
-		in := j.Input
-		in.Spec, in.Devices, in.Progress = withoutMesh(in.Spec), tooFew, nil
-		free, err := readJob(s.ctx, in)
-		if err != nil {
-			return 0, nil // what is stated needs that mesh
-		}
-		j = *free
-		tooFew = max(tooFew/2, 1)
-	} else {
-		j.Spec = withoutMesh(j.Spec)
+// fewestDevices returns the fewest on which it finds a plan that fits, or 0. It doubles
+// those of the nearest miss, and then tries the quarters between the last two counts.
+func (s *searcher) fewestDevices(miss *trial) (int, error) {
+	in := s.Input
+	in.Spec, in.Devices, in.Progress = proto.CloneOf(in.Spec), int(miss.Summary.Ranks), nil
+	in.Spec.Mesh, in.Spec.ProcessIds = "", ""
+	free, err := readJob(s.ctx, in)
+	if err != nil {
+		return 0, s.ifStopping(err) // what is stated needs its mesh
 	}
-	suffices := func(devices int) (bool, error) {
-		own := newSearcher(s.ctx, &j)
-		v, err := own.survey(devices, func(best *sketch) bool { return best.over == 0 })
-		if err == nil {
-			err = v.planBest(2)
-		}
-		if s.stops(err) {
-			return false, err
-		}
-		return own.best.fits(), nil
+	devices, before := in.Devices, 0.0
+	if s.mesh.IsZero() {
+		free.profiles = s.profiles
+		devices, before = 2*devices, float64(miss.Summary.PeakBytes)
 	}
-	for range maxDoublings {
-		if 2*tooFew > mesh.MaxSize {
-			break
-		}
-		found, err := suffices(2 * tooFew)
-		if err != nil {
+	for ; devices <= mesh.MaxSize; devices *= 2 {
+		fits, peak, err := s.suffice(free, devices)
+		if err != nil || !fits && (peak == 0 || before > 0 && peak > stillShrinks*before) {
 			return 0, err
 		}
-		if !found {
-			tooFew *= 2
-			continue
+		if fits {
+			return s.fewerThan(free, devices, in.Devices)
 		}
-		node := j.probe.File.Cluster.GPUsPerNode
-		for quarter := 5; quarter < 8; quarter++ {
-			devices := tooFew * quarter / 4
-			if devices <= tooFew || devices > node && devices%node != 0 {
-				continue
-			}
-			if found, err := suffices(devices); found || err != nil {
-				return devices, err
-			}
-		}
-		return 2 * tooFew, nil
+		before = peak
 	}
 	return 0, nil
 }
 
-func withoutMesh(spec *distattrv1.Spec) *distattrv1.Spec {
-	spec = proto.CloneOf(spec)
-	spec.Mesh, spec.ProcessIds = "", ""
-	return spec
+// fewerThan tries the whole nodes at five, six and seven eighths of a count that suffices, if they are more than some.
+func (s *searcher) fewerThan(j *job, enough, tooFew int) (int, error) {
+	node := j.probe.File.Cluster.GPUsPerNode
+	for eighths := 5; eighths < 8; eighths++ {
+		devices := enough * eighths / 8
+		if devices <= tooFew || devices > node && devices%node != 0 {
+			continue
+		}
+		if fits, _, err := s.suffice(j, devices); fits || err != nil {
+			return devices, err
+		}
+	}
+	return enough, nil
+}
+
+// suffice reports whether a plan on so many devices fits. If not, it gives the least estimate of a peak, or 0.
+func (s *searcher) suffice(j *job, devices int) (fits bool, peak float64, err error) {
+	const planned, nearly = 2, 1.1
+	own := newSearcher(s.ctx, j)
+	v, err := own.survey(devices, profilesForEach)
+	if err != nil {
+		return false, 0, s.ifStopping(err)
+	}
+	peak = v.sketches[0].peak
+	if peak < nearly*float64(j.probe.File.Memory) {
+		err = v.planBest(planned)
+	}
+	return own.best.fits(), peak, err
 }

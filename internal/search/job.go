@@ -13,6 +13,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/inmesh"
+	"github.com/distattr/distattrd/internal/memo"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/mesh"
@@ -57,13 +58,15 @@ type job struct {
 	experts    int64
 	expertDims map[int32]int
 	blocks     blocks
+	// profiles holds each by its shape. They serve any number of devices.
+	profiles *memo.Map[*profile]
 }
 
 func readJob(ctx context.Context, in Input) (_ *job, err error) {
 	work := budget.Open(ctx)
 	defer work.Close(&err)
 	in.Spec = proto.CloneOf(in.Spec)
-	j := &job{Input: in, tokens: -1}
+	j := &job{Input: in, tokens: -1, profiles: &memo.Map[*profile]{Limit: 8 * maxProfiles}}
 	if j.Spec.Cluster == nil {
 		j.Spec.Cluster = &distattrv1.Cluster{Gpu: assumedGPU}
 		j.warnings = append(j.warnings, "the plan file names no cluster, so the search is for "+assumedGPU+" GPUs")
@@ -207,9 +210,12 @@ func (j *job) microbatches(batch int64, stages int) int64 {
 	return 4 * int64(stages)
 }
 
+// growsBatch reports whether a step has as many sequences as pays best.
+func (j *job) growsBatch() bool { return j.Throughput && j.batch == 0 && j.Spec.GlobalBatch == nil }
+
 // score returns what the search makes least, for a step of so many sequences.
 func (j *job) score(seconds float64, sequences int64) float64 {
-	if j.Throughput && j.batch == 0 && j.Spec.GlobalBatch == nil {
+	if j.growsBatch() {
 		return seconds / float64(sequences)
 	}
 	return seconds

@@ -98,7 +98,7 @@ func (m *meshSearch) problem(d design) (*inmesh.Problem, error) {
 
 // following returns a design with the statements that lead to a solution.
 func (m *meshSearch) following(d design, p *inmesh.Problem, solution *inmesh.Solution) (design, error) {
-	statements, err := p.State(solution)
+	statements, err := p.State(solution, true)
 	d.statements, d.taken = statements, m.taken
 	return d, err
 }

@@ -21,6 +21,8 @@ type profile struct {
 	shape
 	// design has the layout, on a mesh with few replicas.
 	design design
+	// isShort says that it has no more statements than it needs.
+	isShort bool
 	// weights has the parameters' places there.
 	weights map[int32]sharded.Place
 	blocks  []blockFigures
@@ -66,7 +68,7 @@ func (s *searcher) profile(own shape) (p *profile, err error) {
 	p = &profile{shape: own}
 	alone := newSearcher(s.ctx, s.job.withoutPipeline())
 	return p, s.metered(func(work *budget.Meter) (err error) {
-		p.design, err = alone.layOut(work, own, d)
+		p.design, err = alone.layOut(work, own, d, false)
 		if err != nil {
 			return err
 		}
@@ -89,8 +91,9 @@ func (s shape) axes(replicas int) map[string]int {
 	}
 }
 
-// layOut gives a design the layout of a shape. The solver finds what to do with the tensor axis.
-func (s *searcher) layOut(work *budget.Meter, own shape, d design) (design, error) {
+// layOut gives a design the layout of a shape, in few statements or in any number.
+// The solver finds what to do with the tensor axis.
+func (s *searcher) layOut(work *budget.Meter, own shape, d design, few bool) (design, error) {
 	m, err := s.openMesh(work, d)
 	if err != nil {
 		return d, err
@@ -112,7 +115,23 @@ func (s *searcher) layOut(work *budget.Meter, own shape, d design) (design, erro
 	if err != nil {
 		return d, err
 	}
-	return m.following(d, p, p.Solve(lean(p, own.cutsActivations)))
+	d.statements, err = p.State(p.Solve(lean(p, own.cutsActivations)), few)
+	return d, err
+}
+
+// shorten leaves a profile's layout with few statements, as a plan file that is shown should have.
+func (s *searcher) shorten(p *profile) (_ *profile, err error) {
+	if p.isShort || p.sizes[tensorWays] == 1 {
+		return p, nil
+	}
+	err = s.metered(func(work *budget.Meter) error {
+		d, err := newSearcher(s.ctx, s.job.withoutPipeline()).layOut(work, p.shape, p.design, true)
+		if err == nil {
+			p.design, p.isShort = d, true
+		}
+		return err
+	})
+	return p, s.ifStopping(err)
 }
 
 func (p *profile) measure(j *job, planned *frozen.Plan, step *simulate.Result) {

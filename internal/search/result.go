@@ -95,7 +95,7 @@ func (s *searcher) complete(result *distattrv1.SearchResult, best *trial) error 
 	if best.fits() {
 		return nil
 	}
-	fewest, err := s.fewestDevices(int(best.Summary.Ranks))
+	fewest, err := s.fewestDevices(best)
 	result.FewestDevices = int32(fewest)
 	return err
 }

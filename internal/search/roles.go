@@ -99,12 +99,15 @@ func (s *searcher) rolesOf(t *trial, planned *frozen.Plan) roles {
 		expert: int(r.expert.Size()), expertTensor: int(r.inside.Size()), fsdp: int(r.fsdp.Size()),
 		sequence: len(common(union(between...), tensor)) > 0, ends: int(r.ends.Minus(tensor).Size()),
 	}
-	if o := t.Spec.Optimizer; len(o.GetShard()) > 0 {
+	isLeft := func(axis string) bool { return own.fsdp == 1 || !slices.Contains(t.Spec.Fsdp, axis) }
+	if o := t.Spec.Optimizer; slices.ContainsFunc(o.GetShard(), isLeft) {
 		own.zero = max(int(o.GetStage()), 1)
 	}
 	own.wholeEnds = !r.cutsEnd(0, tensor) || !r.cutsEnd(len(s.blocks)-1, tensor)
 	usesAll := own.data*own.context*own.tensor*own.stages == int(planned.Summary.Ranks)
-	own.isUsual = usesAll && own.ends == 1 && len(hidden) == 0 && r.pairsColumnsWithRows(tensor)
+	cutsSequences := !own.sequence || len(between) == 2 && between[1].Has(tensor)
+	own.isUsual = usesAll && cutsSequences && own.ends == 1 && len(hidden) == 0 &&
+		r.pairsColumnsWithRows(tensor)
 	var stages digit.Set
 	if axis, err := planned.Meshes[0].Index(t.Spec.Pipeline.GetAxis()); err == nil && own.stages > 1 {
 		stages = digit.Cover(digit.Span{Axis: axis, Lo: 1, Hi: int64(own.stages)})
@@ -203,6 +206,9 @@ func (r *reading) pairsColumnsWithRows(digits digit.Set) bool {
 		all += digit.Product(place.Shape)
 		isCut := func(set digit.Set) bool { return len(common(set, digits)) > 0 }
 		if dim := slices.IndexFunc(r.cutsOf(v), isCut); dim >= 0 {
+			if !r.cutsOf(v)[dim].Has(digits) {
+				return false
+			}
 			order, cut = append(order, dim), cut+digit.Product(place.Shape)
 		}
 	}

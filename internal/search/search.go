@@ -69,6 +69,8 @@ const defaultTop, maxTop = 5, 100
 type searcher struct {
 	*job
 	ctx context.Context
+	// isShown says that the user is to see the plans of its sketches.
+	isShown bool
 
 	mutex sync.Mutex
 	// trials finds each by its plan file's text.
@@ -103,6 +105,9 @@ func Run(ctx context.Context, in Input) (*distattrv1.SearchResult, error) {
 	} else {
 		err = s.useMesh()
 	}
+	if err == nil && j.growsBatch() {
+		err = s.fillMemory()
+	}
 	return s.conclude(err)
 }
 
@@ -119,6 +124,14 @@ func (s *searcher) metered(do func(*budget.Meter) error) (err error) {
 // stops reports whether an error ends the search. Any other only rules out one candidate.
 func (s *searcher) stops(err error) bool {
 	return err != nil && (budget.Exceeded(err) || s.ctx.Err() != nil || errors.Is(err, errInternal))
+}
+
+// ifStopping returns an error only if it ends the search.
+func (s *searcher) ifStopping(err error) error {
+	if s.stops(err) {
+		return err
+	}
+	return nil
 }
 
 var errInternal = errors.New("internal error in the search")

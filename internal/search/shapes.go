@@ -132,15 +132,18 @@ func (j *job) firstShapes(shapes []shape) (first []shape) {
 	if j.sequence > 1 {
 		batch = max(tokens/j.sequence, 1)
 	}
-	for _, tensor := range divisors(node) {
-		for _, experts := range []int64{max(node/tensor, 1), 8 * node} {
-			sizes := [4]int64{tensor, 1, min(experts, max(j.experts, 1)), batch}
-			if own, found := nearest(shapes, sizes, func(s shape) bool { return s.sizes[tensorWays] >= tensor }); found {
-				own.cutsActivations = j.savesByCutting(own)
-				first = appendNew(first, own)
-			}
+	add := func(tensor, experts, batch int64) {
+		sizes := [4]int64{tensor, 1, min(experts, max(j.experts, 1)), batch}
+		if own, found := nearest(shapes, sizes, func(s shape) bool { return s.sizes[tensorWays] >= tensor }); found {
+			own.cutsActivations = j.savesByCutting(own)
+			first = appendNew(first, own)
 		}
 	}
+	for _, tensor := range divisors(node) {
+		add(tensor, node/tensor, batch)
+	}
+	add(1, 8*node, batch)
+	add(node, 1, batch*max(node/2, 1))
 	if len(first) == 0 {
 		return shapes[:1]
 	}

@@ -104,10 +104,7 @@ func (s *searcher) searchMesh(d design) (best *trial, err error) {
 		best = m.best
 		return err
 	})
-	if !s.stops(err) {
-		err = nil
-	}
-	return best, err
+	return best, s.ifStopping(err)
 }
 
 func (m *meshSearch) explore(d design) error {
@@ -160,8 +157,19 @@ func (m *meshSearch) solveAll(d design) error {
 	if err != nil || fastest.fits() {
 		return err
 	}
+	var nearest *smallest
 	for _, own := range m.states(d) {
 		d.state = own
+		least, err := m.findSmallest(d)
+		if err != nil {
+			return err
+		}
+		if nearest == nil || least.Peak < nearest.Peak {
+			nearest = least
+		}
+		if !least.Fits {
+			continue
+		}
 		if _, err := m.solveWithin(d); err != nil {
 			return err
 		}
@@ -169,7 +177,30 @@ func (m *meshSearch) solveAll(d design) error {
 			return err
 		}
 	}
-	return nil
+	if !m.best.fits() {
+		_, err = m.propose(nearest.design, nearest.problem, nearest.Solution)
+	}
+	return err
+}
+
+// A smallest is a solution that recomputes all that it can, and that Fits if there is any hope of that.
+type smallest struct {
+	*inmesh.Solution
+	design  design
+	problem *inmesh.Problem
+}
+
+func (m *meshSearch) findSmallest(d design) (*smallest, error) {
+	// The solver's peak is only an estimate.
+	const hope = 1.2
+	d.recomputed = m.blocks.modules()
+	p, err := m.problem(d)
+	if err != nil {
+		return nil, err
+	}
+	goal := lean(p, true)
+	goal.Bytes = int64(hope * float64(m.probe.File.Memory))
+	return &smallest{p.Solve(goal), d, p}, nil
 }
 
 // states lists the ways to store a design's parameters: as it does, with their gradients cut too, and under FSDP.

@@ -188,7 +188,13 @@ func (w *Way) With(other *Way) *Way {
 		a.factors[f] = cut
 	}
 	a.widened = slices.Concat(a.widened, b.widened)
-	return a.asWay()
+	both := a.asWay()
+	// An addend that is partial for two reasons would be taken to pass through with both.
+	isMixed := func(k int) bool { return both.Operands[k] != nil && !slices.Equal(both.Operands[k].Partial, a.passed) }
+	if both == nil || slices.ContainsFunc(a.through, isMixed) {
+		return nil
+	}
+	return both
 }
 
 // Cut returns how a factor of the rule is cut.
