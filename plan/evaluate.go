@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/distattr/distattrd/internal/budget"
-	"github.com/distattr/distattrd/internal/units"
+	"github.com/distattr/distattrd/internal/summary"
 )
 
 // Evaluate plans each spec, several at a time, and returns their outcomes in
@@ -53,8 +53,6 @@ func (g *Graph) evaluate(ctx context.Context, spec *Spec) (*Candidate, error) {
 	}
 	c.Summary = p.Summary()
 	c.Warnings = p.Warnings()
-	if s := c.Summary; s.Fits == "no" {
-		c.Rejected = fmt.Sprintf("needs %s, which is %s too much", units.Bytes(s.PeakBytes), units.Bytes(s.OverBytes))
-	}
+	c.Rejected = summary.Shortfall(c.Summary)
 	return c, nil
 }

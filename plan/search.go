@@ -53,7 +53,8 @@ func (g *Graph) Search(ctx context.Context, spec *Spec, options SearchOptions) (
 	return search.Run(ctx, search.Input{
 		Planner: searchPlanner{g}, Graph: g.flat, Spec: cmp.Or(spec, &Spec{}), Mesh: g.firstMesh(),
 		Batch:   search.Batch{Input: batch.v, Dim: batch.dim, Symbolic: batch.symbolic},
-		Devices: options.Devices, Throughput: options.Aim == MostThroughput, Top: options.Top, Progress: options.Progress,
+		Devices: options.Devices, Throughput: options.Aim == MostThroughput,
+		Top: options.Top, Progress: options.Progress,
 	})
 }
 

@@ -80,7 +80,8 @@ func TestSearchIsNoSlowerThanAGridOfUsualPlans(t *testing.T) {
 		job := trainingJob + "memory: " + memory + "\n"
 		var grid []*plan.Spec
 		for _, m := range []struct{ pp, dp, tp int }{{1, 8, 1}, {1, 4, 2}, {1, 2, 4}, {2, 4, 1}, {2, 2, 2}} {
-			for _, more := range []string{"", "fsdp: [dp]\n", "recompute: ['model.layers.*']\n", "fsdp: [dp]\nrecompute: ['model.layers.*']\n"} {
+			const fsdp, recompute = "fsdp: [dp]\n", "recompute: ['model.layers.*']\n"
+			for _, more := range []string{"", fsdp, recompute, fsdp + recompute} {
 				columns, rows := "[tp, _]", "[_, tp]"
 				if strings.Contains(more, "fsdp") {
 					columns, rows = "[tp/dp, _]", "[dp, tp]"
@@ -115,7 +116,8 @@ func TestSearchSavesMemoryOnAMesh(t *testing.T) {
 	var before *plan.Summary
 	for _, memory := range []string{"80GB", "4GB", "2.5GB"} {
 		best := searchConfig(t, searchedLlama, job+memory, plan.SearchOptions{}).Candidates[0]
-		if best.Rejected != "" || before != nil && (best.Summary.PeakBytes >= before.PeakBytes || best.Summary.StepSeconds < before.StepSeconds) {
+		now := best.Summary
+		if best.Rejected != "" || before != nil && (now.PeakBytes >= before.PeakBytes || now.StepSeconds < before.StepSeconds) {
 			t.Errorf("in %s it finds %v, and in more %v", memory, best, before)
 		}
 		before = best.Summary
@@ -130,8 +132,9 @@ pipeline: {axis: pp, split_before: ["*.layers.1.*"]}
 shard: {"*.layers.3.mlp.up_proj.weight": [_, tp]}`
 	result := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 8, Top: 20})
 	for _, c := range result.Candidates {
-		wantTexts(t, planfile.Format(c.Spec), "mesh: pp=2,", "{kind: sgd, shard: [dp], stage: 1}", "microbatches: 4", "recompute: [model.layers.2]\n",
-			`split_before: ["*.layers.1.*"]}`, "shard:\n  \"*.layers.3.mlp.up_proj.weight\": [_, tp]\n", "!batch: 8")
+		wantTexts(t, planfile.Format(c.Spec), "mesh: pp=2,", "{kind: sgd, shard: [dp], stage: 1}", "microbatches: 4",
+			"recompute: [model.layers.2]\n", `split_before: ["*.layers.1.*"]}`,
+			"shard:\n  \"*.layers.3.mlp.up_proj.weight\": [_, tp]\n", "!batch: 8")
 	}
 }
 
@@ -143,10 +146,11 @@ func TestSearchCutsExperts(t *testing.T) {
 
 func TestSearchGivesTheFrameworksSettings(t *testing.T) {
 	job := trainingJob + "mesh: pp=2,dp=2,tp=2\npipeline: {axis: pp, split_before: ['*.layers.4.*']}\nrecompute: ['model.layers.{0,4}']\n" +
-		"shard: {'{input_ids,labels}': [dp, _], 'model.layers.*:input': [dp, tp, _], '*{lm_head,embed_tokens}.weight': [tp, _], " + tensorCuts + "}"
+		"shard: {'{input_ids,labels}': [dp, _], 'model.layers.*:input': [dp, tp, _], " +
+		"'*{lm_head,embed_tokens}.weight': [tp, _], " + tensorCuts + "}"
 	megatron := searchConfig(t, searchedLlama, strings.Replace(job, "2048}", "2048, batch: 4}", 1), plan.SearchOptions{}).Settings[0]
-	wantTexts(t, strings.Join(megatron.Arguments, " "), "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2", "--sequence-parallel",
-		"--micro-batch-size 2", "--global-batch-size 32", "--recompute-method block --recompute-num-layers 1")
+	wantTexts(t, strings.Join(megatron.Arguments, " "), "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2",
+		"--sequence-parallel", "--micro-batch-size 2", "--global-batch-size 32", "--recompute-method block --recompute-num-layers 1")
 
 	rowsFirst := strings.Replace(job, tensorCuts, "'*_proj.weight': [_, tp]", 1)
 	megatron = searchConfig(t, searchedLlama, strings.Replace(rowsFirst, "2048}", "2048, batch: 4}", 1), plan.SearchOptions{}).Settings[0]
@@ -157,7 +161,7 @@ func TestTheAimsOfDecodingDiffer(t *testing.T) {
 	job := decodingJob + "memory: 8GB\n"
 	quick := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 4}).Candidates[0].Summary
 	many := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 4, Aim: plan.MostThroughput}).Candidates[0].Summary
-	if quick.Prediction.TokenSeconds*2 > many.Prediction.TokenSeconds || quick.Prediction.TokensPerGpuSecond*10 > many.Prediction.TokensPerGpuSecond {
+	if q, m := quick.Prediction, many.Prediction; q.TokenSeconds*2 > m.TokenSeconds || q.TokensPerGpuSecond*10 > m.TokensPerGpuSecond {
 		t.Errorf("for time it finds %v, and for throughput %v", quick.Prediction, many.Prediction)
 	}
 	if many.Fits != "yes" || many.PeakBytes < 7.8e9 {

@@ -127,10 +127,9 @@ func ExpertWeights(in *Input) map[int32]int {
 				if v < 0 || member.Rule.PinnedDim(k, rule.Experts) < 0 || member.Rule.In[k].Tally {
 					continue
 				}
-				for g.Vars[v].Writer >= 0 && in.Typed.Rules[g.Vars[v].Writer].ViewOrCast() {
-					v = g.Ops[g.Vars[v].Writer].In[0]
-				}
-				if dim := slices.Index(in.Typed.Type(v).Shape, region.Experts); dim >= 0 && g.Vars[v].Role.Persistent() {
+				v = in.origin(v)
+				dim := slices.Index(in.Typed.Type(v).Shape, region.Experts)
+				if dim >= 0 && g.Vars[v].Role.Persistent() {
 					dims[v] = dim
 				}
 			}

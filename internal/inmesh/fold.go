@@ -11,7 +11,7 @@ import (
 // This file finds repeated layers, by the order of the ops alone.
 
 const (
-	// minPeriod is the fewest ops that count as a layer. Shorter repeats stay free to alternate, as columns and rows do.
+	// minPeriod is the fewest ops that count as a layer. Shorter repeats may alternate, as columns and rows do.
 	minPeriod = 16
 	// maxPeriods bounds the lengths of layers that are tried.
 	maxPeriods = 12

@@ -18,7 +18,7 @@ import (
 // atoms is a set of the prime digits of a mesh's axes. A mesh has fewer than 32 of those.
 type atoms uint32
 
-// A form is a layout's cuts, with the atoms along which ranks hold terms of a sum. It describes a value or its gradient.
+// A form is a layout's cuts, with the atoms along which ranks hold terms of a sum. It is a value's or a gradient's.
 type form struct {
 	// layout is not partial.
 	layout       *strategy.Layout
@@ -162,7 +162,8 @@ func (f *forms) intern(l *strategy.Layout, partial atoms) *form {
 		return known
 	}
 	f.work.Hold(budget.Propagation, 200+16*len(f.spans))
-	own := &form{layout: l, partial: partial, places: make([]place, len(f.spans)), aligned: true, index: f.counts[l.Type]}
+	own := &form{layout: l, partial: partial, places: make([]place, len(f.spans)), aligned: true}
+	own.index = f.counts[l.Type]
 	for dim, cut := range l.Dims {
 		before := own.cut
 		for _, d := range cut.Digits {

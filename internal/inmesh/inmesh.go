@@ -39,6 +39,17 @@ type Input struct {
 	Propagate func(*annotate.Result, *planfile.File) (*spmd.Result, error)
 }
 
+// origin returns the variable that one is a view or a cast of, or else itself.
+func (in *Input) origin(v int32) int32 {
+	for i := in.Graph.Vars[v].Writer; i >= 0 && in.Typed.Rules[i].ViewOrCast(); i = in.Graph.Vars[v].Writer {
+		if !in.Graph.Vars[in.Graph.Ops[i].In[0]].SettledBefore(i) {
+			break
+		}
+		v = in.Graph.Ops[i].In[0]
+	}
+	return v
+}
+
 // A Model holds what all problems on one input share. It is for one goroutine.
 type Model struct {
 	Input

@@ -232,7 +232,8 @@ func TestLayersAreSolvedOnce(t *testing.T) {
 		config := fmt.Sprintf(`{"model_type": "llama", "vocab_size": 512, "hidden_size": 256, "intermediate_size": 512,
 			"num_hidden_layers": %d, "num_attention_heads": 4}`, layers)
 		const planFile = "{cluster: H100, mesh: x=2, dims: {batch: 2, seq: 64}, optimizer: sgd}"
-		return len(problemOf(must(format.ReadFor(t.Context(), []byte(config), must(planfile.Parse(nil, []byte(planFile))))), planFile).nodes)
+		model := must(format.ReadFor(t.Context(), []byte(config), must(planfile.Parse(nil, []byte(planFile)))))
+		return len(problemOf(model, planFile).nodes)
 	}
 	if few, many := nodes(4), nodes(40); few != many {
 		t.Errorf("4 layers have %d nodes, and 40 have %d", few, many)

@@ -53,7 +53,8 @@ func (u *usage) findKernels() {
 	}
 	fuses := func(i int32) bool { return u.in.File.Framework.Fusion && len(u.in.Typed.Rules[i].Products) == 0 }
 	for start, end := int32(0), int32(1); int(start) < len(g.Ops); start, end = end, end+1 {
-		for int(end) < len(g.Ops) && end-start < maxFused && fuses(start) && fuses(end) && g.Ops[end].Phase == g.Ops[start].Phase {
+		joins := func(i int32) bool { return fuses(start) && fuses(i) && g.Ops[i].Phase == g.Ops[start].Phase }
+		for int(end) < len(g.Ops) && end-start < maxFused && joins(end) {
 			end++
 		}
 		f.findParting(start, end)
@@ -134,7 +135,7 @@ func (u *usage) runsKernel(i int32) bool {
 	return writes && !u.isView[i] && len(op.Bodies) == 0
 }
 
-// addForward adds the kernel of the ops [start, end). It reads what comes from before it, and writes what is used after.
+// addForward adds the kernel of the ops [start, end). It reads what comes from before, and writes what is used after.
 func (f *kernelFinder) addForward(start, end int32) {
 	var read []int32
 	launched := false

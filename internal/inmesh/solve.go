@@ -89,8 +89,8 @@ func (p *Problem) Solve(goal Goal) *Solution {
 		steps = min(steps, mostLimitedSteps)
 	}
 	found := solver.Solve(p.work, tables, solver.Options{Start: start, Steps: steps, Gap: closeEnough})
-	s := &Solution{Goal: goal, Bound: float64(max(found.Bound-slack, 0)) * tick, Fits: found.Fits, choices: found.Choices}
-	s.Peak = found.Peak
+	s := &Solution{Goal: goal, Fits: found.Fits, choices: found.Choices}
+	s.Bound, s.Peak = float64(max(found.Bound-slack, 0))*tick, found.Peak
 	for _, n := range p.nodes {
 		k := found.Choices[n.index]
 		s.add(n.times[k], 1)

@@ -161,7 +161,8 @@ func (s *Space) movesWeights(i int32) bool {
 
 // readsInput reports whether op i reads one of the program's inputs.
 func (s *Space) readsInput(i int32) bool {
-	return slices.ContainsFunc(s.Graph.Ops[i].In, func(v int32) bool { return v >= 0 && s.Graph.Vars[v].Role == program.Input })
+	isInput := func(v int32) bool { return v >= 0 && s.Graph.Vars[v].Role == program.Input }
+	return slices.ContainsFunc(s.Graph.Ops[i].In, isInput)
 }
 
 func flags(all ...bool) (bits byte) {

@@ -128,7 +128,7 @@ func (s *stater) isAsGood(a, b Cost) bool {
 
 // accepts reports whether a trial is about as good as the solution, or as the best so far.
 func (s *stater) accepts(t *trial) bool {
-	if !s.isAsGood(t.Cost, s.reference) && !s.isAsGood(t.Cost, s.Solution.Cost) {
+	if !s.isAsGood(t.Cost, s.reference) && !s.isAsGood(t.Cost, s.Cost) {
 		return false
 	}
 	if s.Goal.worth(t.Cost) < s.Goal.worth(s.reference) {
@@ -155,7 +155,7 @@ func (s *stater) try(stated []*tensor, before *trial) (*trial, error) {
 // withoutHarmful takes back each of some statements that only costs a move, since its op does not follow it.
 func (s *stater) withoutHarmful(best *trial, suspects []*tensor) *trial {
 	for _, t := range suspects {
-		if s.isAsGood(best.Cost, s.Solution.Cost) {
+		if s.isAsGood(best.Cost, s.Cost) {
 			break
 		}
 		shorter, err := s.try(except(best.stated, t), best)

@@ -202,7 +202,7 @@ func InOrder(numbers []int) string {
 	var options []string
 	for len(numbers) > 0 {
 		count := 1
-		for count < len(numbers) && numbers[1] > numbers[0] && numbers[count]-numbers[count-1] == numbers[1]-numbers[0] {
+		for count < len(numbers) && numbers[count]-numbers[count-1] == max(numbers[1]-numbers[0], 1) {
 			count++
 		}
 		if count == 2 {

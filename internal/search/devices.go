@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
-	"github.com/distattr/distattrd/mesh"
 )
 
 // This file chooses a mesh. It climbs from shape to shape by their estimates, and then plans the best sketches.
@@ -62,7 +61,8 @@ func (s *searcher) chooseMesh(devices int) error {
 // survey profiles about so many shapes at most. Each time it takes the neighbours of the best that has had none,
 // until that is far behind.
 func (s *searcher) survey(devices, most int) (*survey, error) {
-	v := &survey{searcher: s, devices: int64(devices), shapes: s.listShapes(int64(devices)), bestOf: map[shape]*sketch{}}
+	v := &survey{searcher: s, devices: int64(devices), bestOf: map[shape]*sketch{}}
+	v.shapes = s.listShapes(v.devices)
 	if len(v.shapes) == 0 {
 		return nil, fmt.Errorf("no mesh of %d devices suits the plan file's pipeline and batch", devices)
 	}
@@ -153,7 +153,8 @@ func (v *survey) sketchAll(own shape) (sketches []*sketch, err error) {
 	return sketches, err
 }
 
-// storings returns the designs that repeat a shape in so many stages: under ZeRO, and under FSDP over all replicas or some.
+// storings returns the designs that repeat a shape in so many stages:
+// under ZeRO, and under FSDP over all replicas or some.
 func (v *survey) storings(own shape, stages int) (designs []design) {
 	replicas := int(v.devices / own.ranks() / int64(stages))
 	add := func(groups int, fsdp []string, cutsGradients bool) {
@@ -271,66 +272,4 @@ func (v *survey) planObvious() error {
 		}
 	}
 	return v.settleAll(next...)
-}
-
-// reorder tries a design with each pair of neighbouring axes swapped, and with its optimiser's state whole.
-func (s *searcher) reorder(d design) error {
-	var designs []design
-	for k := 1; k < d.mesh.NumAxes(); k++ {
-		axes := d.mesh.Axes()
-		axes[k-1], axes[k] = axes[k], axes[k-1]
-		swapped, err := mesh.New(axes, nil)
-		if err != nil {
-			return err
-		}
-		own := d
-		own.mesh, own.statements = swapped, translated(d.statements, d.mesh, swapped)
-		designs = append(designs, own)
-	}
-	d.state = state{fsdp: d.state.fsdp}
-	before := s.best
-	trials, err := wave(append(designs, d), s.try)
-	if err == nil {
-		s.dropUnlessBetter(before, trials[:len(designs)]...)
-	}
-	return err
-}
-
-// dropUnlessBetter forgets some unusual trials, but for those that clearly beat a usual one.
-// A smaller gain is far within what the prediction can tell, and would cost the frameworks' settings.
-func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
-	const clearly = 0.995
-	for _, t := range unusual {
-		if t != usual && s.trials[t.text] != nil && (!t.fits() || t.score > clearly*usual.score) {
-			delete(s.trials, t.text)
-			s.dropped++
-		}
-	}
-	s.best = s.ranked()[0]
-}
-
-// polish has the solver look for a better layout on a trial's mesh. Where that has many axes, only the last is free.
-func (s *searcher) polish(t *trial) error {
-	err := s.metered(func(work *budget.Meter) error {
-		m, err := s.openMesh(work, t.design)
-		if err != nil || len(m.axes) == 0 {
-			return err
-		}
-		m.best = t
-		free := m.axes
-		if len(free) > 2 {
-			free = free[len(free)-1:]
-		}
-		if err := m.free(t.design, free...); err != nil {
-			return err
-		}
-		known := s.ranked()
-		if _, err := m.solveWithin(t.design); err != nil {
-			return err
-		}
-		s.dropUnlessBetter(t, slices.DeleteFunc(s.ranked(), func(t *trial) bool { return slices.Contains(known, t) })...)
-		m.best = s.best
-		return m.prove()
-	})
-	return s.ifStopping(err)
 }

@@ -30,7 +30,7 @@ type sketch struct {
 
 // links holds the times of moving one byte in one call.
 type links struct {
-	// gather is for FSDP, and sum for the ranks that are left. Each has an entry for dense weights, and one for experts.
+	// gather is for FSDP, and sum for the ranks that are left. Each is for dense weights, and then for experts.
 	gather, sum [2]ring
 	send        cost.Time
 }

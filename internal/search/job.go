@@ -41,7 +41,8 @@ const assumedGPU = "H100"
 // A job is an input, with what holds of it under any layout.
 type job struct {
 	Input
-	// mesh is the one to use, or the zero Mesh if that is to be chosen. mentioned then lists the axes that it must have.
+	// mesh is the one to use, or the zero Mesh if that is to be chosen.
+	// mentioned then lists the axes that it must have.
 	mesh      mesh.Mesh
 	mentioned []string
 	warnings  []string

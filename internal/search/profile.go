@@ -66,7 +66,7 @@ func (s *searcher) profile(own shape) (p *profile, err error) {
 	d := design{batch: own.batchOver(replicas), stages: 1, chunks: 1, recomputesScores: own.recomputesScores}
 	d.mesh = s.newMesh(usualAxes, own.axes(int(replicas)))
 	p = &profile{shape: own}
-	alone := newSearcher(s.ctx, s.job.withoutPipeline())
+	alone := newSearcher(s.ctx, s.withoutPipeline())
 	return p, s.metered(func(work *budget.Meter) (err error) {
 		p.design, err = alone.layOut(work, own, d, false)
 		if err != nil {
@@ -125,7 +125,7 @@ func (s *searcher) shorten(p *profile) (_ *profile, err error) {
 		return p, nil
 	}
 	err = s.metered(func(work *budget.Meter) error {
-		d, err := newSearcher(s.ctx, s.job.withoutPipeline()).layOut(work, p.shape, p.design, true)
+		d, err := newSearcher(s.ctx, s.withoutPipeline()).layOut(work, p.shape, p.design, true)
 		if err == nil {
 			p.design, p.isShort = d, true
 		}

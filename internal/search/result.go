@@ -72,16 +72,19 @@ func (s *searcher) conclude(err error) (*distattrv1.SearchResult, error) {
 func (s *searcher) leading(ranked []*trial) (shown []*trial) {
 	for _, t := range ranked {
 		isAlike := func(other *trial) bool {
-			return other.mesh.Equal(t.mesh) && (other.Description == t.Description || other.roles == t.roles && s.mesh.IsZero())
+			readsAlike := other.Description == t.Description || other.roles == t.roles && s.mesh.IsZero()
+			return readsAlike && other.mesh.Equal(t.mesh)
 		}
-		if len(shown) < s.Top && t.Summary != nil && t.fits() == ranked[0].fits() && !slices.ContainsFunc(shown, isAlike) {
+		isEligible := t.Summary != nil && t.fits() == ranked[0].fits()
+		if isEligible && len(shown) < s.Top && !slices.ContainsFunc(shown, isAlike) {
 			shown = append(shown, t)
 		}
 	}
 	return shown
 }
 
-// complete plans the candidates as a user would, which adds what no trial needs, and looks for more devices if none fits.
+// complete plans the candidates as a user would, which adds what no trial needs.
+// It looks for more devices if none fits.
 func (s *searcher) complete(result *distattrv1.SearchResult, best *trial) error {
 	specs := convert.Each(result.Candidates, (*distattrv1.Candidate).GetSpec)
 	candidates, err := s.Planner.Evaluate(s.ctx, specs...)

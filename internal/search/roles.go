@@ -123,7 +123,8 @@ func isInOrder(sets ...digit.Set) bool {
 	var earlier digit.Set
 	for _, set := range sets {
 		for _, a := range earlier {
-			if slices.ContainsFunc(set, func(b digit.Span) bool { return b.Axis < a.Axis || b.Axis == a.Axis && b.Lo > a.Lo }) {
+			isMajor := func(b digit.Span) bool { return b.Axis < a.Axis || b.Axis == a.Axis && b.Lo > a.Lo }
+			if slices.ContainsFunc(set, isMajor) {
 				return false
 			}
 		}

@@ -19,9 +19,10 @@ func (s *searcher) settings(t *trial) []*distattrv1.FrameworkSettings {
 	}
 	r, parts := t.roles, len(t.chunkStarts)+1
 	layout := launch.Layout{
-		Data: r.data, Tensor: r.tensor, Context: r.context, Expert: r.expert, Stages: r.stages, Chunks: parts / r.stages,
+		Data: r.data, Tensor: r.tensor, Context: r.context, Expert: r.expert,
+		Stages: r.stages, Chunks: parts / r.stages, Seq: s.sequence,
 		ExpertTensor: r.expertTensor, Sequence: r.sequence, WholeVocabulary: r.wholeEnds, FSDP: r.fsdp, ZeRO: r.zero,
-		Microbatch: t.batch / int64(r.data), GlobalBatch: t.batch * max(int64(t.Summary.Microbatches), 1), Seq: s.sequence,
+		Microbatch: t.batch / int64(r.data), GlobalBatch: t.batch * max(int64(t.Summary.Microbatches), 1),
 		Layers: len(layers), LayersPerPart: make([]int, parts), RecomputedPerPart: make([]int, parts),
 		StagesInner: r.stagesInner, Trains: true,
 	}

@@ -3,7 +3,6 @@ package search
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -14,7 +13,7 @@ import (
 	"github.com/distattr/distattrd/internal/lowered"
 	"github.com/distattr/distattrd/internal/pass/simulate"
 	"github.com/distattr/distattrd/internal/planfile"
-	"github.com/distattr/distattrd/internal/units"
+	"github.com/distattr/distattrd/internal/summary"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
@@ -143,14 +142,12 @@ func (s *searcher) describe(t *trial, planned *frozen.Plan) {
 		t.Rejected = t.failure.Error()
 		return
 	}
-	summary := planned.Summary
-	t.Summary, t.Warnings = summary, planned.Warnings
-	t.score = s.job.score(summary.StepSeconds, t.batch*max(int64(summary.Microbatches), 1))
+	figures := planned.Summary
+	t.Summary, t.Warnings = figures, planned.Warnings
+	t.score = s.score(figures.StepSeconds, t.batch*max(int64(figures.Microbatches), 1))
 	t.roles, t.chunkStarts = s.rolesOf(t, planned), planned.ChunkStarts
 	t.Description = s.description(t)
-	if summary.OverBytes > 0 {
-		t.Rejected = fmt.Sprintf("needs %s, which is %s too much", units.Bytes(summary.PeakBytes), units.Bytes(summary.OverBytes))
-	}
+	t.Rejected = summary.Shortfall(figures)
 }
 
 // record adds a trial, and returns the one that stands for its plan file.

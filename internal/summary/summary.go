@@ -15,6 +15,7 @@ import (
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/reshard"
 	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/program"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -239,4 +240,12 @@ func collectiveTotals(p *sharded.Program) (totals []*distattrv1.CollectiveTotal)
 		totals = append(totals, byKind[kind])
 	}
 	return totals
+}
+
+// Shortfall says by how much a plan does not fit, or returns "".
+func Shortfall(s *distattrv1.Summary) string {
+	if s.Fits != "no" {
+		return ""
+	}
+	return fmt.Sprintf("needs %s, which is %s too much", units.Bytes(s.PeakBytes), units.Bytes(s.OverBytes))
 }
