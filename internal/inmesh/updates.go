@@ -1,7 +1,5 @@
 package inmesh
 
-import ()
-
 // This file prices what an optimiser does with each layout of a parameter.
 
 // priceUpdates fills in the times of a tensor's options: its trained parameters' sums and updates.

@@ -15,7 +15,6 @@ import (
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/glob"
 	"github.com/distattr/distattrd/internal/metered"
-	"github.com/distattr/distattrd/internal/pass/annotate"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
@@ -47,7 +46,11 @@ func Patterns(
 		wishes: make([]*wish, len(g.Vars)),
 	}
 	copy(n.stated, taken)
-	plainNames, codes := annotate.PlainNames(work, g)
+	var plainNames []string
+	var codes []int32
+	for _, w := range g.PackedWeights(work) {
+		plainNames, codes = append(plainNames, w.Name), append(codes, w.Codes)
+	}
 	n.plainNames = glob.NewIndex(plainNames)
 	n.codes = codes
 	for _, s := range statements {

@@ -22,7 +22,7 @@ func (a *annotator) applyPatterns() error {
 		vars = append(vars, int32(len(a.tensors.Flat.Vars)+i))
 	}
 	extras := flat.NewNameIndex(names, vars)
-	renamed := renamedWeights(a.work, a.tensors.Flat)
+	renamed := a.tensors.Flat.PackedWeights(a.work)
 	for i, entry := range a.file.Shard {
 		if err := a.applyPattern(entry, int32(sharded.ByPattern+i), extras, renamed); err != nil {
 			return a.file.At("shard", i, err)
@@ -32,7 +32,7 @@ func (a *annotator) applyPatterns() error {
 }
 
 func (a *annotator) applyPattern(
-	entry planfile.Pattern, origin int32, extras *flat.NameIndex, renamed []renamedWeight,
+	entry planfile.Pattern, origin int32, extras *flat.NameIndex, renamed []flat.PackedWeight,
 ) error {
 	pattern, err := glob.Compile(a.work, entry.Match)
 	if err != nil {

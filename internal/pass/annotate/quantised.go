@@ -16,87 +16,48 @@ import (
 
 // This file lets a pattern name the codes of a config's quantised weight as it would the unquantised weight.
 
-// A renamedWeight is a weight whose codes have another name than its own.
-type renamedWeight struct {
-	codes int32
-	name  string
-	// swapped says that the codes have its last two dims the other way round, and spare counts their dims after those.
-	swapped bool
-	spare   int
-}
-
-// renamedWeights finds them by the endings that checkpoints use.
-func renamedWeights(work *budget.Meter, g *flat.Graph) (weights []renamedWeight) {
-	if g.Program.Build == nil {
-		return nil
-	}
-	g.Charge(work)
-	for _, v := range g.Persistent {
-		name := g.Name(v)
-		if module, ok := strings.CutSuffix(name, ".qweight"); ok {
-			weights = append(weights, renamedWeight{v, module + ".weight", true, 0})
-		} else if stack, ok := strings.CutSuffix(name, "_qweight"); ok {
-			weights = append(weights, renamedWeight{v, stack, true, 0})
-		} else if stack, ok := strings.CutSuffix(name, "_blocks"); ok {
-			weights = append(weights, renamedWeight{v, stack, true, 1})
-		} else if weight, ok := strings.CutSuffix(name, "_packed"); ok {
-			weights = append(weights, renamedWeight{v, weight, false, 0})
-		}
-	}
-	return weights
-}
-
-// PlainNames returns the names of unquantised weights by which patterns also reach codes, and the codes of each.
-func PlainNames(work *budget.Meter, g *flat.Graph) (names []string, codes []int32) {
-	for _, w := range renamedWeights(work, g) {
-		names = append(names, w.name)
-		codes = append(codes, w.codes)
-	}
-	return names, codes
-}
-
 // applyToCodes gives an entry's sharding to the weights that it matches by their own names alone.
 // It counts those, and those of them that no earlier entry has matched.
 func (a *annotator) applyToCodes(
-	weights []renamedWeight, entry planfile.Pattern, pattern glob.Pattern, origin int32,
+	weights []flat.PackedWeight, entry planfile.Pattern, pattern glob.Pattern, origin int32,
 ) (matched, applied int, err error) {
 	a.work.Spend(budget.Patterns, 100*len(weights))
 	for _, w := range weights {
-		stored := a.tensors.Name(w.codes)
-		if !pattern.Match(a.work, w.name) || pattern.Match(a.work, stored) {
+		stored := a.tensors.Name(w.Codes)
+		if !pattern.Match(a.work, w.Name) || pattern.Match(a.work, stored) {
 			continue
 		}
 		matched++
-		if a.Tensors[w.codes] != nil {
+		if a.Tensors[w.Codes] != nil {
 			continue
 		}
 		applied++
 		metered.ShardingText(a.work, entry.Sharding)
-		s, err := distattr.Parse(entry.Sharding, a.file.Mesh, a.tensors.TypeOf(w.codes).Rank()-w.spare)
+		s, err := distattr.Parse(entry.Sharding, a.file.Mesh, a.tensors.TypeOf(w.Codes).Rank()-w.Spare)
 		if err == nil {
 			s, err = a.onCodes(w, s)
 		}
 		if err == nil {
-			err = a.state(w.codes, &Tensor{Sharding: s}, origin)
+			err = a.state(w.Codes, &Tensor{Sharding: s}, origin)
 		}
 		if err != nil {
-			return 0, 0, fmt.Errorf("pattern %q, on the quantised weight %q: %w", entry.Match, w.name, err)
+			return 0, 0, fmt.Errorf("pattern %q, on the quantised weight %q: %w", entry.Match, w.Name, err)
 		}
 	}
 	return matched, applied, nil
 }
 
 // onCodes returns the sharding of the codes that cuts the weight as s does. It changes s.
-func (a *annotator) onCodes(w renamedWeight, s distattr.Sharding) (distattr.Sharding, error) {
-	if last := len(s.Dims) - 1; w.swapped && last > 0 {
+func (a *annotator) onCodes(w flat.PackedWeight, s distattr.Sharding) (distattr.Sharding, error) {
+	if last := len(s.Dims) - 1; w.Swapped && last > 0 {
 		s.Dims[last-1], s.Dims[last] = s.Dims[last], s.Dims[last-1]
 	}
-	s.Dims = append(s.Dims, make([]distattr.Dim, w.spare)...)
-	stored := a.tensors.TypeOf(w.codes).Shape
+	s.Dims = append(s.Dims, make([]distattr.Dim, w.Spare)...)
+	stored := a.tensors.TypeOf(w.Codes).Shape
 	if len(s.Dims) != len(stored) {
 		return s, fmt.Errorf("its codes have %d dims, not %d", len(stored), len(s.Dims))
 	}
-	for dim, values := range a.valuesAlong(w.codes) {
+	for dim, values := range a.valuesAlong(w.Codes) {
 		p := packing{values: values, stored: stored[dim]}
 		if err := p.convert(&s.Dims[dim]); err != nil {
 			return s, err
