@@ -2,6 +2,7 @@ package plan_test
 
 import (
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -50,6 +51,10 @@ func BenchmarkSearch(b *testing.B) {
 			each := b.Elapsed().Seconds() / float64(b.N)
 			b.ReportMetric(each/whole.Seconds(), "plans")
 			b.ReportMetric(each/planning.Seconds(), "plannings-alone")
+			// This is all that the process has taken from the system so far.
+			var memory runtime.MemStats
+			runtime.ReadMemStats(&memory)
+			b.ReportMetric(float64(memory.Sys)/1e6, "MB")
 		})
 	}
 }

@@ -30,8 +30,13 @@ show() {
 	eval "$1"
 }
 
-echo "First, with no graph and no GPU: will Llama-3-8B train on 64 H100s, and how fast?"
-show 'distattrd plan config.json --spec train.yaml'
+echo "First, with no graph and no GPU: what is the fastest way to train Llama-3-8B on 64 H100s?"
+cp config.json job.yaml plan.yaml llama-3-8b.onnx.gz "$folder"
+cd "$folder"
+show 'cat job.yaml'
+show 'distattrd search config.json --spec job.yaml --devices 64 --output found.yaml'
+show 'cat found.yaml'
+show 'distattrd plan config.json --spec found.yaml'
 
 echo
 echo "A server is up at $DISTATTR_SERVER, on an etcd of its own."
@@ -44,8 +49,6 @@ show 'etcdctl get --prefix /distattr/v1/tables/llama/ | grep layers.0.self_attn.
 
 echo
 echo "Now the layout changes under a running agent. It has no checkpoint, so its memory stays untouched and costs nothing."
-cp plan.yaml "$folder"
-cd "$folder"
 show 'distattrd agent llama --ranks 0-15 --device host >agent.log &'
 agent=$!
 show 'distattrd status llama --wait --timeout 2m | cut -c -120 | tee before'

@@ -1,9 +1,17 @@
-.PHONY: demo bench bench-peers bench-predict calibrate fuzz fuzz-server
+.PHONY: demo bench bench-search bench-peers bench-predict calibrate test-search fuzz fuzz-server
 
 demo: build bin/etcdctl
 	PATH="$(CURDIR)/bin:$$PATH" examples/llama/demo.sh
 
 bench: bench-memory bench-transfers bench-service
+
+# These two need DISTATTR_CORPUS. The second takes every model under every plan file that suits it.
+bench-search:
+	go test -run '^$$' -bench 'Search$$' -benchtime 3x ./plan
+	go test -run '^$$' -bench Corpus -benchtime 1x ./internal/solver
+
+test-search:
+	DISTATTR_SEARCH=all go test -v -timeout 1h -run NeverSlower ./plan
 
 # Needs DISTATTR_CORPUS.
 bench-peers: build peers
