@@ -76,7 +76,7 @@ func (p searchPlanner) Open(work *budget.Meter, file *planfile.File) (inmesh.Inp
 	shared := &spmd.Memory{}
 	return inmesh.Input{
 		Graph: p.g.flat, Typed: known.typed, Flow: known.flow, Regions: known.routed.Regions,
-		Unstored: known.attention.Unstored, Stated: stated, File: file,
+		Attention: known.attention.Regions, Unstored: known.attention.Unstored, Stated: stated, File: file,
 		Propagate: func(stated *annotate.Result, file *planfile.File) (*spmd.Result, error) {
 			return p.g.propagate(work, known, stated, file, shared)
 		},

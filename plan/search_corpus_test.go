@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -65,13 +64,12 @@ func searchAgainst(t *testing.T, g *plan.Graph, specs map[string]*plan.Spec) {
 	found, compared := map[string]*plan.SearchResult{}, 0
 	for _, name := range slices.Sorted(maps.Keys(specs)) {
 		byHand, err := g.Plan(t.Context(), specs[name])
-		if err != nil {
-			continue // it is for another model
+		if err != nil || byHand.Summary().Fits == "no" {
+			continue // it is for another model, or for larger devices
 		}
 		compared++
 		bare := onlyTheMesh(specs[name])
 		key := planfile.Format(bare)
-		start := time.Now()
 		if found[key] == nil {
 			found[key] = must(g.Search(t.Context(), bare, plan.SearchOptions{}))
 		}
@@ -79,19 +77,25 @@ func searchAgainst(t *testing.T, g *plan.Graph, specs map[string]*plan.Spec) {
 		best := result.Candidates[0]
 		line := fmt.Sprintf("%s: %.4f of its time, gap %.3f%%, %d patterns: %s", name, best.Summary.StepSeconds/theirs.StepSeconds,
 			100*result.Bound.GetGap(), len(best.Spec.Shard), best.Description)
-		switch {
-		case theirs.Fits == "no":
-			t.Log(line, "; the plan file does not fit", best.Rejected, time.Since(start))
-		case best.Rejected != "" || best.Summary.StepSeconds > theirs.StepSeconds*(1+1e-9):
-			t.Error("SLOWER", line, best.Rejected)
-		default:
-			t.Log(line, time.Since(start))
+		t.Log(line)
+		if best.Rejected != "" || best.Summary.StepSeconds > theirs.StepSeconds*(1+1e-9) {
+			t.Errorf("%s is faster than the search's plan. %s", name, best.Rejected)
 		}
-		if gap := result.Bound.GetGap(); best.Rejected == "" && (result.Bound == nil || gap > 0.01 || gap < -1e-9) {
-			t.Error("GAP", line)
+		if result.Bound == nil || result.Bound.Gap > 0.01 {
+			t.Errorf("%s: the gap is not proved within 1%%: %v", name, result.Bound)
 		}
 	}
 	if compared == 0 {
 		t.Skip("no plan file suits it")
+	}
+}
+
+// In this export, taking back a statement can leave a tensor cut through its heads.
+func TestChoosingAMeshIsAsGoodAsStatingIt(t *testing.T) {
+	g := must(plan.Prepare(corpusModel(t, "llama-3-8b.named.onnx.gz")))
+	chosen := must(g.Search(t.Context(), nil, plan.SearchOptions{Devices: 7})).Candidates[0]
+	stated := must(g.Search(t.Context(), &plan.Spec{Mesh: "tp=7"}, plan.SearchOptions{})).Candidates[0]
+	if chosen.Summary.StepSeconds > 1.02*stated.Summary.StepSeconds {
+		t.Errorf("it chooses %v, and on the stated mesh finds %v", chosen, stated)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/distattr/distattrd/internal/planfile"
+	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -52,9 +54,6 @@ func checkSearch(t *testing.T, g *plan.Graph, result *plan.SearchResult) {
 			t.Errorf("%s is not as planned: %v", other.Name, other)
 		}
 	}
-	if b := result.Bound; b != nil && (b.LowerSeconds <= 0 || b.LowerSeconds > b.CostSeconds) {
-		t.Errorf("the bound is %v", b)
-	}
 }
 
 func wantTexts(t *testing.T, text string, wanted ...string) {
@@ -70,7 +69,7 @@ func TestSearchFindsMegatronsLayoutFromTheRules(t *testing.T) {
 	result := searchConfig(t, searchedLlama, "mesh: tp=4\nframework: {kernel_time: 0, collective_time: 0, skew: 0}\n"+
 		"cluster: {gpu: H100, memory_rate: 100GB/s}\ndims: {seq: 2048, batch: 1}\nmodel: decode", plan.SearchOptions{})
 	wantTexts(t, result.PlanFile, `"*.{q,k,v,gate,up}_proj.weight": [tp, _]`, `"*.{o,down}_proj.weight": [_, tp]`)
-	if result.Bound.GetGap() > 0.001 || strings.Count(result.PlanFile, "\n") > 10 {
+	if result.Bound == nil || result.Bound.Gap > 0.001 || strings.Count(result.PlanFile, "\n") > 10 {
 		t.Errorf("the gap is %v, with\n%s", result.Bound, result.PlanFile)
 	}
 }
@@ -138,6 +137,60 @@ shard: {"*.layers.3.mlp.up_proj.weight": [_, tp]}`
 	}
 }
 
+func TestSearchUsesTheAxesThatThePlanFileDoes(t *testing.T) {
+	for stated, want := range map[string]string{
+		"shard: {'*.up_proj.weight': [tp, _]}":                           "tp=[248]",
+		"pipeline: {axis: pp, chunks: 2}":                                "pp=[24]",
+		"pipeline: {axis: pp, chunks: 1, split_before: ['*.{1,3,5}.*']}": "pp=4",
+	} {
+		result := searchConfig(t, searchedLlama, trainingJob+stated, plan.SearchOptions{Devices: 8})
+		if mesh := result.Candidates[0].Spec.Mesh; !regexp.MustCompile(want).MatchString(mesh) || len(result.Warnings) > 0 {
+			t.Errorf("with %s the mesh is %s: %q", stated, mesh, result.Warnings)
+		}
+	}
+}
+
+func TestSearchWarnsOfWhatItCouldNotUse(t *testing.T) {
+	for _, c := range []struct {
+		stated  string
+		devices int
+		want    string
+	}{
+		{"shard: {'*.up_proj.weight': [tp, _]}", 1, "the axis tp, which has only one rank"},
+		{"mesh: dp=2\nfsdp: [dp]", 0, "fsdp has no effect"},
+		{"bandwidth: {dp: 1GB/s}", 2, "describe the links under cluster"},
+		{"mesh: data=2\nshard: {input_ids: [data, _]}\nmemory: 1GB", 0, "more devices could not be tried"},
+	} {
+		result := searchConfig(t, searchedLlama, trainingJob+c.stated, plan.SearchOptions{Devices: c.devices})
+		wantTexts(t, strings.Join(result.Warnings, "\n"), c.want)
+	}
+}
+
+func TestSearchCutsDeclaredTensors(t *testing.T) {
+	job := trainingJob + "tensors: {average: 'float32[32,1024,1024,1024]', kept: 'float32[8,8]'}\nshard: {kept: [_, _]}\n"
+	for mesh, devices := range map[string]int{"mesh: dp=4": 0, "": 4} {
+		result := searchConfig(t, searchedLlama, job+mesh, plan.SearchOptions{Devices: devices})
+		wantTexts(t, result.PlanFile, "average: [dp, _, _, _]", "kept: [_, _]", "!kept: [dp")
+		expect(t, result.Candidates[0].Rejected, "", result.Candidates[0].Warnings, "[]")
+	}
+}
+
+// Three ranks do not divide its 16 heads. The strict check would warn of a cut through one, and no framework has such a layout.
+func TestSearchKeepsHeadsWhole(t *testing.T) {
+	job := "cluster: H100\ndims: {seq: 64}\nglobal_batch: 1\noptimizer: adamw\nmemory: 3GB\n"
+	result := searchConfig(t, searchedLlama, job+"mesh: tp=3", plan.SearchOptions{})
+	expect(t, result.Candidates[0].Rejected, "", result.Candidates[0].Warnings, "[]")
+	result = searchConfig(t, searchedLlama, job+"shard: {'*.down_proj.weight': [_, tp]}", plan.SearchOptions{Devices: 3})
+	expect(t, result.Candidates[0].Rejected, "", result.Candidates[0].Warnings, "[]", result.Settings[0].Arguments, "[]")
+}
+
+func TestSearchTakesAsManyDevicesAsAMeshCanHave(t *testing.T) {
+	model := newGraph().input("x", -1, 16).weight("w", 16, 16).op("y = MatMul x w").Program
+	model.Vars[0].DimNames = []string{"batch", ""}
+	result := must(must(plan.Prepare(model)).Search(t.Context(), nil, plan.SearchOptions{Devices: mesh.MaxSize}))
+	expect(t, result.Candidates[0].Summary.Ranks, mesh.MaxSize)
+}
+
 func TestSearchCutsExperts(t *testing.T) {
 	result := searchConfig(t, searchedMixtral, trainingJob+"memory: 2500MB", plan.SearchOptions{Devices: 8})
 	wantTexts(t, result.PlanFile, "ep=", "experts.")
@@ -157,6 +210,12 @@ func TestSearchGivesTheFrameworksSettings(t *testing.T) {
 	expect(t, megatron.Arguments, "[]", megatron.Notes, "[the plan cuts the model otherwise than its kinds of parallelism do]")
 }
 
+func TestAFrameworkIsGivenTheNearestPlanThatItCanRun(t *testing.T) {
+	result := searchConfig(t, searchedLlama, strings.Replace(trainingJob, "32", "16", 1)+"mesh: dp=16", plan.SearchOptions{})
+	wantTexts(t, result.Candidates[0].Description, "embedding or head over 16")
+	wantTexts(t, fmt.Sprint(result.Settings[0].Notes, result.Settings[0].Arguments), "for another plan", "--use-distributed-optimizer")
+}
+
 func TestTheAimsOfDecodingDiffer(t *testing.T) {
 	job := decodingJob + "memory: 8GB\n"
 	quick := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 4}).Candidates[0].Summary
@@ -174,7 +233,7 @@ func TestSearchSaysHowManyDevicesWouldDo(t *testing.T) {
 	for _, where := range []struct {
 		mesh    string
 		devices int
-	}{{"", 2}, {"mesh: dp=2", 0}} {
+	}{{"", 3}, {"mesh: dp=2", 0}} {
 		result := searchConfig(t, searchedLlama, job+where.mesh, plan.SearchOptions{Devices: where.devices})
 		wantTexts(t, result.Candidates[0].Rejected, "too much")
 		if result.FewestDevices < 4 || result.Settings != nil {
@@ -231,7 +290,9 @@ func TestBadSearchesAreRefused(t *testing.T) {
 		{trainingJob + "mesh: dp=4", plan.SearchOptions{Devices: 8}, "has 4 devices, not 8"},
 		{trainingJob + "mesh: dp=x", plan.SearchOptions{}, "line 5"},
 		{trainingJob + "shard: {nothing: [dp]}", plan.SearchOptions{Devices: 2}, `line 5: shard: pattern "nothing" matches no tensor`},
-		{trainingJob + "shard: {input_ids: [data, _]}", plan.SearchOptions{Devices: 2}, `no axis "data"`},
+		{trainingJob + "shard: {input_ids: [data, _]}", plan.SearchOptions{Devices: 2}, "has only the axes pp, rep, dp"},
+		{trainingJob + "pipeline: {axis: stage}", plan.SearchOptions{Devices: 2}, `is called pp, not "stage"`},
+		{trainingJob + "pipeline: {axis: pp, split_before: ['*.{1,3}.*']}", plan.SearchOptions{Devices: 8}, "makes 3 parts"},
 		{"{dims: {seq: 8}, optimizer: sgd}", plan.SearchOptions{Devices: 2}, "global_batch: 512"},
 		{"{global_batch: 8, optimizer: sgd}", plan.SearchOptions{Devices: 2}, "seq"},
 	} {

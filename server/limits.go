@@ -28,7 +28,6 @@ const (
 	maxAnswerOps  = 1 << 17
 	maxLookups    = 1 << 16
 	maxCandidates = 4096
-	maxTop        = 100
 	maxPage       = 1000
 
 	// A call gets one share of budget for each shareBytes of its input, and at least one.

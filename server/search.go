@@ -2,7 +2,9 @@ package server
 
 import (
 	"context"
+	"errors"
 
+	"github.com/distattr/distattrd/internal/search"
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -21,6 +23,9 @@ func (s *service) Search(ctx context.Context, req *pb.SearchRequest) (*pb.Search
 		return nil, err
 	}
 	result, err := onCore(ctx, func() (*plan.SearchResult, error) { return g.Search(ctx, spec, options) })
+	if errors.Is(err, search.ErrInternal) {
+		return nil, err
+	}
 	// The best so far is not given: it would depend on the budget, and on how the cores were shared.
 	if err != nil {
 		return nil, refused(err)
@@ -37,8 +42,8 @@ func searchOptions(req *pb.SearchRequest) (plan.SearchOptions, error) {
 		return options, invalidf("devices is %d; want their number, or 0 to keep the plan file's mesh", req.Devices)
 	case req.Top < 0:
 		return options, invalidf("top is %d; want the most candidates to list, or 0 for the default", req.Top)
-	case req.Top > maxTop:
-		return options, overLimit("candidates in a search's answer", maxTop)
+	case req.Top > search.MaxTop:
+		return options, overLimit("candidates in a search's answer", search.MaxTop)
 	}
 	return options, nil
 }

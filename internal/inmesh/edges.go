@@ -40,6 +40,9 @@ type carriage struct {
 	parts float32
 	// asItIs forbids any move, since a write through a view of a copy would be lost.
 	asItIs bool
+	// unit, unless 0, is the size of the heads or blocks that the reader finds along unitDim.
+	unit    int64
+	unitDim int
 	// unread says that only its shape counts, so that it need not be reduced.
 	unread bool
 	// agrees says that it carries nothing, and only makes two ops of a region take the same routing.
@@ -134,6 +137,11 @@ func (p *Problem) carriageTo(i int32, k int) carriage {
 	v := op.In[k]
 	c := p.carriageOf(i, v)
 	c.unread = r.In[k].Use == rule.Shaped
+	for d, dim := range r.In[k].Dims {
+		if last := len(dim.Factors) - 1; last > 0 && !dim.Concat && r.Factors[dim.Factors[last]].Unit != "" {
+			c.unit, c.unitDim = r.Factors[dim.Factors[last]].Size, d
+		}
+	}
 	if p.fsdp != 0 && p.Flow.Gathers(op, r, v) {
 		c.lane, c.gathered = weightsLane, true
 		c.regathers = p.kept[op.InputIndex(k)] && p.section[i] == 0

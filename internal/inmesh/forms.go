@@ -63,7 +63,7 @@ type forms struct {
 	byKey    map[formKey]*form
 	byLayout []*form
 	counts   []int // by type
-	routes   map[routeKey]*route
+	routes   Routes
 	links    map[linkKey]cost.Time
 }
 
@@ -71,7 +71,7 @@ func newForms(work *budget.Meter, layouts *strategy.Layouts, m mesh.Mesh, types 
 	f := &forms{
 		work: work, layouts: layouts, grid: digit.Grid{Mesh: m, Work: work}, types: types, prices: prices,
 		ofAxis: make([]atoms, m.NumAxes()), counts: make([]int, len(types)),
-		byKey: map[formKey]*form{}, routes: map[routeKey]*route{}, links: map[linkKey]cost.Time{},
+		byKey: map[formKey]*form{}, routes: Routes{}, links: map[linkKey]cost.Time{},
 	}
 	for axis := range m.NumAxes() {
 		size := int64(m.Axis(axis).Size)

@@ -9,12 +9,14 @@
 package inmesh
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/naming"
 	"github.com/distattr/distattrd/internal/pass/annotate"
+	"github.com/distattr/distattrd/internal/pass/attention"
 	"github.com/distattr/distattrd/internal/pass/dataflow"
 	"github.com/distattr/distattrd/internal/pass/experts"
 	"github.com/distattr/distattrd/internal/pass/infer"
@@ -30,11 +32,14 @@ type Input struct {
 	Flow  *dataflow.Result
 	// Regions lists the routed experts whose rules Typed has.
 	Regions []*experts.Region
-	// Unstored marks the variables that a fused kernel never writes out.
-	Unstored map[int32]bool
+	// Attention and Unstored are as package attention finds them.
+	Attention map[int32]*attention.Region
+	Unstored  map[int32]bool
 	// Stated must have no meshes of its own, and File must have a cluster.
 	Stated *annotate.Result
 	File   *planfile.File
+	// Routes, unless nil, holds those of an earlier model on the same mesh. They save planning them again.
+	Routes Routes
 	// Propagate completes other statements, under a file that differs from File at most in its settings for training.
 	Propagate func(*annotate.Result, *planfile.File) (*spmd.Result, error)
 }
@@ -74,6 +79,7 @@ func New(work *budget.Meter, in Input) (*Model, error) {
 	}
 	m.layouts = strategy.NewLayouts(work, in.Stated.Meshes, in.Typed.Types, in.File.Prices)
 	m.forms = newForms(work, m.layouts, in.Stated.Meshes[m.mesh], in.Typed.Types, in.File.Prices)
+	maps.Copy(m.routes, in.Routes)
 	for _, region := range in.Regions {
 		for _, member := range region.Members {
 			m.regionOf[member.Op], m.away[member.Op] = region, member.Away
@@ -90,6 +96,9 @@ func New(work *budget.Meter, in Input) (*Model, error) {
 	return m, err
 }
 
+// KnownRoutes returns those that the model has planned so far.
+func (m *Model) KnownRoutes() Routes { return maps.Clone(m.routes) }
+
 // A Time is what a step asks of three things that work at once, in seconds.
 type Time struct {
 	// GPU is its kernels, the collectives that they wait for, and what they lose to the others.
@@ -100,10 +109,7 @@ type Time struct {
 	Host float64
 }
 
-// Longest returns the time of the busiest.
-func (t Time) Longest() float64 { return max(t.GPU, t.Links, t.Host) }
-
-// Weighed returns the sum under some weights. If those add up to 1, it is at most Longest.
+// Weighed returns the sum under some weights. If those add up to 1, it is at most the longest of the three.
 func (t Time) Weighed(weights Time) float64 {
 	return t.GPU*weights.GPU + t.Links*weights.Links + t.Host*weights.Host
 }
@@ -134,6 +140,8 @@ type propagated struct {
 	stated *annotate.Result
 	// vars and operands are as in spmd.Result.
 	vars, operands []*strategy.Layout
+	// findings counts those of the strict check.
+	findings int
 }
 
 func (m *Model) propagate(statements []naming.Statement, file *planfile.File) (*propagated, error) {
@@ -154,6 +162,7 @@ func (m *Model) propagate(statements []naming.Statement, file *planfile.File) (*
 	}
 	p := &propagated{
 		stated:   stated,
+		findings: len(result.Findings),
 		vars:     make([]*strategy.Layout, len(result.Vars)),
 		operands: make([]*strategy.Layout, len(result.Operands)),
 	}

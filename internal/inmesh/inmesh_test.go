@@ -5,8 +5,10 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/annotate"
@@ -194,6 +196,27 @@ func TestScaledRoutesAreNearlyThoseOfAPlan(t *testing.T) {
 	}
 	if near < pairs*95/100 {
 		t.Errorf("only %d of %d moves are within 5%%", near, pairs)
+	}
+}
+
+// Each layout is the solution with one statement changed at random.
+func TestNoLayoutCostsLessThanTheBound(t *testing.T) {
+	const planFile = "{cluster: {gpu: H100, flops: 1TFLOP/s, memory_rate: 10GB/s}, mesh: 'x=2,y=2', optimizer: sgd}"
+	p, weights := problemOf(must(format.ReadFile("../../testdata/tiny-llama.onnx.gz")), planFile), Time{GPU: 1}
+	solution, random := p.Solve(Goal{Weights: weights}), rand.New(rand.NewPCG(17, 4))
+	found := must(p.State(solution, true))
+	if own := must(p.Measure(p.file, found, weights)).GPU; math.Abs(own/solution.Bound-1) > 0.002 {
+		t.Errorf("the solution's own statements cost %v, and its bound is %v", own, solution.Bound)
+	}
+	for range 40 {
+		statements := slices.Clone(found)
+		at := random.IntN(len(statements))
+		dims := slices.Repeat([]string{"_"}, len(statements[at].Sharding.Dims))
+		dims[random.IntN(len(dims))] = []string{"_", "x", "y", "x*y"}[random.IntN(4)]
+		statements[at].Sharding = must(distattr.Parse("["+strings.Join(dims, ",")+"]", p.grid.Mesh, len(dims)))
+		if own := must(p.Measure(p.file, statements, weights)).GPU; own < solution.Bound {
+			t.Errorf("%s as %v costs %v, below the bound of %v", p.Graph.Name(statements[at].Vars[0]), dims, own, solution.Bound)
+		}
 	}
 }
 

@@ -48,6 +48,9 @@ type arrangement struct{ withFirst, above atoms }
 // A route holds the collectives of a move of one byte. It is nil if there is none.
 type route []cost.Time
 
+// Routes holds one route of each kind.
+type Routes map[routeKey]*route
+
 var stay = &move{}
 
 func (f *forms) move(from, to *form) *move {
@@ -90,11 +93,10 @@ func (f *forms) newMove(from, to *form) *move {
 
 func keyOf(from, to *form) routeKey {
 	const tinyBytes = 1024
-	var stays, within atoms
-	for i := range (from.cut & to.cut).each {
-		if from.places[i] == to.places[i] {
-			stays |= 1 << i
-		} else if from.places[i].dim == to.places[i].dim {
+	var within atoms
+	stays := from.sharedWith(to)
+	for i := range (from.cut & to.cut &^ stays).each {
+		if from.places[i].dim == to.places[i].dim {
 			within |= 1 << i
 		}
 	}
@@ -112,6 +114,16 @@ func keyOf(from, to *form) routeKey {
 		reached:   arrangement{to.withFirst(arrives), to.above(arrives, arrives)},
 		tiny:      from.layout.Bytes < tinyBytes,
 	}
+}
+
+// sharedWith returns the atoms that cut two forms at the same place.
+func (f *form) sharedWith(other *form) (shared atoms) {
+	for i := range (f.cut & other.cut).each {
+		if f.places[i] == other.places[i] {
+			shared |= 1 << i
+		}
+	}
+	return shared
 }
 
 // above returns the atoms of a set that are major, in their dim, to one of another set.

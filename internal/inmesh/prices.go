@@ -138,14 +138,25 @@ func (p *Problem) partingTime(c *carriage, m *move, from, to *form) Time {
 	return Time{GPU: p.cluster.KernelLatency + traffic, Host: p.framework.KernelTime}
 }
 
+// partsUnits reports whether an option, other than propagation's, gives a reader a tensor that is cut
+// through its heads or blocks. The strict check would refuse that, though the reader reshards it.
+func (p *Problem) partsUnits(e *edge, a int) bool {
+	if e.carries.unit == 0 {
+		return false
+	}
+	l, dim := e.from.ports.values[a].layout, e.carries.unitDim
+	least, most := p.grid.Bounds(l.Dims[dim], p.types[l.Type].Shape[dim])
+	return l != e.from.ports.values[e.from.node.start].layout && (least%e.carries.unit != 0 || most%e.carries.unit != 0)
+}
+
 // keepsWeight reports whether an op takes a weight with no move but FSDP's, as propagation has it do if it can.
 func (p *Problem) keepsWeight(e *edge, a, b int) bool {
 	from, to := e.from.ports.values[a], e.to.ports.values[b]
-	key := keyOf(from, to)
+	leaves := from.cut &^ from.sharedWith(to)
 	if e.carries.gathered {
-		return key.gathered&^p.fsdp|key.exchanged == 0 && to.cut&p.fsdp == 0
+		return leaves&^p.fsdp == 0 && to.cut&p.fsdp == 0
 	}
-	return key.gathered|key.exchanged == 0
+	return leaves == 0
 }
 
 // widening returns how many times its bytes a weight's gradient has while it is summed.

@@ -23,6 +23,9 @@ type Problem struct {
 	// opNodes holds each op's node, and tensors each variable's class.
 	opNodes []*node
 	tensors []*tensor
+	// tables holds the edges' costs under the last goal's weights. Edges that differ only in their nodes share one.
+	tables       map[edge][]int64
+	tableWeights Time
 }
 
 // A node has a time for each of its options.

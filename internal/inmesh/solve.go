@@ -59,7 +59,12 @@ func ticks(seconds float64) int64 { return int64(min(seconds, maxSeconds) / tick
 
 // Solve returns the best solution that it finds, which is no worse than propagation's.
 func (p *Problem) Solve(goal Goal) *Solution {
-	defer p.work.Scratch()()
+	if p.tables == nil || p.tableWeights != goal.Weights {
+		for _, table := range p.tables {
+			p.work.Release(budget.Propagation, 8*len(table))
+		}
+		p.tables, p.tableWeights = map[edge][]int64{}, goal.Weights
+	}
 	tables := &solver.Problem{Loads: p.loads, Limit: goal.Bytes}
 	var start []int
 	var slack int64
@@ -73,16 +78,15 @@ func (p *Problem) Solve(goal Goal) *Solution {
 		slack += changeTicks
 	}
 	var entries int64
-	shared := map[edge][]int64{}
 	for _, e := range p.edges {
 		key := *e
 		key.from.node, key.to.node = nil, nil
-		if shared[key] == nil {
-			shared[key] = p.table(e, goal.Weights)
+		if p.tables[key] == nil {
+			p.tables[key] = p.table(e, goal.Weights)
 		}
-		tables.Edges = append(tables.Edges, solver.Edge{A: e.from.node.index, B: e.to.node.index, Costs: shared[key]})
+		tables.Edges = append(tables.Edges, solver.Edge{A: e.from.node.index, B: e.to.node.index, Costs: p.tables[key]})
 		slack += sliceTicks * int64(e.count)
-		entries += int64(len(shared[key]))
+		entries += int64(len(p.tables[key]))
 	}
 	steps := min(max(stepsPerEntry*entries, leastSteps), mostSteps)
 	if goal.Bytes > 0 {
@@ -106,26 +110,55 @@ func (p *Problem) Solve(goal Goal) *Solution {
 func (p *Problem) table(e *edge, weights Time) []int64 {
 	rows, columns := len(e.from.node.times), len(e.to.node.times)
 	p.work.Hold(budget.Propagation, 8*rows*columns)
-	p.work.Spend(budget.Propagation, 30*rows*columns)
 	costs := make([]int64, rows*columns)
+	firstRows, firstColumns := e.from.firsts(), e.to.firsts()
 	keeps := make([]bool, columns)
-	for a := range rows {
-		mustKeep := e.carries.stays && !e.carries.isStated
+	for a, first := range firstRows {
+		row := costs[a*columns:][:columns]
+		if first < a {
+			copy(row, costs[first*columns:])
+			continue
+		}
+		p.work.Spend(budget.Propagation, 30*columns)
+		mustKeep, isRefused := e.carries.stays && !e.carries.isStated, p.partsUnits(e, a)
 		for b := 0; b < columns && e.carries.stays; b++ {
-			keeps[b] = p.keepsWeight(e, a, b)
+			keeps[b] = firstColumns[b] == b && p.keepsWeight(e, a, b)
 			mustKeep = mustKeep || keeps[b]
 		}
-		for b := range columns {
-			costs[a*columns+b] = solver.Forbidden
-			if mustKeep && !keeps[b] {
-				continue
-			}
-			if t, slices, possible := p.edgeTime(e, a, b); possible {
-				costs[a*columns+b] = ticks(t.Weighed(weights)) + sliceTicks*int64(slices)
+		for b, first := range firstColumns {
+			row[b] = solver.Forbidden
+			switch {
+			case first < b:
+				row[b] = row[first]
+			case !isRefused && (keeps[b] || !mustKeep):
+				if t, slices, possible := p.edgeTime(e, a, b); possible {
+					row[b] = ticks(t.Weighed(weights)) + sliceTicks*int64(slices)
+				}
 			}
 		}
 	}
 	return costs
+}
+
+// firsts returns, for each of the node's options, the first that is the same at this end.
+func (e end) firsts() []int {
+	firsts, seen := make([]int, len(e.node.times)), map[[2]*form]int{}
+	for k := range firsts {
+		firsts[k] = k
+		if e.ports == nil {
+			continue
+		}
+		key := [2]*form{e.ports.values[k]}
+		if e.ports.gradients != nil {
+			key[1] = e.ports.gradients[k]
+		}
+		if first, known := seen[key]; known {
+			firsts[k] = first
+		} else {
+			seen[key] = k
+		}
+	}
+	return firsts
 }
 
 // Start returns the cost of propagation's own plan, though with no care for where its gradients are summed.

@@ -272,11 +272,3 @@ func (s *Space) summedInside(r *rule.Rule, way *strategy.Way) (over atoms) {
 	}
 	return over
 }
-
-// MostOptions returns those of the op that has the most.
-func (s *Space) MostOptions() (most int) {
-	for _, own := range s.sites {
-		most = max(most, len(own.options))
-	}
-	return most
-}

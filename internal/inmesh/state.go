@@ -27,6 +27,7 @@ const (
 
 // Measure returns the cost of the plan that propagation makes of some statements.
 func (m *Model) Measure(file *planfile.File, statements []naming.Statement, weights Time) (Cost, error) {
+	defer m.work.Scratch()()
 	plan, err := m.propagate(statements, file)
 	if err != nil {
 		return Cost{}, err
@@ -145,7 +146,12 @@ func (s *stater) try(stated []*tensor, before *trial) (*trial, error) {
 	if err != nil {
 		return nil, err
 	}
-	if before != nil && slices.Equal(plan.operands, before.plan.operands) && slices.Equal(plan.vars, before.plan.vars) {
+	// The strict check would refuse it, though further statements may mend that.
+	if plan.findings > s.start.findings {
+		return &trial{stated, plan, Cost{Time: Time{GPU: maxSeconds, Links: maxSeconds, Host: maxSeconds}}}, nil
+	}
+	if before != nil && plan.findings == before.plan.findings && slices.Equal(plan.operands, before.plan.operands) &&
+		slices.Equal(plan.vars, before.plan.vars) {
 		return &trial{stated, plan, before.Cost}, nil
 	}
 	own, err := s.measure(s.file, plan, s.Goal)

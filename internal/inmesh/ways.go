@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/internal/strategy"
 )
@@ -13,8 +14,8 @@ import (
 // This file lists each site's options. Along one axis those are its rule's own cuts, and the ones that reach it
 // from its neighbours: a flattened sequence, the halves of a fused weight, a partial sum. Then the axes are combined.
 
-// maxAlongAxis bounds a site's ways to use one axis.
-const maxAlongAxis = 12
+// maxForSpan bounds the ways that a site gets from an axis, or from a part of one.
+const maxForSpan = 12
 
 // A terminal is one operand of a site.
 type terminal struct {
@@ -95,6 +96,8 @@ type spreader struct {
 	neighbours map[terminal][]terminal
 	queue      []offer
 	seen       map[offer]bool
+	// most is how many ways a site may have by now.
+	most int
 	// ranges holds the layouts in which slices take their inputs, with only their own range cut.
 	ranges []offer
 }
@@ -104,23 +107,43 @@ func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
 	for _, own := range s.sites {
 		own.alongAxis = append(own.alongAxis, nil)
 	}
-	for _, own := range s.sites {
-		if own.fixed || s.free&(1<<axis) == 0 {
-			continue
-		}
-		// A batch that is too small for the axis takes part of it, and the other ops follow.
-		for _, way := range s.layouts.Dealt(own.Site, axis, s.readsInput(own.op)) {
-			p.add(own, way)
-		}
+	if s.free&(1<<axis) == 0 {
+		return
+	}
+	free := slices.DeleteFunc(slices.Clone(s.sites), func(own *site) bool { return own.fixed })
+	for _, own := range free {
 		for _, i := range own.starts {
 			if way := s.startWays[i].Without(^(1 << axis)); way != nil {
 				p.add(own, way.Pinned(&strategy.Pins{}))
 			}
 		}
 	}
-	p.follow()
-	p.joinRanges()
-	p.follow()
+	for _, span := range s.spansToDeal(axis) {
+		p.most, p.ranges = p.most+maxForSpan, nil
+		for _, own := range free {
+			// A batch that is too small for the span takes part of it, and the other ops follow.
+			for _, way := range s.layouts.Dealt(own.Site, span, s.readsInput(own.op)) {
+				p.add(own, way)
+			}
+		}
+		p.follow()
+		p.joinRanges()
+		p.follow()
+	}
+}
+
+// spansToDeal returns a whole axis and, if that reaches beyond a node, its part within one.
+func (m *Model) spansToDeal(axis int) []digit.Span {
+	whole := digit.Span{Axis: axis, Lo: 1, Hi: int64(m.grid.Axis(axis).Size)}
+	stride := 1
+	for _, minor := range m.File.Mesh.Axes()[axis+1:] {
+		stride *= minor.Size
+	}
+	near := digit.GCD(whole.Hi, int64(max(m.File.Cluster.GPUsPerNode/stride, 1)))
+	if near == 1 || near == whole.Hi {
+		return []digit.Span{whole}
+	}
+	return []digit.Span{whole, {Axis: axis, Lo: 1, Hi: near}}
 }
 
 func (p *spreader) follow() {
@@ -136,7 +159,7 @@ func (p *spreader) follow() {
 func (p *spreader) add(own *site, way *strategy.Way) {
 	known := own.alongAxis[p.axis]
 	isSame := func(other *strategy.Way) bool { return slices.Equal(other.Operands, way.Operands) }
-	if way == nil || len(known) == maxAlongAxis || slices.ContainsFunc(known, isSame) {
+	if way == nil || len(known) >= max(p.most, maxForSpan) || slices.ContainsFunc(known, isSame) {
 		return
 	}
 	if p.usedBy(own.Rule, way) == 0 || !p.isAligned(way) {

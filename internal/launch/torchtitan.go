@@ -94,6 +94,9 @@ func (c *command) titanPipeline() {
 		c.refuse("its schedules need a microbatch for each of the %d stages, and this plan has %d",
 			c.Stages, c.microbatches())
 	}
+	if rounds := max(c.microbatches()/int64(c.Stages), 1); c.Chunks > 1 && c.microbatches()%rounds != 0 {
+		c.refuse("its interleaved schedule needs equal rounds, and %d microbatches make %d", c.microbatches(), rounds)
+	}
 	if c.StagesInner && c.Data > 1 {
 		c.note("it puts the stages outermost, so other traffic crosses nodes")
 	}

@@ -64,13 +64,22 @@ func findBlocks(work *budget.Meter, j *job) (found blocks) {
 	return found
 }
 
-// firstUses returns, by variable, the first op that does more with it than to view or cast it.
+// firstUses returns, by variable, the first op that brings it together with an input.
 func firstUses(j *job) []int32 {
 	g := j.Graph
 	uses := slices.Repeat([]int32{int32(len(g.Ops))}, len(g.Vars))
+	fromInput := make([]bool, len(g.Vars))
+	isFromInput := func(v int32) bool { return v >= 0 && (fromInput[v] || g.Vars[v].Role == program.Input) }
+	for _, op := range g.Ops {
+		for _, v := range op.Out {
+			if v >= 0 {
+				fromInput[v] = len(op.Bodies) > 0 || slices.ContainsFunc(op.In, isFromInput)
+			}
+		}
+	}
 	for i, op := range slices.Backward(g.Ops) {
 		use := int32(i)
-		if j.probe.Typed.Rules[i].ViewOrCast() && len(op.Out) == 1 && op.Out[0] >= 0 {
+		if len(op.Out) == 1 && op.Out[0] >= 0 && !fromInput[op.Out[0]] && int(uses[op.Out[0]]) < len(g.Ops) {
 			use = uses[op.Out[0]]
 		}
 		for _, v := range op.In {

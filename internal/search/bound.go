@@ -10,11 +10,14 @@ import (
 // smallGap is one that no further solving is spent on.
 const smallGap = 0.002
 
+// outsideSpace is the most by which a trial may cost less than its space's bound.
+const outsideSpace = 0.005
+
 // prove gives the best trial its bound. A layout's cost is a weighted sum of its three times, and the weights
 // are those, of the ones that the search has used, under which it is nearest to the least.
 func (m *meshSearch) prove() error {
 	t := m.best
-	if !t.fits() || !m.isWhole {
+	if !t.fits() || !m.isWhole || better(t, m.rival) != t {
 		return nil
 	}
 	file, err := m.fileOf(t.design)
@@ -38,10 +41,17 @@ func (m *meshSearch) prove() error {
 				lower = max(lower, solution.Bound)
 			}
 		}
-		// The trial may be the least itself, where it treats a first or last layer otherwise than the space can.
+		// Propagation may treat a first or last layer otherwise than the space can, and gain a little by that.
+		// A trial that gains more is not of the space, whose bound then says nothing of it.
+		if lower <= 0 || lower > cost*(1+outsideSpace) {
+			continue
+		}
 		lower = min(lower, cost)
-		if gap := cost/lower - 1; lower > 0 && (t.bound == nil || gap < t.bound.Gap) {
-			t.bound = &distattrv1.SearchBound{CostSeconds: cost, LowerSeconds: lower, Gap: gap}
+		if gap := cost/lower - 1; t.bound == nil || gap < t.bound.Gap {
+			t.bound = &distattrv1.SearchBound{
+				CostSeconds: cost, LowerSeconds: lower, Gap: gap,
+				GpuWeight: weights.GPU, LinksWeight: weights.Links, HostWeight: weights.Host,
+			}
 		}
 		if t.bound != nil && t.bound.Gap < smallGap {
 			break

@@ -2,15 +2,17 @@ package search
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/naming"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
-// This file states the cuts that data, context and expert parallelism start from.
+// This file states the cuts that need no solver: those of data, context and expert parallelism, and of FSDP.
 
 // cutBatch returns the statements that share the inputs' batch along some axes, and their sequences along others.
 func (j *job) cutBatch(m mesh.Mesh, batchAxes, sequenceAxes []string) (statements []naming.Statement) {
@@ -62,4 +64,43 @@ func (j *job) cutExperts(m mesh.Mesh) (statements []naming.Statement) {
 		}
 	}
 	return statements
+}
+
+// storedInParts returns a sharding, which it changes, with each shard cut along a design's axes for FSDP:
+// in the first dim that those divide, or else in the longest. local is the shape of a shard.
+func storedInParts(s distattr.Sharding, local []int64, d design) distattr.Sharding {
+	ranks, cuts := int64(sizeOf(d.mesh, d.state.fsdp...)), cutBy(d.mesh, d.state.fsdp...)
+	at := slices.IndexFunc(local, func(size int64) bool { return size%ranks == 0 })
+	if at < 0 {
+		at = slices.Index(local, slices.Max(local))
+	}
+	dim := &s.Dims[at]
+	for k := range dim.Segments {
+		dim.Segments[k].Cuts = slices.Concat(dim.Segments[k].Cuts, cuts)
+	}
+	if len(dim.Segments) == 0 {
+		dim.Cuts = slices.Concat(dim.Cuts, cuts)
+	}
+	return s
+}
+
+// cutDeclared returns a pattern for each tensor of the plan file's own that it does not state. No op reads those,
+// so they are cut by every axis that divides a dim.
+func (j *job) cutDeclared(d design) (patterns []*distattrv1.ShardPattern) {
+	for k, declared := range j.probe.File.Tensors {
+		if d.taken == nil || d.taken[len(j.Graph.Vars)+k] || strings.ContainsAny(declared.Name, "*{},") {
+			continue
+		}
+		s, local := distattr.Replicated(len(declared.Shape)), slices.Clone(declared.Shape)
+		for _, axis := range d.mesh.Axes() {
+			size := int64(axis.Size)
+			if dim := slices.IndexFunc(local, func(n int64) bool { return n%size == 0 }); dim >= 0 {
+				s.Dims[dim].Cuts, local[dim] = append(s.Dims[dim].Cuts, cutBy(d.mesh, axis.Name)...), local[dim]/size
+			}
+		}
+		if digit.AxesOf(s) != 0 {
+			patterns = append(patterns, &distattrv1.ShardPattern{Match: declared.Name, Sharding: s.Text(d.mesh)})
+		}
+	}
+	return patterns
 }

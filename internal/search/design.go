@@ -22,7 +22,8 @@ import (
 // A design is all that a search chooses. It is a value: its slices are never changed.
 type design struct {
 	mesh mesh.Mesh
-	// statements follow the plan file's own, which are on the variables that taken marks.
+	// statements follow the plan file's own, which are on the tensors that taken marks.
+	// That is nil if nothing is to be added.
 	statements []naming.Statement
 	taken      []bool
 	// batch is a microbatch's size over all ranks.
@@ -71,13 +72,14 @@ func (j *job) spec(work *budget.Meter, d design) *distattrv1.Spec {
 	if d.recomputesScores && len(d.recomputed) < len(j.blocks.modules()) {
 		spec.Recompute = append(spec.Recompute, attentionCore)
 	}
+	spec.Shard = append(spec.Shard, j.cutDeclared(d)...)
 	if len(d.statements) == 0 {
 		return spec
 	}
 	rank := func(v int32) int { return j.probe.Typed.Type(v).Rank() }
 	// A tensor that no pattern can name is left to propagation.
 	declared := convert.Each(spec.Tensors, (*distattrv1.DeclaredTensor).GetName)
-	patterns, _ := naming.Patterns(work, j.Graph, d.mesh, d.statements, d.taken, rank, declared...)
+	patterns, _ := naming.Patterns(work, j.Graph, d.mesh, d.statements, d.taken[:len(j.Graph.Vars)], rank, declared...)
 	for _, p := range patterns {
 		spec.Shard = append(spec.Shard, &distattrv1.ShardPattern{Match: p.Match, Sharding: p.Sharding})
 	}

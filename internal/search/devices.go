@@ -24,7 +24,11 @@ const (
 // A survey holds the sketches for some number of devices.
 type survey struct {
 	*searcher
-	devices  int64
+	devices int64
+	// lengths lists the numbers of stages that the model and the plan file allow.
+	lengths []int
+	// isBound says that every axis that the plan file uses has several ranks, which it does unless none can.
+	isBound  bool
 	shapes   []shape
 	sketches []*sketch
 	// bestOf holds the best sketch of each shape that has been looked at, or nil if it has none.
@@ -46,7 +50,7 @@ func (s *searcher) chooseMesh(devices int) error {
 	if err := v.planBest(maxSketches); err != nil {
 		return err
 	}
-	if err := v.planObvious(); err != nil {
+	if err := v.planDoubtful(); err != nil {
 		return err
 	}
 	if !s.best.fits() {
@@ -62,7 +66,27 @@ func (s *searcher) chooseMesh(devices int) error {
 // until that is far behind.
 func (s *searcher) survey(devices, most int) (*survey, error) {
 	v := &survey{searcher: s, devices: int64(devices), bestOf: map[shape]*sketch{}}
-	v.shapes = s.listShapes(v.devices)
+	err := s.metered(func(work *budget.Meter) error {
+		for _, stages := range divisors(v.devices) {
+			if stages <= int64(max(len(s.blocks), 1)) && len(s.chunkCounts(int(stages))) > 0 {
+				v.lengths = append(v.lengths, int(stages))
+			}
+		}
+		for _, isBound := range []bool{len(s.used) > 0, false} {
+			if len(v.shapes) == 0 {
+				v.isBound = isBound
+				v.shapes = v.listShapes(work)
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	if len(v.lengths) == 0 && s.splits > 0 {
+		return nil, fmt.Errorf("plan file: pipeline: split_before makes %d parts, which no number of stages "+
+			"that divides %d devices can share", s.splits+1, devices)
+	}
 	if len(v.shapes) == 0 {
 		return nil, fmt.Errorf("no mesh of %d devices suits the plan file's pipeline and batch", devices)
 	}
@@ -76,7 +100,7 @@ func (s *searcher) survey(devices, most int) (*survey, error) {
 		slices.SortStableFunc(open, compareSketches)
 		slices.SortStableFunc(v.sketches, compareSketches)
 		if len(v.sketches) == 0 {
-			return nil, v.failure
+			return nil, withAxesHint(v.failure)
 		}
 		best := v.sketches[0]
 		// An early plan is there to be shown, should the search be stopped.
@@ -91,7 +115,14 @@ func (s *searcher) survey(devices, most int) (*survey, error) {
 		if best.over == 0 && (open[0].over > 0 || open[0].score > best.score*shapeMargin) {
 			return v, nil
 		}
-		next = s.neighbours(v.shapes, open[0].profile.shape)
+		err = s.metered(func(work *budget.Meter) error {
+			work.Spend(budget.Ranks, 1000*len(v.shapes))
+			next = s.neighbours(v.shapes, open[0].profile.shape)
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
 	}
 }
 
@@ -132,11 +163,16 @@ func (v *survey) sketchAll(own shape) (sketches []*sketch, err error) {
 		seconds[k] = p.blocks[k].seconds
 	}
 	err = v.metered(func(work *budget.Meter) error {
-		for _, stages := range v.stageCounts(own, v.devices) {
+		for _, stages := range v.stageCounts(own) {
 			splits := map[int][]int{}
 			for _, d := range v.storings(own, stages) {
 				links := v.linksOf(work, d.mesh, d.state.fsdp)
 				for _, chunks := range v.chunkCounts(stages) {
+					// The frameworks interleave only whole rounds of microbatches.
+					isChosen := v.splits == 0 && v.Spec.Pipeline.GetChunks() == 0
+					if isChosen && chunks > 1 && v.microbatches(d.batch, stages)%int64(stages) != 0 {
+						continue
+					}
 					if splits[chunks] == nil {
 						work.Spend(budget.Program, 100*len(seconds)*stages*chunks)
 						splits[chunks] = split(seconds, stages, chunks)
@@ -158,8 +194,8 @@ func (v *survey) sketchAll(own shape) (sketches []*sketch, err error) {
 func (v *survey) storings(own shape, stages int) (designs []design) {
 	replicas := int(v.devices / own.ranks() / int64(stages))
 	add := func(groups int, fsdp []string, cutsGradients bool) {
-		sizes := own.axes(replicas / groups)
-		sizes[stageAxis], sizes[replicaAxis] = stages, groups
+		sizes := own.axes(replicas/groups, stages)
+		sizes[replicaAxis] = groups
 		d := design{mesh: v.newMesh(usualAxes, sizes), batch: own.batchOver(int64(replicas)), stages: stages}
 		d.recomputesScores, d.state.fsdp = own.recomputesScores, present(d.mesh, fsdp...)
 		if v.trains {
@@ -262,9 +298,15 @@ func (v *survey) settle(from *sketch) (best *trial, err error) {
 	return best, nil
 }
 
-// planObvious plans the best sketch of each kind that one would think of first.
-func (v *survey) planObvious() error {
-	var next []*sketch
+// planDoubtful plans the best sketch of each kind that one would think of first,
+// and the fastest of those that are estimated just not to fit.
+func (v *survey) planDoubtful() error {
+	const nearly, most = 0.08, 4
+	next := slices.DeleteFunc(slices.Clone(v.sketches), func(own *sketch) bool {
+		return own.over == 0 || own.over > nearly*float64(v.probe.File.Memory) || !beats(own.score/sketchMargin, v.best)
+	})
+	slices.SortStableFunc(next, func(a, b *sketch) int { return cmp.Compare(a.score, b.score) })
+	next = next[:min(len(next), most)]
 	for _, kind := range obvious {
 		isOfKind := func(own *sketch) bool { return kind.has(v.job, own.roles()) }
 		if k := slices.IndexFunc(v.sketches, isOfKind); k >= 0 {

@@ -15,30 +15,42 @@ const (
 	stillShrinks = 0.9
 )
 
-// fewestDevices returns the fewest on which it finds a plan that fits, or 0. It doubles
-// those of the nearest miss, and then tries the quarters between the last two counts.
+const untried = "more devices could not be tried"
+
+// fewestDevices returns the fewest on which it finds a plan that fits, or 0. From the nearest miss it goes
+// by doubles of a node, or of a device within one, and then tries the quarters between the last two counts.
 func (s *searcher) fewestDevices(miss *trial) (int, error) {
 	in := s.Input
 	in.Spec, in.Devices, in.Progress = proto.CloneOf(in.Spec), int(miss.Summary.Ranks), nil
 	in.Spec.Mesh, in.Spec.ProcessIds = "", ""
 	free, err := readJob(s.ctx, in)
 	if err != nil {
-		return 0, s.ifStopping(err) // what is stated needs its mesh
+		return 0, s.warnUnlessStopping(untried, err)
 	}
-	devices, before := in.Devices, 0.0
+	// A mesh that is stated may be the only one of its size that is too small.
+	tooFew, node := in.Devices-1, free.probe.File.Cluster.GPUsPerNode
 	if s.mesh.IsZero() {
-		free.profiles = s.profiles
-		devices, before = 2*devices, float64(miss.Summary.PeakBytes)
+		tooFew, free.profiles = in.Devices, s.profiles
 	}
-	for ; devices <= mesh.MaxSize; devices *= 2 {
+	double := func(devices int) int {
+		if devices < node {
+			return min(2*devices, node)
+		}
+		return 2 * devices
+	}
+	devices, before := 1, 0.0
+	for devices <= tooFew {
+		devices = double(devices)
+	}
+	for ; devices <= mesh.MaxSize; devices = double(devices) {
 		fits, peak, err := s.suffice(free, devices)
 		if err != nil || !fits && (peak == 0 || before > 0 && peak > stillShrinks*before) {
 			return 0, err
 		}
 		if fits {
-			return s.fewerThan(free, devices, in.Devices)
+			return s.fewerThan(free, devices, tooFew)
 		}
-		before = peak
+		tooFew, before = devices, peak
 	}
 	return 0, nil
 }
@@ -64,7 +76,7 @@ func (s *searcher) suffice(j *job, devices int) (fits bool, peak float64, err er
 	own := newSearcher(s.ctx, j)
 	v, err := own.survey(devices, profilesForEach)
 	if err != nil {
-		return false, 0, s.ifStopping(err)
+		return false, 0, s.warnUnlessStopping(untried, err)
 	}
 	peak = v.sketches[0].peak
 	if peak < nearly*float64(j.probe.File.Memory) {

@@ -5,7 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
+	"maps"
 	"slices"
 	"strings"
 
@@ -14,6 +14,7 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/inmesh"
 	"github.com/distattr/distattrd/internal/memo"
+	"github.com/distattr/distattrd/internal/pass/attention"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/rule"
 	"github.com/distattr/distattrd/mesh"
@@ -23,18 +24,6 @@ import (
 
 // This file works out what a plan file settles, and what it leaves to the search.
 
-// The axes of a mesh that the search chooses, in their usual order.
-const (
-	stageAxis   = "pp"
-	replicaAxis = "rep"
-	dataAxis    = "dp"
-	expertAxis  = "ep"
-	contextAxis = "cp"
-	tensorAxis  = "tp"
-)
-
-var usualAxes = []string{stageAxis, replicaAxis, dataAxis, expertAxis, contextAxis, tensorAxis}
-
 // assumedGPU is that of a plan file with no cluster.
 const assumedGPU = "H100"
 
@@ -42,10 +31,12 @@ const assumedGPU = "H100"
 type job struct {
 	Input
 	// mesh is the one to use, or the zero Mesh if that is to be chosen.
-	// mentioned then lists the axes that it must have.
-	mesh      mesh.Mesh
-	mentioned []string
-	warnings  []string
+	mesh mesh.Mesh
+	// mentioned then lists the axes that it must have, and used those that the plan file does something with.
+	mentioned, used []string
+	// splits is how many split_before names.
+	splits   int
+	warnings []string
 	// probe is the graph under the plan file, less all that depends on a mesh. An open batch is 1 there.
 	probe inmesh.Input
 	// batch is a microbatch's size over all ranks, or 0 if it is open.
@@ -58,7 +49,9 @@ type job struct {
 	// experts is the number that a layer routes to, and expertDims has their weights.
 	experts    int64
 	expertDims map[int32]int
-	blocks     blocks
+	// attention is one in the middle of the forward pass, or nil.
+	attention *attention.Region
+	blocks    blocks
 	// profiles holds each by its shape. They serve any number of devices.
 	profiles *memo.Map[*profile]
 }
@@ -72,10 +65,13 @@ func readJob(ctx context.Context, in Input) (_ *job, err error) {
 		j.Spec.Cluster = &distattrv1.Cluster{Gpu: assumedGPU}
 		j.warnings = append(j.warnings, "the plan file names no cluster, so the search is for "+assumedGPU+" GPUs")
 	}
-	if err := cmp.Or(j.readMesh(), j.checkAim()); err != nil {
+	if err := cmp.Or(j.readMesh(work), j.checkAim()); err != nil {
 		return nil, err
 	}
 	file, err := j.Planner.Read(work, j.probeSpec())
+	if err != nil && j.mesh.IsZero() {
+		return nil, withAxesHint(err)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -94,6 +90,7 @@ func readJob(ctx context.Context, in Input) (_ *job, err error) {
 			j.batch = max(j.probe.Typed.Type(j.Batch.Input).Shape[j.Batch.Dim], 1)
 		}
 	}
+	j.findAttention()
 	j.findTokens()
 	j.expertDims = inmesh.ExpertWeights(&j.probe)
 	for _, region := range j.probe.Regions {
@@ -103,7 +100,7 @@ func readJob(ctx context.Context, in Input) (_ *job, err error) {
 	return j, nil
 }
 
-func (j *job) readMesh() (err error) {
+func (j *job) readMesh(work *budget.Meter) (err error) {
 	j.mesh = j.Mesh
 	if j.Spec.Mesh != "" {
 		j.mesh, err = mesh.Parse(j.Spec.Mesh)
@@ -115,7 +112,7 @@ func (j *job) readMesh() (err error) {
 	case j.mesh.IsZero() && j.Devices == 0:
 		return errors.New("give the number of devices, or a mesh in the plan file")
 	case j.mesh.IsZero():
-		j.findMentioned()
+		return j.readAxes(work)
 	case j.Devices != 0 && j.Devices != j.mesh.Size():
 		return fmt.Errorf("the mesh %s is stated, and has %d devices, not %d; leave out one or the other",
 			j.mesh, j.mesh.Size(), j.Devices)
@@ -123,24 +120,6 @@ func (j *job) readMesh() (err error) {
 		j.warnings = append(j.warnings, "the mesh is stated, so it is kept; leave it out to have one chosen")
 	}
 	return nil
-}
-
-var identifier = regexp.MustCompile(`\w+`)
-
-func (j *job) findMentioned() {
-	texts := slices.Concat(j.Spec.Fsdp, j.Spec.Optimizer.GetShard(), []string{j.Spec.Pipeline.GetAxis()})
-	for _, pattern := range j.Spec.Shard {
-		texts = append(texts, pattern.GetSharding())
-	}
-	for _, rate := range j.Spec.Bandwidth {
-		texts = append(texts, rate.GetAxis())
-	}
-	words := identifier.FindAllString(strings.Join(texts, " "), -1)
-	for _, name := range usualAxes {
-		if slices.Contains(words, name) {
-			j.mentioned = append(j.mentioned, name)
-		}
-	}
 }
 
 // statedMicrobatches returns their number, or 0.
@@ -179,6 +158,18 @@ func (j *job) probeSpec() *distattrv1.Spec {
 	return spec
 }
 
+func (j *job) findAttention() {
+	var forward []*attention.Region
+	for _, i := range slices.Sorted(maps.Keys(j.probe.Attention)) {
+		if region := j.probe.Attention[i]; !region.Backward {
+			forward = append(forward, region)
+		}
+	}
+	if len(forward) > 0 {
+		j.attention = forward[len(forward)/2]
+	}
+}
+
 // findTokens looks for the first matrix of integers among the inputs, in a model that has attention.
 func (j *job) findTokens() {
 	attends := func(r *rule.Rule) bool { return r.Attention != nil || r.Meaning.Does == rule.Normalizes }
@@ -194,6 +185,9 @@ func (j *job) findTokens() {
 	}
 }
 
+// trainingMicrobatches is how many a step has, if it aims for throughput and the plan file does not say.
+const trainingMicrobatches = 64
+
 // microbatches returns how many of some size a step has in a pipeline of so many stages, or 0 if they do not add up.
 func (j *job) microbatches(batch int64, stages int) int64 {
 	global := j.Spec.GetGlobalBatch()
@@ -204,7 +198,12 @@ func (j *job) microbatches(batch int64, stages int) int64 {
 		return 0
 	case global > 0:
 		return global / batch
-	case j.batch != 0 || !j.Throughput || stages == 1:
+	case !j.growsBatch():
+		return 1
+	case j.trains:
+		// All layouts get about as many, or some would have less to spread their optimiser's step over.
+		return int64((trainingMicrobatches + stages - 1) / stages * stages)
+	case stages == 1:
 		return 1
 	}
 	// With so many, a pipeline is idle for a fifth of the time.

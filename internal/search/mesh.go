@@ -23,7 +23,8 @@ type meshSearch struct {
 	axes    []string
 	isWhole bool
 	taken   []bool
-	best    *trial
+	// best is on this mesh with this microbatch. rival, unless nil, is the best with another.
+	best, rival *trial
 	// bounds remembers those of the space's solutions with no limit on memory.
 	bounds map[boundKey]float64
 	// weights lists those under which layouts have been proposed.
@@ -42,8 +43,8 @@ func (m *meshSearch) keyOf(d design, weights inmesh.Time) boundKey {
 }
 
 // openMesh prepares the search of a design's mesh and batch. It has no space yet.
-func (s *searcher) openMesh(work *budget.Meter, d design) (*meshSearch, error) {
-	d.statements = nil
+func (s *searcher) openMesh(work *budget.Meter, d design, routes inmesh.Routes) (*meshSearch, error) {
+	d.statements, d.taken = nil, nil
 	file, err := s.Planner.Read(work, s.spec(work, d))
 	if err != nil {
 		return nil, err
@@ -52,7 +53,7 @@ func (s *searcher) openMesh(work *budget.Meter, d design) (*meshSearch, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &meshSearch{searcher: s, work: work, taken: make([]bool, len(s.Graph.Vars))}
+	m := &meshSearch{searcher: s, work: work, taken: make([]bool, len(in.Stated.Tensors))}
 	for v := range m.taken {
 		m.taken[v] = in.Stated.Tensors[v] != nil
 	}
@@ -61,6 +62,7 @@ func (s *searcher) openMesh(work *budget.Meter, d design) (*meshSearch, error) {
 			m.axes = append(m.axes, axis.Name)
 		}
 	}
+	in.Routes = routes
 	m.model, err = inmesh.New(work, in)
 	return m, err
 }
@@ -148,9 +150,20 @@ func otherWeights(t inmesh.Time) (weights []inmesh.Time) {
 	return weights
 }
 
+// A proposal is a solution with its plan.
+type proposal struct {
+	*trial
+	solution *inmesh.Solution
+}
+
+// room returns the bytes that the solver may count, if what it leaves out stays as it is: the packing and some buffers.
+func (p proposal) room() int64 {
+	return max(p.solution.Peak+p.Summary.MemoryBytes-p.Summary.PeakBytes, 1)
+}
+
 // solve plans the best layouts under a design's settings, and returns the best of them, which may not fit.
-// bytes bounds their peak as the solver counts it, unless it is 0.
-func (m *meshSearch) solve(d design, p *inmesh.Problem, bytes int64) (best *trial, of *inmesh.Solution, err error) {
+// bytes bounds their peak as the solver counts it, unless it is 0. There is then no proposal if none can be the best.
+func (m *meshSearch) solve(d design, p *inmesh.Problem, bytes int64) (best proposal, err error) {
 	var seen []inmesh.Cost
 	for weights := []inmesh.Time{forGPU}; len(weights) > 0; weights = weights[1:] {
 		solution := p.Solve(inmesh.Goal{Weights: weights[0], Bytes: bytes})
@@ -158,61 +171,50 @@ func (m *meshSearch) solve(d design, p *inmesh.Problem, bytes int64) (best *tria
 		if bytes == 0 {
 			m.bounds[m.keyOf(d, weights[0])] = solution.Bound
 		}
-		if len(seen) == 0 {
-			weights = append(weights, otherWeights(solution.Time)...)
-		}
-		if slices.Contains(seen, solution.Cost) {
+		if slices.Contains(seen, solution.Cost) || bytes > 0 && !m.mayBeat(solution, d) {
 			continue
+		}
+		if len(seen) == 0 && solution.Fits && (bytes == 0 || len(m.axes) < jointAxes) {
+			weights = append(weights, otherWeights(solution.Time)...)
 		}
 		seen = append(seen, solution.Cost)
 		t, err := m.propose(d, p, solution)
 		if err != nil {
-			return nil, nil, err
+			return best, err
 		}
-		if better(best, t) != best {
-			best, of = t, solution
+		if better(best.trial, t) != best.trial {
+			best = proposal{t, solution}
 		}
-	}
-	return best, of, nil
-}
-
-// maxTightenings bounds how often the solver is given less memory, because its layout has not fitted.
-const maxTightenings = 4
-
-// solveWithin plans the best layout that fits under a design's settings, or else the smallest.
-func (m *meshSearch) solveWithin(d design) (best *trial, err error) {
-	p, err := m.problem(d)
-	if err != nil {
-		return nil, err
-	}
-	var bytes int64
-	for round := range 1 + maxTightenings {
-		t, solution, err := m.solve(d, p, bytes)
-		if err != nil {
-			return nil, err
-		}
-		best = better(best, t)
-		if t.Summary == nil || !solution.Fits || !m.mayBeat(solution, d) {
-			break
-		}
-		// The solver leaves out some buffers and the packing. It is given what is left if those stay as they are.
-		spare := t.Summary.MemoryBytes - t.Summary.PeakBytes
-		if t.fits() && (round == 0 || spare < t.Summary.MemoryBytes/50) {
-			break
-		}
-		next := max(solution.Peak+spare-int64(round)*t.Summary.MemoryBytes/200, 1)
-		if t.fits() && next <= bytes {
-			break
-		}
-		bytes = next
 	}
 	return best, nil
 }
 
-// mayBeat reports whether a solution, or a smaller and slower one, could be better than the best so far.
+// maxTightenings bounds how often the solver is given other bytes, because of what a plan has shown.
+const maxTightenings = 4
+
+// solveWithin plans the best layout that fits under a design's settings. It starts with so many bytes, or with any.
+func (m *meshSearch) solveWithin(d design, p *inmesh.Problem, bytes int64) error {
+	for round := range int64(1 + maxTightenings) {
+		own, err := m.solve(d, p, bytes)
+		if err != nil || own.trial == nil || own.Summary == nil || !own.solution.Fits {
+			return err
+		}
+		// Each round leaves a little more aside, so that the plans do not just miss for ever.
+		memory := own.Summary.MemoryBytes
+		next := max(own.room()-round*memory/200, 1)
+		if own.fits() && (bytes == 0 || next < bytes+memory/50) {
+			break
+		}
+		bytes = next
+	}
+	return nil
+}
+
+// mayBeat reports whether a solution could be better than the best so far.
 func (m *meshSearch) mayBeat(solution *inmesh.Solution, d design) bool {
-	const optimism = 0.95
-	return beats(m.score(optimism*solution.Bound, d.batch*m.microbatches(d.batch, d.stages)), m.best)
+	const optimism = 0.99
+	score := m.score(optimism*solution.GPU, d.batch*m.microbatches(d.batch, d.stages))
+	return beats(score, m.best) && beats(score, m.rival)
 }
 
 // lean returns the goal under which weights are cut wherever they can be, and with activations, those too.

@@ -11,6 +11,7 @@ import (
 	"github.com/distattr/distattrd/internal/naming"
 	"github.com/distattr/distattrd/internal/pass/simulate"
 	"github.com/distattr/distattrd/internal/sharded"
+	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/program"
 )
 
@@ -59,12 +60,12 @@ func (w *weightFigures) add(other weightFigures) {
 // profile returns a shape's, or an error if it cannot be planned.
 func (s *searcher) profile(own shape) (p *profile, err error) {
 	// Two replicas show where the data axis goes. More would only repeat them.
-	replicas := int64(2)
+	replicas := min(2, mesh.MaxSize/own.ranks())
 	if s.batch != 0 {
 		replicas = s.batch / own.batchOver(1)
 	}
 	d := design{batch: own.batchOver(replicas), stages: 1, chunks: 1, recomputesScores: own.recomputesScores}
-	d.mesh = s.newMesh(usualAxes, own.axes(int(replicas)))
+	d.mesh = s.newMesh(usualAxes, own.axes(int(replicas), 1))
 	p = &profile{shape: own}
 	alone := newSearcher(s.ctx, s.withoutPipeline())
 	return p, s.metered(func(work *budget.Meter) (err error) {
@@ -81,9 +82,10 @@ func (s *searcher) profile(own shape) (p *profile, err error) {
 	})
 }
 
-// axes returns the sizes of a mesh with so many replicas of a shape.
-func (s shape) axes(replicas int) map[string]int {
+// axes returns the sizes of a mesh with so many replicas and stages of a shape.
+func (s shape) axes(replicas, stages int) map[string]int {
 	return map[string]int{
+		stageAxis:   stages,
 		dataAxis:    replicas,
 		expertAxis:  int(s.sizes[expertWays]),
 		contextAxis: int(s.sizes[contextWays]),
@@ -94,7 +96,7 @@ func (s shape) axes(replicas int) map[string]int {
 // layOut gives a design the layout of a shape, in few statements or in any number.
 // The solver finds what to do with the tensor axis.
 func (s *searcher) layOut(work *budget.Meter, own shape, d design, few bool) (design, error) {
-	m, err := s.openMesh(work, d)
+	m, err := s.openMesh(work, d, nil)
 	if err != nil {
 		return d, err
 	}
@@ -209,18 +211,17 @@ func (p *profile) measureMemory(j *job, planned *frozen.Plan) {
 	}
 }
 
-// statementsOn returns the profile's layout for a design's mesh. Under FSDP, its matrices are cut further.
+// statementsOn returns the profile's layout for a design's mesh. Under FSDP, its parameters are cut further.
 func (p *profile) statementsOn(j *job, d design) []naming.Statement {
 	statements := translated(p.design.statements, p.design.mesh, d.mesh)
-	cuts := cutBy(d.mesh, d.state.fsdp...)
-	if cuts == nil {
+	if sizeOf(d.mesh, d.state.fsdp...) == 1 {
 		return statements
 	}
 	stored := map[int32]bool{}
 	var added []naming.Statement
 	for _, v := range j.Graph.Persistent {
 		place, isWeight := p.weights[v]
-		if !isWeight || place.Rank() < 2 || place.Layout == nil || p.design.taken[v] {
+		if !isWeight || place.Rank() == 0 || place.Layout == nil || p.design.taken[v] {
 			continue
 		}
 		own := naming.Statement{Vars: []int32{v}, Sharding: distattr.Replicated(place.Rank())}
@@ -228,13 +229,7 @@ func (p *profile) statementsOn(j *job, d design) []naming.Statement {
 			own.Sharding = moved[0].Sharding
 		}
 		local, _ := place.Layout.LocalShape(place.Layout.Mesh().ID(0))
-		dim := &own.Sharding.Dims[storedDim(local, int64(sizeOf(d.mesh, d.state.fsdp...)))]
-		for k := range dim.Segments {
-			dim.Segments[k].Cuts = slices.Concat(dim.Segments[k].Cuts, cuts)
-		}
-		if len(dim.Segments) == 0 {
-			dim.Cuts = slices.Concat(dim.Cuts, cuts)
-		}
+		own.Sharding = storedInParts(own.Sharding, local, d)
 		added, stored[v] = append(added, own), true
 	}
 	for _, s := range statements {
@@ -242,12 +237,4 @@ func (p *profile) statementsOn(j *job, d design) []naming.Statement {
 		added = append(added, s)
 	}
 	return added
-}
-
-// storedDim returns the first dim of a shard that so many ranks can share evenly, or else the longest.
-func storedDim(local []int64, ranks int64) int {
-	if dim := slices.IndexFunc(local, func(size int64) bool { return size%ranks == 0 }); dim >= 0 {
-		return dim
-	}
-	return slices.Index(local, slices.Max(local))
 }

@@ -35,7 +35,7 @@ func (s *searcher) reorder(d design) error {
 // dropUnlessBetter forgets some unusual trials, but for those that clearly beat a usual one.
 // A smaller gain is far within what the prediction can tell, and would cost the frameworks' settings.
 func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
-	const clearly = 0.995
+	const clearly = 0.98
 	for _, t := range unusual {
 		if t != usual && s.trials[t.text] != nil && (!t.fits() || t.score > clearly*usual.score) {
 			delete(s.trials, t.text)
@@ -48,7 +48,7 @@ func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
 // polish has the solver look for a better layout on a trial's mesh. Where that has many axes, only the last is free.
 func (s *searcher) polish(t *trial) error {
 	err := s.metered(func(work *budget.Meter) error {
-		m, err := s.openMesh(work, t.design)
+		m, err := s.openMesh(work, t.design, nil)
 		if err != nil || len(m.axes) == 0 {
 			return err
 		}
@@ -61,7 +61,11 @@ func (s *searcher) polish(t *trial) error {
 			return err
 		}
 		known := s.ranked()
-		if _, err := m.solveWithin(t.design); err != nil {
+		p, err := m.problem(t.design)
+		if err != nil {
+			return err
+		}
+		if err := m.solveWithin(t.design, p, 0); err != nil {
 			return err
 		}
 		isKnown := func(t *trial) bool { return slices.Contains(known, t) }
@@ -69,5 +73,5 @@ func (s *searcher) polish(t *trial) error {
 		m.best = s.best
 		return m.prove()
 	})
-	return s.ifStopping(err)
+	return s.warnUnlessStopping("the best mesh could not be solved again", err)
 }

@@ -47,17 +47,18 @@ func (s *searcher) conclude(err error) (*distattrv1.SearchResult, error) {
 	}
 	best := ranked[0]
 	result := &distattrv1.SearchResult{
-		PlanFile: best.text, Bound: best.bound, Warnings: s.warnings, Planned: int32(len(ranked) + s.dropped),
+		PlanFile: best.text, Bound: best.bound, Planned: int32(len(ranked) + s.dropped),
 		Alternatives: s.alternatives(ranked),
 	}
 	shown := s.leading(ranked)
 	result.Candidates = convert.Each(shown, func(t *trial) *distattrv1.Candidate { return t.Candidate })
 	if best.fits() {
-		result.Settings = s.settings(best)
+		result.Settings = s.nearestSettings(ranked)
 	}
 	if !interrupted {
 		err = s.complete(result, best)
 	}
+	result.Warnings = slices.Concat(s.warnings, s.idleStatements(best), slices.Sorted(slices.Values(s.troubles)))
 	if s.ctx.Err() != nil && !budget.Exceeded(err) {
 		result.Interrupted = true
 		return result, s.ctx.Err()

@@ -97,17 +97,20 @@ func (s *searcher) rolesOf(t *trial, planned *frozen.Plan) roles {
 	own := roles{
 		data: int(data.Size()), context: int(context.Size()), tensor: int(tensor.Size()), stages: max(t.stages, 1),
 		expert: int(r.expert.Size()), expertTensor: int(r.inside.Size()), fsdp: int(r.fsdp.Size()),
-		sequence: len(common(union(between...), tensor)) > 0, ends: int(r.ends.Minus(tensor).Size()),
+		sequence: len(between) > 0 && len(common(between[len(between)-1], tensor)) > 0 && s.sequence > 1,
+		ends:     int(r.ends.Minus(tensor).Size()),
 	}
-	isLeft := func(axis string) bool { return own.fsdp == 1 || !slices.Contains(t.Spec.Fsdp, axis) }
+	isLeft := func(axis string) bool {
+		return sizeOf(t.mesh, axis) > 1 && (own.fsdp == 1 || !slices.Contains(t.Spec.Fsdp, axis))
+	}
 	if o := t.Spec.Optimizer; slices.ContainsFunc(o.GetShard(), isLeft) {
 		own.zero = max(int(o.GetStage()), 1)
 	}
 	own.wholeEnds = !r.cutsEnd(0, tensor) || !r.cutsEnd(len(s.blocks)-1, tensor)
 	usesAll := own.data*own.context*own.tensor*own.stages == int(planned.Summary.Ranks)
-	cutsSequences := !own.sequence || len(between) == 2 && between[1].Has(tensor)
+	cutsSequences := len(common(union(between...), tensor)) == 0 || len(between) == 2 && between[1].Has(tensor)
 	own.isUsual = usesAll && cutsSequences && own.ends == 1 && len(hidden) == 0 &&
-		r.pairsColumnsWithRows(tensor)
+		r.pairsColumnsWithRows(tensor) && r.sharesHeads(tensor)
 	var stages digit.Set
 	if axis, err := planned.Meshes[0].Index(t.Spec.Pipeline.GetAxis()); err == nil && own.stages > 1 {
 		stages = digit.Cover(digit.Span{Axis: axis, Lo: 1, Hi: int64(own.stages)})
@@ -136,7 +139,7 @@ func isInOrder(sets ...digit.Set) bool {
 // readWeights looks at the two ends, and at a few of the layers, which are mostly alike.
 func (r *reading) readWeights() {
 	last := len(r.blocks) - 1
-	for _, k := range []int{0, 1, last / 2, last - 1, last} {
+	for _, k := range []int{0, last / 2, last/2 + 1, last} {
 		isEnd := len(r.blocks.layers()) > 0 && k >= 0 && k <= last && r.blocks[k].stack == ""
 		for _, v := range r.parametersOf(k) {
 			cuts := r.cutsOf(v)
@@ -224,6 +227,22 @@ func (r *reading) pairsColumnsWithRows(digits digit.Set) bool {
 	return order[len(order)-1] != order[0] && 10*cut >= 8*all
 }
 
+// sharesHeads reports whether some digits cut an attention's queries by heads, and divide those and the keys' too.
+func (r *reading) sharesHeads(digits digit.Set) bool {
+	const fromEnd = 3 // the dims end in heads, sequence and width
+	if r.attention == nil || len(digits) == 0 {
+		return true
+	}
+	op := &r.Graph.Ops[r.attention.Open]
+	queries := &r.plan.Places[r.plan.OperandPlace(r.attention.Open, r.attention.Queries)]
+	keys, heads := r.plan.TypeOf(op.In[r.attention.Queries+1]).Shape, queries.Rank()-fromEnd
+	if queries.Layout == nil || len(keys) < fromEnd || keys[len(keys)-fromEnd]%digits.Size() != 0 {
+		return false
+	}
+	cuts := digit.Grid{Mesh: r.plan.Meshes[queries.Mesh]}.Usage(queries.Sharding, queries.Shape).Dims
+	return queries.Shape[heads]%digits.Size() == 0 && union(cuts[min(1, heads):heads+1]...).Has(digits)
+}
+
 // description says what sets a trial apart.
 func (s *searcher) description(t *trial) string {
 	var parts []string
@@ -232,15 +251,17 @@ func (s *searcher) description(t *trial) string {
 			parts = append(parts, fmt.Sprintf(format, args...))
 		}
 	}
-	r, isStated := t.roles, !s.mesh.IsZero()
-	say(isStated && r.data > 1, "data over %d", r.data)
-	say(isStated && r.context > 1, "context over %d", r.context)
-	say(isStated && r.expert > 1, "experts over %d", r.expert)
-	say(isStated && r.tensor > 1, "tensor over %d", r.tensor)
-	say(isStated && r.stages > 1, "%d stages", r.stages)
+	r := t.roles
+	// A chosen mesh's names say the degrees, unless the plan does something else with an axis.
+	isUnsaid := !s.mesh.IsZero() || r.tensor != sizeOf(t.mesh, tensorAxis) || r.context != sizeOf(t.mesh, contextAxis)
+	say(isUnsaid && r.data > 1, "data over %d", r.data)
+	say(isUnsaid && r.context > 1, "context over %d", r.context)
+	say(isUnsaid && r.expert > 1, "experts over %d", r.expert)
+	say(isUnsaid && r.tensor > 1, "tensor over %d", r.tensor)
+	say(isUnsaid && r.stages > 1, "%d stages", r.stages)
 	say(r.sequence, "sequence parallel")
-	say(r.ends > 1, "first or last weights over %d", r.ends)
-	say(t.chunks > 1, "%d chunks", t.chunks)
+	say(r.ends > 1, "embedding or head over %d", r.ends)
+	say(t.chunks > 1 && r.stages > 1, "%d chunks", t.chunks)
 	say(r.fsdp > 1, "FSDP over %d", r.fsdp)
 	say(r.zero > 0, "ZeRO-%d", r.zero)
 	say(s.batch == 0, "microbatch %d", max(t.batch/int64(r.data), 1))

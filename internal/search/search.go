@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/frozen"
@@ -63,7 +64,10 @@ type Batch struct {
 	Symbolic bool
 }
 
-const defaultTop, maxTop = 5, 100
+// MaxTop is the most candidates that a search shows.
+const MaxTop = 100
+
+const defaultTop = 5
 
 // A searcher holds the trials so far.
 type searcher struct {
@@ -76,6 +80,8 @@ type searcher struct {
 	// trials finds each by its plan file's text.
 	trials map[string]*trial
 	best   *trial
+	// troubles holds the warnings that came up, in any order.
+	troubles []string
 	// dropped counts those that were planned, and are no candidates.
 	dropped int
 }
@@ -89,8 +95,8 @@ func Run(ctx context.Context, in Input) (*distattrv1.SearchResult, error) {
 	switch {
 	case in.Devices < 0 || in.Devices > mesh.MaxSize:
 		return nil, fmt.Errorf("a search takes 1 to %d devices, not %d", mesh.MaxSize, in.Devices)
-	case in.Top < 0 || in.Top > maxTop:
-		return nil, fmt.Errorf("a search shows 1 to %d candidates, not %d", maxTop, in.Top)
+	case in.Top < 0 || in.Top > MaxTop:
+		return nil, fmt.Errorf("a search shows 1 to %d candidates, not %d", MaxTop, in.Top)
 	case len(in.Graph.Ops) == 0:
 		return nil, errors.New("a search needs a model with ops to time; give a graph or a config.json")
 	}
@@ -123,7 +129,7 @@ func (s *searcher) metered(do func(*budget.Meter) error) (err error) {
 
 // stops reports whether an error ends the search. Any other only rules out one candidate.
 func (s *searcher) stops(err error) bool {
-	return err != nil && (budget.Exceeded(err) || s.ctx.Err() != nil || errors.Is(err, errInternal))
+	return err != nil && (budget.Exceeded(err) || s.ctx.Err() != nil || errors.Is(err, ErrInternal))
 }
 
 // ifStopping returns an error only if it ends the search.
@@ -134,7 +140,19 @@ func (s *searcher) ifStopping(err error) error {
 	return nil
 }
 
-var errInternal = errors.New("internal error in the search")
+// warnUnlessStopping returns an error that ends the search, and makes a warning of any other.
+func (s *searcher) warnUnlessStopping(what string, err error) error {
+	if err == nil || s.stops(err) {
+		return err
+	}
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	s.troubles = appendNew(s.troubles, what+": "+brief.Error(err).Error())
+	return nil
+}
+
+// ErrInternal is wrapped by an error that is the search's own fault.
+var ErrInternal = errors.New("internal error in the search")
 
 // wave calls do for each item, on all cores, and returns the results in order.
 func wave[T, R any](items []T, do func(T) (R, error)) ([]R, error) {
@@ -146,7 +164,7 @@ func wave[T, R any](items []T, do func(T) (R, error)) ([]R, error) {
 			// A panic here could not be recovered by the caller, and would end a server.
 			defer func() {
 				if p := recover(); p != nil {
-					failures[i] = fmt.Errorf("%w: %v", errInternal, p)
+					failures[i] = fmt.Errorf("%w: %v", ErrInternal, p)
 				}
 			}()
 			results[i], failures[i] = do(item)

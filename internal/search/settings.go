@@ -1,6 +1,8 @@
 package search
 
 import (
+	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/distattr/distattrd/internal/launch"
@@ -10,6 +12,30 @@ import (
 )
 
 // This file puts a plan in the terms of other frameworks.
+
+// nearlyAsFast is how many times as slow as the best a plan may be, for a framework to be given it instead.
+const nearlyAsFast = 1.05
+
+// nearestSettings returns each framework's for the first of some trials. One that cannot
+// express that gets the next that it can, if there is one nearly as fast.
+func (s *searcher) nearestSettings(ranked []*trial) []*distattrv1.FrameworkSettings {
+	all := s.settings(ranked[0])
+	for _, t := range ranked[1:] {
+		isUnmatched := func(own *distattrv1.FrameworkSettings) bool { return len(own.Arguments) == 0 }
+		if !t.fits() || t.score > nearlyAsFast*ranked[0].score || !slices.ContainsFunc(all, isUnmatched) {
+			break
+		}
+		for k, own := range s.settings(t) {
+			if isUnmatched(all[k]) && !isUnmatched(own) {
+				instead := fmt.Sprintf("these are for another plan, which is %.1f%% slower: %s, %s",
+					100*(t.score/ranked[0].score-1), t.mesh, t.Description)
+				own.Notes = slices.Concat(all[k].Notes, []string{instead}, own.Notes)
+				all[k] = own
+			}
+		}
+	}
+	return all
+}
 
 // settings returns those that match a trial, if the model is a transformer that trains.
 func (s *searcher) settings(t *trial) []*distattrv1.FrameworkSettings {

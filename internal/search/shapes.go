@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 )
 
@@ -59,24 +60,25 @@ func localBatches(n int64) (sizes []int64) {
 	return sizes
 }
 
-// listShapes returns, in order, all that can be repeated over so many devices.
-func (j *job) listShapes(devices int64) (shapes []shape) {
-	batches := localBatches(cmp.Or(j.Spec.GetGlobalBatch(), maxLocalBatch))
+// listShapes returns, in order, all that can be repeated over the devices.
+func (v *survey) listShapes(work *budget.Meter) (shapes []shape) {
+	batches := localBatches(cmp.Or(v.Spec.GetGlobalBatch(), maxLocalBatch))
 	switch {
-	case j.batch != 0:
-		batches = divisors(j.batch)
-	case j.Spec.GlobalBatch == nil && !j.Throughput:
+	case v.batch != 0:
+		batches = divisors(v.batch)
+	case v.Spec.GlobalBatch == nil && !v.Throughput:
 		batches = []int64{1}
 	}
-	for _, tensor := range divisors(devices) {
-		for _, context := range divisors(gcd(devices/tensor, max(j.sequence, 1))) {
-			if tensor > maxTensorWays && len(shapes) > 0 || context > 1 && j.sequence/context < minLocalSequence {
-				continue
-			}
-			for _, experts := range divisors(gcd(devices/tensor/context, max(j.experts, 1))) {
-				for _, batch := range batches {
-					own := shape{sizes: [4]int64{tensor, context, experts, batch}}
-					if len(j.stageCounts(own, devices)) > 0 {
+	for _, tensor := range divisors(v.devices) {
+		for _, context := range divisors(gcd(v.devices/tensor, max(v.sequence, 1))) {
+			isTooShort := context > 1 && v.sequence/context < minLocalSequence
+			isTooFine := isTooShort || tensor > maxTensorWays && len(shapes) > 0
+			for _, experts := range divisors(gcd(v.devices/tensor/context, max(v.experts, 1))) {
+				for k := 0; k < len(batches) && !isTooFine; k++ {
+					work.Spend(budget.Ranks, 100+100*len(v.lengths))
+					own := shape{sizes: [4]int64{tensor, context, experts, batches[k]}}
+					if len(v.stageCounts(own)) > 0 {
+						work.Hold(budget.Ranks, 80)
 						shapes = append(shapes, own)
 					}
 				}
@@ -87,15 +89,19 @@ func (j *job) listShapes(devices int64) (shapes []shape) {
 }
 
 // stageCounts lists the lengths of pipeline with which a shape fills the devices, and its microbatches add up.
-func (j *job) stageCounts(own shape, devices int64) (counts []int) {
-	for _, stages := range divisors(devices / own.ranks()) {
-		if stages > int64(max(len(j.blocks), 1)) {
-			break
+func (v *survey) stageCounts(own shape) (counts []int) {
+	for _, stages := range v.lengths {
+		left := v.devices / own.ranks()
+		if left%int64(stages) != 0 {
+			continue
 		}
-		batch := own.batchOver(devices / own.ranks() / stages)
-		addsUp := (j.batch == 0 || j.batch == batch) && j.microbatches(batch, int(stages)) > 0
-		if addsUp && len(j.chunkCounts(int(stages))) > 0 {
-			counts = append(counts, int(stages))
+		replicas := left / int64(stages)
+		batch := own.batchOver(replicas)
+		if v.batch != 0 && v.batch != batch || v.microbatches(batch, stages) == 0 {
+			continue
+		}
+		if !v.isBound || v.usesAll(own.axes(int(replicas), stages)) {
+			counts = append(counts, stages)
 		}
 	}
 	return counts

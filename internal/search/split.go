@@ -13,14 +13,13 @@ const maxChunks = 8
 // chunkCounts lists the chunks that each of so many stages may have.
 func (j *job) chunkCounts(stages int) (counts []int) {
 	stated := j.probe.File.Pipeline
-	splits := j.statedSplits()
 	for chunks := 1; chunks <= max(maxChunks, int(j.Spec.Pipeline.GetChunks())); chunks++ {
 		isFree := chunks == 1 || stages > 1 && j.trains && !j.joint
 		if stated != nil && j.Spec.Pipeline.Chunks != nil {
 			isFree = chunks == stated.Chunks
 		}
-		if splits > 0 {
-			isFree = stages*chunks == splits+1 && (isFree || j.Spec.Pipeline.Chunks == nil)
+		if j.splits > 0 {
+			isFree = stages > 1 && stages*chunks == j.splits+1 && (isFree || j.Spec.Pipeline.Chunks == nil)
 		}
 		if isFree && stages*chunks <= max(len(j.blocks), 1) {
 			counts = append(counts, chunks)
@@ -28,9 +27,6 @@ func (j *job) chunkCounts(stages int) (counts []int) {
 	}
 	return counts
 }
-
-// statedSplits returns how many split_before names.
-func (j *job) statedSplits() int { return len(j.Spec.Pipeline.GetSplitBefore()) }
 
 // split returns the first block of each part, and then the number of blocks, so that the slowest stage is about as fast
 // as it can be. Where it can choose, it spares the first stages, which hold the most microbatches.

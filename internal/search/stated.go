@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/inmesh"
 )
 
 // This file searches a mesh that is stated: for the microbatch, the layout, and the settings that save memory.
@@ -32,37 +33,41 @@ func (s *searcher) useMesh() error {
 	return err
 }
 
-// climbBatches tries microbatches from one sequence for each rank up, and then down, for as long as that helps.
-func (s *searcher) climbBatches(d design) (*trial, error) {
+// A rung is the best plan with one microbatch, and the routes that were planned on the way to it.
+type rung struct {
+	best   *trial
+	routes inmesh.Routes
+}
+
+// climbBatches tries microbatches from one sequence for each rank up, and down, for as long as that helps.
+func (s *searcher) climbBatches(d design) (rung, error) {
 	if s.batch != 0 {
-		return s.searchMesh(d)
+		return s.searchMesh(d, rung{})
 	}
 	sizes := s.batchSizes(d)
-	first := max(slices.IndexFunc(sizes, func(size int64) bool { return size >= int64(d.mesh.Size()/d.stages) }), 0)
-	if last := len(sizes) - 1; sizes[last] < int64(d.mesh.Size()/d.stages) {
-		first = last
-	}
+	first, _ := slices.BinarySearch(sizes, int64(d.mesh.Size()/d.stages))
+	first = min(first, len(sizes)-1)
 	d.batch = sizes[first]
-	start, err := s.searchMesh(d)
+	start, err := s.searchMesh(d, rung{})
 	if err != nil {
-		return nil, err
+		return start, err
 	}
-	_, err = wave([]int{1, -1}, func(step int) (best *trial, err error) {
-		best, own := start, d
+	_, err = wave([]int{1, -1}, func(step int) (rung, error) {
+		last, own := start, d
 		for k := first + step; k >= 0 && k < len(sizes) && step*(k-first) <= maxBatches; k += step {
 			own.batch = sizes[k]
-			if step > 0 && !best.fits() {
+			if step > 0 && !last.best.fits() {
 				break
 			}
-			t, err := s.searchMesh(own)
-			if err != nil || better(best, t) == best {
-				return best, err
+			next, err := s.searchMesh(own, last)
+			if err != nil || better(last.best, next.best) == last.best {
+				return last, err
 			}
-			best = t
+			last = next
 		}
-		return best, nil
+		return last, nil
 	})
-	return nil, err
+	return start, err
 }
 
 // batchSizes lists, ascending, the microbatches that an open batch may have on a design's mesh.
@@ -87,23 +92,24 @@ func (s *searcher) batchSizes(d design) (sizes []int64) {
 	return sizes
 }
 
-// searchMesh returns the best plan with a design's mesh, pipeline and microbatch.
-func (s *searcher) searchMesh(d design) (best *trial, err error) {
-	best, err = s.try(d) // propagation's own plan
-	if err != nil || best.Summary == nil {
-		return best, err
+// searchMesh finds the best plan with a design's mesh, pipeline and microbatch.
+// It spends little on those that cannot beat the best with the microbatch before, if there was one.
+func (s *searcher) searchMesh(d design, before rung) (own rung, err error) {
+	own.best, err = s.try(d) // propagation's own plan
+	if err != nil || own.best.Summary == nil {
+		return own, err
 	}
 	err = s.metered(func(work *budget.Meter) error {
-		m, err := s.openMesh(work, d)
+		m, err := s.openMesh(work, d, before.routes)
 		if err != nil {
 			return err
 		}
-		m.best, d.taken = best, m.taken
+		m.best, m.rival, d.taken = own.best, before.best, m.taken
 		err = m.explore(d)
-		best = m.best
+		own = rung{m.best, m.model.KnownRoutes()}
 		return err
 	})
-	return best, s.ifStopping(err)
+	return own, s.warnUnlessStopping("the mesh could not be solved", err)
 }
 
 func (m *meshSearch) explore(d design) error {

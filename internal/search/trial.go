@@ -101,7 +101,7 @@ func (s *searcher) tryAll(designs ...design) (best *trial, err error) {
 }
 
 // planSoundly refuses a plan that cuts through a head, cannot be loaded or cannot be run,
-// unless the user's own statements have such a fault too.
+// unless the user's own statements have as many such faults. An error has a line for each.
 func (s *searcher) planSoundly(
 	work *budget.Meter, d design, spec *distattrv1.Spec, timed *simulate.Result,
 ) (*frozen.Plan, error) {
@@ -110,7 +110,8 @@ func (s *searcher) planSoundly(
 		return planned, err
 	}
 	d.statements = nil
-	if _, ofUser := s.plan(work, s.spec(work, d), true, nil); ofUser == nil {
+	_, ofUser := s.plan(work, s.spec(work, d), true, nil)
+	if ofUser == nil || strings.Count(ofUser.Error(), "\n") < strings.Count(err.Error(), "\n") {
 		return nil, err
 	}
 	return s.plan(work, spec, false, timed)

@@ -39,9 +39,6 @@ func (t *Layouts) uncut(s Site) *assignment {
 	return &assignment{Layouts: t, rule: s.Rule, mesh: s.Mesh, typeIDs: s.Types, factors: factors}
 }
 
-// Uncut returns the way in which every rank runs the whole op.
-func (t *Layouts) Uncut(s Site) *Way { return wayOf(t.uncut(s)) }
-
 // WayOf returns the way in which an op has the given operands, whether or not its rule allows them.
 func (t *Layouts) WayOf(s Site, operands []*Layout) *Way {
 	a := t.uncut(s)
@@ -111,12 +108,12 @@ func (a *assignment) asWay() *Way {
 	return wayOf(a)
 }
 
-// Dealt returns the ways in which an axis alone cuts one factor, or one concatenated dim, of an uncut op.
+// Dealt returns the ways in which a span alone cuts one factor, or one concatenated dim, of an uncut op.
 // Where it does not divide that, it cuts unevenly, and with inPart its major part cuts evenly too.
-func (t *Layouts) Dealt(s Site, axis int, inPart bool) (ways []*Way) {
-	start, n := t.uncut(s), int64(t.meshes[s.Mesh].Axis(axis).Size)
-	add := func(group int, part distattr.Part) {
-		if a := start.cutGroup(group, part); a != nil {
+func (t *Layouts) Dealt(s Site, span digit.Span, inPart bool) (ways []*Way) {
+	start, n := t.uncut(s), span.Size()
+	add := func(group int, span digit.Span) {
+		if a := start.cutGroup(group, t.grid(s.Mesh).Part(span)); a != nil {
 			ways = append(ways, wayOf(a))
 		}
 	}
@@ -132,10 +129,10 @@ func (t *Layouts) Dealt(s Site, axis int, inPart bool) (ways []*Way) {
 		}
 		size := digit.GCD(common, n)
 		if size == n || largest > n {
-			add(group, distattr.Part{Axis: axis})
+			add(group, span)
 		}
 		if inPart && size > 1 && size < n {
-			add(group, t.grid(s.Mesh).Part(digit.Span{Axis: axis, Lo: n / size, Hi: n}))
+			add(group, digit.Span{Axis: span.Axis, Lo: span.Hi / size, Hi: span.Hi})
 		}
 	}
 	return ways

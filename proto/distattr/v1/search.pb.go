@@ -30,11 +30,11 @@ type SearchResult struct {
 	PlanFile string `protobuf:"bytes,2,opt,name=plan_file,json=planFile,proto3" json:"plan_file,omitempty"`
 	// Layouts that one would think of first, and why each lost.
 	Alternatives []*Alternative `protobuf:"bytes,3,rep,name=alternatives,proto3" json:"alternatives,omitempty"`
-	// Absent if nothing fits, or if the mesh has too many axes to be solved at once.
+	// Absent if nothing fits, or if the mesh was not solved at once.
 	Bound *SearchBound `protobuf:"bytes,4,opt,name=bound,proto3" json:"bound,omitempty"`
 	// If nothing fits: the fewest devices on which a plan was found that does, or 0.
 	FewestDevices int32 `protobuf:"varint,5,opt,name=fewest_devices,json=fewestDevices,proto3" json:"fewest_devices,omitempty"`
-	// How other frameworks would run the first candidate. Empty unless the model is a transformer's config.
+	// How other frameworks would run the first candidate. Empty unless it trains a model of layers on tokens.
 	Settings []*FrameworkSettings `protobuf:"bytes,6,rep,name=settings,proto3" json:"settings,omitempty"`
 	Warnings []string             `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	// How many candidates were planned in full.
@@ -199,15 +199,19 @@ func (x *Alternative) GetReason() string {
 	return ""
 }
 
-// How far the first candidate can be from the best layout on its mesh. The
-// figures are sums of the ops' and collectives' costs, not predicted times.
+// How far the first candidate can be from the best of the layouts that the solver lists for its mesh,
+// microbatch and other settings. The figures are sums of the ops' and collectives' costs, not predicted times.
 type SearchBound struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	CostSeconds float64                `protobuf:"fixed64,1,opt,name=cost_seconds,json=costSeconds,proto3" json:"cost_seconds,omitempty"`
-	// No layout costs less.
+	// None of those layouts costs less.
 	LowerSeconds float64 `protobuf:"fixed64,2,opt,name=lower_seconds,json=lowerSeconds,proto3" json:"lower_seconds,omitempty"`
 	// cost_seconds over lower_seconds, less 1.
-	Gap           float64 `protobuf:"fixed64,3,opt,name=gap,proto3" json:"gap,omitempty"`
+	Gap float64 `protobuf:"fixed64,3,opt,name=gap,proto3" json:"gap,omitempty"`
+	// A cost counts the time on the GPU, on the links beside it and on the host, by these weights. They add up to 1.
+	GpuWeight     float64 `protobuf:"fixed64,4,opt,name=gpu_weight,json=gpuWeight,proto3" json:"gpu_weight,omitempty"`
+	LinksWeight   float64 `protobuf:"fixed64,5,opt,name=links_weight,json=linksWeight,proto3" json:"links_weight,omitempty"`
+	HostWeight    float64 `protobuf:"fixed64,6,opt,name=host_weight,json=hostWeight,proto3" json:"host_weight,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -259,6 +263,27 @@ func (x *SearchBound) GetLowerSeconds() float64 {
 func (x *SearchBound) GetGap() float64 {
 	if x != nil {
 		return x.Gap
+	}
+	return 0
+}
+
+func (x *SearchBound) GetGpuWeight() float64 {
+	if x != nil {
+		return x.GpuWeight
+	}
+	return 0
+}
+
+func (x *SearchBound) GetLinksWeight() float64 {
+	if x != nil {
+		return x.LinksWeight
+	}
+	return 0
+}
+
+func (x *SearchBound) GetHostWeight() float64 {
+	if x != nil {
+		return x.HostWeight
 	}
 	return 0
 }
@@ -346,11 +371,16 @@ const file_distattr_v1_search_proto_rawDesc = "" +
 	"\vAlternative\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x124\n" +
 	"\tcandidate\x18\x02 \x01(\v2\x16.distattr.v1.CandidateR\tcandidate\x12\x16\n" +
-	"\x06reason\x18\x03 \x01(\tR\x06reason\"g\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\"\xca\x01\n" +
 	"\vSearchBound\x12!\n" +
 	"\fcost_seconds\x18\x01 \x01(\x01R\vcostSeconds\x12#\n" +
 	"\rlower_seconds\x18\x02 \x01(\x01R\flowerSeconds\x12\x10\n" +
-	"\x03gap\x18\x03 \x01(\x01R\x03gap\"e\n" +
+	"\x03gap\x18\x03 \x01(\x01R\x03gap\x12\x1d\n" +
+	"\n" +
+	"gpu_weight\x18\x04 \x01(\x01R\tgpuWeight\x12!\n" +
+	"\flinks_weight\x18\x05 \x01(\x01R\vlinksWeight\x12\x1f\n" +
+	"\vhost_weight\x18\x06 \x01(\x01R\n" +
+	"hostWeight\"e\n" +
 	"\x11FrameworkSettings\x12\x1c\n" +
 	"\tframework\x18\x01 \x01(\tR\tframework\x12\x1c\n" +
 	"\targuments\x18\x02 \x03(\tR\targuments\x12\x14\n" +
