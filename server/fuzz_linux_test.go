@@ -36,10 +36,10 @@ const (
 	mostCPU      = 2 * time.Second
 )
 
-// mostCPUFor allows a search four times as much, since it has four times the steps.
+// mostCPUFor allows a search 16 times as much, since it has 16 times the steps.
 func mostCPUFor(path string) time.Duration {
 	if path == routeOf("Search") {
-		return 4 * mostCPU
+		return 16 * mostCPU
 	}
 	return mostCPU
 }

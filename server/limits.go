@@ -35,7 +35,7 @@ const (
 	stepsPerShare = 1_000_000_000
 	bytesPerShare = 96 << 20
 	// A search gets so many times the steps of its shares, and no more memory.
-	searchSteps = 4
+	searchSteps = 16
 	// Evaluate counts a stored program again for each so many candidates.
 	candidatesPerRead = 32
 	// Past unpooledBytes each, the calls of a lane share its memory.

@@ -29,6 +29,8 @@ type Goal struct {
 	// StatePrice and KeptPrice are the seconds that a byte is worth, of the persistent tensors and
 	// of those kept for the backward pass. They have a solution cut more than it must.
 	StatePrice, KeptPrice float64
+	// IsThorough has the solver take its most steps, whatever the problem.
+	IsThorough bool
 }
 
 // worth returns a cost as one number.
@@ -91,6 +93,9 @@ func (p *Problem) Solve(goal Goal) *Solution {
 	steps := min(max(stepsPerEntry*entries, leastSteps), mostSteps)
 	if goal.Bytes > 0 {
 		steps = min(steps, mostLimitedSteps)
+	}
+	if goal.IsThorough {
+		steps = mostSteps
 	}
 	found := solver.Solve(p.work, tables, solver.Options{Start: start, Steps: steps, Gap: closeEnough})
 	s := &Solution{Goal: goal, Fits: found.Fits, choices: found.Choices}

@@ -3,6 +3,7 @@ package inmesh
 import (
 	"iter"
 	"math"
+	"math/bits"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/budget"
@@ -14,8 +15,14 @@ import (
 // This file lists each site's options. Along one axis those are its rule's own cuts, and the ones that reach it
 // from its neighbours: a flattened sequence, the halves of a fused weight, a partial sum. Then the axes are combined.
 
-// maxForSpan bounds the ways that a site gets from an axis, or from a part of one.
-const maxForSpan = 12
+// mostForSpan bounds the ways that a site gets from an axis, or from a part of one.
+// Those of several axes multiply, so each then gets fewer.
+func (s *Space) mostForSpan() int {
+	if bits.OnesCount32(s.free) == 1 {
+		return 40
+	}
+	return 12
+}
 
 // A terminal is one operand of a site.
 type terminal struct {
@@ -119,7 +126,7 @@ func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
 		}
 	}
 	for _, span := range s.spansToDeal(axis) {
-		p.most, p.ranges = p.most+maxForSpan, nil
+		p.most, p.ranges = p.most+s.mostForSpan(), nil
 		for _, own := range free {
 			// A batch that is too small for the span takes part of it, and the other ops follow.
 			for _, way := range s.layouts.Dealt(own.Site, span, s.readsInput(own.op)) {
@@ -129,6 +136,23 @@ func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
 		p.follow()
 		p.joinRanges()
 		p.follow()
+	}
+	for _, own := range free {
+		p.useRest(own)
+	}
+	p.follow()
+}
+
+// useRest adds, to each of a site's ways that take only a major part of the axis, each cut by the minor part.
+func (p *spreader) useRest(own *site) {
+	for _, way := range own.alongAxis[p.axis] {
+		rest := p.digitsOf(p.ofAxis[p.axis] &^ p.usedBy(own.Rule, way))
+		if len(rest) != 1 || rest[0].Lo != 1 {
+			continue
+		}
+		for _, added := range p.layouts.Dealt(own.Site, rest[0], false) {
+			p.add(own, way.With(added))
+		}
 	}
 }
 
@@ -159,7 +183,7 @@ func (p *spreader) follow() {
 func (p *spreader) add(own *site, way *strategy.Way) {
 	known := own.alongAxis[p.axis]
 	isSame := func(other *strategy.Way) bool { return slices.Equal(other.Operands, way.Operands) }
-	if way == nil || len(known) >= max(p.most, maxForSpan) || slices.ContainsFunc(known, isSame) {
+	if way == nil || len(known) >= max(p.most, p.mostForSpan()) || slices.ContainsFunc(known, isSame) {
 		return
 	}
 	if p.usedBy(own.Rule, way) == 0 || !p.isAligned(way) {
