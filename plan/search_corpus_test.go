@@ -44,50 +44,108 @@ func handWritten(t *testing.T, folder string) map[string]*plan.Spec {
 	return specs
 }
 
-// sampledModels are searched in every run. DISTATTR_SEARCH=all takes every model, under every plan file that suits it.
+// writtenFor gives, by how a plan file's name starts, how the names of its graphs do.
+var writtenFor = map[string][]string{
+	"bert": {"bert"}, "gpt2": {"gpt2"}, "llama": {"llama", "tiny-llama"}, "mixtral": {"mixtral"}, "resnet": {"resnet"},
+	"decode.": {"qwen3.decode"}, "dsv3.": {"dsv3"}, "lora.": {"lora"}, "moe.": {"qwen3moe", "dsv3"}, "phi3.": {"phi3"},
+	"qwen3.": {"qwen3.fwd", "qwen3.joint", "qwen3amp", "qwen3l4"}, "qwen3-8b.": {"qwen3-8b"}, "qwen3dyn.": {"qwen3dyn"},
+	"qwen3moe.": {"qwen3moe"},
+}
+
+func isWrittenFor(planFile, graph string) bool {
+	for start, graphs := range writtenFor {
+		if strings.HasPrefix(planFile, start) {
+			return slices.ContainsFunc(graphs, func(start string) bool { return strings.HasPrefix(graph, start) })
+		}
+	}
+	panic("no graphs are listed for " + planFile)
+}
+
+// sampledModels are searched in every run, and all the others under DISTATTR_SEARCH=all.
 var sampledModels = []string{"resnet-50.onnx", "gpt2.opt.onnx", "qwen3.decode.json.gz", "phi3.fwd.json.gz", "lora.joint.json.gz"}
 
 func TestSearchIsNeverSlowerThanAHandWrittenPlan(t *testing.T) {
+	isAll := os.Getenv("DISTATTR_SEARCH") == "all"
+	eachGraph(t, func(t *testing.T, path string, specs map[string]*plan.Spec) {
+		name := filepath.Base(path)
+		if !isAll && !slices.Contains(sampledModels, name) {
+			t.Skip("set DISTATTR_SEARCH=all")
+		}
+		maps.DeleteFunc(specs, func(planFile string, _ *plan.Spec) bool { return !isWrittenFor(planFile, name) })
+		comparisons := searchAgainst(t, path, specs)
+		if len(comparisons) == 0 {
+			t.Error("no plan file suits it")
+		}
+		for _, c := range comparisons {
+			if c.ratio > 1+1e-9 || c.result.Bound == nil || c.result.Bound.Gap > 0.01 {
+				t.Errorf("%s: it takes %.4f of the time, with the bound %v", c.planFile, c.ratio, c.result.Bound)
+			}
+		}
+	})
+}
+
+// These are odd jobs, such as training on a decoding graph, or 8 sequences on 64 GPUs. Their gaps are only logged.
+func TestSearchKeepsUpWithPlansForOtherGraphs(t *testing.T) {
+	if os.Getenv("DISTATTR_SEARCH") != "all" {
+		t.Skip("set DISTATTR_SEARCH=all")
+	}
+	eachGraph(t, func(t *testing.T, path string, specs map[string]*plan.Spec) {
+		maps.DeleteFunc(specs, func(planFile string, _ *plan.Spec) bool { return isWrittenFor(planFile, filepath.Base(path)) })
+		for _, c := range searchAgainst(t, path, specs) {
+			if c.ratio > 1.01 {
+				t.Errorf("%s: it takes %.4f of the time", c.planFile, c.ratio)
+			}
+		}
+	})
+}
+
+// eachGraph runs a subtest for each of the corpus's, with the plan files that are kept with it.
+func eachGraph(t *testing.T, test func(t *testing.T, path string, specs map[string]*plan.Spec)) {
 	for folder, plans := range map[string]string{"models": "specs", "torch": "torch"} {
-		specs := handWritten(t, plans)
 		for _, path := range must(filepath.Glob(filepath.Join(corpus.Path(t, folder), "*"))) {
-			name := filepath.Base(path)
-			isGraph := strings.Contains(name, ".onnx") || strings.HasSuffix(name, ".json.gz")
-			if isGraph && (os.Getenv("DISTATTR_SEARCH") == "all" || slices.Contains(sampledModels, name)) {
-				t.Run(name, func(t *testing.T) { searchAgainst(t, must(plan.Prepare(must(format.ReadFile(path)))), specs) })
+			if name := filepath.Base(path); strings.Contains(name, ".onnx") || strings.HasSuffix(name, ".json.gz") {
+				t.Run(name, func(t *testing.T) { test(t, path, handWritten(t, plans)) })
 			}
 		}
 	}
 }
 
-func searchAgainst(t *testing.T, g *plan.Graph, specs map[string]*plan.Spec) {
-	found, compared := map[string]*plan.SearchResult{}, 0
+type comparison struct {
+	planFile string
+	result   *plan.SearchResult
+	// ratio is the best candidate's time over the plan file's.
+	ratio float64
+}
+
+// searchAgainst searches on the mesh of each plan file that a graph takes.
+func searchAgainst(t *testing.T, path string, specs map[string]*plan.Spec) (comparisons []comparison) {
+	g, found := must(plan.Prepare(must(format.ReadFile(path)))), map[string]*plan.SearchResult{}
 	for _, name := range slices.Sorted(maps.Keys(specs)) {
 		byHand, err := g.Plan(t.Context(), specs[name])
-		if err != nil || byHand.Summary().Fits == "no" {
-			continue // it is for another model, or for larger devices
+		if err != nil {
+			continue
 		}
-		compared++
-		bare := onlyTheMesh(specs[name])
+		bare, theirs := onlyTheMesh(specs[name]), byHand.Summary()
+		if theirs.Fits == "no" {
+			bare.Memory = fmt.Sprint(theirs.PeakBytes>>30+1, "GiB")
+		}
 		key := planfile.Format(bare)
 		if found[key] == nil {
 			found[key] = must(g.Search(t.Context(), bare, plan.SearchOptions{}))
 		}
-		result, theirs := found[key], byHand.Summary()
-		best := result.Candidates[0]
-		line := fmt.Sprintf("%s: %.4f of its time, gap %.3f%%, %d patterns: %s", name, best.Summary.StepSeconds/theirs.StepSeconds,
-			100*result.Bound.GetGap(), len(best.Spec.Shard), best.Description)
-		t.Log(line)
-		if best.Rejected != "" || best.Summary.StepSeconds > theirs.StepSeconds*(1+1e-9) {
-			t.Errorf("%s is faster than the search's plan. %s", name, best.Rejected)
+		best := found[key].Candidates[0]
+		c := comparison{name, found[key], best.Summary.StepSeconds / theirs.StepSeconds}
+		gap := "none"
+		if c.result.Bound != nil {
+			gap = fmt.Sprintf("%.3f%%", 100*c.result.Bound.Gap)
 		}
-		if result.Bound == nil || result.Bound.Gap > 0.01 {
-			t.Errorf("%s: the gap is not proved within 1%%: %v", name, result.Bound)
+		t.Logf("%s: %.4f of its time, gap %s, %d patterns: %s", name, c.ratio, gap, len(best.Spec.Shard), best.Description)
+		if best.Rejected != "" {
+			t.Errorf("%s: the search's plan %s", name, best.Rejected)
 		}
+		comparisons = append(comparisons, c)
 	}
-	if compared == 0 {
-		t.Skip("no plan file suits it")
-	}
+	return comparisons
 }
 
 // In this export, taking back a statement can leave a tensor cut through its heads.

@@ -262,3 +262,29 @@ func TestLayersAreSolvedOnce(t *testing.T) {
 		t.Errorf("4 layers have %d nodes, and 40 have %d", few, many)
 	}
 }
+
+// In each pair, the second move does the same with each axis as the first, but takes other steps.
+func TestMovesThatLookAlikeKeepTheirOwnRoutes(t *testing.T) {
+	p := &program.Program{}
+	p.AddVar("x", program.Input, program.Float32, 8, 2048, 1024)
+	p.Vars = append(p.Vars, &program.Var{Name: "y", Unranked: true})
+	p.AddOp("Relu").In("", "x").Out("", "y")
+	seconds := func(moves ...[2]string) (last float64) {
+		m := problemOf(p, "cluster: H100\nmesh: dp=2,tp=8")
+		formOf := func(text string) *form {
+			return m.formOf(m.layouts.Target(m.mesh, m.Typed.TypeOf[0], must(distattr.Parse(text, m.grid.Mesh, 3))).Layout)
+		}
+		for _, move := range moves {
+			last = m.move(formOf(move[0]), formOf(move[1])).alone
+		}
+		return last
+	}
+	for _, pair := range [][2][2]string{
+		{{"[_, tp(unit=48), _]", "[tp, _, _]"}, {"[_, 1@tp + 2047@tp, _]", "[tp, _, _]"}},
+		{{"[_, dp, _]", "[_, tp, _]"}, {"[_, dp, _]", "[tp, _, _]"}},
+	} {
+		if got, want := seconds(pair[0], pair[1]), seconds(pair[1]); got != want || want == seconds(pair[0]) {
+			t.Errorf("%v takes %v after %v, and %v alone", pair[1], got, pair[0], want)
+		}
+	}
+}

@@ -40,6 +40,16 @@ type routeKey struct {
 	left, reached arrangement
 	// tiny says that rounding matters to the bytes.
 	tiny bool
+	// order is zero for a small tensor, whose move takes about as long whatever its bytes.
+	order routeOrder
+}
+
+// A routeOrder holds what decides which steps can come first, and so how large the tensor is in the others.
+type routeOrder struct {
+	// waiting holds the atoms that come to a dim from which another has yet to go, and unsummed those that turn partial.
+	waiting, unsummed atoms
+	// oddFrom and oddTo tell apart the kinds of uneven cut that go and that come: segments take other steps than blocks.
+	oddFrom, oddTo int64
 }
 
 // An arrangement holds, of some atoms, those in the same dim as the first, and those above another.
@@ -92,7 +102,7 @@ func (f *forms) newMove(from, to *form) *move {
 }
 
 func keyOf(from, to *form) routeKey {
-	const tinyBytes = 1024
+	const tinyBytes, smallBytes = 1 << 10, 64 << 10
 	var within atoms
 	stays := from.sharedWith(to)
 	for i := range (from.cut & to.cut &^ stays).each {
@@ -101,7 +111,7 @@ func keyOf(from, to *form) routeKey {
 		}
 	}
 	leaves, arrives, summed := from.cut&^stays, to.cut&^stays, from.partial&^to.partial
-	return routeKey{
+	key := routeKey{
 		sliced:    arrives &^ leaves &^ summed,
 		gathered:  leaves &^ arrives,
 		scattered: summed & arrives,
@@ -114,6 +124,23 @@ func keyOf(from, to *form) routeKey {
 		reached:   arrangement{to.withFirst(arrives), to.above(arrives, arrives)},
 		tiny:      from.layout.Bytes < tinyBytes,
 	}
+	if max(from.layout.Bytes, to.layout.Bytes) >= smallBytes {
+		key.order = routeOrder{
+			waiting:  to.inDimsOf(arrives, from, leaves),
+			unsummed: to.partial &^ from.partial,
+			oddFrom:  from.kindOfUneven(leaves),
+			oddTo:    to.kindOfUneven(arrives),
+		}
+	}
+	return key
+}
+
+// kindOfUneven returns a number for how some atoms cut, which is 0 if they all do so evenly.
+func (f *form) kindOfUneven(set atoms) (kind int64) {
+	for i := range (f.uneven & set).each {
+		kind += f.places[i].stride
+	}
+	return kind
 }
 
 // sharedWith returns the atoms that cut two forms at the same place.
@@ -133,6 +160,20 @@ func (f *form) above(set, others atoms) (found atoms) {
 			if f.places[i].dim == f.places[j].dim && f.places[i].stride > f.places[j].stride {
 				found |= 1 << i
 			}
+		}
+	}
+	return found
+}
+
+// inDimsOf returns the atoms of a set that cut a dim which one of some others cuts in another form.
+func (f *form) inDimsOf(set atoms, other *form, others atoms) (found atoms) {
+	var dims uint64
+	for j := range others.each {
+		dims |= 1 << other.places[j].dim
+	}
+	for i := range set.each {
+		if dims&(1<<f.places[i].dim) != 0 {
+			found |= 1 << i
 		}
 	}
 	return found
