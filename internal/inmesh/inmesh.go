@@ -38,6 +38,8 @@ type Input struct {
 	// Stated must have no meshes of its own, and File must have a cluster.
 	Stated *annotate.Result
 	File   *planfile.File
+	// IsOnlyMesh says that no other is searched, so that there is time to list rarer ways too.
+	IsOnlyMesh bool
 	// Routes, unless nil, holds those of an earlier model on the same mesh. They save planning them again.
 	Routes Routes
 	// Propagate completes other statements, under a file that differs from File at most in its settings for training.

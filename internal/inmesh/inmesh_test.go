@@ -38,7 +38,7 @@ func problemOf(p *program.Program, planFile string) *Problem {
 	typed := must(infer.Run(nil, g, bound.Types, bound.Rules))
 	flow := dataflow.Run(nil, g, typed)
 	m := must(New(nil, Input{
-		Graph: g, Typed: typed, Flow: flow, File: file,
+		Graph: g, Typed: typed, Flow: flow, File: file, IsOnlyMesh: true,
 		Stated: must(annotate.Run(nil, must(declare.Run(nil, g, typed.Type, file)), file, true)),
 		Propagate: func(stated *annotate.Result, file *planfile.File) (*spmd.Result, error) {
 			return spmd.Run(nil, spmd.Input{Graph: g, Typed: typed, Flow: flow, Stated: stated, File: file})

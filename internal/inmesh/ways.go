@@ -18,7 +18,7 @@ import (
 // mostForSpan bounds the ways that a site gets from an axis, or from a part of one.
 // Those of several axes multiply, so each then gets fewer.
 func (s *Space) mostForSpan() int {
-	if bits.OnesCount32(s.free) == 1 {
+	if s.IsOnlyMesh && bits.OnesCount32(s.free) == 1 {
 		return 40
 	}
 	return 12
@@ -137,10 +137,12 @@ func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
 		p.joinRanges()
 		p.follow()
 	}
-	for _, own := range free {
-		p.useRest(own)
+	if s.IsOnlyMesh {
+		for _, own := range free {
+			p.useRest(own)
+		}
+		p.follow()
 	}
-	p.follow()
 }
 
 // useRest adds, to each of a site's ways that take only a major part of the axis, each cut by the minor part.

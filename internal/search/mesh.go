@@ -62,7 +62,7 @@ func (s *searcher) openMesh(work *budget.Meter, d design, routes inmesh.Routes) 
 			m.axes = append(m.axes, axis.Name)
 		}
 	}
-	in.Routes = routes
+	in.Routes, in.IsOnlyMesh = routes, !s.mesh.IsZero()
 	m.model, err = inmesh.New(work, in)
 	return m, err
 }

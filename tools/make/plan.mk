@@ -11,7 +11,7 @@ bench-search:
 	go test -run '^$$' -bench Corpus -benchtime 1x ./internal/solver
 
 test-search:
-	DISTATTR_SEARCH=all go test -v -timeout 1h -run NeverSlower ./plan
+	DISTATTR_SEARCH=all go test -v -timeout 1h -run 'NeverSlower|KeepsUp' ./plan
 
 # Needs DISTATTR_CORPUS.
 bench-peers: build peers
