@@ -140,6 +140,7 @@ shard: {"*.layers.3.mlp.up_proj.weight": [_, tp]}`
 func TestSearchUsesTheAxesThatThePlanFileDoes(t *testing.T) {
 	for stated, want := range map[string]string{
 		"shard: {'*.up_proj.weight': [tp, _]}":                           "tp=[248]",
+		"fsdp: [dp]\npipeline: {axis: pp}":                               "pp=[24],dp=[24]",
 		"pipeline: {axis: pp, chunks: 2}":                                "pp=[24]",
 		"pipeline: {axis: pp, chunks: 1, split_before: ['*.{1,3,5}.*']}": "pp=4",
 	} {
@@ -167,10 +168,11 @@ func TestSearchWarnsOfWhatItCouldNotUse(t *testing.T) {
 }
 
 func TestSearchCutsDeclaredTensors(t *testing.T) {
-	job := trainingJob + "tensors: {average: 'float32[32,1024,1024,1024]', kept: 'float32[8,8]'}\nshard: {kept: [_, _]}\n"
+	job := trainingJob + "tensors: {average: 'float32[32,1024,1024,1024]', kept: 'float32[8,8]', each: 'int8[batch,7]'}\n" +
+		"shard: {kept: [_, _]}\n"
 	for mesh, devices := range map[string]int{"mesh: dp=4": 0, "": 4} {
 		result := searchConfig(t, searchedLlama, job+mesh, plan.SearchOptions{Devices: devices})
-		wantTexts(t, result.PlanFile, "average: [dp, _, _, _]", "kept: [_, _]", "!kept: [dp")
+		wantTexts(t, result.PlanFile, "average: [dp, _, _, _]", "each: [dp, _]", "kept: [_, _]", "!kept: [dp")
 		expect(t, result.Candidates[0].Rejected, "", result.Candidates[0].Warnings, "[]")
 	}
 }
@@ -350,4 +352,43 @@ func TestOnePatternMayListTheSplits(t *testing.T) {
 	each := planConfig(t, searchedLlama, fmt.Sprintf(spec, "'*.layers.1.*', '*.layers.3.*', '*.layers.5.*'"))
 	expect(t, proto.Equal(listed.Summary(), each.Summary()), true)
 	refused(t, fromConfig(t, searchedLlama, "{}"), fmt.Sprintf(spec, "'*.layers.{1,2}.*'"), "has 1 patterns", "need 3")
+}
+
+// With 24 replicas, a rank's batch can only be a power of two.
+func TestSearchTriesTheMicrobatchesThatTheDevicesLeave(t *testing.T) {
+	job := "cluster: H100\ndims: {seq: 256}\nglobal_batch: 384\noptimizer: adamw\n"
+	chosen := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 24}).Candidates[0]
+	stated := searchConfig(t, searchedLlama, job+"mesh: dp=24", plan.SearchOptions{}).Candidates[0]
+	if chosen.Summary.StepSeconds > 1.1*stated.Summary.StepSeconds {
+		t.Errorf("it chooses %v, and on the stated mesh finds %v", chosen, stated)
+	}
+}
+
+func TestSearchKeepsStatedFSDPOnAChosenMesh(t *testing.T) {
+	for _, stated := range []string{"", "shard: {'*.q_proj.weight': [tp, _]}", "shard: {'*.q_proj.weight': [tp/dp, _]}"} {
+		result := searchConfig(t, searchedLlama, trainingJob+"fsdp: [dp]\n"+stated, plan.SearchOptions{Devices: 8})
+		wantTexts(t, result.Candidates[0].Description, "FSDP over")
+		expect(t, result.Candidates[0].Rejected, "", result.Warnings, "[]")
+	}
+}
+
+// The inputs must then stay whole, though the activations need not.
+func TestSearchSharesABatchThatTheMeshDoesNotDivide(t *testing.T) {
+	result := searchConfig(t, searchedLlama, trainingJob+"mesh: x=3", plan.SearchOptions{})
+	alone := searchConfig(t, searchedLlama, trainingJob+"mesh: x=1", plan.SearchOptions{})
+	if three, one := result.Candidates[0].Summary.StepSeconds, alone.Candidates[0].Summary.StepSeconds; three > 0.45*one {
+		t.Errorf("three devices take %v, and one %v, with\n%s", three, one, result.PlanFile)
+	}
+	for _, settings := range result.Settings {
+		expect(t, settings.Arguments, "[]")
+	}
+}
+
+func TestTheFewestDevicesSuitAStatedSplit(t *testing.T) {
+	job := trainingJob + "memory: 1.5GB\npipeline: {axis: pp, chunks: 1, split_before: ['*.layers.{2,4}.*']}"
+	fewest := int(searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 3}).FewestDevices)
+	if fewest == 0 || fewest%3 != 0 {
+		t.Fatalf("the fewest devices for three stages are %d", fewest)
+	}
+	expect(t, searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: fewest}).Candidates[0].Rejected, "")
 }

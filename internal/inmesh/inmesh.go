@@ -142,7 +142,7 @@ type propagated struct {
 	stated *annotate.Result
 	// vars and operands are as in spmd.Result.
 	vars, operands []*strategy.Layout
-	// findings counts those of the strict check.
+	// findings counts those of the strict check, and the inputs that a plan would refuse.
 	findings int
 }
 
@@ -170,6 +170,9 @@ func (m *Model) propagate(statements []naming.Statement, file *planfile.File) (*
 	}
 	for v, id := range result.Vars {
 		p.vars[v] = layoutOf(id, int32(v))
+		if m.splitsBatchUnevenly(int32(v), p.vars[v]) {
+			p.findings++
+		}
 	}
 	for i := range m.Graph.Ops {
 		op := &m.Graph.Ops[i]

@@ -141,9 +141,7 @@ func (p *Problem) candidates(t *tensor) []*strategy.Layout {
 		} else if mustReduce {
 			l = p.formOf(l).layout
 		}
-		// Ranks must share a stated global batch evenly.
-		isRefused := p.Graph.Vars[v].Role == program.Input && p.file.GlobalBatch > 0 && p.formOf(l).uneven != 0
-		if !isRefused && !slices.Contains(layouts, l) {
+		if !p.splitsBatchUnevenly(v, l) && !slices.Contains(layouts, l) {
 			layouts = append(layouts, l)
 		}
 	}
@@ -165,6 +163,11 @@ func (p *Problem) candidates(t *tensor) []*strategy.Layout {
 		}
 	}
 	return layouts
+}
+
+// splitsBatchUnevenly reports whether a plan would refuse an input's layout: ranks share a stated global batch evenly.
+func (m *Model) splitsBatchUnevenly(v int32, l *strategy.Layout) bool {
+	return m.File.GlobalBatch > 0 && m.Graph.Vars[v].Role == program.Input && l != nil && m.formOf(l).uneven != 0
 }
 
 // outlastsPhase reports whether a graph's own backward pass reads what its forward pass has made.

@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/internal/budget"
+	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/glob"
+	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // This file finds what a plan file with no mesh says of the one that is to be chosen.
@@ -39,9 +41,7 @@ func (j *job) readAxes(work *budget.Meter) error {
 			stageAxis, pipeline.Axis)
 	}
 	texts := slices.Concat(j.Spec.Fsdp, j.Spec.Optimizer.GetShard(), []string{pipeline.GetAxis()})
-	for _, pattern := range j.Spec.Shard {
-		texts = append(texts, pattern.GetSharding())
-	}
+	texts = append(texts, convert.Each(j.Spec.Shard, (*distattrv1.ShardPattern).GetSharding)...)
 	j.used = axesIn(texts)
 	for _, rate := range j.Spec.Bandwidth {
 		texts = append(texts, rate.GetAxis())
@@ -67,10 +67,16 @@ func withAxesHint(err error) error {
 		err, strings.Join(usualAxes, ", "))
 }
 
-// usesAll reports whether a mesh of some sizes has more than one rank along each axis that the plan file uses.
+// statesAny reports whether the plan file's patterns cut by any of some usual axes.
+func (j *job) statesAny(names []string) bool {
+	stated := axesIn(convert.Each(j.Spec.Shard, (*distattrv1.ShardPattern).GetSharding))
+	return slices.ContainsFunc(names, func(name string) bool { return slices.Contains(stated, name) })
+}
+
+// usesAll reports whether a mesh of some sizes has more than one rank along each of some axes.
 // That for replicas does not count, since it is parted from the data axis only later.
-func (j *job) usesAll(sizes map[string]int) bool {
-	return !slices.ContainsFunc(j.used, func(name string) bool { return name != replicaAxis && sizes[name] < 2 })
+func usesAll(sizes map[string]int, names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return name != replicaAxis && sizes[name] < 2 })
 }
 
 // idleStatements warns of what the plan file states, and a trial keeps to no effect.

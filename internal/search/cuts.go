@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/naming"
 	"github.com/distattr/distattrd/mesh"
@@ -69,7 +70,12 @@ func (j *job) cutExperts(m mesh.Mesh) (statements []naming.Statement) {
 // storedInParts returns a sharding, which it changes, with each shard cut along a design's axes for FSDP:
 // in the first dim that those divide, or else in the longest. local is the shape of a shard.
 func storedInParts(s distattr.Sharding, local []int64, d design) distattr.Sharding {
-	ranks, cuts := int64(sizeOf(d.mesh, d.state.fsdp...)), cutBy(d.mesh, d.state.fsdp...)
+	cutsAlready := func(name string) bool {
+		axis, err := d.mesh.Index(name)
+		return err == nil && digit.AxesOf(s)&(1<<axis) != 0
+	}
+	axes := slices.DeleteFunc(slices.Clone(d.state.fsdp), cutsAlready)
+	ranks, cuts := int64(sizeOf(d.mesh, axes...)), cutBy(d.mesh, axes...)
 	at := slices.IndexFunc(local, func(size int64) bool { return size%ranks == 0 })
 	if at < 0 {
 		at = slices.Index(local, slices.Max(local))
@@ -86,9 +92,17 @@ func storedInParts(s distattr.Sharding, local []int64, d design) distattr.Shardi
 
 // cutDeclared returns a pattern for each tensor of the plan file's own that it does not state. No op reads those,
 // so they are cut by every axis that divides a dim.
-func (j *job) cutDeclared(d design) (patterns []*distattrv1.ShardPattern) {
-	for k, declared := range j.probe.File.Tensors {
-		if d.taken == nil || d.taken[len(j.Graph.Vars)+k] || strings.ContainsAny(declared.Name, "*{},") {
+func (j *job) cutDeclared(work *budget.Meter, d design, spec *distattrv1.Spec) (patterns []*distattrv1.ShardPattern) {
+	if len(spec.Tensors) == 0 || d.taken == nil {
+		return nil
+	}
+	// Their shapes may follow the design's batch.
+	file, err := j.Planner.Read(work, spec)
+	if err != nil {
+		return nil // planning reports it
+	}
+	for k, declared := range file.Tensors {
+		if d.taken[len(j.Graph.Vars)+k] || strings.ContainsAny(declared.Name, "*{},") {
 			continue
 		}
 		s, local := distattr.Replicated(len(declared.Shape)), slices.Clone(declared.Shape)

@@ -72,7 +72,7 @@ func (j *job) spec(work *budget.Meter, d design) *distattrv1.Spec {
 	if d.recomputesScores && len(d.recomputed) < len(j.blocks.modules()) {
 		spec.Recompute = append(spec.Recompute, attentionCore)
 	}
-	spec.Shard = append(spec.Shard, j.cutDeclared(d)...)
+	spec.Shard = append(spec.Shard, j.cutDeclared(work, d, spec)...)
 	if len(d.statements) == 0 {
 		return spec
 	}

@@ -27,8 +27,8 @@ type survey struct {
 	devices int64
 	// lengths lists the numbers of stages that the model and the plan file allow.
 	lengths []int
-	// isBound says that every axis that the plan file uses has several ranks, which it does unless none can.
-	isBound  bool
+	// required lists the axes that must have several ranks: those that the plan file uses, as far as any mesh can.
+	required []string
 	shapes   []shape
 	sketches []*sketch
 	// bestOf holds the best sketch of each shape that has been looked at, or nil if it has none.
@@ -54,7 +54,7 @@ func (s *searcher) chooseMesh(devices int) error {
 		return err
 	}
 	if !s.best.fits() {
-		return nil
+		return s.polishNearMiss()
 	}
 	if err := s.reorder(s.best.design); err != nil {
 		return err
@@ -72,10 +72,13 @@ func (s *searcher) survey(devices, most int) (*survey, error) {
 				v.lengths = append(v.lengths, int(stages))
 			}
 		}
-		for _, isBound := range []bool{len(s.used) > 0, false} {
-			if len(v.shapes) == 0 {
-				v.isBound = isBound
-				v.shapes = v.listShapes(work)
+		v.shapes = v.listShapes(work)
+		for _, name := range s.used {
+			v.required = append(v.required, name)
+			if shapes := v.listShapes(work); len(shapes) > 0 {
+				v.shapes = shapes
+			} else {
+				v.required = v.required[:len(v.required)-1]
 			}
 		}
 		return nil
@@ -220,19 +223,18 @@ func (v *survey) storings(own shape, stages int) (designs []design) {
 		fsdp = []string{dataAxis, contextAxis}
 	}
 	add(1, fsdp, false)
+	// The data axis cannot be parted in two if the plan file's own patterns use it.
+	if v.statesAny([]string{dataAxis}) {
+		return designs
+	}
 	// Smaller groups gather faster: those within a node, and within a few.
 	node := int64(v.probe.File.Cluster.GPUsPerNode)
 	for _, ranks := range []int64{node, 4 * node, 16 * node, 64 * node} {
-		if size := int(ranks / own.ranks()); size > 1 && size < replicas && replicas%size == 0 && !v.statesData() {
+		if size := int(ranks / own.ranks()); size > 1 && size < replicas && replicas%size == 0 {
 			add(replicas/size, fsdp, false)
 		}
 	}
 	return designs
-}
-
-// statesData reports whether the plan file's own patterns use the data axis, which then cannot be parted in two.
-func (j *job) statesData() bool {
-	return len(j.Spec.Shard) > 0 && slices.Contains(j.mentioned, dataAxis)
 }
 
 // planBest plans the sketches in their order, until they are estimated to be slower than the best plan.

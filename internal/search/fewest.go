@@ -32,13 +32,14 @@ func (s *searcher) fewestDevices(miss *trial) (int, error) {
 	if s.mesh.IsZero() {
 		tooFew, free.profiles = in.Devices, s.profiles
 	}
+	least := free.fewestStages()
 	double := func(devices int) int {
-		if devices < node {
+		if devices < node && node%least == 0 {
 			return min(2*devices, node)
 		}
 		return 2 * devices
 	}
-	devices, before := 1, 0.0
+	devices, before := least, 0.0
 	for devices <= tooFew {
 		devices = double(devices)
 	}
@@ -55,12 +56,20 @@ func (s *searcher) fewestDevices(miss *trial) (int, error) {
 	return 0, nil
 }
 
+// fewestStages returns the least number over 1 that can share the parts of a stated split, or 1 if there is none.
+func (j *job) fewestStages() int {
+	if j.splits == 0 {
+		return 1
+	}
+	return int(divisors(int64(j.splits + 1))[1])
+}
+
 // fewerThan tries the whole nodes at five, six and seven eighths of a count that suffices, if they are more than some.
 func (s *searcher) fewerThan(j *job, enough, tooFew int) (int, error) {
 	node := j.probe.File.Cluster.GPUsPerNode
 	for eighths := 5; eighths < 8; eighths++ {
 		devices := enough * eighths / 8
-		if devices <= tooFew || devices > node && devices%node != 0 {
+		if devices <= tooFew || devices%j.fewestStages() != 0 || devices > node && devices%node != 0 {
 			continue
 		}
 		if fits, _, err := s.suffice(j, devices); fits || err != nil {
@@ -79,8 +88,12 @@ func (s *searcher) suffice(j *job, devices int) (fits bool, peak float64, err er
 		return false, 0, s.warnUnlessStopping(untried, err)
 	}
 	peak = v.sketches[0].peak
-	if peak < nearly*float64(j.probe.File.Memory) {
-		err = v.planBest(planned)
+	if peak >= nearly*float64(j.probe.File.Memory) {
+		return false, peak, nil
+	}
+	err = v.planBest(planned)
+	if err == nil && !own.best.fits() {
+		err = own.chooseMesh(devices) // a close call gets the whole search
 	}
 	return own.best.fits(), peak, err
 }

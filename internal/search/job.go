@@ -237,6 +237,10 @@ func (j *job) withoutPipeline() *job {
 	spec := proto.CloneOf(j.Spec)
 	alone.Spec, alone.Progress = spec, nil
 	spec.Pipeline, spec.ProcessIds, spec.GlobalBatch, spec.Microbatches = nil, "", nil, new(int32(1))
+	// FSDP is added to a profile's layout later, unless the plan file's own cuts need it.
+	if !j.statesAny(spec.Fsdp) {
+		spec.Fsdp = nil
+	}
 	if j.trains {
 		spec.Optimizer.Shard, spec.Optimizer.Stage, spec.Microbatches = nil, nil, new(int32(2))
 	}

@@ -34,15 +34,28 @@ func (s *searcher) reorder(d design) error {
 
 // dropUnlessBetter forgets some unusual trials, but for those that clearly beat a usual one.
 // A smaller gain is far within what the prediction can tell, and would cost the frameworks' settings.
+// Nor is any gain worth the FSDP that the plan file asks for.
 func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
 	const clearly = 0.98
 	for _, t := range unusual {
-		if t != usual && s.trials[t.text] != nil && (!t.fits() || t.score > clearly*usual.score) {
+		isBetter := t.fits() && (!usual.fits() || t.score <= clearly*usual.score)
+		losesFSDP := len(s.Spec.Fsdp) > 0 && t.roles.fsdp < usual.roles.fsdp
+		if t != usual && s.trials[t.text] != nil && (!isBetter || losesFSDP) {
 			delete(s.trials, t.text)
 			s.dropped++
 		}
 	}
 	s.best = s.ranked()[0]
+}
+
+// polishNearMiss has the solver look for a layout that fits, if the best trial nearly does.
+func (s *searcher) polishNearMiss() error {
+	const nearly = 0.1
+	t := s.best
+	if t == nil || t.fits() || t.Summary == nil || float64(t.Summary.OverBytes) > nearly*float64(t.Summary.MemoryBytes) {
+		return nil
+	}
+	return s.polish(t)
 }
 
 // polish has the solver look for a better layout on a trial's mesh. Where that has many axes, only the last is free.

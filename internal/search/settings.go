@@ -29,7 +29,8 @@ func (s *searcher) nearestSettings(ranked []*trial) []*distattrv1.FrameworkSetti
 			if isUnmatched(all[k]) && !isUnmatched(own) {
 				instead := fmt.Sprintf("these are for another plan, which is %.1f%% slower: %s, %s",
 					100*(t.score/ranked[0].score-1), t.mesh, t.Description)
-				own.Notes = slices.Concat(all[k].Notes, []string{instead}, own.Notes)
+				reason := "it has no settings for the first plan: " + strings.Join(all[k].Notes, "; ")
+				own.Notes = slices.Concat([]string{instead, reason}, own.Notes)
 				all[k] = own
 			}
 		}

@@ -62,7 +62,10 @@ func localBatches(n int64) (sizes []int64) {
 
 // listShapes returns, in order, all that can be repeated over the devices.
 func (v *survey) listShapes(work *budget.Meter) (shapes []shape) {
-	batches := localBatches(cmp.Or(v.Spec.GetGlobalBatch(), maxLocalBatch))
+	// The second list is of those that suit any number of replicas, which the first may have thinned out.
+	all := cmp.Or(v.Spec.GetGlobalBatch(), maxLocalBatch)
+	batches := slices.Concat(localBatches(all), localBatches(all/gcd(all, v.devices)))
+	batches = slices.Compact(slices.Sorted(slices.Values(batches)))
 	switch {
 	case v.batch != 0:
 		batches = divisors(v.batch)
@@ -100,7 +103,7 @@ func (v *survey) stageCounts(own shape) (counts []int) {
 		if v.batch != 0 && v.batch != batch || v.microbatches(batch, stages) == 0 {
 			continue
 		}
-		if !v.isBound || v.usesAll(own.axes(int(replicas), stages)) {
+		if usesAll(own.axes(int(replicas), stages), v.required) {
 			counts = append(counts, stages)
 		}
 	}
@@ -166,17 +169,20 @@ func (j *job) savesByCutting(own shape) bool {
 
 // neighbours returns the shapes that are one step from another in some respect.
 func (j *job) neighbours(shapes []shape, from shape) (next []shape) {
-	for k, size := range from.sizes {
-		for _, sign := range []int{1, -1} {
-			differs := func(s shape) bool { return cmp.Compare(s.sizes[k], size) == sign }
-			own, found := nearest(shapes, from.sizes, differs)
-			if found {
-				own.cutsActivations = j.savesByCutting(own) && (from.cutsActivations || !j.savesByCutting(from))
-				own.recomputesScores = from.recomputesScores
-				next = append(next, own)
-			}
+	add := func(differs func(shape) bool) {
+		if own, found := nearest(shapes, from.sizes, differs); found {
+			own.cutsActivations = j.savesByCutting(own) && (from.cutsActivations || !j.savesByCutting(from))
+			own.recomputesScores = from.recomputesScores
+			next = append(next, own)
 		}
 	}
+	for k, size := range from.sizes {
+		add(func(s shape) bool { return s.sizes[k] > size })
+		add(func(s shape) bool { return s.sizes[k] < size })
+	}
+	// The next size of batch may suit only a poor pipeline.
+	add(func(s shape) bool { return s.sizes[localBatch] >= 2*from.sizes[localBatch] })
+	add(func(s shape) bool { return 2*s.sizes[localBatch] <= from.sizes[localBatch] })
 	if own := from; j.savesByCutting(own) {
 		own.cutsActivations = !own.cutsActivations
 		next = append(next, own)

@@ -35,6 +35,7 @@ type SearchResult struct {
 	// If nothing fits: the fewest devices on which a plan was found that does, or 0.
 	FewestDevices int32 `protobuf:"varint,5,opt,name=fewest_devices,json=fewestDevices,proto3" json:"fewest_devices,omitempty"`
 	// How other frameworks would run the first candidate. Empty unless it trains a model of layers on tokens.
+	// One that cannot gets a plan that is at most 5% slower, if there is one, and its first note says so.
 	Settings []*FrameworkSettings `protobuf:"bytes,6,rep,name=settings,proto3" json:"settings,omitempty"`
 	Warnings []string             `protobuf:"bytes,7,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	// How many candidates were planned in full.
