@@ -140,7 +140,6 @@ shard: {"*.layers.3.mlp.up_proj.weight": [_, tp]}`
 func TestSearchUsesTheAxesThatThePlanFileDoes(t *testing.T) {
 	for stated, want := range map[string]string{
 		"shard: {'*.up_proj.weight': [tp, _]}":                           "tp=[248]",
-		"fsdp: [dp]\npipeline: {axis: pp}":                               "pp=[24],dp=[24]",
 		"pipeline: {axis: pp, chunks: 2}":                                "pp=[24]",
 		"pipeline: {axis: pp, chunks: 1, split_before: ['*.{1,3,5}.*']}": "pp=4",
 	} {
@@ -149,6 +148,13 @@ func TestSearchUsesTheAxesThatThePlanFileDoes(t *testing.T) {
 			t.Errorf("with %s the mesh is %s: %q", stated, mesh, result.Warnings)
 		}
 	}
+}
+
+// A dense model has no use for ep.
+func TestAnAxisThatCannotBeUsedLeavesTheOthersInUse(t *testing.T) {
+	job := trainingJob + "pipeline: {axis: pp}\nshard: {'*.q_proj.weight': [ep, _], '*.up_proj.weight': [tp, _]}"
+	best := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 4}).Candidates[0]
+	expect(t, best.Spec.Mesh, "pp=2,ep=1,tp=2")
 }
 
 func TestSearchWarnsOfWhatItCouldNotUse(t *testing.T) {
@@ -374,13 +380,15 @@ func TestSearchKeepsStatedFSDPOnAChosenMesh(t *testing.T) {
 
 // The inputs must then stay whole, though the activations need not.
 func TestSearchSharesABatchThatTheMeshDoesNotDivide(t *testing.T) {
-	result := searchConfig(t, searchedLlama, trainingJob+"mesh: x=3", plan.SearchOptions{})
-	alone := searchConfig(t, searchedLlama, trainingJob+"mesh: x=1", plan.SearchOptions{})
-	if three, one := result.Candidates[0].Summary.StepSeconds, alone.Candidates[0].Summary.StepSeconds; three > 0.45*one {
-		t.Errorf("three devices take %v, and one %v, with\n%s", three, one, result.PlanFile)
-	}
-	for _, settings := range result.Settings {
-		expect(t, settings.Arguments, "[]")
+	for _, job := range []string{trainingJob + "fsdp: [x]\n", "cluster: H100\ndims: {seq: 2048}\nglobal_batch: 32\nmodel: forward\n"} {
+		result := searchConfig(t, searchedLlama, job+"mesh: x=3", plan.SearchOptions{})
+		alone := searchConfig(t, searchedLlama, job+"mesh: x=1", plan.SearchOptions{})
+		if three, one := result.Candidates[0].Summary.StepSeconds, alone.Candidates[0].Summary.StepSeconds; three > 0.4*one {
+			t.Errorf("three devices take %v, and one %v, with\n%s", three, one, result.PlanFile)
+		}
+		for _, settings := range result.Settings {
+			expect(t, settings.Arguments, "[]")
+		}
 	}
 }
 

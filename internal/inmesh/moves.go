@@ -46,9 +46,9 @@ type routeKey struct {
 
 // A routeOrder holds what decides which steps can come first, and so how large the tensor is in the others.
 type routeOrder struct {
-	// waiting holds the atoms that come to a dim from which another has yet to go, and unsummed those that turn partial.
+	// waiting holds the atoms that come to a dim which another has yet to leave. unsummed ones turn partial.
 	waiting, unsummed atoms
-	// oddFrom and oddTo tell apart the kinds of uneven cut that go and that come: segments take other steps than blocks.
+	// oddFrom and oddTo are the kinds of uneven cut that go and that come: segments take other steps than blocks.
 	oddFrom, oddTo int64
 }
 

@@ -48,11 +48,11 @@ func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
 	s.best = s.ranked()[0]
 }
 
-// polishNearMiss has the solver look for a layout that fits, if the best trial nearly does.
+// polishNearMiss has the solver look for a layout that fits, if the best trial misses narrowly.
 func (s *searcher) polishNearMiss() error {
 	const nearly = 0.1
 	t := s.best
-	if t == nil || t.fits() || t.Summary == nil || float64(t.Summary.OverBytes) > nearly*float64(t.Summary.MemoryBytes) {
+	if t == nil || t.Summary == nil || float64(t.Summary.OverBytes) > nearly*float64(t.Summary.MemoryBytes) {
 		return nil
 	}
 	return s.polish(t)
