@@ -314,7 +314,11 @@ func TestBadSearchesAreRefused(t *testing.T) {
 // The jobs have branches, loops, ops with no rule, pipelines, and uneven or partial statements.
 func TestSearchIsNeverWorseThanPropagation(t *testing.T) {
 	gains := 0
+	seeds := []int{70, 110} // whose stages are better balanced by parameters
 	for seed := range *searchSeeds {
+		seeds = append(seeds, seed)
+	}
+	for _, seed := range seeds {
 		d := newDrawer(seed)
 		g, spec := d.job(t, tinyModels()[:1])
 		spec.Cluster = &plan.Cluster{Gpu: "H100", Flops: "1GFLOP/s", MemoryRate: "1GB/s"}

@@ -31,7 +31,9 @@ type design struct {
 	// stages is 1 without a pipeline. starts lists the first block of each part after the first, or leaves that open.
 	stages, chunks int
 	starts         []int
-	state          state
+	// keepsBalance leaves an open split to the plan file's default.
+	keepsBalance bool
+	state        state
 	// recomputed lists blocks, and recomputesScores asks for attention's alone in all the others.
 	recomputed       []int
 	recomputesScores bool
@@ -98,7 +100,7 @@ func (j *job) addPipeline(spec *distattrv1.Spec, d design) {
 		p.Chunks = new(int32(d.chunks))
 	}
 	switch {
-	case len(p.SplitBefore) > 0 || p.Balance != "":
+	case len(p.SplitBefore) > 0 || p.Balance != "" || d.keepsBalance:
 	case len(d.starts) > 0:
 		p.SplitBefore = j.blocks.patterns(d.starts, ".*")
 	default:

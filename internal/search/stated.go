@@ -92,10 +92,21 @@ func (s *searcher) batchSizes(d design) (sizes []int64) {
 	return sizes
 }
 
+// propagated returns a design, and with it the one that splits a stated pipeline as plan would, if that is another.
+func (j *job) propagated(d design) []design {
+	p := j.Spec.Pipeline
+	if p == nil || len(p.SplitBefore) > 0 || p.Balance != "" {
+		return []design{d}
+	}
+	asStated := d
+	asStated.keepsBalance = true
+	return []design{d, asStated}
+}
+
 // searchMesh finds the best plan with a design's mesh, pipeline and microbatch.
 // It spends little on those that cannot beat the best with the microbatch before, if there was one.
 func (s *searcher) searchMesh(d design, before rung) (own rung, err error) {
-	own.best, err = s.try(d) // propagation's own plan
+	own.best, err = s.tryAll(s.propagated(d)...)
 	if err != nil || own.best.Summary == nil {
 		return own, err
 	}
