@@ -20,6 +20,8 @@ type Space struct {
 	start *propagated
 	// free has a bit for each axis that may be used otherwise than at the start.
 	free uint32
+	// hasRarer says that ways are listed which seldom win.
+	hasRarer bool
 	// sites is in the order of their first ops. siteOf and classOf hold each op's site, and the first op of its class.
 	sites   []*site
 	siteOf  []*site
@@ -68,11 +70,29 @@ func (m *Model) Space(file *planfile.File, statements []naming.Statement, free u
 	if free != 0 {
 		start.stated = m.Stated
 	}
-	return m.spaceAround(start, free), nil
+	s := m.spaceAround(start, free, false)
+	if !m.IsOnlyMesh || s.pairs() > mostPairs {
+		return s, nil
+	}
+	if richer := m.spaceAround(start, free, true); richer.pairs() <= mostPairs {
+		return richer, nil
+	}
+	return s, nil
 }
 
-func (m *Model) spaceAround(start *propagated, free uint32) *Space {
-	s := &Space{Model: m, start: start}
+// mostPairs is the size up to which a space gets rarer ways. In a larger one they only keep the solver from the best.
+const mostPairs = 1_000_000
+
+// pairs adds up the squares of the sites' options, as the tables between them do.
+func (s *Space) pairs() (sum int) {
+	for _, own := range s.sites {
+		sum += len(own.options) * len(own.options)
+	}
+	return sum
+}
+
+func (m *Model) spaceAround(start *propagated, free uint32, hasRarer bool) *Space {
+	s := &Space{Model: m, start: start, hasRarer: hasRarer}
 	for axis, own := range m.ofAxis {
 		if own != 0 {
 			s.free |= free & (1 << axis)

@@ -36,7 +36,7 @@ func (m *Model) Measure(file *planfile.File, statements []naming.Statement, weig
 }
 
 func (m *Model) measure(file *planfile.File, plan *propagated, goal Goal) (Cost, error) {
-	p, err := m.spaceAround(plan, 0).Problem(file)
+	p, err := m.spaceAround(plan, 0, false).Problem(file)
 	if err != nil {
 		return Cost{}, err
 	}

@@ -18,7 +18,7 @@ import (
 // mostForSpan bounds the ways that a site gets from an axis, or from a part of one.
 // Those of several axes multiply, so each then gets fewer.
 func (s *Space) mostForSpan() int {
-	if s.IsOnlyMesh && bits.OnesCount32(s.free) == 1 {
+	if s.hasRarer && bits.OnesCount32(s.free) == 1 {
 		return 40
 	}
 	return 12
@@ -137,7 +137,7 @@ func (s *Space) spreadAlong(axis int, neighbours map[terminal][]terminal) {
 		p.joinRanges()
 		p.follow()
 	}
-	if s.IsOnlyMesh {
+	if s.hasRarer {
 		for _, own := range free {
 			p.useRest(own)
 		}
