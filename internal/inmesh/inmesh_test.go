@@ -288,3 +288,31 @@ func TestMovesThatLookAlikeKeepTheirOwnRoutes(t *testing.T) {
 		}
 	}
 }
+
+func TestRoughPricesAreSeldomTooLow(t *testing.T) {
+	p := problemOf(must(format.ReadFile("../../testdata/tiny-llama.onnx.gz")), "{cluster: H100, mesh: 'x=2,y=2'}")
+	random, low, high := rand.New(rand.NewPCG(17, 3)), 0, 0
+	const pairs = 1000
+	for tried := 0; tried < pairs; {
+		e := p.edges[random.IntN(len(p.edges))]
+		from := e.from.ports.values[random.IntN(len(e.from.ports.values))]
+		to := e.to.ports.values[random.IntN(len(e.to.ports.values))]
+		if p.move(from, to).calls == 0 {
+			continue
+		}
+		var want float64
+		for _, step := range *p.plan(from, to) {
+			want += step.Seconds * from.bytes()
+		}
+		tried++
+		switch got := p.roughly(from, to, keyOf(from, to)).Seconds; {
+		case got < 0.9*want:
+			low++
+		case got > 3*want:
+			high++
+		}
+	}
+	if low > pairs/20 || high > pairs/5 {
+		t.Errorf("of %d rough prices, %d are too low and %d over three times too high", pairs, low, high)
+	}
+}

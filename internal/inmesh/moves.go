@@ -95,7 +95,7 @@ func (f *forms) newMove(from, to *form) *move {
 	m.gathers = others|key.sliced == 0
 	steps := f.routes[key]
 	if steps == nil && len(f.routes) >= mostRoutes && !key.isPlain() {
-		return f.roughly(from, key)
+		return f.roughly(from, to, key)
 	}
 	if steps == nil {
 		steps = f.plan(from, to)
@@ -117,7 +117,7 @@ func (k routeKey) isPlain() bool {
 }
 
 // roughly prices a move with no search. It sums, exchanges, gathers and only then slices, so it errs on the dear side.
-func (f *forms) roughly(from *form, key routeKey) *move {
+func (f *forms) roughly(from, to *form, key routeKey) *move {
 	m, bytes := &move{slices: key.sliced}, from.bytes()
 	add := func(pattern cost.Pattern, group atoms, times float64) {
 		if group != 0 {
@@ -125,7 +125,8 @@ func (f *forms) roughly(from *form, key routeKey) *move {
 		}
 	}
 	// Cuts that are uneven, or in each other's way, go through the whole tensor.
-	if key.uneven|key.buried|key.within != 0 {
+	waiting := to.inDimsOf(key.scattered|key.exchanged, from, key.gathered|key.exchanged)
+	if key.uneven|key.buried|waiting != 0 {
 		key.reduced, key.gathered, key.scattered, key.exchanged = key.reduced|key.scattered, from.cut, 0, 0
 	}
 	add(cost.Ring, key.scattered, 1)

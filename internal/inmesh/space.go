@@ -83,6 +83,9 @@ func (m *Model) Space(file *planfile.File, statements []naming.Statement, free u
 // mostPairs is the size up to which a space gets rarer ways. In a larger one they only keep the solver from the best.
 const mostPairs = 1_000_000
 
+// IsLarge reports whether the space's tables would take hundreds of megabytes, and seconds to fill.
+func (s *Space) IsLarge() bool { return s.pairs() > 2*mostPairs }
+
 // pairs adds up the squares of the sites' options, as the tables between them do.
 func (s *Space) pairs() (sum int) {
 	for _, own := range s.sites {

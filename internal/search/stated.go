@@ -134,15 +134,28 @@ func (m *meshSearch) explore(d design) error {
 		_, err := m.fitRecomputing(d)
 		return err
 	}
-	// Too many axes are solved two at a time, from the best so far.
-	width := len(m.axes)
-	if width > jointAxes {
-		width = 2
+	if err := m.solveAxes(d); err != nil {
+		return err
+	}
+	if err := m.simplify(); err != nil {
+		return err
+	}
+	return m.prove()
+}
+
+// solveAxes solves all of them at once or, if that is too much, two at a time from the best so far.
+func (m *meshSearch) solveAxes(d design) error {
+	const width = 2
+	if len(m.axes) <= jointAxes {
+		if err := m.free(d, m.axes...); err != nil {
+			return err
+		}
+		if len(m.axes) <= width || !m.space.IsLarge() {
+			return m.solveAll(d)
+		}
 	}
 	for first := len(m.axes) - width; first >= 0; first-- {
-		if width < len(m.axes) {
-			d.statements = m.best.statements
-		}
+		d.statements = m.best.statements
 		if err := m.free(d, m.axes[first:][:width]...); err != nil {
 			return err
 		}
@@ -150,10 +163,7 @@ func (m *meshSearch) explore(d design) error {
 			return err
 		}
 	}
-	if err := m.simplify(); err != nil {
-		return err
-	}
-	return m.prove()
+	return nil
 }
 
 // tryPlainly plans data parallelism over all axes.
