@@ -63,7 +63,8 @@ func TestSearchWritesThePlanThatItShows(t *testing.T) {
 
 func TestSearchKeepsAGivenMesh(t *testing.T) {
 	files, _ := searchFiles(t, "dims: {batch: 4, seq: 2048}")
-	wantRun(t, "search "+files+" --mesh a=2,b=2 --strict", 0, "mesh: a=2,b=2", "strict: true", "than any layout's can", "warning:", "H100")
+	wantRun(t, "search "+files+" --mesh a=2,b=2 --strict", 0, "mesh: a=2,b=2", "strict: true",
+		"within 0.00% of the least cost", "warning:", "H100")
 }
 
 func TestSearchLeavesTheOutputUnlessAPlanFits(t *testing.T) {
