@@ -404,3 +404,21 @@ func TestTheFewestDevicesSuitAStatedSplit(t *testing.T) {
 	}
 	expect(t, searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: fewest}).Candidates[0].Rejected, "")
 }
+
+// The usual plans miss this memory by a few percent.
+func TestSearchSolvesANearMissAgain(t *testing.T) {
+	const job = "cluster: H100\ndims: {seq: 2048, batch: 4}\nmemory: 349MB"
+	result := searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 4})
+	if best := result.Candidates[0]; best.Rejected != "" || best.Summary.PeakBytes > 349e6 {
+		t.Errorf("the best is %v", best)
+	}
+}
+
+// Data parallelism takes 1.92 GiB here.
+func TestThreeAxesWithExpertsAreSolvedInPairsAndHaveNoBound(t *testing.T) {
+	const job = "cluster: H100\nmesh: a=2,b=2,c=2\ndims: {seq: 2048, batch: 32}\nmemory: 1.5GiB"
+	result := searchConfig(t, searchedMixtral, job, plan.SearchOptions{})
+	if best := result.Candidates[0]; best.Rejected != "" || result.Bound != nil {
+		t.Errorf("the best is %v, with the bound %v", best, result.Bound)
+	}
+}

@@ -32,6 +32,11 @@ func must[T any](v T, err error) T {
 
 // problemOf returns that of a graph with all axes free.
 func problemOf(p *program.Program, planFile string) *Problem {
+	s := spaceOf(p, planFile)
+	return must(s.Problem(s.File))
+}
+
+func spaceOf(p *program.Program, planFile string) *Space {
 	g := flat.New(p)
 	file := must(planfile.Check(nil, must(planfile.Parse(nil, []byte(planFile))), mesh.Mesh{}))
 	bound := must(bind.Run(nil, g, file))
@@ -44,7 +49,7 @@ func problemOf(p *program.Program, planFile string) *Problem {
 			return spmd.Run(nil, spmd.Input{Graph: g, Typed: typed, Flow: flow, Stated: stated, File: file})
 		},
 	}))
-	return must(must(m.Space(file, nil, math.MaxUint32)).Problem(file))
+	return must(m.Space(file, nil, math.MaxUint32))
 }
 
 // randomGraph has so many products, sums and activations of square matrices, which may share their inputs.
@@ -263,17 +268,22 @@ func TestLayersAreSolvedOnce(t *testing.T) {
 	}
 }
 
-// In each pair, the second move does the same with each axis as the first, but takes other steps.
-func TestMovesThatLookAlikeKeepTheirOwnRoutes(t *testing.T) {
+// oneTensor returns a problem on dp=2,tp=8, and a function that gives the forms of its tensor of three dims.
+func oneTensor() (*Problem, func(sharding string) *form) {
 	p := &program.Program{}
 	p.AddVar("x", program.Input, program.Float32, 8, 2048, 1024)
 	p.Vars = append(p.Vars, &program.Var{Name: "y", Unranked: true})
 	p.AddOp("Relu").In("", "x").Out("", "y")
+	m := problemOf(p, "cluster: H100\nmesh: dp=2,tp=8")
+	return m, func(text string) *form {
+		return m.formOf(m.layouts.Target(m.mesh, m.Typed.TypeOf[0], must(distattr.Parse(text, m.grid.Mesh, 3))).Layout)
+	}
+}
+
+// In each pair, the second move does the same with each axis as the first, but takes other steps.
+func TestMovesThatLookAlikeKeepTheirOwnRoutes(t *testing.T) {
 	seconds := func(moves ...[2]string) (last float64) {
-		m := problemOf(p, "cluster: H100\nmesh: dp=2,tp=8")
-		formOf := func(text string) *form {
-			return m.formOf(m.layouts.Target(m.mesh, m.Typed.TypeOf[0], must(distattr.Parse(text, m.grid.Mesh, 3))).Layout)
-		}
+		m, formOf := oneTensor()
 		for _, move := range moves {
 			last = m.move(formOf(move[0]), formOf(move[1])).alone
 		}
@@ -314,5 +324,32 @@ func TestRoughPricesAreSeldomTooLow(t *testing.T) {
 	}
 	if low > pairs/20 || high > pairs/5 {
 		t.Errorf("of %d rough prices, %d are too low and %d over three times too high", pairs, low, high)
+	}
+}
+
+func TestOnlyPlainRoutesArePlannedPastTheLimit(t *testing.T) {
+	m, formOf := oneTensor()
+	clear(m.routes)
+	for k := range int64(mostRoutes) {
+		m.routes[routeKey{order: routeOrder{oddFrom: k}}] = &route{}
+	}
+	from := formOf("[dp, tp, _]")
+	if mixed := m.newMove(from, formOf("[_, _, tp]")); mixed.calls != 2 || len(m.routes) != mostRoutes {
+		t.Errorf("an exchange with a gather takes %v calls, and leaves %d routes", mixed.calls, len(m.routes))
+	}
+	if plain := m.newMove(from, formOf("[dp, _, _]")); plain.calls != 1 || len(m.routes) != mostRoutes+1 {
+		t.Errorf("a gather takes %v calls, and leaves %d routes", plain.calls, len(m.routes))
+	}
+}
+
+func TestLargerSpacesGetFewerWays(t *testing.T) {
+	for _, c := range []struct {
+		mesh              string
+		hasRarer, isLarge bool
+	}{{"x=2", true, false}, {"x=2,y=8", true, false}, {"x=2,y=2,z=2", false, true}} {
+		s := spaceOf(must(format.ReadFile("../../testdata/tiny-llama.onnx.gz")), "cluster: H100\nmesh: "+c.mesh)
+		if s.hasRarer != c.hasRarer || s.IsLarge() != c.isLarge {
+			t.Errorf("%s has %d pairs, and rarer ways: %v", c.mesh, s.pairs(), s.hasRarer)
+		}
 	}
 }
