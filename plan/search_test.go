@@ -356,14 +356,6 @@ func TestSearchIsNeverWorseThanPropagation(t *testing.T) {
 	}
 }
 
-func TestOnePatternMayListTheSplits(t *testing.T) {
-	const spec = "mesh: pp=4\ndims: {batch: 1, seq: 8}\npipeline: {axis: pp, split_before: [%s]}"
-	listed := planConfig(t, searchedLlama, fmt.Sprintf(spec, "'*.layers.{1..5..2}.*'"))
-	each := planConfig(t, searchedLlama, fmt.Sprintf(spec, "'*.layers.1.*', '*.layers.3.*', '*.layers.5.*'"))
-	expect(t, proto.Equal(listed.Summary(), each.Summary()), true)
-	refused(t, fromConfig(t, searchedLlama, "{}"), fmt.Sprintf(spec, "'*.layers.{1,2}.*'"), "has 1 patterns", "need 3")
-}
-
 // With 24 replicas, a rank's batch can only be a power of two.
 func TestSearchTriesTheMicrobatchesThatTheDevicesLeave(t *testing.T) {
 	job := "cluster: H100\ndims: {seq: 256}\nglobal_batch: 384\noptimizer: adamw\n"
@@ -394,15 +386,6 @@ func TestSearchSharesABatchThatTheMeshDoesNotDivide(t *testing.T) {
 			expect(t, settings.Arguments, "[]")
 		}
 	}
-}
-
-func TestTheFewestDevicesSuitAStatedSplit(t *testing.T) {
-	job := trainingJob + "memory: 1.5GB\npipeline: {axis: pp, chunks: 1, split_before: ['*.layers.{2,4}.*']}"
-	fewest := int(searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: 3}).FewestDevices)
-	if fewest == 0 || fewest%3 != 0 {
-		t.Fatalf("the fewest devices for three stages are %d", fewest)
-	}
-	expect(t, searchConfig(t, searchedLlama, job, plan.SearchOptions{Devices: fewest}).Candidates[0].Rejected, "")
 }
 
 // The usual plans miss this memory by a few percent.

@@ -65,6 +65,9 @@ type forms struct {
 	counts   []int // by type
 	routes   Routes
 	links    map[linkKey]cost.Time
+	// isRough says that some move has been priced with no route.
+	isRough bool
+	tiers   []tier
 }
 
 func newForms(work *budget.Meter, layouts *strategy.Layouts, m mesh.Mesh, types []flat.Type, prices cost.Model) *forms {

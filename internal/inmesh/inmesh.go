@@ -101,6 +101,10 @@ func New(work *budget.Meter, in Input) (*Model, error) {
 // KnownRoutes returns those that the model has planned so far.
 func (m *Model) KnownRoutes() Routes { return maps.Clone(m.routes) }
 
+// IsRough reports whether some reshard has been given a price that may be too high. A Solution's bound then holds
+// only for those prices, and Space.Floor gives one that holds for any.
+func (m *Model) IsRough() bool { return m.isRough }
+
 // A Time is what a step asks of three things that work at once, in seconds.
 type Time struct {
 	// GPU is its kernels, the collectives that they wait for, and what they lose to the others.

@@ -1,8 +1,6 @@
 package inmesh
 
 import (
-	"slices"
-
 	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
@@ -24,6 +22,8 @@ type move struct {
 	// gathers says that that is all it does.
 	gathers    bool
 	impossible bool
+	// floor is nil unless the price is rough.
+	floor *move
 }
 
 func (m *move) add(t cost.Time) {
@@ -63,10 +63,6 @@ type route []cost.Time
 // Routes holds one route of each kind.
 type Routes map[routeKey]*route
 
-// mostRoutes is how many kinds are planned before only plain ones are. A search for one takes milliseconds,
-// and a mesh whose axes divide few dims has tens of thousands.
-const mostRoutes = 3000
-
 var stay = &move{}
 
 func (f *forms) move(from, to *form) *move {
@@ -95,6 +91,7 @@ func (f *forms) newMove(from, to *form) *move {
 	m.gathers = others|key.sliced == 0
 	steps := f.routes[key]
 	if steps == nil && len(f.routes) >= mostRoutes && !key.isPlain() {
+		f.isRough = true
 		return f.roughly(from, to, key)
 	}
 	if steps == nil {
@@ -107,33 +104,6 @@ func (f *forms) newMove(from, to *form) *move {
 	for _, step := range *steps {
 		m.add(cost.Time{Seconds: step.Seconds * from.bytes(), Latency: step.Latency})
 	}
-	return m
-}
-
-// isPlain reports whether a move does one thing, with atoms that cut evenly.
-func (k routeKey) isPlain() bool {
-	all := k.sliced | k.gathered | k.scattered | k.reduced | k.exchanged
-	return k.uneven == 0 && slices.Contains([]atoms{k.gathered, k.scattered, k.reduced, k.exchanged}, all)
-}
-
-// roughly prices a move with no search. It sums, exchanges, gathers and only then slices, so it errs on the dear side.
-func (f *forms) roughly(from, to *form, key routeKey) *move {
-	m, bytes := &move{slices: key.sliced}, from.bytes()
-	add := func(pattern cost.Pattern, group atoms, times float64) {
-		if group != 0 {
-			m.add(f.collective(pattern, group, times*bytes*(1-1/f.size(group))).Time)
-		}
-	}
-	// Cuts that are uneven, or in each other's way, go through the whole tensor.
-	waiting := to.inDimsOf(key.scattered|key.exchanged, from, key.gathered|key.exchanged)
-	if key.uneven|key.buried|waiting != 0 {
-		key.reduced, key.gathered, key.scattered, key.exchanged = key.reduced|key.scattered, from.cut, 0, 0
-	}
-	add(cost.Ring, key.scattered, 1)
-	bytes /= f.size(key.scattered)
-	add(cost.AllReduce, key.reduced, 2)
-	add(cost.AllToAll, key.exchanged, 1)
-	add(cost.Ring, key.gathered, f.size(key.gathered))
 	return m
 }
 

@@ -17,9 +17,13 @@ import (
 type Problem struct {
 	*Space
 	settings
-	nodes []*node
-	edges []*edge
-	loads []solver.Load
+	// takesFloors prices each move that has no route at the least that it could take.
+	takesFloors bool
+	// onFloor, unless nil, is told of each such move.
+	onFloor func(from, to *form)
+	nodes   []*node
+	edges   []*edge
+	loads   []solver.Load
 	// opNodes holds each op's node, and tensors each variable's class.
 	opNodes []*node
 	tensors []*tensor
@@ -39,8 +43,10 @@ type node struct {
 }
 
 // Problem prices a space under a file's settings for FSDP, the optimiser, microbatches and recomputation.
-func (s *Space) Problem(file *planfile.File) (*Problem, error) {
-	p := &Problem{Space: s, settings: s.settingsOf(file)}
+func (s *Space) Problem(file *planfile.File) (*Problem, error) { return s.problem(file, false) }
+
+func (s *Space) problem(file *planfile.File, takesFloors bool) (*Problem, error) {
+	p := &Problem{Space: s, settings: s.settingsOf(file), takesFloors: takesFloors}
 	s.work.Spend(budget.Propagation, 400*s.Graph.Operands)
 	s.work.Hold(budget.Propagation, 50*s.Graph.Operands)
 	for _, pattern := range file.Recompute {

@@ -1,6 +1,9 @@
 package search
 
 import (
+	"cmp"
+	"math"
+
 	"github.com/distattr/distattrd/internal/inmesh"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -60,13 +63,16 @@ func (m *meshSearch) bound(t *trial, thorough bool) (cheaper []design, err error
 		if err != nil {
 			return nil, err
 		}
-		cost, lower := own.Weighed(weights), m.bounds[m.keyOf(t.design, weights)]
+		key := m.keyOf(t.design, weights)
+		cost, lower := own.Weighed(weights), m.bounds[key]
+		// A layout counts as fitting if it is no larger than this one by more than what this one leaves free.
+		bytes := own.Peak + t.Summary.MemoryBytes - t.Summary.PeakBytes
+		goal := inmesh.Goal{Weights: weights, Bytes: bytes, IsThorough: thorough}
 		if cost > lower*(1+smallGap) {
-			// A layout counts as fitting if it is no larger than this one by more than what this one leaves free.
-			bytes := own.Peak + t.Summary.MemoryBytes - t.Summary.PeakBytes
-			solution := p.Solve(inmesh.Goal{Weights: weights, Bytes: bytes, IsThorough: thorough})
+			solution := p.Solve(goal)
 			if solution.Fits {
-				lower = max(lower, solution.Bound)
+				m.cheapest[key] = min(cmp.Or(m.cheapest[key], math.Inf(1)), solution.Weighed(weights))
+				lower = min(max(lower, solution.Bound), m.cheapest[key])
 			}
 			if thorough && solution.Fits && solution.Weighed(weights)*(1+smallGap) < cost {
 				d, err := m.following(t.design, p, solution)
@@ -75,6 +81,16 @@ func (m *meshSearch) bound(t *trial, thorough bool) (cheaper []design, err error
 				}
 				cheaper = append(cheaper, d)
 			}
+		}
+		if t.bound != nil && cost >= lower*(1+t.bound.Gap) {
+			continue
+		}
+		if m.model.IsRough() {
+			floor, err := m.space.Floor(file, goal, min(lower/(1+smallGap), cost/(1+largeGap)))
+			if err != nil {
+				return nil, err
+			}
+			lower = min(lower, floor)
 		}
 		if t.offerBound(cost, lower, weights) {
 			break

@@ -56,12 +56,14 @@ func (s *searcher) fewestDevices(miss *trial) (int, error) {
 	return 0, nil
 }
 
-// fewestStages returns the least number over 1 that can share the parts of a stated split, or 1 if there is none.
+// fewestStages returns the least number that can share the parts of a stated split, or 1 if there is none.
 func (j *job) fewestStages() int {
-	if j.splits == 0 {
-		return 1
+	for stages := 2; stages <= j.splits+1; stages++ {
+		if len(j.chunkCounts(stages)) > 0 {
+			return stages
+		}
 	}
-	return int(divisors(int64(j.splits + 1))[1])
+	return 1
 }
 
 // fewerThan tries the whole nodes at five, six and seven eighths of a count that suffices, if they are more than some.

@@ -27,6 +27,8 @@ type meshSearch struct {
 	best, rival *trial
 	// bounds remembers those of the space's solutions with no limit on memory.
 	bounds map[boundKey]float64
+	// cheapest holds the least cost of a solution that fitted, in any space. No bound is given above that.
+	cheapest map[boundKey]float64
 	// weights lists those under which layouts have been proposed.
 	weights []inmesh.Time
 }
@@ -54,6 +56,7 @@ func (s *searcher) openMesh(work *budget.Meter, d design, routes inmesh.Routes) 
 		return nil, err
 	}
 	m := &meshSearch{searcher: s, work: work, taken: make([]bool, len(in.Stated.Tensors))}
+	m.cheapest = map[boundKey]float64{}
 	for v := range m.taken {
 		m.taken[v] = in.Stated.Tensors[v] != nil
 	}

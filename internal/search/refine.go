@@ -34,13 +34,13 @@ func (s *searcher) reorder(d design) error {
 
 // dropUnlessBetter forgets some unusual trials, but for those that clearly beat a usual one.
 // A smaller gain is far within what the prediction can tell, and would cost the frameworks' settings.
-// Nor is any gain worth the FSDP that the plan file asks for.
+// Nor is any gain in time worth the FSDP that the plan file asks for.
 func (s *searcher) dropUnlessBetter(usual *trial, unusual ...*trial) {
 	const clearly = 0.98
 	for _, t := range unusual {
-		isBetter := t.fits() && (!usual.fits() || t.score <= clearly*usual.score)
 		losesFSDP := len(s.Spec.Fsdp) > 0 && t.roles.fsdp < usual.roles.fsdp
-		if t != usual && s.trials[t.text] != nil && (!isBetter || losesFSDP) {
+		isBetter := t.fits() && (!usual.fits() || t.score <= clearly*usual.score && !losesFSDP)
+		if t != usual && s.trials[t.text] != nil && !isBetter {
 			delete(s.trials, t.text)
 			s.dropped++
 		}

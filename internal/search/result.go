@@ -116,7 +116,9 @@ func (s *searcher) alternatives(ranked []*trial) (all []*distattrv1.Alternative)
 	}
 	if len(s.Spec.Shard) > 0 && !s.mesh.IsZero() {
 		add("the plan file as it is", func(t *trial) bool {
-			return len(t.statements)+len(t.state.fsdp)+len(t.state.zero)+len(t.recomputed) == 0
+			added := len(t.statements) + len(t.state.fsdp) + len(t.state.zero) + len(t.recomputed)
+			return added == 0 && !t.recomputesScores && t.Spec.Pipeline.GetBalance() == s.Spec.Pipeline.GetBalance() &&
+				(t.Spec.Pipeline == nil) == (s.Spec.Pipeline == nil)
 		})
 	}
 	for _, own := range obvious {

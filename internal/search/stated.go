@@ -19,7 +19,7 @@ func (s *searcher) useMesh() error {
 	}
 	if s.probe.Stated.OwnMeshes {
 		s.warnings = append(s.warnings, "the program uses several meshes, so its layout is only propagated")
-		d.batch = max(d.batch, 1)
+		d.batch, d.keepsBalance = max(d.batch, 1), true
 		_, err := s.try(d)
 		return err
 	}
@@ -27,6 +27,11 @@ func (s *searcher) useMesh() error {
 	// An axis of that name is meant for a pipeline, though it may do better as any other.
 	if stages := sizeOf(s.mesh, stageAxis); s.Spec.Pipeline == nil && stages > 1 && len(s.blocks) >= stages {
 		d.stages = stages
+		designs = append(designs, d)
+	}
+	// A split by FLOPs is usually the faster, but the default one may leave more memory.
+	if p := s.Spec.Pipeline; d.stages > 1 && len(p.GetSplitBefore()) == 0 && p.GetBalance() == "" {
+		d.keepsBalance = true
 		designs = append(designs, d)
 	}
 	_, err := wave(designs, s.climbBatches)
@@ -92,21 +97,10 @@ func (s *searcher) batchSizes(d design) (sizes []int64) {
 	return sizes
 }
 
-// propagated returns a design, and with it the one that splits a stated pipeline as plan would, if that is another.
-func (j *job) propagated(d design) []design {
-	p := j.Spec.Pipeline
-	if p == nil || len(p.SplitBefore) > 0 || p.Balance != "" {
-		return []design{d}
-	}
-	asStated := d
-	asStated.keepsBalance = true
-	return []design{d, asStated}
-}
-
 // searchMesh finds the best plan with a design's mesh, pipeline and microbatch.
 // It spends little on those that cannot beat the best with the microbatch before, if there was one.
 func (s *searcher) searchMesh(d design, before rung) (own rung, err error) {
-	own.best, err = s.tryAll(s.propagated(d)...)
+	own.best, err = s.try(d)
 	if err != nil || own.best.Summary == nil {
 		return own, err
 	}
