@@ -65,8 +65,9 @@ type forms struct {
 	counts   []int // by type
 	routes   Routes
 	links    map[linkKey]cost.Time
-	// isRough says that some move has been priced with no route.
+	// isRough says that some move has been priced with no route, and rough lists those that still are.
 	isRough bool
+	rough   []roughMove
 	tiers   []tier
 }
 

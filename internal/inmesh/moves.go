@@ -92,6 +92,7 @@ func (f *forms) newMove(from, to *form) *move {
 	steps := f.routes[key]
 	if steps == nil && len(f.routes) >= mostRoutes && !key.isPlain() {
 		f.isRough = true
+		f.rough = append(f.rough, roughMove{from, to})
 		return f.roughly(from, to, key)
 	}
 	if steps == nil {

@@ -91,7 +91,7 @@ func TestOnlyPlainRoutesArePlannedPastTheLimit(t *testing.T) {
 
 func TestNoRouteIsCheaperThanItsFloor(t *testing.T) {
 	random := rand.New(rand.NewPCG(17, 4))
-	for _, mesh := range []string{"x=2,y=2", "x=3,y=5", "x=2,y=8", "x=8,y=4"} {
+	for _, mesh := range []string{"x=2,y=2", "x=3,y=5", "x=2,y=8", "x=8,y=4", "x=6,y=4", "x=2,y=7,z=2"} {
 		p := problemOf(randomGraph(random, 12), "cluster: H100\noptimizer: adamw\nmesh: "+mesh)
 		for range 3000 {
 			e := p.edges[random.IntN(len(p.edges))]
@@ -105,7 +105,7 @@ func TestNoRouteIsCheaperThanItsFloor(t *testing.T) {
 				planned.add(cost.Time{Seconds: step.Seconds * from.bytes(), Latency: step.Latency})
 			}
 			if floor := p.floor(from, to, keyOf(from, to)); floor.alone > 1.001*planned.alone {
-				t.Fatalf("on %s, %+v takes %v, under its floor of %v", mesh, keyOf(from, to), planned.alone, floor.alone)
+				t.Fatalf("on %s, %+v takes %v, under its floor of %v", mesh, keyOf(from, to), planned.Time, floor.Time)
 			}
 		}
 	}

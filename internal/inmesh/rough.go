@@ -1,7 +1,6 @@
 package inmesh
 
 import (
-	"math"
 	"slices"
 
 	"github.com/distattr/distattrd/internal/cost"
@@ -14,6 +13,16 @@ import (
 // mostRoutes is how many kinds are planned before only plain ones are. A search for one takes milliseconds,
 // and a mesh whose axes divide few dims has tens of thousands.
 const mostRoutes = 3000
+
+// A roughMove holds the ends of a move that has been priced with no route.
+type roughMove struct{ from, to *form }
+
+// An effect is what a move does with each atom, wherever those cut.
+type effect [5]atoms
+
+func (k routeKey) effect() effect {
+	return effect{k.sliced, k.gathered, k.scattered, k.reduced, k.exchanged}
+}
 
 // isPlain reports whether a move does one thing, with atoms that cut evenly.
 func (k routeKey) isPlain() bool {
@@ -42,24 +51,34 @@ func (f *forms) roughly(from, to *form, key routeKey) *move {
 	return m
 }
 
-// A tier is the links along one atom.
+// A tier is the links along one atom, with all that are not much faster.
 type tier struct {
-	// Time is that of one byte, with the least latency of any collective.
+	// Time is the least that any collective takes for one byte.
 	cost.Time
-	// near holds the atoms whose links are faster.
+	// near holds the atoms whose links are several times as fast.
 	near atoms
 }
 
-func (f *forms) listTiers() (tiers []tier) {
-	for i := range f.spans {
-		own := tier{Time: f.collective(cost.Ring, 1<<i, 1).Time}
-		own.Latency = min(own.Latency, f.collective(cost.AllToAll, 1<<i, 1).Latency)
-		for k := range f.spans {
-			if f.collective(cost.Ring, 1<<k, 1).Seconds < own.Seconds {
+func (f *forms) listTiers() []tier {
+	least := func(group atoms) cost.Time {
+		ring, direct := f.collective(cost.Ring, group, 1), f.collective(cost.AllToAll, group, 1)
+		return cost.Time{Seconds: min(ring.Seconds, direct.Seconds), Latency: min(ring.Latency, direct.Latency)}
+	}
+	tiers := make([]tier, len(f.spans))
+	for i := range tiers {
+		own := tier{Time: least(1 << i)}
+		var far atoms
+		for k := range tiers {
+			if other := least(1 << k).Seconds; 4*other < least(1<<i).Seconds {
 				own.near |= 1 << k
+			} else {
+				far |= 1 << k
+				own.Seconds = min(own.Seconds, other)
 			}
 		}
-		tiers = append(tiers, own)
+		// Where an atom's groups straddle nodes, a larger group can be faster.
+		own.Seconds = min(own.Seconds, least(far).Seconds)
+		tiers[i] = own
 	}
 	return tiers
 }
@@ -72,13 +91,15 @@ func (f *forms) floor(from, to *form, key routeKey) *move {
 	summed := key.scattered | key.reduced
 	// Two cuts of the same dim may differ in only a few elements.
 	fetched := (key.gathered | key.exchanged) &^ key.within
-	least := cost.Time{Latency: math.Inf(1)}
-	for _, t := range f.tiers {
+	var least cost.Time
+	for i, t := range f.tiers {
 		// Ranks that are near each other can share what they fetch, and the work of sending their sums.
-		received := to.bytes() / f.size(t.near&^to.cut) * (1 - 1/f.size((fetched|summed)&^t.near))
+		received := to.bytes() / f.size(t.near&^to.cut) * (1 - 1/f.size((fetched|key.reduced)&^t.near))
 		sent := from.bytes() / f.size((t.near|key.sliced)&^from.cut) * (1 - 1/f.size(summed&^t.near))
-		least.Seconds = max(least.Seconds, t.Seconds*max(received, sent))
-		least.Latency = min(least.Latency, t.Latency)
+		least.Seconds = max(least.Seconds, t.Seconds*(sent+received))
+		if (summed|fetched)&(1<<i) != 0 {
+			least.Latency = max(least.Latency, t.Latency)
+		}
 	}
 	m := &move{slices: key.sliced}
 	m.add(least)
@@ -98,7 +119,7 @@ func (p *Problem) move(from, to *form) *move {
 }
 
 // mostFloors bounds how often Floor solves.
-const mostFloors = 8
+const mostFloors = 12
 
 // Floor returns a goal's bound under a file's settings, with every rough price at its floor.
 // Until that is enough, it plans the routes whose floors the solution has taken, and solves again.
@@ -117,33 +138,29 @@ func (s *Space) Floor(file *planfile.File, goal Goal, enough float64) (bound flo
 	return bound, nil
 }
 
-// solveFloors returns a goal's bound at the floors, and the ends of the moves whose floors its solution takes.
-func (s *Space) solveFloors(file *planfile.File, goal Goal) (bound float64, taken [][2]*form, err error) {
+// solveFloors returns a goal's bound at the floors, and the effects of the moves whose floors its solution takes.
+func (s *Space) solveFloors(file *planfile.File, goal Goal) (bound float64, taken map[effect]bool, err error) {
 	defer s.work.Scratch()()
 	p, err := s.problem(file, true)
 	if err != nil {
 		return 0, nil, err
 	}
 	solution := p.Solve(goal)
-	p.onFloor = func(from, to *form) { taken = append(taken, [2]*form{from, to}) }
+	taken = map[effect]bool{}
+	p.onFloor = func(from, to *form) { taken[keyOf(from, to).effect()] = true }
 	for _, e := range p.edges {
 		p.edgeTime(e, solution.choices[e.from.node.index], solution.choices[e.to.node.index])
 	}
 	return solution.Bound, taken, nil
 }
 
-// planRoutes plans those of some moves, and forgets the rough prices, which other moves of their kinds have had.
-func (f *forms) planRoutes(moves [][2]*form) {
-	for _, ends := range moves {
-		if key := keyOf(ends[0], ends[1]); f.routes[key] == nil {
-			f.routes[key] = f.plan(ends[0], ends[1])
+// planRoutes plans the route of every rough move that has one of some effects. It forgets all rough prices.
+func (f *forms) planRoutes(effects map[effect]bool) {
+	for _, own := range f.rough {
+		own.from.moves[own.to.index] = nil
+		if key := keyOf(own.from, own.to); effects[key.effect()] && f.routes[key] == nil {
+			f.routes[key] = f.plan(own.from, own.to)
 		}
 	}
-	for _, from := range f.byKey {
-		for k, m := range from.moves {
-			if m != nil && m.floor != nil {
-				from.moves[k] = nil
-			}
-		}
-	}
+	f.rough = nil
 }

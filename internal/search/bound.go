@@ -13,6 +13,8 @@ import (
 const (
 	// No further weights are tried for a smallGap, and one that is not a largeGap gets no second attempt.
 	smallGap, largeGap = 0.002, 0.008
+	// A bound at the floors of rough prices is nearEnough to that at the prices themselves.
+	nearEnough = 0.0005
 	// outsideSpace is the most by which a trial may cost less than its space's bound.
 	outsideSpace = 0.005
 )
@@ -86,7 +88,7 @@ func (m *meshSearch) bound(t *trial, thorough bool) (cheaper []design, err error
 			continue
 		}
 		if m.model.IsRough() {
-			floor, err := m.space.Floor(file, goal, min(lower/(1+smallGap), cost/(1+largeGap)))
+			floor, err := m.space.Floor(file, goal, min(lower/(1+nearEnough), cost/(1+largeGap)))
 			if err != nil {
 				return nil, err
 			}
