@@ -123,6 +123,8 @@ const (
 	smallLatency, smallRate = 0.25, 0.33
 	// Prefetched is how many gathers of weights may be ahead of their ops: about a layer's.
 	Prefetched = 8
+	// MaxFused is the most ops that one kernel has.
+	MaxFused = 64
 	// BackwardLaunch is the host's time for a launch in a backward pass, which runs no Python, over
 	// that in a forward one.
 	BackwardLaunch = 0.5

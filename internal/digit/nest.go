@@ -6,6 +6,19 @@ import (
 	"github.com/distattr/distattrd/distattr"
 )
 
+// CutAgain returns a dim with more cuts after its own, or after those of each of its segments. It leaves d as it is.
+func CutAgain(d distattr.Dim, cuts ...distattr.Cut) distattr.Dim {
+	if len(d.Segments) == 0 {
+		d.Cuts = slices.Concat(d.Cuts, cuts)
+		return d
+	}
+	d.Segments = slices.Clone(d.Segments)
+	for i := range d.Segments {
+		d.Segments[i].Cuts = slices.Concat(d.Segments[i].Cuts, cuts)
+	}
+	return d
+}
+
 // Nest returns a dim of n elements that has the cuts of both a and b, which are by different spans. Where they
 // would cut the same digits of the index, b cuts each of a's pieces. It reports false if no sharding says that.
 func (g Grid) Nest(a, b Dim, n int64) (Dim, bool) {
@@ -21,13 +34,7 @@ func (g Grid) Nest(a, b Dim, n int64) (Dim, bool) {
 	if len(inner.Segments) > 0 {
 		return Dim{}, false
 	}
-	outer.Segments = slices.Clone(outer.Segments)
-	for i := range outer.Segments {
-		outer.Segments[i].Cuts = slices.Concat(outer.Segments[i].Cuts, inner.Cuts)
-	}
-	if len(outer.Segments) == 0 {
-		outer.Cuts = slices.Concat(outer.Cuts, inner.Cuts)
-	}
+	outer = CutAgain(outer, inner.Cuts...)
 	if (distattr.Sharding{Dims: []distattr.Dim{outer}}).Check(g.Mesh, []int64{n}) != nil {
 		return Dim{}, false
 	}

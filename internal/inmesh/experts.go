@@ -3,6 +3,7 @@ package inmesh
 import (
 	"slices"
 
+	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/pass/experts"
@@ -52,7 +53,7 @@ func (s *Space) listRoutings(region *experts.Region) []*routing {
 	weights := []*strategy.Layout{s.layouts.Gathered(atStart, s.free)}
 	for axis := range s.ofAxis {
 		for _, l := range weights {
-			whole := digit.Span{Axis: axis, Lo: 1, Hi: int64(s.grid.Axis(axis).Size)}
+			whole := s.grid.Span(distattr.Part{Axis: axis})
 			if finer := s.layouts.Nested(l, dim, whole); s.free&(1<<axis) != 0 && finer != nil {
 				weights = append(weights, finer)
 			}

@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/cost"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/rule"
 )
@@ -15,9 +16,6 @@ type launches struct{ forward, backward float32 }
 
 // passes says how many times an operand's bytes are read or written, likewise.
 type passes struct{ forward, backward float32 }
-
-// maxFused is the most ops that one kernel has.
-const maxFused = 64
 
 // A kernelFinder holds, by variable, the last op that reads it and that reads its memory.
 type kernelFinder struct {
@@ -54,7 +52,7 @@ func (u *usage) findKernels() {
 	fuses := func(i int32) bool { return u.in.File.Framework.Fusion && len(u.in.Typed.Rules[i].Products) == 0 }
 	for start, end := int32(0), int32(1); int(start) < len(g.Ops); start, end = end, end+1 {
 		joins := func(i int32) bool { return fuses(start) && fuses(i) && g.Ops[i].Phase == g.Ops[start].Phase }
-		for int(end) < len(g.Ops) && end-start < maxFused && joins(end) {
+		for int(end) < len(g.Ops) && end-start < cost.MaxFused && joins(end) {
 			end++
 		}
 		f.findParting(start, end)
@@ -161,7 +159,7 @@ func (f *kernelFinder) addForward(start, end int32) {
 			default:
 				own[k].forward += f.distinct(v)
 			}
-			read = append(read[:min(len(read), maxFused)], v)
+			read = append(read[:min(len(read), cost.MaxFused)], v)
 		}
 		if f.writesInto(i) {
 			own[len(op.In)-1].forward++
@@ -210,7 +208,7 @@ func (f *kernelFinder) addBackward(start, end int32) {
 			if k >= len(op.In) {
 				continue
 			}
-			given = append(given[:min(len(given), maxFused)], v)
+			given = append(given[:min(len(given), cost.MaxFused)], v)
 			if f.hasTerm[v] {
 				own.backward++
 			}

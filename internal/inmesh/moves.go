@@ -33,9 +33,12 @@ func (m *move) add(t cost.Time) {
 	m.calls++
 }
 
-// A routeKey says what a move does with each atom.
+// An effect is what a move does with each atom, wherever those cut.
+type effect struct{ sliced, gathered, scattered, reduced, exchanged atoms }
+
+// A routeKey is equal for moves that take the same steps.
 type routeKey struct {
-	sliced, gathered, scattered, reduced, exchanged atoms
+	effect
 	// within holds the exchanged atoms that stay in their dim, and buried those that come or go above one that stays.
 	within, buried, uneven atoms
 	// left and reached describe the places of those that go, and of those that come.
@@ -119,17 +122,19 @@ func keyOf(from, to *form) routeKey {
 	}
 	leaves, arrives, summed := from.cut&^stays, to.cut&^stays, from.partial&^to.partial
 	key := routeKey{
-		sliced:    arrives &^ leaves &^ summed,
-		gathered:  leaves &^ arrives,
-		scattered: summed & arrives,
-		reduced:   summed &^ arrives,
-		exchanged: leaves & arrives,
-		within:    within,
-		buried:    from.above(leaves, stays) | to.above(arrives, stays),
-		uneven:    from.uneven&leaves | to.uneven&arrives,
-		left:      arrangement{from.withFirst(leaves), from.above(leaves, leaves)},
-		reached:   arrangement{to.withFirst(arrives), to.above(arrives, arrives)},
-		tiny:      from.layout.Bytes < tinyBytes,
+		effect: effect{
+			sliced:    arrives &^ leaves &^ summed,
+			gathered:  leaves &^ arrives,
+			scattered: summed & arrives,
+			reduced:   summed &^ arrives,
+			exchanged: leaves & arrives,
+		},
+		within:  within,
+		buried:  from.above(leaves, stays) | to.above(arrives, stays),
+		uneven:  from.uneven&leaves | to.uneven&arrives,
+		left:    arrangement{from.withFirst(leaves), from.above(leaves, leaves)},
+		reached: arrangement{to.withFirst(arrives), to.above(arrives, arrives)},
+		tiny:    from.layout.Bytes < tinyBytes,
 	}
 	if max(from.layout.Bytes, to.layout.Bytes) >= smallBytes {
 		key.order = routeOrder{

@@ -17,13 +17,6 @@ const mostRoutes = 3000
 // A roughMove holds the ends of a move that has been priced with no route.
 type roughMove struct{ from, to *form }
 
-// An effect is what a move does with each atom, wherever those cut.
-type effect [5]atoms
-
-func (k routeKey) effect() effect {
-	return effect{k.sliced, k.gathered, k.scattered, k.reduced, k.exchanged}
-}
-
 // isPlain reports whether a move does one thing, with atoms that cut evenly.
 func (k routeKey) isPlain() bool {
 	all := k.sliced | k.gathered | k.scattered | k.reduced | k.exchanged
@@ -147,7 +140,7 @@ func (s *Space) solveFloors(file *planfile.File, goal Goal) (bound float64, take
 	}
 	solution := p.Solve(goal)
 	taken = map[effect]bool{}
-	p.onFloor = func(from, to *form) { taken[keyOf(from, to).effect()] = true }
+	p.onFloor = func(from, to *form) { taken[keyOf(from, to).effect] = true }
 	for _, e := range p.edges {
 		p.edgeTime(e, solution.choices[e.from.node.index], solution.choices[e.to.node.index])
 	}
@@ -158,7 +151,7 @@ func (s *Space) solveFloors(file *planfile.File, goal Goal) (bound float64, take
 func (f *forms) planRoutes(effects map[effect]bool) {
 	for _, own := range f.rough {
 		own.from.moves[own.to.index] = nil
-		if key := keyOf(own.from, own.to); effects[key.effect()] && f.routes[key] == nil {
+		if key := keyOf(own.from, own.to); effects[key.effect] && f.routes[key] == nil {
 			f.routes[key] = f.plan(own.from, own.to)
 		}
 	}

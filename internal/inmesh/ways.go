@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"slices"
 
+	"github.com/distattr/distattrd/distattr"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/rule"
@@ -160,7 +161,7 @@ func (p *spreader) useRest(own *site) {
 
 // spansToDeal returns a whole axis and, if that reaches beyond a node, its part within one.
 func (m *Model) spansToDeal(axis int) []digit.Span {
-	whole := digit.Span{Axis: axis, Lo: 1, Hi: int64(m.grid.Axis(axis).Size)}
+	whole := m.grid.Span(distattr.Part{Axis: axis})
 	stride := 1
 	for _, minor := range m.File.Mesh.Axes()[axis+1:] {
 		stride *= minor.Size

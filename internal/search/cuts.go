@@ -80,13 +80,7 @@ func storedInParts(s distattr.Sharding, local []int64, d design) distattr.Shardi
 	if at < 0 {
 		at = slices.Index(local, slices.Max(local))
 	}
-	dim := &s.Dims[at]
-	for k := range dim.Segments {
-		dim.Segments[k].Cuts = slices.Concat(dim.Segments[k].Cuts, cuts)
-	}
-	if len(dim.Segments) == 0 {
-		dim.Cuts = slices.Concat(dim.Cuts, cuts)
-	}
+	s.Dims[at] = digit.CutAgain(s.Dims[at], cuts...)
 	return s
 }
 

@@ -133,6 +133,17 @@ func sizeOf(m mesh.Mesh, names ...string) int {
 	return size
 }
 
+// digitsOf returns all of some of a mesh's axes. It may lack any of them.
+func digitsOf(m mesh.Mesh, names ...string) digit.Set {
+	var spans []digit.Span
+	for i, axis := range m.Axes() {
+		if slices.Contains(names, axis.Name) {
+			spans = append(spans, digit.Grid{Mesh: m}.Span(distattr.Part{Axis: i}))
+		}
+	}
+	return digit.Cover(spans...)
+}
+
 // present returns those of the names that are axes of a mesh, with more than one rank.
 func present(m mesh.Mesh, names ...string) []string {
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return sizeOf(m, name) == 1 })

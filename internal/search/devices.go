@@ -214,7 +214,7 @@ func (v *survey) storings(own shape, stages int) (designs []design) {
 	fsdp := v.Spec.Fsdp
 	if len(fsdp) == 0 {
 		add(1, nil, false)
-		if !v.trains && !v.joint {
+		if !v.hasBackward() {
 			return designs
 		}
 		if v.trains && v.Spec.Optimizer.Stage == nil {

@@ -5,7 +5,6 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cost"
-	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/planfile"
 	"github.com/distattr/distattrd/internal/schedule"
 	"github.com/distattr/distattrd/mesh"
@@ -66,16 +65,11 @@ func (j *job) linksOf(work *budget.Meter, m mesh.Mesh, fsdp []string) (l links) 
 	}
 	prices := cost.OnCluster(j.probe.File.Cluster, m, rates, 0)
 	timeOf := func(pattern cost.Pattern, names []string) ring {
-		var spans []digit.Span
-		for i, axis := range m.Axes() {
-			if slices.Contains(names, axis.Name) && axis.Size > 1 {
-				spans = append(spans, digit.Span{Axis: i, Lo: 1, Hi: int64(axis.Size)})
-			}
-		}
-		if len(spans) == 0 {
+		group := digitsOf(m, names...)
+		if len(group) == 0 {
 			return ring{ranks: 1}
 		}
-		return ring{prices.Collective(work, pattern, m, digit.Cover(spans...), 1), float64(sizeOf(m, names...))}
+		return ring{prices.Collective(work, pattern, m, group, 1), float64(sizeOf(m, names...))}
 	}
 	for group, names := range replicating {
 		isStored := func(name string) bool { return slices.Contains(fsdp, name) }
@@ -173,7 +167,7 @@ func (j *job) estimateWith(s *sketch, recomputed int) {
 	}
 	slices.Sort(s.recomputed)
 	send := s.profile.crossing*s.links.send.Seconds + s.links.send.Latency
-	if j.trains || j.joint {
+	if j.hasBackward() {
 		send *= 2
 		// With one chunk a stage waits for each send. With more it has other work meanwhile.
 		waits := send * float64(s.stages-1) / float64(s.stages)
@@ -213,7 +207,7 @@ func (j *job) stageSeconds(s *sketch, own stageFigures) (each, once float64) {
 	}
 	overlap := file.Framework.Overlap
 	each = forward + exposed(gather, forward, overlap.Weights)
-	if !j.trains && !j.joint {
+	if !j.hasBackward() {
 		return each, 0
 	}
 	if s.state.cutsGradients {
@@ -228,10 +222,10 @@ func (j *job) stageBytes(s *sketch, own stageFigures, order schedule.Schedule, i
 	p := s.profile
 	held := p.fixed + own.cache*float64(order.Microbatches)
 	graph := min(own.largest, p.transient)
-	if isLast || s.stages == 1 || !j.trains && !j.joint {
+	if isLast || s.stages == 1 || !j.hasBackward() {
 		graph = p.transient
 	}
-	if !j.trains && !j.joint {
+	if !j.hasBackward() {
 		graph *= float64(order.InFlight())
 	}
 	if own.again > 0 && !isLast {

@@ -127,10 +127,15 @@ func (j *job) statedMicrobatches() int64 {
 	return int64(cmp.Or(j.Spec.GetMicrobatches(), j.Spec.Pipeline.GetMicrobatches()))
 }
 
-func (j *job) isBatchOpen() bool {
+// lacksBatchDim reports whether the graph takes dims.batch, and the plan file has neither that nor shapes.
+func (j *job) lacksBatchDim() bool {
 	isBatch := func(d *distattrv1.DimValue) bool { return d.GetName() == planfile.BatchDim }
+	return j.Batch.Symbolic && len(j.Spec.Shapes) == 0 && !slices.ContainsFunc(j.Spec.Dims, isBatch)
+}
+
+func (j *job) isBatchOpen() bool {
 	follows := j.Spec.GlobalBatch != nil && j.statedMicrobatches() != 0
-	return j.Batch.Symbolic && !follows && len(j.Spec.Shapes) == 0 && !slices.ContainsFunc(j.Spec.Dims, isBatch)
+	return j.lacksBatchDim() && !follows
 }
 
 func (j *job) checkAim() error {
@@ -221,6 +226,9 @@ func (j *job) score(seconds float64, sequences int64) float64 {
 	return seconds
 }
 
+// hasBackward reports whether a step has a backward pass, derived or the graph's own.
+func (j *job) hasBackward() bool { return j.trains || j.joint }
+
 // mayRecompute reports whether the search chooses what is recomputed.
 func (j *job) mayRecompute() bool { return j.trains && !j.joint && len(j.Spec.Recompute) == 0 }
 
@@ -244,8 +252,7 @@ func (j *job) withoutPipeline() *job {
 	if j.trains {
 		spec.Optimizer.Shard, spec.Optimizer.Stage, spec.Microbatches = nil, nil, new(int32(2))
 	}
-	isBatch := func(d *distattrv1.DimValue) bool { return d.GetName() == planfile.BatchDim }
-	if j.batch != 0 && j.Batch.Symbolic && len(spec.Shapes) == 0 && !slices.ContainsFunc(spec.Dims, isBatch) {
+	if j.batch != 0 && j.lacksBatchDim() {
 		spec.Dims = append(spec.Dims, &distattrv1.DimValue{Name: planfile.BatchDim, Value: j.batch})
 	}
 	return &alone

@@ -188,7 +188,7 @@ func (p *profile) measureMemory(j *job, planned *frozen.Plan) {
 	p.gradientBytes, p.stateBytes = float64(stage.GradientBytes)/parameters, float64(stage.OptimizerBytes)/parameters
 	p.transient = float64(planned.Summary.ActivationBytes)
 	for _, b := range planned.Regions[0].Buffers {
-		if b.Start < turn && turn < b.End && (j.trains || j.joint) {
+		if b.Start < turn && turn < b.End && j.hasBackward() {
 			p.blocks[j.blocks.at(sharded.OpAt(b.Start))].kept += float64(b.Bytes)
 			p.transient -= float64(b.Bytes)
 		}

@@ -71,12 +71,7 @@ func union(sets ...digit.Set) (all digit.Set) {
 }
 
 func (s *searcher) rolesOf(t *trial, planned *frozen.Plan) roles {
-	r := &reading{job: s.job, plan: planned}
-	for i, axis := range planned.Meshes[0].Axes() {
-		if slices.Contains(t.Spec.Fsdp, axis.Name) {
-			r.stored = r.stored.Plus(digit.Cover(digit.Span{Axis: i, Lo: 1, Hi: int64(axis.Size)}))
-		}
-	}
+	r := &reading{job: s.job, plan: planned, stored: digitsOf(planned.Meshes[0], t.Spec.Fsdp...)}
 	r.readWeights()
 	var data, context digit.Set
 	if s.Batch.Input >= 0 {

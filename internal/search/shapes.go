@@ -164,7 +164,7 @@ func appendNew[T comparable](list []T, item T) []T {
 }
 
 func (j *job) savesByCutting(own shape) bool {
-	return (j.trains || j.joint) && own.sizes[tensorWays] > 1
+	return j.hasBackward() && own.sizes[tensorWays] > 1
 }
 
 // neighbours returns the shapes that are one step from another in some respect.

@@ -42,14 +42,8 @@ func cutFurther(g digit.Grid, shape []int64, s distattr.Sharding, part distattr.
 	cut := distattr.Cut{Axes: []distattr.Part{part}}
 	for i := range shape {
 		tried := s.Clone()
-		dim := &tried.Dims[i]
-		dim.Auto = false
-		for j := range dim.Segments {
-			dim.Segments[j].Cuts = append(dim.Segments[j].Cuts, cut)
-		}
-		if len(dim.Segments) == 0 {
-			dim.Cuts = append(dim.Cuts, cut)
-		}
+		tried.Dims[i] = digit.CutAgain(tried.Dims[i], cut)
+		tried.Dims[i].Auto = false
 		l, err := metered.NewLayout(g.Work, g.Mesh, shape, tried)
 		if err != nil {
 			continue

@@ -11,9 +11,6 @@ import (
 
 // This file says which ops make one kernel, and what each kernel reads and writes.
 
-// maxFused bounds the instructions of one kernel.
-const maxFused = 64
-
 // isLocal reports whether an instruction needs no other rank.
 func (t *tracer) isLocal(in *lowered.Instruction) bool {
 	return in.Kind != lowered.Transfer || !t.Routes[in.Move.Route].Moves()
@@ -29,7 +26,8 @@ func (t *tracer) kernelGroups(code piece) (groups []piece) {
 	fuses := func(i int32) bool { return t.framework.Fusion && t.isLocal(&t.Code[i]) && !t.multiplies(&t.Code[i]) }
 	for len(code) > 0 {
 		n, section := 1, t.Code[code[0]].Section
-		for n < min(len(code), maxFused) && fuses(code[0]) && fuses(code[n]) && t.Code[code[n]].Section == section {
+		most := min(len(code), cost.MaxFused)
+		for n < most && fuses(code[0]) && fuses(code[n]) && t.Code[code[n]].Section == section {
 			n++
 		}
 		groups = append(groups, code[:n])
