@@ -106,3 +106,9 @@ func (n *node) offersNothing(rank int, opts client.AttachOptions) {
 func (n *node) anyAttached() bool {
 	return slices.ContainsFunc(n.job().Agents, func(a *pb.Agent) bool { return a.Report.GetMember().GetAttached() })
 }
+
+// heardOfWorkers waits until the server knows of one. A save that comes sooner, while they update, is told to try again.
+func (n *node) heardOfWorkers() {
+	n.Helper()
+	n.eventually("attached", func(*pb.GetStatusResponse) bool { return n.anyAttached() })
+}

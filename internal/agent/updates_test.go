@@ -57,6 +57,7 @@ func TestACopyHasWholeStepsOfAllRanks(t *testing.T) {
 	n.ready()
 	stop := train(n)
 	defer stop()
+	n.heardOfWorkers()
 	for i := range 8 {
 		label := fmt.Sprint("s", i)
 		must(n.Client.Save(n.ctx, "m", label))
@@ -111,6 +112,7 @@ func TestAnUpdateThatNeverEnds(t *testing.T) {
 	n.push("[tp, _]", 8)
 	n.startWith(n.member(0, 1))
 	w := n.attach(current)
+	n.heardOfWorkers()
 	must(0, w.Updating(func() error {
 		if _, err := n.Client.Save(n.ctx, "m", "x"); err == nil || !strings.Contains(err.Error(), "rank 1 has been inside one update") {
 			t.Errorf("save gave %v", err)
@@ -162,6 +164,7 @@ func TestRanksAtDifferentStepsAreNotCopied(t *testing.T) {
 		}
 	}
 	fast, slow := n.attachRank(0, current), n.attachRank(1, current)
+	n.heardOfWorkers()
 	step(fast, slow, fast)
 	_, err := n.Client.Save(n.ctx, "m", "x")
 	n.fails(err, "rank 1 is still at update 1, and other ranks are at 2")
@@ -181,6 +184,7 @@ func TestRanksAtDifferentStepsAreNotCopied(t *testing.T) {
 	slow.close()
 	n.eventually("detached", func(*pb.GetStatusResponse) bool { return !n.anyAttached() })
 	step(n.attachRank(0, current), n.attachRank(1, current))
+	n.heardOfWorkers()
 	must(n.Client.Save(n.ctx, "m", "y"))
 }
 
