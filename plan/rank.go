@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
@@ -62,8 +63,8 @@ func (p *Plan) RankContext(ctx context.Context, rank int) (_ *RankView, err erro
 func (p *Plan) stageOf(rank int) (int, error) {
 	stage := p.frozen.StageOf(rank)
 	if stage < 0 {
-		return 0, fmt.Errorf("rank %d %w: the ranks of mesh %s are %.200s",
-			rank, ErrNotFound, p.Mesh().AxesText(), p.Mesh().IDsText())
+		return 0, fmt.Errorf("rank %d %w: the ranks of mesh %s are %s",
+			rank, ErrNotFound, p.Mesh().AxesText(), brief.IDs(p.Mesh().IDsText(), 200))
 	}
 	return stage, nil
 }

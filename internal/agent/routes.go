@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/carry"
 	"github.com/distattr/distattrd/internal/peer"
 	"github.com/distattr/distattrd/internal/source"
@@ -46,8 +47,8 @@ func (f *filling) followRoutes(
 	s.memory.unfilled = byRank(slices.DeleteFunc(empty, func(w source.Want) bool { return overlaid[w.Tensor] }))
 	s.detail = describeFill(s.loaded, copied, kept, s.memory.unfilled)
 	if len(routes.Forfeited) > 0 {
-		s.detail += fmt.Sprintf("; ranks %.100s have no agent, so their part of what workers wrote was dropped",
-			mesh.FormatIDs(routes.Forfeited))
+		s.detail += fmt.Sprintf("; ranks %s have no agent, so their part of what workers wrote was dropped",
+			brief.IDs(mesh.FormatIDs(routes.Forfeited), 100))
 	}
 	return nil
 }

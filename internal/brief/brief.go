@@ -1,4 +1,4 @@
-// Package brief shortens errors that quote very long input.
+// Package brief shortens what is too long for a message: errors that quote their input, and lists of ranks.
 package brief
 
 import "strings"
@@ -22,4 +22,13 @@ func Error(err error) error {
 		return err
 	}
 	return shortened{strings.ToValidUTF8(text[:kept]+"…"+text[len(text)-kept:], ""), err}
+}
+
+// IDs shortens a list such as "0-3,8,10", or a mesh that ends in one, to at most so many bytes and an ellipsis.
+// It keeps whole entries only, since the start of a number reads as another rank.
+func IDs(list string, most int) string {
+	if len(list) <= most {
+		return list
+	}
+	return list[:strings.LastIndexAny(list[:most], ",@")+1] + "…"
 }

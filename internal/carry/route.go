@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/shard"
 	"github.com/distattr/distattrd/internal/source"
 	"github.com/distattr/distattrd/mesh"
@@ -127,7 +128,7 @@ func (r *router) checkVacant(present []int) error {
 	if len(vacant) == 0 {
 		return nil
 	}
-	start := fmt.Sprintf("start agents for ranks %.200s first", mesh.FormatIDs(vacant))
+	start := fmt.Sprintf("start agents for ranks %s first", brief.IDs(mesh.FormatIDs(vacant), 200))
 	if worst, rank := r.running.worstAbsence(); worst == LostWritten || worst == Lost && r.running.trained != "" {
 		return fmt.Errorf("rank %d has lost its weights, which workers may have written to; %s", rank, start)
 	}

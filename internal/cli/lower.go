@@ -2,10 +2,13 @@ package cli
 
 import (
 	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/listing"
 	"github.com/distattr/distattrd/plan"
-	"github.com/spf13/cobra"
-	"io"
 )
 
 func init() { register(newLowerCommand) }
@@ -28,7 +31,8 @@ func newLowerCommand() *cobra.Command {
 		"an input that needs a gradient too, by `name`")
 	withPlan(cmd, func(p *plan.Plan, _ []string) error {
 		if !cmd.Flags().Changed("rank") {
-			return usageError("give --rank; the ranks of mesh %s are %.200s", p.Mesh().AxesText(), p.Mesh().IDsText())
+			return usageError("give --rank; the ranks of mesh %s are %s",
+				p.Mesh().AxesText(), brief.IDs(p.Mesh().IDsText(), 200))
 		}
 		own, err := p.LowerContext(cmd.Context(), rank, options)
 		if err != nil {

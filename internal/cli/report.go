@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/plan"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -41,7 +42,7 @@ func checkFits(s *plan.Summary) error {
 }
 
 func printSummary(w io.Writer, s *plan.Summary) {
-	printf(w, "mesh %.200s: %d ranks, %d ops, %d without a rule", s.Mesh, s.Ranks, s.Ops, s.OpsWithoutRule)
+	printf(w, "mesh %s: %d ranks, %d ops, %d without a rule", brief.IDs(s.Mesh, 200), s.Ranks, s.Ops, s.OpsWithoutRule)
 	fmt.Fprintln(w)
 	printStages(w, s)
 	if len(s.Collectives) > 0 {
@@ -91,7 +92,7 @@ func printStages(w io.Writer, s *plan.Summary) {
 	headings, rows := []string{"ranks"}, make([][]any, len(s.Stages))
 	var heaviest *distattrv1.Stage
 	for i, stage := range s.Stages {
-		rows[i] = []any{shorten(stage.Ranks, 30)}
+		rows[i] = []any{brief.IDs(stage.Ranks, 30)}
 		if stage.PeakBytes > heaviest.GetPeakBytes() {
 			heaviest = stage
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
@@ -79,7 +80,7 @@ func newShardsCommand() *cobra.Command {
 }
 
 func printShards(w io.Writer, s *distattrv1.Shards) {
-	printf(w, "%s as %s on %.200s", shapeText(s.Shape), s.Sharding, s.Mesh)
+	printf(w, "%s as %s on %s", shapeText(s.Shape), s.Sharding, brief.IDs(s.Mesh, 200))
 	if tiles := drawTiles(s); tiles != "" {
 		fmt.Fprintf(w, "\n%s\n", tiles)
 	}

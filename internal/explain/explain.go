@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/digit"
 	"github.com/distattr/distattrd/internal/flat"
@@ -64,8 +65,8 @@ func (x *Explainer) collective(c sharded.Collective) *distattrv1.Explanation {
 	from, to := c.Route.FromText, c.Route.ToText
 	fromMesh, toMesh := p.Places[c.Route.From].Mesh, p.Places[c.Route.To].Mesh
 	if fromMesh != toMesh {
-		from = fmt.Sprintf("%s on ranks %.60s", from, p.IDsText(fromMesh))
-		to = fmt.Sprintf("%s on ranks %.60s", to, p.IDsText(toMesh))
+		from = fmt.Sprintf("%s on ranks %s", from, brief.IDs(p.IDsText(fromMesh), 60))
+		to = fmt.Sprintf("%s on ranks %s", to, brief.IDs(p.IDsText(toMesh), 60))
 	}
 	e.Reason = p.Reason(c.Reshard, from, to)
 	if c.Runs != 1 {

@@ -1,18 +1,15 @@
 package listing
 
 import (
-	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/units"
-	"github.com/distattr/distattrd/mesh"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
 
 // This file lists the instructions of routed experts.
 
 func (l *lister) routing(r *distattrv1.Routing) {
-	ranks := mesh.FormatIDs(convert.Each(r.Group, func(id int32) int { return int(id) }))
 	l.add("%s = count the rows for each of %d experts, from %s", r.Output, r.Experts, r.Input)
-	l.indent(func() { l.add("all_to_all (ranks %.80s), receives %s", ranks, units.Bytes(r.RecvBytes)) })
+	l.indent(func() { l.add("all_to_all (ranks %s), receives %s", groupText(r.Group), units.Bytes(r.RecvBytes)) })
 }
 
 func (l *lister) exchange(output, input, routing string, home bool, bytes int64) {

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/units"
 	"github.com/distattr/distattrd/mesh"
@@ -49,6 +50,10 @@ func boxText(dims []*distattrv1.DimRanges) string {
 	return "[" + strings.Join(convert.Each(dims, text), ", ") + "]"
 }
 
+func groupText(ranks []int32) string {
+	return brief.IDs(mesh.FormatIDs(convert.Each(ranks, func(id int32) int { return int(id) })), 80)
+}
+
 func stepText(s *distattrv1.LocalStep, rank int32) string {
 	text := s.Kind
 	if s.Reduce != "" {
@@ -58,8 +63,7 @@ func stepText(s *distattrv1.LocalStep, rank int32) string {
 		text += fmt.Sprintf(" by %g", s.Number)
 	}
 	if len(s.Group) > 0 {
-		ranks := mesh.FormatIDs(convert.Each(s.Group, func(id int32) int { return int(id) }))
-		text += fmt.Sprintf(" over %s (ranks %.80s)", strings.Join(s.Axes, " "), ranks)
+		text += fmt.Sprintf(" over %s (ranks %s)", strings.Join(s.Axes, " "), groupText(s.Group))
 	}
 	if len(s.Dims) > 0 {
 		text += " along dims " + listText(s.Dims)

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/units"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -54,7 +55,7 @@ func newProcess(w *writer, index, stages int, stage *distattrv1.StageTimeline) *
 	p.hasChunks = slices.ContainsFunc(stage.Passes, func(pass *distattrv1.Pass) bool { return pass.Chunk > 0 })
 	// Zeros in front keep the stages in order where they are sorted by name.
 	digits := len(fmt.Sprint(stages - 1))
-	w.describe(p.id, 0, fmt.Sprintf("stage %0*d (ranks %.60s)", digits, index, stage.Ranks))
+	w.describe(p.id, 0, fmt.Sprintf("stage %0*d (ranks %s)", digits, index, brief.IDs(stage.Ranks, 60)))
 	return p
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/mesh"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -50,7 +51,7 @@ func Ranks(agents ...*pb.Agent) []int {
 
 // Describe names an agent in a message.
 func Describe(a *pb.Agent) string {
-	return fmt.Sprintf("the agent of ranks %.60s on %.60s", mesh.FormatIDs(Ranks(a)), a.Host)
+	return fmt.Sprintf("the agent of ranks %s on %.60s", brief.IDs(mesh.FormatIDs(Ranks(a)), 60), a.Host)
 }
 
 // rankSet parses a state's ranks. Text that is none gives none.

@@ -16,6 +16,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/shard"
 	"github.com/distattr/distattrd/mesh"
 	"github.com/distattr/distattrd/plan"
@@ -157,9 +158,9 @@ func (s *Save) open(dir string) (err error) {
 	}
 	if len(missing) > 0 {
 		slices.Sort(missing)
-		return fmt.Errorf("it lacks the files of ranks %.200s; "+
+		return fmt.Errorf("it lacks the files of ranks %s; "+
 			"if each node saved to a disk of its own, copy them all into one folder",
-			mesh.FormatIDs(missing))
+			brief.IDs(mesh.FormatIDs(missing), 200))
 	}
 	return nil
 }

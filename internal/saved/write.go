@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/shard"
 	"github.com/distattr/distattrd/mesh"
 )
@@ -57,8 +58,8 @@ func Choose(
 		slices.Sort(missing)
 		slices.Sort(writers)
 		if len(missing) > 0 {
-			return nil, fmt.Errorf("no agent has the weights of ranks %.200s, so the save would lack some of tensor %q",
-				mesh.FormatIDs(missing), t.Name)
+			return nil, fmt.Errorf("no agent has the weights of ranks %s, so the save would lack some of tensor %q",
+				brief.IDs(mesh.FormatIDs(missing), 200), t.Name)
 		}
 		tensors[t.Name] = mesh.FormatIDs(writers)
 	}

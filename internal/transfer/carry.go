@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/cast"
 	"github.com/distattr/distattrd/internal/metered"
@@ -93,7 +94,8 @@ func (l *lister) checkPartial(i int, a *sources.Assembly) error {
 		}
 		if !part.Equal(reshard.Whole(after.Shape())) || !metered.Equal(l.work, before, after) {
 			return fmt.Errorf("a partial tensor is carried only if every element stays where it is, "+
-				"but it goes from %s on %.200s to %s on %.200s", before, before.Mesh(), after, after.Mesh())
+				"but it goes from %s on %s to %s on %s",
+				before, brief.IDs(before.Mesh().String(), 200), after, brief.IDs(after.Mesh().String(), 200))
 		}
 	}
 	return nil

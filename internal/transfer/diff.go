@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/frozen"
 	"github.com/distattr/distattrd/internal/metered"
@@ -107,7 +108,7 @@ func (d *differ) describe(side Side, i int) string {
 	p, sharding := side.Place(i), side.Plan.ShardingText(side.Vars[i])
 	d.work.Hold(budget.Answer, 1000+len(sharding))
 	shape := strings.ReplaceAll(fmt.Sprint(side.Tensors[i].Shape), " ", ",")
-	return fmt.Sprintf("%s%s %s on %.200s", p.DType, shape, sharding, side.Plan.MeshText(p.Mesh))
+	return fmt.Sprintf("%s%s %s on %s", p.DType, shape, sharding, brief.IDs(side.Plan.MeshText(p.Mesh), 200))
 }
 
 // compare records what becomes of one tensor of the new plan.
@@ -223,7 +224,7 @@ func figures(p *frozen.Plan) []figure {
 		collectives += int64(c.Count)
 	}
 	return []figure{
-		{"mesh", fmt.Sprintf("%.200s", p.Meshes[0])},
+		{"mesh", brief.IDs(p.Meshes[0].String(), 200)},
 		{"stages", fmt.Sprint(len(s.Stages))},
 		{"ops", fmt.Sprint(s.Ops)},
 		{"collectives", fmt.Sprintf("%d receiving %s", collectives, units.Bytes(s.RecvBytes))},

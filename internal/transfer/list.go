@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/distattr/distattrd/distattr"
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/reshard"
@@ -23,8 +24,8 @@ const AllRanks = -1
 const maxShared = 64 * sharded.MaxRanges
 
 func noRank(rank int, from, to mesh.Mesh) error {
-	return fmt.Errorf("rank %d %w: the source has ranks %.200s and the target %.200s",
-		rank, flat.ErrNotFound, from.IDsText(), to.IDsText())
+	return fmt.Errorf("rank %d %w: the source has ranks %s and the target %s",
+		rank, flat.ErrNotFound, brief.IDs(from.IDsText(), 200), brief.IDs(to.IDsText(), 200))
 }
 
 // Tensor lists what a rank sends and receives to take one tensor from one layout to another.

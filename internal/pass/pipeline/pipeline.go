@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/distattr/distattrd/internal/brief"
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/pass/annotate"
@@ -185,7 +186,8 @@ func (s *stager) warnOfOverruledMeshes(moved *sharded.Tensors) {
 	}
 	if len(overruled) > 0 {
 		v := overruled[0]
-		s.warn("the pipeline moves %d tensor(s) off their stated meshes, such as %q from ranks %.60s to %.60s",
-			len(overruled), moved.Name(v), s.Stated.Tensors[v].NamedMesh.IDsText(), meshOf(v).IDsText())
+		s.warn("the pipeline moves %d tensor(s) off their stated meshes, such as %q from ranks %s to %s",
+			len(overruled), moved.Name(v),
+			brief.IDs(s.Stated.Tensors[v].NamedMesh.IDsText(), 60), brief.IDs(meshOf(v).IDsText(), 60))
 	}
 }
