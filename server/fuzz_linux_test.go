@@ -321,7 +321,9 @@ func (c *fuzzCase) run(planFile string) {
 		func() bool {
 			return c.call("GetTransfers", &pb.GetTransfersRequest{From: first, To: latest, Rank: &rank})
 		},
-		func() bool { return c.send("/viewer/plan?name="+c.name, nil) },
+		func() bool {
+			return c.send("/viewer/plan?name="+c.name, nil) && c.send("/viewer/plan?part=program&rank=0&name="+c.name, nil)
+		},
 		func() bool {
 			return c.call("GetAttrs", &pb.GetAttrsRequest{
 				Name: c.name, Tensors: slices.Repeat([]string{v.Name}, min(lookups, 1<<22/len(v.Name))),

@@ -76,6 +76,9 @@ func TestRealModelsStayFarWithinTheBudget(t *testing.T) {
 			if status, body := fetch(s.URL()+"/viewer/plan?version=1&name="+name, ""); status != 200 {
 				t.Errorf("the viewer: %s", body)
 			}
+			if status, body := fetch(s.URL()+"/viewer/plan?part=program&rank=0&version=1&name="+name, ""); status != 200 {
+				t.Errorf("the viewer's program: %s", body)
+			}
 			if strings.Contains(row[1], "cluster:") {
 				if status, body := fetch(s.URL()+"/viewer/plan?part=timeline&version=1&name="+name, ""); status != 200 {
 					t.Errorf("the viewer's timeline: %s", body)

@@ -71,6 +71,7 @@ type Config struct {
 
 	// Viewer, if set, answers every path that the server does not, "/" among
 	// them. It is open to all, so it must fetch its data through the API.
+	// The function Viewer returns the one that distattrd serve has.
 	Viewer http.Handler
 	// Log receives structured logs. Default: none.
 	Log *slog.Logger

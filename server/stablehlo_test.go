@@ -20,7 +20,7 @@ func TestAModuleThroughEveryRoute(t *testing.T) {
 	t.Parallel()
 	for _, name := range []string{"mlp_named", "while_cond", "shard_map"} {
 		t.Run(name, func(t *testing.T) {
-			ctx, url := t.Context(), start(t, server.Config{Viewer: web.Handler()}).URL()
+			ctx, url := t.Context(), start(t, server.Config{Viewer: server.Viewer()}).URL()
 			c := dial(t, url)
 			file := must(os.ReadFile("../testdata/stablehlo/" + name + ".mlir.gz"))
 			model, spec := must(format.Read(file)), must(plan.ParseSpec([]byte("cluster: H100")))

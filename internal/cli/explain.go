@@ -52,6 +52,9 @@ func newExplainCommand() *cobra.Command {
 			e, err = p.Explain(tensor + optionalArg(args, 0))
 		default:
 			all := p.Collectives()
+			if !p.Completed() {
+				return show(cmd, &distattrv1.Collectives{Collectives: all}, printNotWorkedOut)
+			}
 			return show(cmd, &distattrv1.Collectives{Collectives: all}, func(w io.Writer) { printCollectives(w, all) })
 		}
 		if err != nil {
@@ -60,6 +63,10 @@ func newExplainCommand() *cobra.Command {
 		return show(cmd, e, func(w io.Writer) { printExplanation(w, e) })
 	})
 	return cmd
+}
+
+func printNotWorkedOut(w io.Writer) {
+	printf(w, "the collectives are not worked out, since the program is stored as stated; push it with a plan file")
 }
 
 func printCollectives(w io.Writer, all []*plan.Collective) {

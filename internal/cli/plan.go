@@ -1,10 +1,6 @@
 package cli
 
 import (
-	"cmp"
-	"os"
-	"path/filepath"
-
 	"github.com/spf13/cobra"
 
 	"github.com/distattr/distattrd/internal/web"
@@ -29,6 +25,9 @@ The exit status is 3 if the plan does not fit the plan file's memory.`,
   distattrd plan model.onnx --spec plan.yaml --html plan.html`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := checkReportPath(htmlFile, optionalArg(args, 0), spec.path); err != nil {
+				return err
+			}
 			p, err := spec.plan(cmd, optionalArg(args, 0))
 			if err != nil {
 				return err
@@ -42,12 +41,8 @@ The exit status is 3 if the plan does not fit the plan file's memory.`,
 				report.Rank, report.Tensors = &rank, view.Tensors
 			}
 			if htmlFile != "" {
-				title := filepath.Base(cmp.Or(optionalArg(args, 0), cmd.Flag("spec").Value.String()))
-				page, err := web.Report(cmd.Context(), title, p)
-				if err != nil {
-					return err
-				}
-				if err := os.WriteFile(htmlFile, page, 0o666); err != nil {
+				page := web.Report{Title: titleOf(optionalArg(args, 0), spec.path), Plan: p, Rank: report.Rank}
+				if err := writeReport(cmd.Context(), htmlFile, page); err != nil {
 					return err
 				}
 			}

@@ -1,18 +1,17 @@
 package cli
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"sync/atomic"
 
 	"github.com/spf13/cobra"
 
 	"github.com/distattr/distattrd/internal/units"
+	"github.com/distattr/distattrd/internal/web"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -21,7 +20,7 @@ func init() { register(newSearchCommand) }
 func newSearchCommand() *cobra.Command {
 	var flags specFlags
 	var options plan.SearchOptions
-	var output string
+	var output, htmlFile string
 	cmd := &cobra.Command{
 		Use:     "search MODEL --spec FILE [--devices N] [--output FILE]",
 		GroupID: groupOffline,
@@ -32,7 +31,7 @@ the microbatch, FSDP or ZeRO, and recomputation.
 
 An interrupt gives the best so far, with exit status 1. The status is 3 if nothing fits.`,
 		Example: `  distattrd search config.json --spec job.yaml --devices 64 --output plan.yaml
-  distattrd search model.onnx --spec job.yaml --mesh dp=2,tp=8`,
+  distattrd search model.onnx --spec job.yaml --mesh dp=2,tp=8 --html search.html`,
 		Args: cobra.ExactArgs(1),
 		PreRunE: func(cmd *cobra.Command, args []string) error {
 			switch {
@@ -43,7 +42,7 @@ An interrupt gives the best so far, with exit status 1. The status is 3 if nothi
 			case options.Top < 1:
 				return usageError("--top is %d; it must be at least 1", options.Top)
 			}
-			return checkOutput(output, args[0])
+			return cmp.Or(checkOutput(output, args[0]), checkReportPath(htmlFile, args[0], flags.path, output))
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			g, spec, err := flags.prepare(cmd, args[0])
@@ -54,12 +53,20 @@ An interrupt gives the best so far, with exit status 1. The status is 3 if nothi
 			if err != nil && (result == nil || !errors.Is(err, context.Canceled)) {
 				return err
 			}
-			return finishSearch(cmd, result, output)
+			status := finishSearch(cmd, result, output)
+			if htmlFile == "" || result.Candidates[0].Summary == nil {
+				return status
+			}
+			// An interrupt asks for the best so far, and the page is part of that.
+			ctx := context.WithoutCancel(cmd.Context())
+			return cmp.Or(writeSearchReport(ctx, htmlFile, titleOf(args[0], flags.path), g, result), status)
 		},
 	}
 	flags.add(cmd)
 	cmd.Flags().IntVar(&options.Devices, "devices", 0, "choose a mesh of this `number` of devices")
 	cmd.Flags().StringVarP(&output, "output", "o", "", "the `file` for the best plan, in place of standard output")
+	cmd.Flags().StringVar(&htmlFile, "html", "",
+		"also write the viewer with the candidates and the best plan in it, as one self-contained `file`")
 	cmd.Flags().StringVar((*string)(&options.Aim), "aim", string(plan.LeastTime),
 		"where the batch is open, the `aim`: the least time, or the most throughput for each GPU")
 	cmd.Flags().IntVar(&options.Top, "top", 5, "list at most this `number` of candidates")
@@ -116,50 +123,15 @@ func finishSearch(cmd *cobra.Command, result *plan.SearchResult, output string) 
 	return nil
 }
 
+// writeSearchReport writes a page that has the first candidate in full, whether or not that fits.
+func writeSearchReport(ctx context.Context, path, title string, g *plan.Graph, result *plan.SearchResult) error {
+	best, err := g.Plan(ctx, result.Candidates[0].Spec)
+	if err != nil {
+		return err
+	}
+	return writeReport(ctx, path, web.Report{Title: title, Plan: best, Search: result})
+}
+
 func fits(result *plan.SearchResult) bool {
 	return len(result.Candidates) > 0 && result.Candidates[0].Rejected == ""
-}
-
-// checkOutput refuses, before any search, a path that cannot be written or that would replace the model.
-func checkOutput(path, model string) error {
-	if path == "" {
-		return nil
-	}
-	target, err := os.Stat(path)
-	if err != nil {
-		if folder, err := os.Stat(filepath.Dir(path)); err != nil || !folder.IsDir() {
-			return fmt.Errorf("--output %s: there is no folder %s", path, filepath.Dir(path))
-		}
-		return nil
-	}
-	if !target.Mode().IsRegular() {
-		return fmt.Errorf("--output %s is not a plain file, and the plan file would replace it", path)
-	}
-	for _, read := range []string{model, filepath.Join(model, "config.json")} {
-		if source, err := os.Stat(read); err == nil && os.SameFile(source, target) {
-			return fmt.Errorf("--output %s is the model, and the plan file would replace it", path)
-		}
-	}
-	return nil
-}
-
-// replaceFile writes all of data or nothing. A file that exists keeps its permissions, and a link its target.
-func replaceFile(path string, data []byte) error {
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
-	hidden := filepath.Join(filepath.Dir(path), ".distattrd-"+rand.Text())
-	f, err := os.OpenFile(hidden, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return fmt.Errorf("writing %s: %w", path, err)
-	}
-	defer os.Remove(hidden)
-	if old, err := os.Stat(path); err == nil {
-		_ = f.Chmod(old.Mode().Perm()) // Some file systems have no permissions.
-	}
-	_, err = f.Write(data)
-	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return fmt.Errorf("writing %s: %w", path, err)
-	}
-	return os.Rename(hidden, path)
 }

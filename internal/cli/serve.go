@@ -15,7 +15,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/distattr/distattrd/internal/units"
-	"github.com/distattr/distattrd/internal/web"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 	"github.com/distattr/distattrd/server"
 )
@@ -118,7 +117,7 @@ Any flag can be set in the environment: DISTATTR_DATA_DIR for --data-dir, and so
 
 func (f *serveFlags) resolve(cmd *cobra.Command) (err error) {
 	c := &f.config
-	c.Viewer = web.Handler()
+	c.Viewer = server.Viewer()
 	var level slog.Level
 	if level.UnmarshalText([]byte(f.logLevel)) != nil {
 		return usageError("--log-level %q: want debug, info, warn or error", f.logLevel)

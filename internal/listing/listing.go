@@ -18,8 +18,29 @@ import (
 // maxListed is how many ranks or pieces a line names.
 const maxListed = 8
 
-// Text returns the listing, in which nothing is left that a terminal would act on.
+// A Line is one line of a listing.
+type Line struct {
+	// Text is indented, and has nothing left in it that a terminal would act on.
+	Text string
+	// Section is the heading that it stands under, such as "forward", "backward" or "step".
+	Section string
+	// Op is the index of the op that it runs or goes back through, or -1.
+	Op int32
+	// Moved names the value that it moves, if any.
+	Moved string
+}
+
+// Text returns the lines as one text.
 func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
+	var text strings.Builder
+	for _, line := range Lines(work, p) {
+		text.WriteString(line.Text + "\n")
+	}
+	return text.String()
+}
+
+// Lines returns the listing.
+func Lines(work *budget.Meter, p *distattrv1.RankProgram) []Line {
 	l := &lister{
 		RankProgram: p,
 		work:        work,
@@ -53,7 +74,7 @@ func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
 			l.add("%s", warning)
 		}
 	})
-	return l.text.String()
+	return l.lines
 }
 
 type lister struct {
@@ -63,16 +84,19 @@ type lister struct {
 	// gathers and regathered hold, by output and by bucket, the moves that the backward pass makes again.
 	gathers    map[string]*distattrv1.Move
 	regathered map[int32][]*distattrv1.Move
-	text       strings.Builder
+	lines      []Line
+	heading    string
 	depth      int
 }
 
 func (l *lister) add(format string, args ...any) {
 	line := strings.Repeat("  ", l.depth) + escape.Text(fmt.Sprintf(format, args...))
-	l.work.Hold(budget.Answer, 32+3*len(line))
+	l.work.Hold(budget.Answer, 160+3*len(line))
 	l.work.Spend(budget.Answer, 500+5*len(line))
-	l.text.WriteString(line + "\n")
+	l.lines = append(l.lines, Line{Text: line, Section: l.heading, Op: -1})
 }
+
+func (l *lister) last() *Line { return &l.lines[len(l.lines)-1] }
 
 func (l *lister) indent(write func()) {
 	l.depth++
@@ -83,6 +107,7 @@ func (l *lister) indent(write func()) {
 func (l *lister) section(title string, present bool, write func()) {
 	if present {
 		l.add("")
+		l.heading = title
 		l.add("%s", title)
 		l.indent(write)
 	}
@@ -163,6 +188,7 @@ func (l *lister) backwardOp(op *distattrv1.LocalOp) {
 		reads = ", which reads " + strings.Join(op.Keeps, ", ")
 	}
 	l.add("back through %s #%d%s", op.Op.Type, op.Index, reads)
+	l.last().Op = op.Index
 	l.indent(func() {
 		for _, s := range op.GetStatistics().GetReductions() {
 			if s.Differentiated {
@@ -216,6 +242,7 @@ func (l *lister) move(output, input string, route, bucket int32, cause string) {
 	default:
 		l.add("%s = move %s  # %s", output, input, cause)
 	}
+	l.last().Moved = cmp.Or(input, output)
 	l.indent(func() { l.steps(route, "") })
 }
 
@@ -235,6 +262,7 @@ func (l *lister) op(op *distattrv1.LocalOp) {
 		call = strings.Join(outputs, ", ") + " = " + call
 	}
 	l.add("%s", call)
+	l.last().Op = op.Index
 	l.indent(func() {
 		for _, lookup := range op.Lookups {
 			others := "give zeros"

@@ -18,5 +18,6 @@ func (l *lister) exchange(output, input, routing string, home bool, bytes int64)
 		where = "home"
 	}
 	l.add("%s = send the rows of %s %s, by %s", output, input, where, routing)
+	l.last().Moved = input
 	l.indent(func() { l.add("all_to_all, receives about %s", units.Bytes(bytes)) })
 }

@@ -107,7 +107,10 @@ func passMessage(work *budget.Meter, g *sharded.Graph, p *simulate.Pass) *distat
 	for _, e := range p.Events {
 		event := &distattrv1.PassEvent{
 			Name: eventName(g, p.Phase, e.Source), Kind: "collective",
-			Start: e.Start, Seconds: e.Seconds, Lane: int32(e.Lane),
+			Start: e.Start, Seconds: e.Seconds, Lane: int32(e.Lane), OpIndex: e.Op,
+		}
+		if e.Var >= 0 {
+			event.Tensor = g.Name(e.Var)
 		}
 		if e.Step == nil {
 			event.Kind = kernelKinds[e.Kind]

@@ -157,7 +157,7 @@ func (b tab) open(title string, p *plan.Plan) {
 
 func writeReport(t testing.TB, title string, p *plan.Plan) (url string, size int) {
 	t.Helper()
-	page, err := web.Report(t.Context(), title, p)
+	page, err := web.Report{Title: title, Plan: p}.Page(t.Context())
 	check(t, err)
 	path := filepath.Join(t.TempDir(), "plan.html")
 	check(t, os.WriteFile(path, page, 0o666))

@@ -13,6 +13,6 @@ func ReportWith(ctx context.Context, p *plan.Plan, step *plan.Timeline, mostRuns
 		return nil, err
 	}
 	timeline, err := gzipJSON(newTimeline(nil, step, mostRuns, mostEvents))
-	document, _ := page("", encoded, timeline)
+	document, _ := page("", []part{{"plan", encoded}, {"timeline", timeline}})
 	return document, err
 }

@@ -20,7 +20,7 @@ const readToken, writeToken = "read-0123456789abcdef", "write-0123456789abcdef"
 
 // serve starts a server with access control, and returns a client that may write.
 func serve(t *testing.T) (string, *client.Client) {
-	s, err := server.Start(t.Context(), server.Config{Listen: "127.0.0.1:0", DataDir: t.TempDir(), Viewer: web.Handler(),
+	s, err := server.Start(t.Context(), server.Config{Listen: "127.0.0.1:0", DataDir: t.TempDir(), Viewer: server.Viewer(),
 		Principals: []server.Principal{
 			{Name: "reader", Role: server.Read, Token: readToken}, {Name: "writer", Role: server.Write, Token: writeToken},
 		}})
@@ -50,6 +50,10 @@ func TestRoutes(t *testing.T) {
 		{"GET", web.PlanPath + "?name=m&version=x", readToken, 400},
 		{"GET", web.PlanPath + "?name=m&part=timeline", "", 401},
 		{"GET", web.PlanPath + "?name=m&part=timeline", readToken, 400},
+		{"GET", web.PlanPath + "?name=m&part=program&rank=7", readToken, 200},
+		{"GET", web.PlanPath + "?name=m&part=program&rank=7", "", 401},
+		{"GET", web.PlanPath + "?name=m&part=program&rank=8", readToken, 404},
+		{"GET", web.PlanPath + "?name=m&part=program", readToken, 400},
 		{"GET", web.PlanPath + "?name=m&part=other", readToken, 400},
 		{"GET", web.PlanPath, readToken, 400},
 	} {
@@ -111,10 +115,10 @@ func TestLive(t *testing.T) {
 	// A program with no attributes, and so no mesh, can be shown too.
 	_, err = c.Put(ctx, "bare", 0, p.Graph().Program(), nil, nil)
 	check(t, err)
-	b.text(`location.hash = "name=bare"`)
+	b.text(`location.hash = "name=bare&tab=agents&tensor=lm_head.weight"`)
 	b.sees(".ready", "version 1")
 	b.press("2")
-	b.sees("main", "no graph region")
+	b.sees("main", "Not worked out")
 	b.press("1")
 	b.sees(".detail h2", "lm_head.weight")
 

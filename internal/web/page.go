@@ -3,7 +3,6 @@
 package web
 
 import (
-	"context"
 	"crypto/sha256"
 	"embed"
 	"encoding/base64"
@@ -11,13 +10,12 @@ import (
 	"html"
 	"net/http"
 	"strings"
-
-	"github.com/distattr/distattrd/plan"
 )
 
 // PlanPath is where the served page asks for the result of Encode, with the
-// query parameters name and version, and with part=timeline for that of
-// EncodeTimeline. It is no part of the API.
+// query parameters name and version. With part=timeline it asks for that of
+// EncodeTimeline, and with part=program and a rank for that of EncodeProgram.
+// It is no part of the API.
 const PlanPath = "/viewer/plan"
 
 //go:embed assets
@@ -42,19 +40,30 @@ func digest(text string) string {
 	return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
 }
 
-// page returns the document and its content security policy. The plan goes in
-// as base64, so no name in it can end the element that holds it.
-func page(title string, encoded, timeline []byte) (document []byte, policy string) {
+// A part is some gzipped JSON that a report carries, under a name such as "plan" or "program-3".
+type part struct {
+	name    string
+	encoded []byte
+}
+
+// page returns the document and its content security policy. With no parts, it fetches them from its
+// server. They go in as base64, so no name in them can end the element that holds it.
+func page(title string, parts []part) (document []byte, policy string) {
 	style := join("style.css")
-	script := join("dom.js", "mesh.js", "tiles.js", "tensors.js", "memory.js",
-		"collectives.js", "tracks.js", "time.js", "plan.js", "live.js", "main.js")
+	script := join("units.js", "dom.js", "address.js", "theme.js", "mesh.js", "tiles.js", "tensors.js", "memory.js",
+		"collectives.js", "tracks.js", "program.js", "time.js", "search.js", "plan.js", "report.js",
+		"api.js", "versions.js", "agents.js", "stored.js", "live.js", "main.js")
 	policy = fmt.Sprintf("default-src 'none'; script-src %s; style-src %s; img-src data:; base-uri 'none'; "+
 		"form-action 'none'; require-trusted-types-for 'script'",
 		digest(script), digest(style))
-	if encoded == nil {
+	if len(parts) == 0 {
 		policy += "; connect-src 'self'"
 	}
-	toBase64 := base64.StdEncoding.EncodeToString
+	var carried strings.Builder
+	for _, p := range parts {
+		fmt.Fprintf(&carried, `<script id="part-%s" type="application/gzip">%s</script>`+"\n",
+			p.name, base64.StdEncoding.EncodeToString(p.encoded))
+	}
 	return fmt.Appendf(nil, `<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -65,33 +74,14 @@ func page(title string, encoded, timeline []byte) (document []byte, policy strin
 <style>%s</style>
 <body>
 <noscript>The viewer needs JavaScript.</noscript>
-<script id="plan" type="application/gzip">%s</script>
-<script id="timeline" type="application/gzip">%s</script>
-<script type="module">%s</script>
+%s<script type="module">%s</script>
 </html>
-`, policy, html.EscapeString(title), style, toBase64(encoded), toBase64(timeline), script), policy
-}
-
-// Report returns a page that shows p and needs nothing else.
-func Report(ctx context.Context, title string, p *plan.Plan) ([]byte, error) {
-	encoded, err := Encode(ctx, p)
-	if err != nil {
-		return nil, err
-	}
-	var timeline []byte
-	if p.Summary().Prediction != nil {
-		timeline, err = EncodeTimeline(ctx, p)
-	}
-	if err != nil {
-		return nil, err
-	}
-	document, _ := page(title, encoded, timeline)
-	return document, nil
+`, policy, html.EscapeString(title), style, carried.String(), script), policy
 }
 
 // Handler serves, at "/" only, a page that holds no data.
 func Handler() http.Handler {
-	document, policy := page("distattrd", nil, nil)
+	document, policy := page("distattrd", nil)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch {
 		case r.URL.Path != "/":

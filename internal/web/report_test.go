@@ -213,9 +213,11 @@ func TestTooFineToDraw(t *testing.T) {
 }
 
 func TestManyRanks(t *testing.T) {
-	p := planOf(t, "", `{mesh: "dp=1024,tp=16", tensors: {w: "bfloat16[53248,16384]"}, shard: {w: "[dp, tp]"}}`)
-	if _, size := writeReport(t, "", p); size > 100_000 {
-		t.Errorf("the report for 16,384 ranks has %d bytes", size)
+	const planFile = `{mesh: %q, tensors: {w: "bfloat16[53248,16384]"}, shard: {w: "[dp, tp]"}}`
+	p := planOf(t, "", fmt.Sprintf(planFile, "dp=1024,tp=16"))
+	_, least := writeReport(t, "", planOf(t, "", fmt.Sprintf(planFile, "dp=1,tp=1")))
+	if _, size := writeReport(t, "", p); size-least > 5000 {
+		t.Errorf("the report for 16,384 ranks has %d bytes, and that for one %d", size, least)
 	}
 	b := newTab(t)
 	b.open("many", p)

@@ -151,7 +151,7 @@ func TestATimelineCutDownToSize(t *testing.T) {
 	}
 	b.do(chromedp.Focus(chromedp.CSS("canvas")))
 	b.press(strings.Repeat(kb.ArrowRight, 5))
-	b.sees(".run", "microbatch 95, from 95.00 s", "for 0.0% of the step")
+	b.sees(".run", "microbatch 95, from 95.000s", "for 0.0% of the step")
 }
 
 func TestALiveTimeline(t *testing.T) {

@@ -56,13 +56,16 @@ type passTimeline struct {
 	Communication float64 `json:"communication"`
 	Host          float64 `json:"host"`
 	// Span is the seconds until the pass and all its events have ended.
-	Span    float64  `json:"span"`
-	Tick    float64  `json:"tick"`
-	Names   []int    `json:"names"`
-	Kinds   []string `json:"kinds"`
-	Lanes   []int32  `json:"lanes"`
-	Starts  []int64  `json:"starts"`
-	Ticks   []int64  `json:"ticks"`
+	Span   float64  `json:"span"`
+	Tick   float64  `json:"tick"`
+	Names  []int    `json:"names"`
+	Kinds  []string `json:"kinds"`
+	Lanes  []int32  `json:"lanes"`
+	Starts []int64  `json:"starts"`
+	Ticks  []int64  `json:"ticks"`
+	// Ops and Tensors find an event in a rank's program. Tensors has only what collectives carry.
+	Ops     []int32  `json:"ops"`
+	Tensors []string `json:"tensors"`
 	LeftOut int      `json:"leftOut"`
 }
 
@@ -112,11 +115,11 @@ func ticksOf(seconds, tick float64) int64 {
 // newStage keeps at most so many runs from each end.
 func (t *timeline) newStage(stage *distattrv1.StageTimeline, atEachEnd int) stageTimeline {
 	own := stageTimeline{
-		Ranks:   fmt.Sprintf("%.200s", stage.Ranks),
+		Ranks:   stage.Ranks,
 		Tick:    t.Seconds / spanTicks,
 		LeftOut: max(len(stage.Runs)-2*atEachEnd, 0),
 	}
-	t.work.Hold(budget.Answer, 60*(len(stage.Runs)-own.LeftOut))
+	t.work.Hold(budget.Answer, 3*len(stage.Ranks)+60*(len(stage.Runs)-own.LeftOut))
 	t.work.Spend(budget.Answer, 10*own.LeftOut+1000*(len(stage.Runs)-own.LeftOut))
 	var lastMicrobatch int32
 	var lastStart int64
@@ -154,9 +157,21 @@ func (t *timeline) newPass(pass *distattrv1.Pass, kept int) passTimeline {
 		own.Lanes = append(own.Lanes, e.Lane)
 		own.Starts = append(own.Starts, start-lastStart)
 		own.Ticks = append(own.Ticks, ticksOf(e.Seconds, own.Tick))
+		own.Ops = append(own.Ops, e.OpIndex)
+		own.Tensors = append(own.Tensors, t.carried(e))
 		lastStart = start
 	}
 	return own
+}
+
+// carried returns the tensor of a collective, and "" for a kernel.
+func (t *timeline) carried(e *distattrv1.PassEvent) string {
+	if e.Kind != "collective" {
+		return ""
+	}
+	t.work.Hold(budget.Answer, 3*len(e.Tensor))
+	t.work.Spend(budget.Answer, 30*len(e.Tensor))
+	return e.Tensor
 }
 
 // intern returns the index of a name in Names.

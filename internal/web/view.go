@@ -14,6 +14,7 @@ import (
 
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/caveat"
+	"github.com/distattr/distattrd/internal/pass/memory"
 	"github.com/distattr/distattrd/plan"
 )
 
@@ -31,14 +32,18 @@ type view struct {
 	Summary  json.RawMessage `json:"summary"`
 	Warnings []string        `json:"warnings"`
 	Caveats  []string        `json:"caveats"`
+	// Completed is false for a program that is stored as stated, whose activations and collectives are not known.
+	Completed bool `json:"completed"`
 	geometry
 	Tensors     []*tensorGroup     `json:"tensors"`
 	Collectives []*collectiveGroup `json:"collectives"`
 	Stages      []buffers          `json:"stages"`
-	Ops         []string           `json:"ops"`
-	// writers has the title of the op that first writes each tensor. Exporters
-	// number activations, so this is often all that tells two kinds apart.
-	writers map[string]string
+	// Alignment is that of the stages' buffers.
+	Alignment int64    `json:"alignment"`
+	Ops       []string `json:"ops"`
+	// writers has the index of the op that first writes each tensor. Exporters
+	// number activations, so that op is often all that tells two kinds apart.
+	writers map[string]int
 }
 
 // A tensorGroup is one row for tensors that differ only in their meshes, and in the numbers in
@@ -53,6 +58,8 @@ type tensorGroup struct {
 	Layout     int      `json:"layout"`
 	Names      []string `json:"names"`
 	Meshes     []int    `json:"meshes"`
+	// Writers indexes view.Ops for each name, or is -1.
+	Writers []int `json:"writers"`
 	// Why explains the first name.
 	Why *explanation `json:"why"`
 }
@@ -125,7 +132,13 @@ func gzipJSON(v any) ([]byte, error) {
 }
 
 func newView(work *budget.Meter, p *plan.Plan) (v *view, err error) {
-	v = &view{Warnings: p.Warnings(), Caveats: caveat.OfSummary(p.Summary()), geometry: newGeometry(work, p.Mesh())}
+	v = &view{
+		Warnings:  p.Warnings(),
+		Caveats:   caveat.OfSummary(p.Summary()),
+		Completed: p.Completed(),
+		geometry:  newGeometry(work, p.Mesh()),
+		Alignment: memory.Alignment,
+	}
 	v.Summary, err = (protojson.MarshalOptions{EmitDefaultValues: true}).Marshal(p.Summary())
 	if err != nil {
 		return nil, err
@@ -155,10 +168,11 @@ func (v *view) addTensors(p *plan.Plan) error {
 	}
 	groups := map[key]*tensorGroup{}
 	for _, t := range slices.Concat(p.Tensors(), p.Activations()) {
-		v.chargeRow(t.Name, t.Sharding, t.Origin, v.writers[t.Name])
+		writer, title := v.writerOf(t.Name)
+		v.chargeRow(t.Name, t.Sharding, t.Origin, title)
 		v.work.Spend(budget.Ranks, len(t.Mesh)/4)
 		m, layout := v.place(p, t)
-		k := key{pattern(t.Name), pattern(v.writers[t.Name]), t.Role, t.Dtype, t.Origin, layout}
+		k := key{pattern(t.Name), pattern(title), t.Role, t.Dtype, t.Origin, layout}
 		g := groups[k]
 		if g == nil {
 			g = &tensorGroup{Role: t.Role, Dtype: t.Dtype, Origin: t.Origin, ShardBytes: t.ShardBytes, Layout: layout}
@@ -174,11 +188,12 @@ func (v *view) addTensors(p *plan.Plan) error {
 			groups[k], v.Tensors = g, append(v.Tensors, g)
 		}
 		g.Names, g.Meshes = append(g.Names, t.Name), append(g.Meshes, m)
+		g.Writers = append(g.Writers, writer)
 	}
 	for _, g := range v.Tensors {
 		writers := make([]string, len(g.Names))
 		for i, name := range g.Names {
-			writers[i] = v.writers[name]
+			_, writers[i] = v.writerOf(name)
 		}
 		g.Label, g.Writer = fold(g.Names), fold(writers)
 	}
@@ -194,10 +209,11 @@ func (v *view) addCollectives(p *plan.Plan) error {
 	groups := map[key]*collectiveGroup{}
 	for _, c := range p.Collectives() {
 		s := c.Step
-		v.chargeRow(c.Tensor, c.Op, c.From, s.Sharding, v.writers[c.Tensor])
+		_, writer := v.writerOf(c.Tensor)
+		v.chargeRow(c.Tensor, c.Op, c.From, s.Sharding, writer)
 		k := key{
 			tensor: pattern(c.Tensor),
-			writer: pattern(v.writers[c.Tensor]),
+			writer: pattern(writer),
 			op:     pattern(c.Op),
 			pass:   passOf(c),
 			kind:   s.Kind,
@@ -279,7 +295,7 @@ func (v *view) addMemory(p *plan.Plan) error {
 }
 
 func (v *view) addOps(p *plan.Plan) error {
-	v.writers = map[string]string{}
+	v.writers = map[string]int{}
 	for i := range min(int(p.Summary().Ops), maxNamedOps) {
 		// The sign keeps an index from being taken for an op that is named by a number.
 		op, err := p.Op("+" + strconv.Itoa(i))
@@ -295,10 +311,21 @@ func (v *view) addOps(p *plan.Plan) error {
 		}
 		v.Ops = append(v.Ops, title)
 		for _, name := range op.Outputs {
-			v.writers[name] = cmp.Or(v.writers[name], title)
+			if _, written := v.writers[name]; !written {
+				v.writers[name] = i
+			}
 		}
 	}
 	return nil
+}
+
+// writerOf returns the index and title of the op that first writes a tensor, or -1 and "".
+func (v *view) writerOf(tensor string) (index int, title string) {
+	index, written := v.writers[tensor]
+	if !written {
+		return -1, ""
+	}
+	return index, v.Ops[index]
 }
 
 func (v *view) shorten(e *plan.Explanation) *explanation {

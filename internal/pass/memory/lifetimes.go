@@ -38,7 +38,7 @@ type Buffer struct {
 	Bytes, Offset int64
 }
 
-func (b Buffer) aligned() int64 { return sharded.Align(b.Bytes, alignment) }
+func (b Buffer) aligned() int64 { return sharded.Align(b.Bytes, Alignment) }
 
 // A lifetime is a buffer that has no offset yet.
 type lifetime struct {

@@ -19,8 +19,8 @@ import (
 	"github.com/distattr/distattrd/internal/sharded"
 )
 
-// alignment is that of every slot and buffer.
-const alignment = 512
+// Alignment is that of every slot and buffer.
+const Alignment = 512
 
 var errOverflow = errors.New("the tensors of one rank overflow the limit of 2^60 bytes")
 

@@ -28,7 +28,7 @@ func (l *planner) layOutVariables(group *Group, ranks rankSet, persistent []int3
 		l.work.Hold(budget.Program, 50)
 		group.Vars = append(group.Vars, v)
 		group.Offsets = append(group.Offsets, group.VariableRegionBytes)
-		group.VariableRegionBytes += sharded.Align(p.Bytes, alignment)
+		group.VariableRegionBytes += sharded.Align(p.Bytes, Alignment)
 		if group.VariableRegionBytes > sharded.MaxBytes {
 			return errOverflow
 		}

@@ -2,6 +2,7 @@
 
 function collectivesTab(plan) {
   const groups = plan.collectives ?? [], timed = plan.summary.commSeconds > 0;
+  if (!plan.completed) return card("Collectives", notWorkedOut(plan, "its communication"));
   if (!groups.length) return card("Collectives", note("The plan has no communication."));
   const runs = (g) => g.runs * g.indexes.length, received = (g) => g.eachBytes * runs(g), cost = (g) => (timed ? g.seconds : received(g));
   const entry = (g) => h("details", { open: g === groups[0] },
@@ -10,7 +11,7 @@ function collectivesTab(plan) {
       h("span.note", null, ` (collective ${idsText(g.indexes, 8)})`)),
     explanation(g.why, "distattrd explain"));
   const bar = (g) => h("span.bar.cost", null, h("span", { "data-part": "parameters", style: { width: percent(cost(g), cost(groups[0])) } }));
-  const time = (s) => (timed ? [seconds(s)] : []), timeHeading = timed ? ["#Time"] : [];
+  const time = (s) => (timed ? [duration(s)] : []), timeHeading = timed ? ["#Time"] : [];
   const total = (pass, of) => groups.reduce((sum, g) => sum + (g.pass === pass ? of(g) : 0), 0);
   const passRow = (pass) => [pass, count(total(pass, runs)), bytes(total(pass, received)), ...time(total(pass, (g) => g.seconds))];
   return [

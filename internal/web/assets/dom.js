@@ -1,7 +1,13 @@
 // The scripts are joined into one module. This one has what the others share.
 
-// h makes an element from "tag.class". Strings among the children become text
-// nodes, and nothing in the page parses markup, so names are safe to pass.
+/**
+ * h makes an element from "tag.class". Strings among the children become text
+ * nodes, and nothing in the page parses markup, so names are safe to pass.
+ * @param {string} spec
+ * @param {Record<string, any> | null} [attrs]
+ * @param {...unknown} children
+ * @returns {any}
+ */
 function h(spec, attrs, ...children) {
   const [tag, ...classes] = spec.split(".");
   const el = document.createElement(tag || "div");
@@ -14,24 +20,27 @@ function h(spec, attrs, ...children) {
   return fill(el, ...children);
 }
 
+const filledFrom = new WeakMap();
+
 function fill(el, ...children) {
+  filledFrom.delete(el);
   el.replaceChildren(...children.flat(3).filter((c) => c != null && c !== false));
   return el;
 }
 
-function bytes(value) {
-  let n = Number(value), unit = 0;
-  for (; n >= 1024 && unit < 6; unit++) n /= 1024;
-  return `${Number(n.toFixed(n < 100 ? 2 : 1))} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][unit]}`;
+// fillIfChanged leaves an element alone while its data stay the same, so that it keeps its focus and its open menu.
+function fillIfChanged(el, data, render) {
+  const text = JSON.stringify(data);
+  if (filledFrom.get(el) === text) return;
+  fill(el, render());
+  filledFrom.set(el, text);
 }
 
-const seconds = (s) => (s >= 1 ? `${s.toFixed(2)} s` : s >= 1e-3 ? `${(s * 1e3).toFixed(2)} ms` : `${(s * 1e6).toFixed(1)} µs`);
-const count = (n) => Number(n).toLocaleString("en");
-const some = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 const clamp = (n, low, high) => Math.max(low, Math.min(high, n));
 const percent = (part, whole) => `${whole ? (100 * part) / whole : 0}%`;
 const badge = (text, kind = text) => h("span.badge", { "data-kind": kind }, text);
 const note = (...text) => h("p.note", null, text);
+const problem = (...text) => h("p.bad", null, text);
 const card = (title, ...body) => h("section.card", null, h("h2", null, title), body);
 const code = (text) => h("code", null, text);
 
@@ -50,6 +59,9 @@ function idsText(ids, most = 6) {
   return runs.slice(0, most).map(([a, b]) => (a === b ? a : `${a}-${b}`)).join(",") + (runs.length > most ? ",…" : "");
 }
 
+// ranksText shortens a list such as "0-3,8" at a whole entry.
+const ranksText = (list, most = 4) => list.split(",", most + 1).map((run, i) => (i < most ? run : "…")).join(",");
+
 // table shows items a page at a time. A heading that starts with "#" is of a column of numbers.
 function table(headings, items, row, page = 100) {
   const align = (i) => (headings[i].startsWith("#") ? ".number" : "");
@@ -65,9 +77,11 @@ function table(headings, items, row, page = 100) {
   return h(".table", null, h("table", null, h("thead", null, head), body), more);
 }
 
+/** @typedef {(c: CanvasRenderingContext2D, width: number, height: number, theme: (name: string) => string) => void} Paint */
+
 // picture returns a canvas that calls paint whenever its size or the theme changes, and on redraw().
 function picture(label, paint) {
-  const canvas = h("canvas", { role: "img", "aria-label": label });
+  const canvas = h("canvas", { role: "img", "aria-label": label, onthemechange: () => canvas.redraw() });
   canvas.redraw = () => {
     const { clientWidth: width, clientHeight: height } = canvas;
     if (!width) return;

@@ -15,6 +15,18 @@ function openMesh(mesh) {
 const coordinate = (mesh, position, axis) => Math.floor(position / mesh.strides[axis]) % mesh.sizes[axis];
 const coordinates = (mesh, position) => mesh.names.map((name, a) => `${name}=${coordinate(mesh, position, a)}`).join(" ");
 
+// rankTitle names a rank with its coordinates in the plan's mesh. A stage's mesh is a slice of that, which counts its own
+// from 0. Those in a tensor's mesh are added only if it is arranged otherwise.
+function rankTitle(rank, planMesh, mesh) {
+  const inPlan = planMesh.positions.get(rank), inOwn = mesh.positions.get(rank);
+  const agrees = (name, a) => name === planMesh.names[a] &&
+    (mesh.sizes[a] < planMesh.sizes[a] || (mesh.sizes[a] === planMesh.sizes[a] && coordinate(mesh, inOwn, a) === coordinate(planMesh, inPlan, a)));
+  const parts = [];
+  if (inPlan !== undefined) parts.push(coordinates(planMesh, inPlan));
+  if (inOwn !== undefined && (inPlan === undefined || !mesh.names.every(agrees))) parts.push(`${coordinates(mesh, inOwn)} in the tensor's mesh`);
+  return parts.length ? `Rank ${rank} (${parts.join("; ")})` : `Rank ${rank}`;
+}
+
 // Hue follows the minor axis and lightness the others, so that neighbours on either differ.
 function rankColour(mesh, position) {
   const rows = mesh.ids.length / mesh.minor, row = Math.floor(position / mesh.minor);
@@ -59,18 +71,19 @@ function meshPicture(outer, inner, chosen, choose) {
     c.strokeRect((i % columns) * w + 1, Math.floor(i / columns) * tall + 1, w - gap - 2, tall - gap - 2);
   });
   canvas.style.height = `${height}px`;
+  canvas.id = "mesh";
   canvas.tabIndex = 0;
   canvas.classList.add("mesh");
   canvas.onclick = (e) => {
     const column = Math.floor(e.offsetX / cellWidth()), id = outer.ids[Math.floor((e.offsetY * rows) / height) * columns + column];
-    choose(column < columns && id !== chosen() ? id : undefined);
+    choose(column < columns && id !== chosen() ? id : undefined, "push");
   };
   canvas.onkeydown = (e) => {
     const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[e.key], at = outer.positions.get(chosen());
-    if (e.key === "Escape") choose(undefined);
+    if (e.key === "Escape") choose(undefined, "replace");
     if (!step) return;
     e.preventDefault();
-    choose(at === undefined ? inner.ids[0] : outer.ids[clamp(at + step, 0, size - 1)]);
+    choose(at === undefined ? inner.ids[0] : outer.ids[clamp(at + step, 0, size - 1)], "replace");
   };
   return canvas;
 }

@@ -62,15 +62,16 @@ function labelTile(c, [x, y, w, tall], text) {
   write(c, text, x + w / 2, y + tall / 2 + 0.5, RANK_INK);
 }
 
-// tilesView draws two dims of a layout, at one index of each other dim, above its mesh.
-function tilesView(plan, layout, mesh, state) {
+// tilesView draws two dims of a layout, at one index of each other dim, above its mesh. It starts at
+// the rank in the address, and tells rankChosen when the reader chooses another.
+function tilesView(plan, layout, mesh, rankChosen) {
   const shape = layout.shape ?? [], dims = (layout.dims ?? []).map((id) => openDim(plan.dims[id]));
   const pieces = dims.map((dim) => mesh.ids.map((_, position) => pieceAt(dim, mesh, position)));
   const cut = (d) => dims[d].ranges.length > 1;
   const shown = shape.map((_, d) => d).sort((a, b) => cut(b) - cut(a) || shape[b] - shape[a]).slice(0, 2).sort((a, b) => a - b);
   while (shown.length < 2) shown.unshift(-1);
   const index = shape.map(() => 0), whole = { ranges: [[[0, 1]]] }, LEFT = 64, TOP = 20;
-  let tileAt = () => null;
+  let tileAt = () => null, rank = placeNumber("rank");
 
   const tiles = picture(`Tiles of ${layout.sharding}`, (c, width, height, theme) => {
     const [down, across] = shown, [rows, columns] = [[down, height - TOP - 8], [across, width - LEFT]].map(([d, pixels]) => bands(dims[d] ?? whole, shape[d] ?? 1, pixels));
@@ -82,7 +83,7 @@ function tilesView(plan, layout, mesh, state) {
       (holding.get(key) ?? holding.set(key, []).get(key)).push(position);
     });
     const holdersOf = (row, column) => row.pieces.flatMap((r) => column.pieces.flatMap((k) => holding.get(keyOf(r, k)) ?? [])).sort((a, b) => a - b);
-    const chosen = mesh.positions.get(state.rank), muted = theme("muted");
+    const chosen = mesh.positions.get(rank), muted = theme("muted");
     for (const row of rows) for (const column of columns) {
       const holders = holdersOf(row, column), w = column.to - column.from, tall = row.to - row.from;
       if (!holders.length) continue;
@@ -118,24 +119,31 @@ function tilesView(plan, layout, mesh, state) {
   // Each click goes on to the tile's next holder, and after the last to none.
   tiles.onclick = (e) => {
     const ranks = tileAt(e)?.ranks ?? [];
-    choose(ranks[ranks.indexOf(state.rank) + 1]);
+    choose(ranks[ranks.indexOf(rank) + 1], "push");
   };
 
   const planMesh = openMesh(plan.meshes[0]), outer = mesh.ids.every((id) => planMesh.positions.has(id)) ? planMesh : mesh;
-  const grid = meshPicture(outer, mesh, () => state.rank, choose);
+  const grid = meshPicture(outer, mesh, () => rank, choose);
   const held = h("p.held", { "aria-live": "polite" }), controls = h(".controls");
-  const rankInput = h("input", { type: "number", min: 0, oninput: (e) => choose(e.target.value === "" ? undefined : Number(e.target.value)) });
+  const rankInput = h("input", { id: "rank", type: "number", min: 0, oninput: (e) => choose(/^\d+$/.test(e.target.value) ? Number(e.target.value) : undefined, "replace") });
 
-  function choose(rank) {
-    state.rank = rank;
+  function choose(next, entry) {
+    rank = next;
+    rankChosen(rank, entry);
+    showRank();
+  }
+
+  function showRank() {
     if (document.activeElement !== rankInput) rankInput.value = rank ?? "";
     const position = mesh.positions.get(rank);
-    if (position === undefined) {
-      fill(held, h("span.note", null, rank === undefined ? "Choose a rank to see its shard. Stripes are ranks with the same elements; dots are an unfinished reduction." : `Rank ${rank} holds none of this tensor.`));
+    if (rank === undefined) {
+      fill(held, h("span.note", null, "Choose a rank to see its shard. Stripes are ranks with the same elements; dots are an unfinished reduction."));
+    } else if (position === undefined) {
+      fill(held, h("span.note", null, `${rankTitle(rank, planMesh, mesh)} holds none of this tensor.`));
     } else {
       const ranges = dims.map((dim, d) => dim.ranges[pieces[d][position]]);
       const text = (list) => list.slice(0, 8).map((r) => r.join(":")).join(" ") + (list.length > 8 ? ` … (${list.length} ranges)` : "") || "nothing";
-      fill(held, `Rank ${rank} (${coordinates(mesh, position)}) holds `, code(`[${ranges.map(text).join(", ")}]`),
+      fill(held, `${rankTitle(rank, planMesh, mesh)} holds `, code(`[${ranges.map(text).join(", ")}]`),
         ", of shape ", code(`[${ranges.map((list) => list.reduce((n, [a, b]) => n + b - a, 0)).join(", ")}]`));
     }
     tiles.redraw();
@@ -161,6 +169,6 @@ function tilesView(plan, layout, mesh, state) {
   }
 
   showControls();
-  choose(state.rank);
+  showRank();
   return [controls, tiles, h(".controls", null, h("h3", null, "Mesh ", code(outer.text)), h("label", null, "Rank", rankInput)), grid, held];
 }

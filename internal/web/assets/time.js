@@ -1,9 +1,5 @@
 // The predicted step: its figures, each stage's passes, and the kernels and collectives of one pass.
 
-const share = (part, whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
-const rate = (n) => n.toLocaleString("en", n >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
-// roughly writes a time to three digits.
-const roughly = (s) => (s >= 1 || s === 0 ? `${rate(s)} s` : s >= 1e-3 ? `${rate(s * 1e3)} ms` : `${rate(s * 1e6)} µs`);
 const swatch = (kind) => h("i", { style: { background: `var(--${kind})` } });
 const legendOf = (names) => h("p.legend", null, Object.entries(names).map(([kind, name]) => h("span", null, swatch(kind), name)));
 const EVENT_KINDS = { product: "matrix products", attention: "attention", memory: "other kernels", collective: "collectives" };
@@ -22,36 +18,42 @@ function timeParts({ prediction: p, stepSeconds }) {
 
 function timeBar(summary) {
   return h("span.bar", null, timeParts(summary).flatMap(([, , parts]) => parts).map(([kind, name, n]) =>
-    h("span", { title: `${name}: ${roughly(n)}`, style: { width: percent(n, summary.stepSeconds), background: `var(--${kind})` } })));
+    h("span", { title: `${name}: ${duration(n)}`, style: { width: percent(n, summary.stepSeconds), background: `var(--${kind})` } })));
 }
 
 function predictionCard({ summary: s, caveats }) {
   const p = s.prediction, fact = (value, text) => h("span", null, h("strong", null, value), ` ${text}`);
-  const part = ([name, n, parts]) => h("div", null, h("h3", null, `${name}: ${roughly(n)}, ${share(n, s.stepSeconds)}`),
-    parts.map(([kind, text, m]) => h(".legend", null, h("span", null, swatch(kind), `${text} ${roughly(m)}`))));
+  const part = ([name, n, parts]) => h("div", null, h("h3", null, `${name}: ${duration(n)}, ${share(n, s.stepSeconds)}`),
+    parts.map(([kind, text, m]) => h(".legend", null, h("span", null, swatch(kind), `${text} ${duration(m)}`))));
   return card("Where the time goes",
     h("p.facts.rates", null,
-      p.tokenSeconds > 0 ? fact(roughly(p.tokenSeconds), "for each token of a sequence") : fact(roughly(s.stepSeconds), "a step"),
-      p.tokens > 0 && fact(rate(p.tokensPerGpuSecond), "tokens a second for each GPU"),
+      p.tokenSeconds > 0 ? fact(duration(p.tokenSeconds), "for each token of a sequence") : fact(duration(s.stepSeconds), "a step"),
+      p.tokens > 0 && fact(threeDigits(p.tokensPerGpuSecond), "tokens a second for each GPU"),
       fact(share(p.utilisation, 1), "model FLOPs utilisation"),
       p.largestBatch != null && fact(count(p.largestBatch), "is the largest batch that fits")),
     timeBar(s), h(".parts", null, timeParts(s).map(part)), note(caveats.join(" ")));
 }
 
-function passCard(step, pass, title) {
+// passCard tells point of the kernel or collective that is chosen.
+function passCard(step, pass, title, point) {
   const starts = runningSum(pass.starts).map((t) => t * pass.tick), all = starts.map((_, e) => e);
   const length = (e) => pass.ticks[e] * pass.tick, name = (e) => step.names[pass.names[e]];
-  const split = h("p", null, `${roughly(pass.seconds)}: compute ${roughly(pass.compute)}, exposed communication ${roughly(pass.communication)}, waiting for the host ${roughly(pass.host)}.`);
+  const split = h("p", null, `${duration(pass.seconds)}: compute ${duration(pass.compute)}, exposed communication ${duration(pass.communication)}, waiting for the host ${duration(pass.host)}.`);
   const leftOut = pass.leftOut > 0 && note(`The last ${count(pass.leftOut)} kernels and collectives are left out, to keep the page small.`);
+  point();
   if (!all.length) return card(title, split, leftOut || note("It starts nothing, and waits for the work of earlier passes."));
 
   const rows = LANES.map((label, lane) => {
     const events = all.filter((e) => pass.lanes[e] === lane);
     return { label, events, starts: events.map((e) => starts[e]), seconds: (i) => length(events[i]), kind: (i) => pass.kinds[events[i]],
-      text: (i) => name(events[i]), title: (i) => `${name(events[i])}: ${roughly(length(events[i]))}` };
+      text: (i) => name(events[i]), title: (i) => `${name(events[i])}: ${duration(length(events[i]))}` };
   }).filter((row) => row.events.length);
   const picked = h("p.event", { "aria-live": "polite" });
-  const chosen = (r, i, e = rows[r].events[i]) => fill(picked, code(name(e)), ` takes ${roughly(length(e))}, from ${seconds(starts[e])}`);
+  function chosen(r, i) {
+    const e = rows[r].events[i];
+    fill(picked, code(name(e)), ` takes ${duration(length(e))}, from ${instant(starts[e])}`);
+    point({ pass: pass.kind, op: pass.ops[e], tensor: pass.tensors[e], again: name(e).includes(" (again)") });
+  }
   const chart = trackChart({ label: "The kernels and collectives of the pass over time", rows, span: pass.span, margin: 70, chosen });
   chart.choose(0, 0);
 
@@ -63,7 +65,7 @@ function passCard(step, pass, title) {
     groups.get(key).seconds += length(e);
   }
   const row = (g) => [[swatch(pass.kinds[g.first]), code(name(g.first)), g.count > 1 && h("span.note", null, ` and ${count(g.count - 1)} like it`)],
-    LANES[pass.lanes[g.first]], roughly(g.seconds), share(g.seconds, pass.seconds)];
+    LANES[pass.lanes[g.first]], duration(g.seconds), share(g.seconds, pass.seconds)];
   return card(title, split, chart.elements, legendOf(EVENT_KINDS), picked, leftOut,
     table(["Kernel or collective", "Lane", "#Time", "#Of the pass"], [...groups.values()].sort((a, b) => b.seconds - a.seconds), row, 15));
 }
@@ -79,37 +81,64 @@ function stageRow(stage, index) {
   };
 }
 
-function stepView(step, state) {
+// stepView draws the stages. Below them, the chosen pass stands beside the program of one of its stage's ranks.
+function stepView(plan, step) {
   const rows = step.stages.map(stageRow), detail = h(".pass"), picked = h("p.run", { "aria-live": "polite" });
-  const busy = rows.findIndex((row) => row.starts.length);
-  if (busy < 0) return card("Each stage over the step", note("No stage has any work."));
-  function chosen(s, i) {
-    const stage = step.stages[s];
-    state.run = [s, i];
-    fill(picked, `${rows[s].title(i)}, from ${seconds(rows[s].starts[i])}. The stage has ranks ${stage.ranks}, and waits for others for ${share(Math.max(step.seconds - stage.busy, 0), step.seconds)} of the step.`);
-    fill(detail, passCard(step, rows[s].pass(i), rows[s].title(i)));
+  const program = programCard(plan, rankTyped), busy = rows.findIndex((row) => row.starts.length);
+  const showProgram = (s) => program.show(placeNumber("rank") ?? parseInt(step.stages[s].ranks, 10));
+  function rankTyped(rank) {
+    remember({ rank, pass: undefined }, "replace");
+    followAddress();
+  }
+  function chosen(s, i, byReader) {
+    const stage = step.stages[s], waits = share(Math.max(step.seconds - stage.busy, 0), step.seconds);
+    if (byReader) remember({ ...stageChanges(step.stages, s), pass: i }, "replace");
+    fill(picked, `${rows[s].title(i)}, from ${instant(rows[s].starts[i])}. The stage has ranks ${ranksText(stage.ranks)}, and waits for others for ${waits} of the step.`);
+    showProgram(s);
+    fill(detail, passCard(step, rows[s].pass(i), rows[s].title(i), program.point));
   }
   const chart = trackChart({ label: "Each stage's passes over the step", rows, span: step.seconds, margin: 70, chosen });
-  chart.choose(...(state.run?.[1] < rows[state.run?.[0]]?.starts.length ? state.run : [busy, 0]));
+  function followAddress() {
+    const s = chosenStage(step.stages) ?? Math.max(busy, 0), passes = rows[s].starts.length;
+    if (passes) return chart.choose(s, placeNumber("pass") < passes ? placeNumber("pass") : 0);
+    showProgram(s);
+    program.point();
+    fill(picked);
+    fill(detail, card(`Stage ${s}`, note("This stage has no work.")));
+  }
+  followAddress();
   const leftOut = step.stages.reduce((n, stage) => n + stage.leftOut, 0), chunked = step.stages[0].passes.some((p) => p.chunk > 0);
   const kinds = ["forward", "backward", "reduce", "optimizer"].filter((kind) => step.stages.some((stage) => stage.passes.some((p) => p.kind === kind && p.seconds > 0)));
   return [
-    card("Each stage over the step", chart.elements,
+    card("Each stage over the step", busy < 0 ? note("No stage has any work.") : [chart.elements,
       legendOf({ ...Object.fromEntries(kinds.map((kind) => [kind, kind])), ...(leftOut > 0 && { missing: `${count(leftOut)} passes left out, to keep the page small` }) }),
-      picked, note("Numbers are microbatches, and gaps are the pipeline's bubbles. ", chunked && "Odd chunks are paler. ", "Choose a pass by clicking or with the arrow keys. ", (step.notes ?? []).join(" "))),
-    detail,
+      picked, note("Numbers are microbatches, and gaps are the pipeline's bubbles. ", chunked && "Odd chunks are paler. ", "Choose a pass by clicking or with the arrow keys. ", (step.notes ?? []).join(" "))]),
+    h(".beside.even", null, detail, program.element),
   ];
 }
 
-function timeTab(plan, state) {
+// programAlone is for a plan that has no timeline.
+function programAlone(plan) {
+  const program = programCard(plan, (rank) => {
+    remember({ rank }, "replace");
+    program.show(rank);
+  });
+  const { stages } = plan.summary;
+  program.show(placeNumber("rank") ?? parseInt(stages[chosenStage(stages) ?? 0]?.ranks ?? "0", 10));
+  return program.element;
+}
+
+function timeTab(plan) {
+  if (!plan.completed) return card("Time", notWorkedOut(plan, "its time, or of what each rank runs"));
   if (!plan.summary.prediction) {
-    return card("Time", note("No time is predicted. That needs a model's graph, and a line in the plan file such as ", code("cluster: {gpu: H100}"), "."));
+    const advice = note("No time is predicted. That needs a model's graph, and a line in the plan file such as ", code("cluster: {gpu: H100}"), ".");
+    return [card("Time", advice), programAlone(plan)];
   }
   const body = h(".panel", null, card("Each stage over the step", note("Working out the timeline…")));
   plan.step ??= plan.fetchTimeline();
-  plan.step.then((step) => fill(body, stepView(step, state)), (e) => {
+  plan.step.then((step) => body.isConnected && fill(body, stepView(plan, step)), (e) => {
     plan.step = null;
-    fill(body, card("Each stage over the step", h("p.bad", null, `The timeline cannot be shown: ${e.message}`)));
+    fill(body, card("Each stage over the step", problem(`The timeline cannot be shown: ${e.message}.`)));
   });
   return [predictionCard(plan), body];
 }

@@ -49,7 +49,8 @@ function paintRow(c, row, { from, scale, width, top, height, theme }) {
 
 // trackChart draws rows over span seconds, with controls to zoom and pan. A row has a label, the ascending starts of
 // its slices, and seconds, kind, text and title, which take a slice's index. Its missing is a stretch with no data.
-// One slice is chosen, by click, by arrow keys or by the result's choose(row, index), and chosen is told of it.
+// One slice is chosen, by click, by arrow keys or by the result's choose(row, index), and chosen is told of it,
+// and of whether the reader chose it.
 function trackChart({ label, rows, span, margin, chosen }) {
   const AXIS = 20, pitch = clamp(Math.floor(520 / rows.length), 2, 24), gap = pitch >= 10 ? 3 : pitch >= 4 ? 1 : 0;
   const zoom = h("select", { onchange: () => (centreOn(at), chart.redraw()) }, [1, 4, 16, 64, 256, 1024, 4096].map((n) => h("option", { value: n }, `×${n}`)));
@@ -100,15 +101,15 @@ function trackChart({ label, rows, span, margin, chosen }) {
     return [r, row.starts[i + 1] - time < time - row.starts[i] - row.seconds(i) ? i + 1 : i];
   }
   const under = (e) => nearest(Math.floor((e.offsetY - AXIS) / pitch), first() + ((e.offsetX - margin) / (chart.clientWidth - margin)) * visible());
-  function choose(slice) {
+  function choose(slice, byReader) {
     if (!slice) return;
     at = slice;
     const [r, i] = at;
     if (rows[r].starts[i] > first() + visible() || rows[r].starts[i] + rows[r].seconds(i) < first()) centreOn(at);
     chart.redraw();
-    chosen(r, i);
+    chosen(r, i, byReader);
   }
-  chart.onclick = (e) => choose(under(e));
+  chart.onclick = (e) => choose(under(e), true);
   chart.onmousemove = (e) => {
     const [r, i] = under(e) ?? [];
     chart.title = rows[r]?.title(i) ?? "";
@@ -120,7 +121,7 @@ function trackChart({ label, rows, span, margin, chosen }) {
     const across = { ArrowUp: rows.findLastIndex((row, k) => k < r && row.starts.length), ArrowDown: rows.findIndex((row, k) => k > r && row.starts.length) }[e.key];
     if (along === undefined && across === undefined) return;
     e.preventDefault();
-    choose(along === undefined ? nearest(across, middleOf(at)) : [r, clamp(along, 0, last)]);
+    choose(along === undefined ? nearest(across, middleOf(at)) : [r, clamp(along, 0, last)], true);
   };
-  return { elements: [chart, h(".controls", null, h("label", null, "Zoom", zoom), pan)], choose: (r, i) => choose([r, i]) };
+  return { elements: [chart, h(".controls", null, h("label", null, "Zoom", zoom), pan)], choose: (r, i) => choose([r, i], false) };
 }

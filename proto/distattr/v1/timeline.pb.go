@@ -484,7 +484,11 @@ type PassEvent struct {
 	Seconds float64 `protobuf:"fixed64,4,opt,name=seconds,proto3" json:"seconds,omitempty"`
 	// The kernels run in lane 0, with the collectives that they wait for. Beside them, lane 1 fetches weights, lane 2
 	// sums gradients and lane 3 sends to other stages. The events of one lane do not overlap. The last two may outlast the pass.
-	Lane          int32 `protobuf:"varint,5,opt,name=lane,proto3" json:"lane,omitempty"`
+	Lane int32 `protobuf:"varint,5,opt,name=lane,proto3" json:"lane,omitempty"`
+	// The op that it runs or serves, or -1 for the optimiser.
+	OpIndex int32 `protobuf:"varint,6,opt,name=op_index,json=opIndex,proto3" json:"op_index,omitempty"`
+	// What a collective carries, or the parameter that a kernel updates. Otherwise empty.
+	Tensor        string `protobuf:"bytes,7,opt,name=tensor,proto3" json:"tensor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -554,6 +558,20 @@ func (x *PassEvent) GetLane() int32 {
 	return 0
 }
 
+func (x *PassEvent) GetOpIndex() int32 {
+	if x != nil {
+		return x.OpIndex
+	}
+	return 0
+}
+
+func (x *PassEvent) GetTensor() string {
+	if x != nil {
+		return x.Tensor
+	}
+	return ""
+}
+
 var File_distattr_v1_timeline_proto protoreflect.FileDescriptor
 
 const file_distattr_v1_timeline_proto_rawDesc = "" +
@@ -601,13 +619,15 @@ const file_distattr_v1_timeline_proto_rawDesc = "" +
 	"\n" +
 	"microbatch\x18\x02 \x01(\x05R\n" +
 	"microbatch\x12\x14\n" +
-	"\x05start\x18\x03 \x01(\x01R\x05start\"w\n" +
+	"\x05start\x18\x03 \x01(\x01R\x05start\"\xaa\x01\n" +
 	"\tPassEvent\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x14\n" +
 	"\x05start\x18\x03 \x01(\x01R\x05start\x12\x18\n" +
 	"\aseconds\x18\x04 \x01(\x01R\aseconds\x12\x12\n" +
-	"\x04lane\x18\x05 \x01(\x05R\x04laneB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
+	"\x04lane\x18\x05 \x01(\x05R\x04lane\x12\x19\n" +
+	"\bop_index\x18\x06 \x01(\x05R\aopIndex\x12\x16\n" +
+	"\x06tensor\x18\a \x01(\tR\x06tensorB<Z:github.com/distattr/distattrd/proto/distattr/v1;distattrv1b\x06proto3"
 
 var (
 	file_distattr_v1_timeline_proto_rawDescOnce sync.Once
