@@ -24,10 +24,10 @@ The exit status is 3 if the plan does not fit the plan file's memory.`,
   distattrd plan model.onnx --spec plan.yaml --mesh dp=4,tp=4 --rank 3 --json
   distattrd plan model.onnx --spec plan.yaml --html plan.html`,
 		Args: cobra.MaximumNArgs(1),
+		PreRunE: func(_ *cobra.Command, args []string) error {
+			return checkReportPath(htmlFile, optionalArg(args, 0), spec.path)
+		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := checkReportPath(htmlFile, optionalArg(args, 0), spec.path); err != nil {
-				return err
-			}
 			p, err := spec.plan(cmd, optionalArg(args, 0))
 			if err != nil {
 				return err

@@ -87,7 +87,8 @@ func printStages(w io.Writer, s *plan.Summary) {
 		{">parameters", (*distattrv1.Stage).GetParameterBytes}, {">constants", (*distattrv1.Stage).GetConstantBytes},
 		{">state", (*distattrv1.Stage).GetStateBytes}, {">gradients", (*distattrv1.Stage).GetGradientBytes},
 		{">optimizer", (*distattrv1.Stage).GetOptimizerBytes}, {">activations", (*distattrv1.Stage).GetActivationBytes},
-		{">buffers", (*distattrv1.Stage).GetBufferBytes}, {">peak", (*distattrv1.Stage).GetPeakBytes},
+		{">buffers", (*distattrv1.Stage).GetBufferBytes}, {">other", otherBytes},
+		{">peak", (*distattrv1.Stage).GetPeakBytes},
 	}
 	headings, rows := []string{"ranks"}, make([][]any, len(s.Stages))
 	var heaviest *distattrv1.Stage
@@ -100,7 +101,9 @@ func printStages(w io.Writer, s *plan.Summary) {
 	for _, column := range columns {
 		used := column.heading == ">peak"
 		for _, stage := range s.Stages {
-			used = used || column.value(stage) > 0
+			// Padding alone is not worth a column, unless it shows in the peak's digits.
+			isNoise := column.heading == ">other" && column.value(stage) < stage.PeakBytes/1000
+			used = used || column.value(stage) > 0 && !isNoise
 		}
 		if !used {
 			continue
@@ -125,6 +128,13 @@ func printStages(w io.Writer, s *plan.Summary) {
 	if s.FusedAttentions > 0 {
 		printf(w, "%d attention(s) that the graph spells out are counted as fused", s.FusedAttentions)
 	}
+}
+
+// otherBytes returns what a stage's peak has besides its tensors: padding, gaps in the graph
+// region, the reserve, and what the framework holds.
+func otherBytes(s *distattrv1.Stage) int64 {
+	variables := s.ParameterBytes + s.ConstantBytes + s.StateBytes + s.GradientBytes + s.OptimizerBytes
+	return s.PeakBytes - variables - s.ActivationBytes - s.BufferBytes
 }
 
 func shorten(s string, most int) string {

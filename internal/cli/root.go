@@ -100,8 +100,8 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 func newRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "distattrd",
-		Short: "The record of how a model is spread over devices",
-		Example: `  distattrd shards --shape 10,8 --mesh dp=2,tp=4 --sharding '[dp, tp]'
+		Short: "Find the fastest way to spread a model over GPUs, and store and serve that plan",
+		Example: `  distattrd search config.json --spec job.yaml --devices 64 --output plan.yaml
   distattrd plan model.onnx --spec plan.yaml --rank 0
   distattrd serve &
   distattrd push llama model.onnx --spec plan.yaml`,

@@ -223,11 +223,15 @@ func figures(p *frozen.Plan) []figure {
 	for _, c := range s.Collectives {
 		collectives += int64(c.Count)
 	}
+	communication := fmt.Sprintf("%d receiving %s", collectives, units.Bytes(s.RecvBytes))
+	if !p.Completed && s.Ops > 0 {
+		communication = "not worked out"
+	}
 	return []figure{
 		{"mesh", brief.IDs(p.Meshes[0].String(), 200)},
 		{"stages", fmt.Sprint(len(s.Stages))},
 		{"ops", fmt.Sprint(s.Ops)},
-		{"collectives", fmt.Sprintf("%d receiving %s", collectives, units.Bytes(s.RecvBytes))},
+		{"collectives", communication},
 		{"peak memory", units.Bytes(s.PeakBytes)},
 		{"fits", s.Fits},
 		{"edits", fmt.Sprint(len(p.Spec.Overrides))},

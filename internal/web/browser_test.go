@@ -16,10 +16,7 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
-	"github.com/distattr/distattrd/format"
-	"github.com/distattr/distattrd/internal/web"
 	"github.com/distattr/distattrd/plan"
-	"github.com/distattr/distattrd/program"
 )
 
 var screenshots = flag.String("screenshots", "", "save the tests' screenshots in this `folder`")
@@ -94,6 +91,36 @@ func (b tab) press(keys string) {
 	b.do(chromedp.KeyEvent(keys))
 }
 
+func (b tab) click(selector string) {
+	b.Helper()
+	b.do(chromedp.Click(chromedp.CSS(selector)))
+}
+
+func (b tab) reload() {
+	b.Helper()
+	b.do(chromedp.Reload())
+}
+
+// retype replaces what an input has.
+func (b tab) retype(selector, keys string) {
+	b.Helper()
+	b.text(fmt.Sprintf("((input) => (input.focus(), input.select()))(document.querySelector(%q))", selector))
+	b.press(keys)
+}
+
+// choose picks the option that has a value, once there is one.
+func (b tab) choose(selector, value string) {
+	b.Helper()
+	b.until(fmt.Sprintf("[...document.querySelector(%q)?.options ?? []].some((option) => option.value === %q)", selector, value))
+	b.text(fmt.Sprintf(`((e) => { e.value = %q; e.dispatchEvent(new Event("change")); })(document.querySelector(%q))`, value, selector))
+}
+
+// slideTo moves the memory chart to a tick.
+func (b tab) slideTo(tick int) {
+	b.Helper()
+	b.text(fmt.Sprintf(`((e) => { e.value = %d; e.dispatchEvent(new Event("input")); })(document.querySelector("[type=range]"))`, tick))
+}
+
 // search uses the "/" key. chromedp types a key's character even when the page
 // has cancelled the key, so that is rubbed out.
 func (b tab) search(query string) {
@@ -121,6 +148,20 @@ func (b tab) until(expression string) {
 	}
 }
 
+// is waits for an expression to have a value, as text.
+func (b tab) is(expression, want string) {
+	b.Helper()
+	for deadline := time.Now().Add(20 * time.Second); ; time.Sleep(5 * time.Millisecond) {
+		got := b.text("(() => { try { return " + expression + "; } catch (e) { return e; } })()")
+		if got == want {
+			return
+		}
+		if time.Now().After(deadline) {
+			b.Fatalf("%s\nis %.1000q, want %.1000q", expression, got, want)
+		}
+	}
+}
+
 // sees waits until an element that matches selector has each of the texts.
 func (b tab) sees(selector string, texts ...string) {
 	b.Helper()
@@ -136,13 +177,15 @@ func (b tab) painted() {
 		`c?.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(Boolean))(document.querySelector("canvas"))`)
 }
 
+const nextFrame = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+
 func (b tab) shoot(name string) {
 	b.Helper()
 	if *screenshots == "" {
 		return
 	}
-	b.text("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-	image, err := chromedp.Run(b.ctx, chromedp.CaptureScreenshot())
+	b.text(nextFrame)
+	image, err := chromedp.Run(b.ctx, chromedp.FullScreenshot(100))
 	check(b, err)
 	check(b, os.WriteFile(filepath.Join(*screenshots, name+".png"), image, 0o666))
 }
@@ -153,42 +196,4 @@ func (b tab) open(title string, p *plan.Plan) {
 	url, _ := writeReport(b, title, p)
 	b.do(chromedp.Navigate(url))
 	b.painted()
-}
-
-func writeReport(t testing.TB, title string, p *plan.Plan) (url string, size int) {
-	t.Helper()
-	page, err := web.Report{Title: title, Plan: p}.Page(t.Context())
-	check(t, err)
-	path := filepath.Join(t.TempDir(), "plan.html")
-	check(t, os.WriteFile(path, page, 0o666))
-	return "file://" + path, len(page)
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func readFile(t testing.TB, path string) string {
-	t.Helper()
-	data, err := os.ReadFile(path)
-	check(t, err)
-	return string(data)
-}
-
-// planOf plans a model file, or none if model is empty.
-func planOf(t testing.TB, model, planFile string) *plan.Plan {
-	t.Helper()
-	spec, err := plan.ParseSpec([]byte(planFile))
-	check(t, err)
-	var prog *program.Program
-	if model != "" {
-		prog, err = format.ReadFile(model)
-		check(t, err)
-	}
-	p, err := plan.New(t.Context(), prog, spec)
-	check(t, err)
-	return p
 }

@@ -20,13 +20,20 @@ const readToken, writeToken = "read-0123456789abcdef", "write-0123456789abcdef"
 
 // serve starts a server with access control, and returns a client that may write.
 func serve(t *testing.T) (string, *client.Client) {
-	s, err := server.Start(t.Context(), server.Config{Listen: "127.0.0.1:0", DataDir: t.TempDir(), Viewer: server.Viewer(),
-		Principals: []server.Principal{
-			{Name: "reader", Role: server.Read, Token: readToken}, {Name: "writer", Role: server.Write, Token: writeToken},
-		}})
+	return serveFor(t, writeToken,
+		server.Principal{Name: "reader", Role: server.Read, Token: readToken},
+		server.Principal{Name: "writer", Role: server.Write, Token: writeToken})
+}
+
+// serveOpenly starts one that needs no token.
+func serveOpenly(t *testing.T) (string, *client.Client) { return serveFor(t, "") }
+
+func serveFor(t *testing.T, token string, principals ...server.Principal) (string, *client.Client) {
+	s, err := server.Start(t.Context(),
+		server.Config{Listen: "127.0.0.1:0", DataDir: t.TempDir(), Viewer: server.Viewer(), Principals: principals})
 	check(t, err)
 	t.Cleanup(func() { _ = s.Shutdown(context.Background()) })
-	c, err := client.New(s.URL(), client.Options{Token: writeToken})
+	c, err := client.New(s.URL(), client.Options{Token: token})
 	check(t, err)
 	t.Cleanup(c.Close)
 	return s.URL(), c

@@ -161,8 +161,7 @@ func TestDerivedBackwardPass(t *testing.T) {
 		{8, "after op 2 MatMul"}, {9, "before the backward pass of op 2 MatMul"},
 		{13, "during the backward pass of op 1 Relu"}, {17, "after the backward pass of op 0 MatMul"},
 	} {
-		const slide = `((e) => { e.value = %d; e.dispatchEvent(new Event("input")); })(document.querySelector("[type=range]"))`
-		b.text(fmt.Sprintf(slide, c.tick))
+		b.slideTo(c.tick)
 		b.sees(".alive", c.want)
 	}
 	b.press("3")

@@ -10,31 +10,10 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
-	"github.com/distattr/distattrd/format"
 	"github.com/distattr/distattrd/internal/web"
 	"github.com/distattr/distattrd/plan"
 	pb "github.com/distattr/distattrd/proto/distattr/v1"
 )
-
-// trainedLlama plans the training of a Llama of so many layers, given the plan file's lines for the mesh and batch.
-func trainedLlama(t *testing.T, layers int, planFile string) *plan.Plan {
-	t.Helper()
-	config := filepath.Join(t.TempDir(), "config.json")
-	check(t, os.WriteFile(config, fmt.Appendf(nil, `{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
-"num_hidden_layers": %d, "num_attention_heads": 32, "vocab_size": 1024, "torch_dtype": "bfloat16"}`, layers), 0o666))
-	spec, err := plan.ParseSpec([]byte(planFile + `
-cluster: H100
-dims: {seq: 2048}
-pipeline: {axis: pp}
-optimizer: {kind: adamw, shard: dp}
-shard: {"{input_ids,labels}": [dp, _], "*.{q,k,v,gate,up}_proj.weight": [tp, _], "*.{o,down}_proj.weight": [_, tp]}`))
-	check(t, err)
-	prog, err := format.ReadFileFor(config, spec)
-	check(t, err)
-	p, err := plan.New(t.Context(), prog, spec)
-	check(t, err)
-	return p
-}
 
 // pointOfStep is an expression for the place in the first canvas of a share of the step, on one of a few stages.
 func pointOfStep(stage int, share float64) string {

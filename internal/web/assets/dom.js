@@ -46,7 +46,10 @@ const code = (text) => h("code", null, text);
 
 function runningSum(differences) {
   let sum = 0;
-  return (differences ?? []).map((d) => (sum += d));
+  return (differences ?? []).map((d) => {
+    sum += d;
+    return sum;
+  });
 }
 
 // idsText writes ascending runs as "0-7", and stops after a few.
@@ -61,6 +64,7 @@ function idsText(ids, most = 6) {
 
 // ranksText shortens a list such as "0-3,8" at a whole entry.
 const ranksText = (list, most = 4) => list.split(",", most + 1).map((run, i) => (i < most ? run : "…")).join(",");
+const meshText = (mesh) => mesh.replace(/(?<=@).*/, (ids) => ranksText(ids));
 
 // table shows items a page at a time. A heading that starts with "#" is of a column of numbers.
 function table(headings, items, row, page = 100) {
@@ -95,6 +99,12 @@ function picture(label, paint) {
   };
   new ResizeObserver(canvas.redraw).observe(canvas);
   return canvas;
+}
+
+// zoomPicker offers the powers of 4 up to most.
+function zoomPicker(most, onchange) {
+  const factors = [1, 4, 16, 64, 256, 1024, 4096].filter((n) => n <= most);
+  return h("select", { onchange }, factors.map((n) => h("option", { value: n }, `×${n}`)));
 }
 
 function write(c, text, x, y, colour, align = "center") {

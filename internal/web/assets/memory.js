@@ -13,11 +13,11 @@ function stageParts(stage, summary) {
 function heldTable(stage, summary, own, others) {
   const more = stage.microbatchesInFlight - 1;
   const region = [
-    [more > 0 ? "graph region: this microbatch's buffers" : "graph region: buffers", own],
-    [`graph region: kept for ${count(more)} more microbatch${more === 1 ? "" : "es"} in flight`, others],
-    ["graph region: unused at this moment", stage.graphRegionBytes - own - others],
+    ["graph region", more > 0 ? "graph region: this microbatch's buffers" : "graph region: buffers", own],
+    ["in flight", `graph region: kept for ${count(more)} more microbatch${more === 1 ? "" : "es"} in flight`, others],
+    ["unused", "graph region: unused at this moment", stage.graphRegionBytes - own - others],
   ];
-  const rows = stageParts(stage, summary).flatMap(([part, n]) => (part === "graph region" ? region : [[part, n]]).map((row) => [part, ...row]));
+  const rows = stageParts(stage, summary).flatMap(([part, n]) => (part === "graph region" ? region : [[part, part, n]]));
   const row = ([part, name, n]) => [[part && h("i", { "data-part": part }), name], h("span", { title: `${n} bytes` }, bytes(n)), share(n, stage.peakBytes)];
   return h(".whole-rank", null, table(["A rank holds", "#Size", "#Share"], [...rows.filter(([, , n]) => n > 0), [null, "in all", Number(stage.peakBytes)]], row));
 }
@@ -58,9 +58,12 @@ function timeline(plan, stage, buffers) {
   const taken = aliveBytes(buffers, buffers.bytes.map((n) => Math.ceil(n / plan.alignment) * plan.alignment), first, last);
   const peak = taken.reduce((best, n, t) => (n > taken[best] ? t : best), 0);
   const others = Number(stage.activationBytes) + Number(stage.bufferBytes) - own[peak], alive = own.map((n) => n + others);
-  const top = Math.max(alive[peak], stage.graphRegionBytes, 1), LEFT = 76, list = h("div");
+  const top = Math.max(alive[peak], stage.graphRegionBytes, 1), LEFT = 84, list = h("div");
   const slider = h("input", { type: "range", min: 0, max: alive.length - 1, value: peak, "aria-label": "Point in the step", oninput: () => go(Number(slider.value)) });
-  const zoom = h("select", { onchange: () => ((centre = now), chart.redraw()) }, [1, 4, 16, 64, 256].map((n) => h("option", { value: n }, `×${n}`)));
+  const zoom = zoomPicker(256, () => {
+    centre = now;
+    chart.redraw();
+  });
   let now = peak, centre = peak;
   const inView = () => {
     const span = Math.ceil(alive.length / zoom.value);
@@ -124,7 +127,7 @@ function memoryTab(plan) {
   }
   function show(i) {
     const stage = summary.stages[i];
-    buttons.forEach((b, k) => b.setAttribute("aria-pressed", k === i));
+    for (const [k, button] of buttons.entries()) button.setAttribute("aria-pressed", k === i);
     fill(legend, stageParts(stage, summary).map(([name, n]) => h("span", null, h("i", { "data-part": name }), `${name} ${bytes(n)}`)));
     fill(step, card(`The graph region of ranks ${ranksText(stage.ranks)} over the step`, timeline(plan, stage, plan.stages[i])));
   }

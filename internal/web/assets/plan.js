@@ -9,7 +9,7 @@ function figures({ summary: s, completed }) {
   const heaviest = s.stages.find((stage) => stage.peakBytes === s.peakBytes), calls = s.collectives.reduce((n, t) => n + t.count, 0);
   const verdict = { yes: "fits", no: `over by ${bytes(s.overBytes)}` }[s.fits] ?? "fit unknown";
   return h(".figures", null,
-    figure("Mesh", (s.mesh || "none").split(/(?<=,)/).map((axis) => [axis, h("wbr")]), `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
+    figure("Mesh", meshText(s.mesh || "none").split(/(?<=,)/).map((axis) => [axis, h("wbr")]), `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
     figure(["Peak on a rank ", badge(verdict, s.fits)], bytes(s.peakBytes) + (s.memoryBytes > 0 ? ` of ${bytes(s.memoryBytes)}` : ""), heaviest && stageBar(heaviest, s)),
     figure("Parameters on a rank", bytes(s.parameterBytes), completed ? `and ${bytes(s.activationBytes)} of activations` : "activations are not worked out"),
     !completed && figure("Communication", "Not worked out", "the program is stored as stated"),

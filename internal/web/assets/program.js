@@ -2,10 +2,25 @@
 // One rank's program, in which the kernel or collective that is chosen on the timeline is marked.
 
 /** @typedef {{texts: string[], sections: string[], ops: number[], moved: string[], refused?: string}} Program By column. */
-/** @typedef {{pass: string, op: number, tensor: string, again: boolean}} Task A kernel has no tensor. */
+/** @typedef {{pass: string, op: number, again: boolean, collective: string, tensor: string}} Task A kernel has neither of the last two. */
 
 // The browser lays out only the blocks that are in sight.
 const LINES_IN_A_BLOCK = 100;
+
+/** @type {(text: string) => number} */
+const indentOf = (text) => text.length - text.trimStart().length;
+
+/**
+ * stepsOf returns the kinds of a move's collectives, which are the first words of the lines below it.
+ * @param {Program} program
+ * @param {number} move
+ * @returns {string[]}
+ */
+function stepsOf({ texts }, move) {
+  const kinds = [];
+  for (let line = move + 1; indentOf(texts[line] ?? "") > indentOf(texts[move]); line++) kinds.push(texts[line].trimStart().split(" ")[0]);
+  return kinds;
+}
 
 /**
  * lineOf returns the index of the line that a task comes from, or -1.
@@ -13,7 +28,7 @@ const LINES_IN_A_BLOCK = 100;
  * @param {Task} task
  * @returns {number}
  */
-function lineOf(program, { pass, op, tensor, again }) {
+function lineOf(program, { pass, op, again, collective, tensor }) {
   const section = op < 0 ? "step" : pass;
   /** @type {(matches: (line: number) => boolean) => number[]} */
   const find = (matches) => {
@@ -28,7 +43,7 @@ function lineOf(program, { pass, op, tensor, again }) {
   // A tensor's further values are named as "x~2", and their gradients as "x~2.grad".
   const moves = find((line) => {
     const value = program.moved[line];
-    return value.startsWith(tensor) && /^(~\d+)?(\.grad)?$/.test(value.slice(tensor.length));
+    return value.startsWith(tensor) && /^(~\d+)?(\.grad)?$/.test(value.slice(tensor.length)) && stepsOf(program, line).includes(collective);
   });
   const distance = (/** @type {number} */ line) => Math.abs(line - ofOp);
   return moves.sort((a, b) => distance(a) - distance(b))[0] ?? ofOp;
@@ -41,7 +56,7 @@ function lineOf(program, { pass, op, tensor, again }) {
  */
 function listingOf(program) {
   const lines = program.texts.map((text) => {
-    const indent = text.length - text.trimStart().length;
+    const indent = indentOf(text);
     return h(indent ? "div" : ".heading", { style: { marginLeft: `${indent}ch` } }, text.trimStart());
   });
   const blocks = [];

@@ -27,7 +27,9 @@ const dotColour = (candidate, index) => (candidate.rejected ? "collective" : ind
  * @param {{left: number, right: number, top: number, bottom: number}} frame
  */
 function candidateScales(candidates, device, { left, right, top, bottom }) {
-  const most = 1.06 * Math.max(device, 1, ...candidates.map((c) => c.peakBytes));
+  // A device that dwarfs the plans would squeeze them all against the axis.
+  const largest = Math.max(1, ...candidates.map((c) => c.peakBytes));
+  const most = 1.06 * (device > 3 * largest ? largest : Math.max(device, largest));
   const unit = 1024 ** Math.floor(Math.log2(most) / 10);
   const sizeStep = unit * roundStep(((most / unit) * 70) / (right - left));
   // The best differ by a few percent, which an axis from zero would hide.
@@ -71,7 +73,9 @@ function candidateChart(candidates, device, chosen, choose) {
       c.fillRect(Math.round(x(size)), frame.top, 1, frame.bottom - frame.top);
       write(c, bytes(size), x(size), height - 9, theme("muted"));
     }
-    if (device > 0) {
+    if (x(device) > frame.right) {
+      write(c, `device: ${bytes(device)} →`, frame.right, 8, theme("bad"), "right");
+    } else if (device > 0) {
       c.fillStyle = theme("bad");
       c.fillRect(x(device) - 1, frame.top, 2, frame.bottom - frame.top);
       write(c, `device: ${bytes(device)}`, clamp(x(device), frame.left + 50, width - 50), 8, theme("bad"));
@@ -123,7 +127,7 @@ function searchTab(search, plan) {
   function show() {
     const { mesh, rejected, remarks, planFile } = candidates[chosen];
     for (const [i, button] of buttons.entries()) button.setAttribute("aria-pressed", i === chosen);
-    fill(detail, card([`Candidate ${chosen + 1}: `, code(mesh)],
+    fill(detail, card([`Candidate ${chosen + 1}: `, code(meshText(mesh))],
       rejected && problem(rejected),
       (remarks ?? []).map((remark) => h("p", null, remark)),
       h("pre", null, planFile),
@@ -135,7 +139,7 @@ function searchTab(search, plan) {
   const headings = ["", "Mesh", "#Peak", `#${timeName}`, ...(hasTokens ? ["#Tokens/s/GPU"] : []), "#MFU", "Layout"];
   /** @type {(entry: [number, Candidate]) => unknown[]} */
   const row = ([i, c]) => [
-    buttons[i], h("code.whole", null, c.mesh), bytes(c.peakBytes), duration(c.seconds),
+    buttons[i], h("code.whole", null, meshText(c.mesh)), bytes(c.peakBytes), duration(c.seconds),
     ...(hasTokens ? [threeDigits(c.tokensPerGpuSecond)] : []), share(c.utilisation, 1),
     [c.rejected && [badge("does not fit", "no"), " "], c.description],
   ];

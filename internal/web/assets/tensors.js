@@ -10,7 +10,11 @@ function tensorsTab(plan) {
   const search = h("input", {
     id: "search", type: "search", placeholder: "Search names, shardings, traits  ( / )", "aria-label": "Search tensors", value: place.q,
     oninput: refilter,
-    onkeydown: (e) => (e.key === "ArrowDown" || e.key === "Enter") && (e.preventDefault(), list.focus()),
+    onkeydown(e) {
+      if (e.key !== "ArrowDown" && e.key !== "Enter") return;
+      e.preventDefault();
+      list.focus();
+    },
   });
   const role = h("select", { "aria-label": "Role", onchange: refilter },
     h("option", { value: "" }, "all roles"), [...new Set(groups.map((g) => g.role))].map((r) => h("option", null, r)));

@@ -2,9 +2,9 @@
 
 function openDim(dim) {
   if (!dim.ranges) {
-    let bound = 0;
+    const bounds = runningSum(dim.pieces.flat()).values(), nextRange = () => [bounds.next().value, bounds.next().value];
     dim.index = runningSum(dim.index);
-    dim.ranges = dim.pieces.map((steps) => Array.from({ length: steps.length / 2 }, (_, i) => [(bound += steps[2 * i]), (bound += steps[2 * i + 1])]));
+    dim.ranges = dim.pieces.map((steps) => Array.from({ length: steps.length / 2 }, nextRange));
   }
   return dim;
 }
@@ -100,10 +100,18 @@ function tilesView(plan, layout, mesh, rankChosen) {
       for (const [y0, y1] of spans(down, height - TOP - 8)) for (const [x0, x1] of spans(across, width - LEFT)) c.strokeRect(LEFT + x0 - 0.5, TOP + y0 - 0.5, Math.max(1, x1 - x0 - 1), Math.max(1, y1 - y0 - 1));
     }
     let free = 0;
-    for (const row of down < 0 ? [] : rows) if (row.from >= free && row.from < height - TOP - 22) write(c, row.from && row.start, LEFT - 8, TOP + row.from, muted, "right"), (free = row.from + 14);
+    for (const row of down < 0 ? [] : rows) {
+      if (row.from < free || row.from >= height - TOP - 22) continue;
+      write(c, row.from && row.start, LEFT - 8, TOP + row.from, muted, "right");
+      free = row.from + 14;
+    }
     if (down >= 0) write(c, shape[down], LEFT - 8, height - 8, muted, "right");
     free = 0;
-    for (const column of across < 0 ? [] : columns) if (column.from >= free && column.from < width - LEFT - 90) write(c, column.from && column.start, LEFT + column.from, 8, muted, "left"), (free = column.from + 56);
+    for (const column of across < 0 ? [] : columns) {
+      if (column.from < free || column.from >= width - LEFT - 90) continue;
+      write(c, column.from && column.start, LEFT + column.from, 8, muted, "left");
+      free = column.from + 56;
+    }
     if (across >= 0) write(c, shape[across], width - 2, 8, muted, "right");
     tileAt = (e) => {
       const find = (list, pixel) => list.find((band) => band.from <= pixel && pixel < band.to);
@@ -163,12 +171,15 @@ function tilesView(plan, layout, mesh, rankChosen) {
     }, shape.map((size, d) => h("option", { value: d, selected: d === shown[slot] }, `dim ${d} (${size})`))));
     const slice = (size, d) => !shown.includes(d) && cut(d) && h("label", null, `dim ${d} at`, h("input", {
       type: "number", min: 0, max: size - 1, value: index[d],
-      oninput: (e) => ((index[d] = clamp(Math.floor(e.target.value), 0, size - 1)), tiles.redraw()),
+      oninput(e) {
+        index[d] = clamp(Math.floor(e.target.value), 0, size - 1);
+        tiles.redraw();
+      },
     }));
     if (shape.length > 2) fill(controls, pick("Down", 0), pick("Across", 1), shape.map(slice));
   }
 
   showControls();
   showRank();
-  return [controls, tiles, h(".controls", null, h("h3", null, "Mesh ", code(outer.text)), h("label", null, "Rank", rankInput)), grid, held];
+  return [controls, tiles, h(".controls", null, h("h3", null, "Mesh ", code(meshText(outer.text))), h("label", null, "Rank", rankInput)), grid, held];
 }

@@ -52,7 +52,8 @@ function passCard(step, pass, title, point) {
   function chosen(r, i) {
     const e = rows[r].events[i];
     fill(picked, code(name(e)), ` takes ${duration(length(e))}, from ${instant(starts[e])}`);
-    point({ pass: pass.kind, op: pass.ops[e], tensor: pass.tensors[e], again: name(e).includes(" (again)") });
+    const tensor = pass.tensors[e], collective = tensor && name(e).split(/[ :]/)[0];
+    point({ pass: pass.kind, op: pass.ops[e], again: name(e).includes(" (again)"), collective, tensor });
   }
   const chart = trackChart({ label: "The kernels and collectives of the pass over time", rows, span: pass.span, margin: 70, chosen });
   chart.choose(0, 0);

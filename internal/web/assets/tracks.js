@@ -53,7 +53,10 @@ function paintRow(c, row, { from, scale, width, top, height, theme }) {
 // and of whether the reader chose it.
 function trackChart({ label, rows, span, margin, chosen }) {
   const AXIS = 20, pitch = clamp(Math.floor(520 / rows.length), 2, 24), gap = pitch >= 10 ? 3 : pitch >= 4 ? 1 : 0;
-  const zoom = h("select", { onchange: () => (centreOn(at), chart.redraw()) }, [1, 4, 16, 64, 256, 1024, 4096].map((n) => h("option", { value: n }, `×${n}`)));
+  const zoom = zoomPicker(4096, () => {
+    centreOn(at);
+    chart.redraw();
+  });
   const pan = h("input", { type: "range", min: 0, max: 1, step: "any", value: 0, disabled: true, "aria-label": "Scroll in time", oninput: () => chart.redraw() });
   let at;
   const visible = () => span / zoom.value, first = () => pan.value * (span - visible());

@@ -9,7 +9,7 @@
 const when = (time) => (time ? new Date(time).toLocaleString() : "");
 
 /** @type {(entry: Head | Version) => unknown[]} */
-const figuresOf = ({ mesh, summary }) => [h("code.whole", null, mesh), summary ? bytes(summary.peakBytes) : "", summary ? badge(summary.fits) : ""];
+const figuresOf = ({ mesh, summary }) => [h("code.whole", null, meshText(mesh)), summary ? bytes(summary.peakBytes) : "", summary ? badge(summary.fits) : ""];
 
 /** Changes that leave a program for another, or for the list. Only the tab stays. @type {(name?: string) => Changes} */
 const programChanges = (name) => ({ ...Object.fromEntries(PLACE_KEYS.map((key) => [key, undefined])), name, tab: name && place.tab });
