@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,27 @@ DOES_NOT_FIT = 3
 def find_command() -> str:
     """Returns the command that $DISTATTRD names, or else the wheel's, or else the one on PATH."""
     named = os.environ.get("DISTATTRD")
-    found = shutil.which(named) if named else shutil.which("distattrd", path=Path(__file__).parent / "bin") or shutil.which("distattrd")
+    found = shutil.which(named) if named else _wheel_command() or shutil.which("distattrd")
     if named and not found:
         raise Error(f"DISTATTRD is {named!r}, which is no program")
     if not found:
-        raise Error("the distattrd command plans the model: put it on PATH, or set DISTATTRD to it")
+        raise Error(
+            "the distattrd command plans the model, and this install of distattr lacks it: "
+            "install the wheel or the repository's root, or put the command on PATH, or set DISTATTRD to it"
+        )
     return os.path.abspath(found)
+
+
+def _wheel_command() -> str | None:
+    """Returns the command that was installed with the package, whether or not its folder is on PATH."""
+    places = [Path(__file__).parent / "bin" / "distattrd"]
+    # A source tree's egg-info has no RECORD, and is no install.
+    installed = next((found for found in metadata.distributions(name="distattr") if found.read_text("RECORD")), None)
+    if installed:
+        # pip install --target moves the command here, after it has recorded another path.
+        places.append(Path(str(installed.locate_file("bin/distattrd"))))
+        places += [Path(file.locate()) for file in installed.files or () if file.name == "distattrd"]
+    return next((str(place) for place in places if shutil.which(str(place))), None)
 
 
 def execute(arguments: Sequence[str], files: Mapping[str, bytes], accepted: Sequence[int] = (0,)) -> tuple[str, str]:

@@ -37,4 +37,4 @@ lint-python: $(PYTHON)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check python examples bench proof
 	$(MYPY) $(filter-out examples/jax/%,$(wildcard examples/*/*.py)) bench/*.py
-	$(MYPY) examples/jax/*.py
+	$(MYPY) examples/jax/*.py python/setup.py

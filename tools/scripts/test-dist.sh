@@ -9,32 +9,26 @@ server=
 trap '[ -z "$server" ] || { kill "$server"; wait "$server"; }; rm -rf "$scratch"' EXIT
 trap 'exit 130' INT TERM
 cd "$scratch"
-unset PYTHONPATH
+unset PYTHONPATH DISTATTRD
 
 fail() {
 	echo "FAIL: $*" >&2
 	exit 1
 }
 
-# main_job runs the demo and writes a report with the distattrd in a folder.
-main_job() {
-	PATH="$1:$PATH" release/examples/llama/demo.sh >demo.log || fail "the demo, with $1/distattrd"
-	grep -q 'q_proj.*\[tp, _\]' demo.log || fail "the demo showed no sharding"
-	rm -f plan.html
-	"$1/distattrd" plan release/examples/llama/llama-3-8b.onnx.gz --spec release/examples/llama/plan.yaml --html plan.html >/dev/null
-	grep -q '<title>llama-3-8b' plan.html || fail "no report from $1/distattrd"
-}
-
 (cd "$repo/dist" && sha256sum --check --quiet SHA256SUMS)
 mkdir release
 tar -xzf "$repo"/dist/*.tar.gz -C release --strip-components 1
 [ "$(release/distattrd --version)" = "distattrd version $version" ] || fail "the archive is not version $version"
-main_job "$scratch/release"
+PATH="$scratch/release:$PATH" release/examples/llama/demo.sh >demo.log || fail "the archive's demo"
+grep -q 'q_proj.*\[tp, _\]' demo.log || fail "the demo showed no sharding"
+release/distattrd plan release/examples/llama/llama-3-8b.onnx.gz --spec release/examples/llama/plan.yaml --html plan.html >/dev/null
+grep -q '<title>llama-3-8b' plan.html || fail "no report from the archive"
 echo "ok: the archive, $(release/distattrd --version)"
 
 "$PYTHON" -m venv venv
 venv/bin/pip install --quiet --no-index "$repo"/dist/*.whl
-release/distattrd serve --json --log-level error --listen 127.0.0.1:0 --etcd-listen '' --data-dir etcd >ready &
+venv/bin/distattrd serve --json --log-level error --listen 127.0.0.1:0 --etcd-listen '' --data-dir etcd >ready &
 server=$!
 until grep -qs url ready; do
 	kill -0 "$server"
@@ -59,9 +53,9 @@ PYTHON
 echo "ok: the wheel, in an empty environment"
 
 wheel=$(venv/bin/python -I -c 'import distattr; print(distattr.__path__[0] + "/..")')
-DISTATTRD=release/distattrd PYTHONPATH="$wheel" "$PYTHON" release/examples/jax/train.py >jax.log
+PYTHONPATH="$wheel" "$PYTHON" release/examples/jax/train.py >jax.log
 grep -q '^step 9' jax.log || fail "the JAX example did not train"
-echo "ok: the JAX example, with the wheel and the archive"
+echo "ok: the JAX example, with the wheel"
 
 git clone --quiet "file://$repo" clone
 commit=$(git -C clone describe --tags --exact-match 2>/dev/null || git -C clone rev-parse --short=12 HEAD)
@@ -110,5 +104,4 @@ echo "ok: another module, with no etcd and no cgo"
 
 rm -rf clone
 installed/distattrd --version | grep -q "$commit\$" || fail "$(installed/distattrd --version) is not $commit"
-main_job "$scratch/installed"
 echo "ok: go install, $(installed/distattrd --version)"
