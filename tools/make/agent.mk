@@ -1,13 +1,12 @@
+##@ The agent
+
 .PHONY: bench-load bench-transfers bench-relayout
 
-# Writes a checkpoint of over 2 GB to a temporary folder, and needs about 8 GB of memory.
-bench-load: build peers
+bench-load: build peers ## Time loading against safetensors; writes over 2 GB, and needs 8 GB of memory [peers]
 	$(PYTHON_ENV) $(PYTHON) bench/load.py
 
-# Needs DISTATTR_CORPUS.
-bench-transfers:
+bench-transfers: ## Time the making of transfer lists [corpus]
 	go test -run '^$$' -bench TransfersFrom ./plan
 
-# Needs about 12 GB of memory.
-bench-relayout:
+bench-relayout: ## Time moving live weights into a new layout; needs 12 GB of memory
 	go test -run '^$$' -bench Relayout -benchtime 7x -timeout 30m ./internal/agent
