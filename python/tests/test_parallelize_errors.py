@@ -71,6 +71,22 @@ def test_what_cannot_be_made(ranks, message):
     ranks(making, message)
 
 
+def naming_what_the_export_lacks():
+    for match, sharding, is_advised in [
+        ("view_9", "[_, _]", True),
+        ("{index_{2,5},view_{15..20}}", "[_, _]", True),
+        ("linear_1", "[_, _, _, tp]", True),
+        ("up_1.weight", "[_, _]", False),
+    ]:
+        with pytest.raises(distattr.InvalidArgument, match="shard: pattern") as raised:
+            distattr.parallelize(Mlp(), rows(), {"mesh": "tp=4", "shard": {match: sharding}})
+        assert ("take the numbered names out of shard" in str(raised.value)) == is_advised, raised.value
+
+
+def test_a_plan_for_another_graph_is_told_what_to_do(ranks):
+    ranks(naming_what_the_export_lacks)
+
+
 class Scaled(Mlp):
     def forward(self, x, gain=1):
         return super().forward(x) * gain

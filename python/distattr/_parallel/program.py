@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -9,17 +10,29 @@ from torch.export import ExportedProgram
 
 from .. import _model
 from .._command import ask
+from .._errors import InvalidArgument
 from .moves import Move
 from .pieces import LocalType, Message
 from .steps import Step
 from .world import World
+
+#: The command's complaint about a pattern that ends in an op's number, such as view_9 or index_{2,5}.
+_NUMBERED_PATTERN = re.compile(r'pattern "[^"]*_\{?\d[\d.,{}]*"(?: matches no tensor|, on tensor)')
 
 
 def lower(exported: ExportedProgram, plan: bytes, rank: int, input_gradients: Sequence[str]) -> Message:
     """Plans a graph, and returns one rank's program."""
     gradients = [f"--input-gradient={name}" for name in input_gradients]
     files = {"plan": plan, "model.pt2": _model.packed(exported)}
-    return ask(["lower", "model.pt2", "--spec=plan", f"--rank={rank}", "--backward", *gradients], files)
+    try:
+        return ask(["lower", "model.pt2", "--spec=plan", f"--rank={rank}", "--backward", *gradients], files)
+    except InvalidArgument as error:
+        if not _NUMBERED_PATTERN.search(str(error)):
+            raise
+        raise InvalidArgument(
+            f"{error}. Each graph numbers its activations in its own way. If the plan was found for another, such as a config's "
+            "or another mode's, take the numbered names out of shard, or search for this model with search=True"
+        ) from None
 
 
 class RankProgram:
