@@ -51,6 +51,7 @@ def follow(commands, environment):
             "DISTATTR_SERVER": f"http://{address}",
             "DISTATTR_ETCD_LISTEN": "127.0.0.1:0",
             "DISTATTR_SOCKET_DIR": sockets,
+            "DISTATTR_PATIENCE": "60s",
             "GLOO_SOCKET_IFNAME": "lo",
             "CUDA_VISIBLE_DEVICES": "",
         }

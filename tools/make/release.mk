@@ -12,7 +12,7 @@ dist: peers ## Write this platform's archive, the wheel and their checksums to d
 	rm -rf dist
 	mkdir -p dist/$(RELEASE)/examples
 	go build -ldflags '-s $(LDFLAGS)' -o dist/$(RELEASE)/distattrd ./cmd/distattrd
-	cp -R LICENSE $(wildcard README.md) docs dist/$(RELEASE)
+	cp -R LICENSE README.md CONTRIBUTING.md docs dist/$(RELEASE)
 	cp -R examples/llama examples/curl examples/jax dist/$(RELEASE)/examples
 	tar -C dist -czf dist/$(RELEASE).tar.gz $(RELEASE)
 	rm -r dist/$(RELEASE)
