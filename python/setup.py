@@ -9,9 +9,11 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 from setuptools import Command, setup
+from setuptools.command.sdist import sdist
 from setuptools.errors import ExecError
 
 #: The release that has no tag.
@@ -84,6 +86,13 @@ class BuildCommand(Command):  # type: ignore[misc]  # setuptools has no annotati
             raise ExecError("Go could not build the distattrd command. It needs a C compiler, and the release of Go that go.mod names.")
 
 
+class RefuseSdist(sdist):  # type: ignore[misc]
+    """An sdist of the root would lack the Go sources, and so could not be installed."""
+
+    def run(self) -> None:
+        raise ExecError("The command has no sdist: build a wheel, as with `make dist` or `python -m build --wheel`, or install from git")
+
+
 def main() -> None:
     # setuptools packs whatever an earlier build left in its folders, so each build has new ones.
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,9 +104,12 @@ def main() -> None:
                 version=version(Path(".")),
                 package_dir={"": "python"},
                 scripts=["distattrd"],
-                cmdclass={"build_scripts": BuildCommand},
+                cmdclass={"build_scripts": BuildCommand, "sdist": RefuseSdist},
                 options=options,
             )
+        elif Path("PKG-INFO").exists():
+            # The client's own sdist has no git, but records its version.
+            setup(version=metadata.Distribution.at(".").version, options=options)
         else:
             setup(version=version(Path("..")), options=options)
 

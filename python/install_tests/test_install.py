@@ -99,3 +99,14 @@ def test_a_build_takes_nothing_from_an_earlier_one(environment, root, tmp_path):
     with zipfile.ZipFile(environment.folder / "distattr-0.1.1.dev0+unknown-py3-none-any.whl") as archive:
         assert "distattr/__init__.py" in archive.namelist()
         assert "distattr/removed.py" not in archive.namelist()
+
+
+def test_only_the_client_has_an_sdist(environment, root):
+    build = "import os, sys, setuptools.build_meta as backend; os.chdir(sys.argv[1]); backend.build_sdist(sys.argv[2])"
+    with pytest.raises(RuntimeError, match="The command has no sdist"):
+        environment.run(environment.python, "-c", build, root, environment.folder)
+
+    environment.run(environment.python, "-c", build, root / "python", environment.folder)
+    (sdist,) = environment.folder.glob("*.tar.gz")
+    environment.pip("wheel", sdist)
+    assert (environment.folder / sdist.name.replace(".tar.gz", "-py3-none-any.whl")).exists()
