@@ -10,7 +10,7 @@ function figures({ summary: s, completed }) {
   const verdict = { yes: "fits", no: `over by ${bytes(s.overBytes)}` }[s.fits] ?? "fit unknown";
   return h(".figures", null,
     figure("Mesh", meshText(s.mesh || "none").split(/(?<=,)/).map((axis) => [axis, h("wbr")]), `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
-    figure(["Peak on a rank ", badge(verdict, s.fits)], bytes(s.peakBytes) + (s.memoryBytes > 0 ? ` of ${bytes(s.memoryBytes)}` : ""), heaviest && stageBar(heaviest, s)),
+    figure(["Peak on a rank ", badge(verdict, s.fits)], [bytes(s.peakBytes), s.memoryBytes > 0 && [" ", h("small", null, `of ${bytes(s.memoryBytes)}`)]], heaviest && stageBar(heaviest, s)),
     figure("Parameters on a rank", bytes(s.parameterBytes), completed ? `and ${bytes(s.activationBytes)} of activations` : "activations are not worked out"),
     !completed && figure("Communication", "Not worked out", "the program is stored as stated"),
     completed && figure(s.derivedBackward ? "Received forwards and back" : "Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${duration(s.commSeconds)}`),
