@@ -54,12 +54,17 @@ An interrupt gives the best so far, with exit status 1. The status is 3 if nothi
 				return err
 			}
 			status := finishSearch(cmd, result, output)
-			if htmlFile == "" || result.Candidates[0].Summary == nil {
+			if htmlFile == "" || len(result.Candidates) == 0 || result.Candidates[0].Summary == nil {
 				return status
 			}
 			// An interrupt asks for the best so far, and the page is part of that.
 			ctx := context.WithoutCancel(cmd.Context())
-			return cmp.Or(writeSearchReport(ctx, htmlFile, titleOf(args[0], flags.path), g, result), status)
+			page := web.Report{Title: titleOf(args[0], flags.path), Search: result, Aim: options.Aim}
+			page.Plan, err = g.Plan(ctx, result.Candidates[0].Spec)
+			if err != nil {
+				return err
+			}
+			return cmp.Or(writeReport(ctx, htmlFile, page), status)
 		},
 	}
 	flags.add(cmd)
@@ -121,15 +126,6 @@ func finishSearch(cmd *cobra.Command, result *plan.SearchResult, output string) 
 		return statusError{exitDoesNotFit, errors.New("no plan fits")}
 	}
 	return nil
-}
-
-// writeSearchReport writes a page that has the first candidate in full, whether or not that fits.
-func writeSearchReport(ctx context.Context, path, title string, g *plan.Graph, result *plan.SearchResult) error {
-	best, err := g.Plan(ctx, result.Candidates[0].Spec)
-	if err != nil {
-		return err
-	}
-	return writeReport(ctx, path, web.Report{Title: title, Plan: best, Search: result})
 }
 
 func fits(result *plan.SearchResult) bool {

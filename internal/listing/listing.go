@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -24,11 +25,19 @@ type Line struct {
 	Text string
 	// Section is the heading that it stands under, such as "forward", "backward" or "step".
 	Section string
-	// Op is the index of the op that it runs or goes back through, or -1.
+	// Op is the index of the op that it runs or goes back through, or else Optimizer or NoOp.
 	Op int32
-	// Moved names the value that it moves, if any.
+	// Moved names the tensor that it moves, or whose gradient it moves, if any.
 	Moved string
+	// Collectives has those that are listed below it, each as "all_gather over dp,tp", or as its kind alone.
+	Collectives []string
 }
+
+// A Line's Op where it runs none of the graph's.
+const (
+	Optimizer = -1
+	NoOp      = -2
+)
 
 // Text returns the lines as one text.
 func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
@@ -85,18 +94,42 @@ type lister struct {
 	gathers    map[string]*distattrv1.Move
 	regathered map[int32][]*distattrv1.Move
 	lines      []Line
-	heading    string
-	depth      int
+	// heading is the section's, and parent the index of the last op's or move's line.
+	heading string
+	parent  int
+	depth   int
 }
 
 func (l *lister) add(format string, args ...any) {
 	line := strings.Repeat("  ", l.depth) + escape.Text(fmt.Sprintf(format, args...))
-	l.work.Hold(budget.Answer, 160+3*len(line))
+	l.work.Hold(budget.Answer, 240+3*len(line))
 	l.work.Spend(budget.Answer, 500+5*len(line))
-	l.lines = append(l.lines, Line{Text: line, Section: l.heading, Op: -1})
+	l.lines = append(l.lines, Line{Text: line, Section: l.heading, Op: NoOp})
 }
 
-func (l *lister) last() *Line { return &l.lines[len(l.lines)-1] }
+// addOp adds the line of an op.
+func (l *lister) addOp(index int32, format string, args ...any) {
+	l.add(format, args...)
+	l.parent = len(l.lines) - 1
+	l.lines[l.parent].Op = index
+}
+
+// moves notes that the last line moves a value. A tensor's further values have names such as "x~2".
+func (l *lister) moves(value string) {
+	l.parent = len(l.lines) - 1
+	l.lines[l.parent].Moved = copyNumber.ReplaceAllString(value, "")
+}
+
+var copyNumber = regexp.MustCompile(`~\d+$`)
+
+// addCollective adds a line below the last op or move.
+func (l *lister) addCollective(kind string, axes []string, format string, args ...any) {
+	l.add(format, args...)
+	if len(axes) > 0 {
+		kind += " over " + strings.Join(axes, ",")
+	}
+	l.lines[l.parent].Collectives = append(l.lines[l.parent].Collectives, kind)
+}
 
 func (l *lister) indent(write func()) {
 	l.depth++
@@ -133,7 +166,7 @@ func (l *lister) forward(instructions []*distattrv1.Instruction) {
 				l.gathers[move.Output] = move
 				l.regathered[move.RegatherBucket] = append(l.regathered[move.RegatherBucket], move)
 			}
-			l.move(move.Output, move.Input, move.Route, move.Bucket, move.Cause)
+			l.move(valueOf(move), move.Output, move.Input, move.Route, move.Bucket, move.Cause)
 		case assignment != nil && assignment.Output != "":
 			l.add("%s = %s, overwritten by %s", assignment.Output, assignment.Target, assignment.Source)
 		case assignment != nil:
@@ -142,7 +175,7 @@ func (l *lister) forward(instructions []*distattrv1.Instruction) {
 			l.routing(in.GetRouting())
 		case in.GetExchange() != nil:
 			x := in.GetExchange()
-			l.exchange(x.Output, x.Input, x.Routing, x.Home, x.RecvBytes)
+			l.exchange(x.Input, x.Output, x.Input, x.Routing, x.Home, x.RecvBytes)
 		default:
 			l.op(in.GetOp())
 		}
@@ -156,10 +189,11 @@ func (l *lister) backward(instructions []*distattrv1.Instruction) {
 			if len(l.Routes[move.Route].Steps) > 0 {
 				cause = "forwards, " + cause
 			}
-			l.move(gradient(move.Input), gradient(move.Output), *move.Backward, move.BackwardBucket, cause)
+			to, from := gradient(move.Input), gradient(move.Output)
+			l.move(valueOf(move), to, from, *move.Backward, move.BackwardBucket, cause)
 		}
 		if x := in.GetExchange(); x != nil && x.BackwardRecvBytes != nil {
-			l.exchange(gradient(x.Input), gradient(x.Output), x.Routing, !x.Home, *x.BackwardRecvBytes)
+			l.exchange(x.Input, gradient(x.Input), gradient(x.Output), x.Routing, !x.Home, *x.BackwardRecvBytes)
 		}
 		if op := in.GetOp(); op.GetDifferentiated() {
 			l.backwardOp(op)
@@ -180,15 +214,14 @@ func (l *lister) backwardOp(op *distattrv1.LocalOp) {
 		}
 		for _, move := range moves {
 			delete(l.gathers, move.Output)
-			l.move(move.Output, move.Input, move.Route, move.RegatherBucket, "it was freed")
+			l.move(valueOf(move), move.Output, move.Input, move.Route, move.RegatherBucket, "it was freed")
 		}
 	}
 	reads := ""
 	if len(op.Keeps) > 0 {
 		reads = ", which reads " + strings.Join(op.Keeps, ", ")
 	}
-	l.add("back through %s #%d%s", op.Op.Type, op.Index, reads)
-	l.last().Op = op.Index
+	l.addOp(op.Index, "back through %s #%d%s", op.Op.Type, op.Index, reads)
 	l.indent(func() {
 		for _, s := range op.GetStatistics().GetReductions() {
 			if s.Differentiated {
@@ -210,16 +243,18 @@ func (l *lister) updates() {
 			if u.EachMicrobatch {
 				cause = "after each microbatch, to keep only the part that the optimizer needs"
 			}
-			l.move(name, name, *m.Backward, m.BackwardBucket, cause)
+			l.move(u.Value, name, name, *m.Backward, m.BackwardBucket, cause)
 		}
 	}
-	l.add("the optimizer updates %d parameter(s)", len(l.Updates))
+	l.addOp(Optimizer, "the optimizer updates %d parameter(s)", len(l.Updates))
 	for _, u := range l.Updates {
 		if m := u.Move; len(l.Routes[m.Route].Steps) > 0 {
-			l.move(u.Value, u.Value, m.Route, m.Bucket, m.Cause)
+			l.move(u.Value, u.Value, u.Value, m.Route, m.Bucket, m.Cause)
 		}
 	}
 }
+
+func valueOf(move *distattrv1.Move) string { return cmp.Or(move.Input, move.Output) }
 
 func gradient(name string) string {
 	if name == "" {
@@ -228,7 +263,8 @@ func gradient(name string) string {
 	return name + ".grad"
 }
 
-func (l *lister) move(output, input string, route, bucket int32, cause string) {
+// move lists one of a value, or of its gradient.
+func (l *lister) move(value, output, input string, route, bucket int32, cause string) {
 	if bucket > 0 {
 		cause += fmt.Sprintf("; in bucket %d", bucket)
 	}
@@ -242,13 +278,13 @@ func (l *lister) move(output, input string, route, bucket int32, cause string) {
 	default:
 		l.add("%s = move %s  # %s", output, input, cause)
 	}
-	l.last().Moved = cmp.Or(input, output)
+	l.moves(value)
 	l.indent(func() { l.steps(route, "") })
 }
 
 func (l *lister) steps(route int32, prefix string) {
 	for _, s := range l.Routes[route].Steps {
-		l.add("%s%s", prefix, stepText(s, l.Rank))
+		l.addCollective(s.Kind, s.Axes, "%s%s", prefix, stepText(s, l.Rank))
 	}
 }
 
@@ -261,8 +297,7 @@ func (l *lister) op(op *distattrv1.LocalOp) {
 	if len(outputs) > 0 {
 		call = strings.Join(outputs, ", ") + " = " + call
 	}
-	l.add("%s", call)
-	l.last().Op = op.Index
+	l.addOp(op.Index, "%s", call)
 	l.indent(func() {
 		for _, lookup := range op.Lookups {
 			others := "give zeros"

@@ -32,10 +32,12 @@ func TestTheAddressHoldsTheSelection(t *testing.T) {
 				b.sees(".detail h2", upProjection)
 				b.sees(".held", "Rank 11 (pp=2 dp=1 tp=1) holds [7168:14336, 0:4096]")
 				b.is(`document.querySelector("#rank").value`, "11")
+				b.sees(".finder", "1 tensor in 1 row")
 			}
 			b.do(chromedp.Navigate(start))
 			b.painted()
 			b.search("layers.5.mlp.up_proj.w")
+			b.choose(".finder select", "parameter")
 			b.do(chromedp.SendKeys(chromedp.CSS("#rank"), "11"))
 			seesSelection(b)
 			address := b.text("location.href")

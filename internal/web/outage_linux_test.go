@@ -72,6 +72,19 @@ func TestAPausedServer(t *testing.T) {
 	b.sees(".figure", "tp=3")
 }
 
+func TestWhatWasLostIsAskedForAgain(t *testing.T) {
+	url, c := serveOpenly(t)
+	push(t, c, "m", pipelined(t))
+	b := newTab(t)
+	b.do(chromedp.Navigate(url + "/#name=m"))
+	b.painted()
+	b.text(`[window.realFetch, window.fetch] = [fetch, () => Promise.reject(new TypeError("offline"))]`)
+	b.click("#tab-Time")
+	b.sees(".bad", "Cannot show the timeline: the server does not answer")
+	b.text(`window.fetch = realFetch`)
+	b.sees(".listing", "rank 0 of mesh")
+}
+
 func TestAStoppedServer(t *testing.T) {
 	url, process := serveInAProcess(t)
 	b := newTab(t)

@@ -50,9 +50,9 @@ type part struct {
 // server. They go in as base64, so no name in them can end the element that holds it.
 func page(title string, parts []part) (document []byte, policy string) {
 	style := join("style.css")
-	script := join("units.js", "dom.js", "address.js", "theme.js", "mesh.js", "tiles.js", "tensors.js", "memory.js",
-		"collectives.js", "tracks.js", "program.js", "time.js", "search.js", "plan.js", "report.js",
-		"api.js", "versions.js", "agents.js", "stored.js", "live.js", "main.js")
+	script := join("units.js", "dom.js", "address.js", "theme.js", "api.js", "loader.js", "mesh.js", "tiles.js",
+		"tensors.js", "memory.js", "collectives.js", "tracks.js", "program.js", "time.js", "search.js",
+		"plan.js", "report.js", "versions.js", "agents.js", "stored.js", "live.js", "main.js")
 	policy = fmt.Sprintf("default-src 'none'; script-src %s; style-src %s; img-src data:; base-uri 'none'; "+
 		"form-action 'none'; require-trusted-types-for 'script'",
 		digest(script), digest(style))

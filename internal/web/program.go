@@ -10,10 +10,11 @@ import (
 
 // A programView is the lines of a rank's listing, by column.
 type programView struct {
-	Texts    []string `json:"texts"`
-	Sections []string `json:"sections"`
-	Ops      []int32  `json:"ops"`
-	Moved    []string `json:"moved"`
+	Texts       []string   `json:"texts"`
+	Sections    []string   `json:"sections"`
+	Ops         []int32    `json:"ops"`
+	Moved       []string   `json:"moved"`
+	Collectives [][]string `json:"collectives"`
 	// Refused says why there are no lines.
 	Refused string `json:"refused,omitempty"`
 }
@@ -34,6 +35,7 @@ func EncodeProgram(ctx context.Context, p *plan.Plan, rank int) (_ []byte, err e
 		v.Sections = append(v.Sections, line.Section)
 		v.Ops = append(v.Ops, line.Op)
 		v.Moved = append(v.Moved, line.Moved)
+		v.Collectives = append(v.Collectives, line.Collectives)
 	}
 	return gzipJSON(v)
 }

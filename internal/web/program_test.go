@@ -58,7 +58,7 @@ func TestAServedProgramBesideItsTimeline(t *testing.T) {
 	b.sees(".run", "Stage 3, forward pass")
 	b.seesProgram(p, 14)
 	b.retype("#program-rank", "16")
-	b.sees(".program .bad", "rank 16", "0-15")
+	b.sees(".program .bad", "This is the program of rank", "rank 16", "0-15")
 }
 
 func TestEachEventMarksItsLine(t *testing.T) {
@@ -89,8 +89,14 @@ func TestEachEventMarksItsLine(t *testing.T) {
 				isBack := pass.Kind == "backward" && !again
 				b.is(`document.querySelector(".marked").textContent.startsWith("back through")`, fmt.Sprint(isBack))
 				checked[fmt.Sprint(pass.Kind, again)]++
+			case pass.Kind == "optimizer":
+				b.sees(".marked", "the optimizer updates")
+			default:
+				b.is(`document.querySelector(".marked")`, "null")
 			}
-			b.seesMark()
+			if e.Kind == "collective" || e.OpIndex >= 0 {
+				b.seesMark()
+			}
 			b.text(`document.querySelector(".pass canvas").dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowRight"}))`)
 		}
 	}
@@ -109,5 +115,6 @@ func TestProgramsInAFile(t *testing.T) {
 	b.retype("#program-rank", "3")
 	b.seesProgram(p, 3)
 	b.retype("#program-rank", "1")
-	b.sees(".program .bad", "only the program of rank 0,2-3", "plan --rank 1")
+	b.sees(".program .bad", "This is the program of rank 0", "only rank 0,2-3", "lower --rank 1")
+	b.seesProgram(p, 0)
 }

@@ -18,8 +18,9 @@ type Report struct {
 	Plan  *plan.Plan
 	// Rank, if set, is one whose program it has besides that of each stage's first.
 	Rank *int32
-	// Search, if set, is the one whose first candidate the plan is.
+	// Search, if set, is the one whose first candidate the plan is, and Aim what that looked for.
 	Search *plan.SearchResult
+	Aim    plan.Aim
 }
 
 // Page returns the report as HTML.
@@ -38,7 +39,7 @@ func (r Report) Page(ctx context.Context) ([]byte, error) {
 		add("timeline", func() ([]byte, error) { return EncodeTimeline(ctx, r.Plan) })
 	}
 	if r.Search != nil {
-		add("search", func() ([]byte, error) { return gzipJSON(newSearchView(r.Search)) })
+		add("search", func() ([]byte, error) { return gzipJSON(newSearchView(r.Search, r.Aim)) })
 	}
 	for _, rank := range r.listedRanks() {
 		add(fmt.Sprint("program-", rank), func() ([]byte, error) { return r.program(ctx, rank) })

@@ -17,13 +17,20 @@ type searchView struct {
 	// FewestDevices is as in the result.
 	FewestDevices int32    `json:"fewestDevices"`
 	Warnings      []string `json:"warnings"`
+
+	// flops is the work for which times are compared, or 0 if each is compared as it is.
+	flops float64
 }
 
 type candidateView struct {
 	Mesh        string `json:"mesh"`
 	Description string `json:"description"`
 	// Seconds is a step's, or a token's if the plan decodes.
-	Seconds            float64 `json:"seconds"`
+	Seconds float64 `json:"seconds"`
+	// ComparedSeconds is what the picture has. A search for throughput compares batches of
+	// different sizes, and there it is the time for as much work as the first candidate does.
+	ComparedSeconds    float64 `json:"comparedSeconds"`
+	Tokens             float64 `json:"tokens"`
 	TokensPerGPUSecond float64 `json:"tokensPerGpuSecond"`
 	Utilisation        float64 `json:"utilisation"`
 	PeakBytes          int64   `json:"peakBytes"`
@@ -34,12 +41,15 @@ type candidateView struct {
 	PlanFile string   `json:"planFile"`
 }
 
-func newSearchView(result *plan.SearchResult) *searchView {
+func newSearchView(result *plan.SearchResult, aim plan.Aim) *searchView {
 	v := &searchView{
 		Planned:       result.Planned,
 		Interrupted:   result.Interrupted,
 		FewestDevices: result.FewestDevices,
 		Warnings:      result.Warnings,
+	}
+	if aim == plan.MostThroughput {
+		v.flops = result.Candidates[0].GetSummary().GetFlops()
 	}
 	for _, c := range result.Candidates {
 		if c.GetSummary() != nil {
@@ -66,11 +76,16 @@ func (v *searchView) add(c *plan.Candidate) *candidateView {
 		Mesh:               cmp.Or(c.Spec.GetMesh(), c.Summary.Mesh),
 		Description:        c.Description,
 		Seconds:            cmp.Or(prediction.GetTokenSeconds(), c.Summary.StepSeconds),
+		Tokens:             float64(prediction.GetTokens()),
 		TokensPerGPUSecond: prediction.GetTokensPerGpuSecond(),
 		Utilisation:        prediction.GetUtilisation(),
 		PeakBytes:          c.Summary.PeakBytes,
 		Rejected:           c.Rejected,
 		PlanFile:           text,
+	}
+	added.ComparedSeconds = added.Seconds
+	if v.flops > 0 && c.Summary.Flops > 0 {
+		added.ComparedSeconds = c.Summary.StepSeconds * (v.flops / c.Summary.Flops)
 	}
 	v.Candidates = append(v.Candidates, added)
 	return added

@@ -2,9 +2,11 @@ package web_test
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -17,13 +19,13 @@ import (
 )
 
 // searchPage runs the command, which must end with the given status, and returns its page and its result.
-func searchPage(t *testing.T, devices, status int, planFile string) (url string, result *plan.SearchResult) {
+func searchPage(t *testing.T, devices, status int, planFile string, flags ...string) (url string, result *plan.SearchResult) {
 	t.Helper()
 	job, page := filepath.Join(t.TempDir(), "job.yaml"), filepath.Join(t.TempDir(), "search.html")
 	check(t, os.WriteFile(job, []byte(planFile), 0o666))
 	var output bytes.Buffer
 	args := []string{"search", llamaConfig(t, 4), "--spec", job, "--devices", fmt.Sprint(devices), "--html", page, "--json"}
-	if got := cli.Run(t.Context(), args, &output, t.Output()); got != status {
+	if got := cli.Run(t.Context(), append(args, flags...), &output, t.Output()); got != status {
 		t.Fatal("exit status", got)
 	}
 	result = &plan.SearchResult{}
@@ -45,6 +47,20 @@ const chosenDot = `((c, pixels = c.getContext("2d").getImageData(0, 0, c.width, 
 
 func TestTheSearchsPicture(t *testing.T) {
 	url, result := searchPage(t, 4, 0, trainingJob)
+	checkPicture(t, url, result, (*plan.Summary).GetStepSeconds)
+}
+
+func TestThePictureOfASearchForThroughput(t *testing.T) {
+	url, result := searchPage(t, 4, 0, "{cluster: H100, dims: {seq: 2048}, optimizer: adamw}", "--aim", "throughput")
+	byStep := func(a, b *plan.Candidate) int { return cmp.Compare(a.Summary.StepSeconds, b.Summary.StepSeconds) }
+	if slices.IsSortedFunc(result.Candidates, byStep) {
+		t.Fatal("the steps' times rank these candidates too, so they test nothing")
+	}
+	checkPicture(t, url, result, func(s *plan.Summary) float64 { return 1 / s.Prediction.TokensPerGpuSecond })
+}
+
+// checkPicture takes the time by which the search has ranked its candidates.
+func checkPicture(t *testing.T, url string, result *plan.SearchResult, timeOf func(*plan.Summary) float64) {
 	b := newTab(t)
 	b.do(chromedp.Navigate(url))
 	b.painted()
@@ -56,9 +72,9 @@ func TestTheSearchsPicture(t *testing.T) {
 	for i, c := range result.Candidates {
 		row := fmt.Sprintf("tbody tr:nth-child(%d)", i+1)
 		b.sees(row, c.Spec.Mesh+units.Bytes(c.Summary.PeakBytes)+units.Seconds(c.Summary.StepSeconds), c.Description)
-		b.click(row + " button")
+		b.click(row + " code")
 		b.sees(".candidate h2", fmt.Sprintf("Candidate %d: %s", i+1, c.Spec.Mesh))
-		d := dot{bytes: float64(c.Summary.PeakBytes), seconds: c.Summary.StepSeconds}
+		d := dot{bytes: float64(c.Summary.PeakBytes), seconds: timeOf(c.Summary)}
 		_, err := fmt.Sscan(b.text(chosenDot), &d.x, &d.y)
 		check(t, err)
 		all = append(all, d)

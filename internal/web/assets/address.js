@@ -1,7 +1,7 @@
 // @ts-check
 // The address holds what is on the page, so that reloading, going back and sharing it all show the same.
 
-const PLACE_KEYS = ["name", "version", "tab", "tensor", "rank", "q", "stage", "pass", "candidate", "from", "to"];
+const PLACE_KEYS = ["name", "version", "tab", "tensor", "rank", "q", "role", "stage", "pass", "candidate", "from", "to"];
 
 /** @typedef {Record<string, string | number | undefined>} Changes A key that is undefined or "" is dropped. */
 /** @typedef {"push" | "replace"} Entry Whether Back undoes a change. It should not undo each key that was typed. */
@@ -37,7 +37,6 @@ function remember(changes, entry) {
   const before = linkTo({});
   for (const [key, value] of Object.entries(changes)) place[key] = String(value ?? "") || undefined;
   if (linkTo({}) !== before) writeAddress(entry);
-  showTitle();
 }
 
 /** @param {Entry} entry */
@@ -62,11 +61,10 @@ function placeNumber(key) {
 }
 
 /** The parts of the browser tab's title, the most telling first. */
-const titleParts = { subject: "", tab: "" };
+const titleParts = { subject: "", detail: "" };
 
 function showTitle() {
-  const detail = titleParts.tab === "Tensors" ? (place.tensor ?? titleParts.tab) : titleParts.tab;
-  document.title = [titleParts.subject, detail, "distattrd"].filter(Boolean).join(" · ");
+  document.title = [titleParts.subject, titleParts.detail, "distattrd"].filter(Boolean).join(" · ");
 }
 
 /**

@@ -2,8 +2,12 @@
 // Calls to the server that sent the page.
 
 const SERVICE = "distattr.v1.ProgramService/";
-// A connection that has died gives no error, so a quick call is given up after so many milliseconds.
+// A connection that has died gives no error, so a call is given up after so many milliseconds. One that plans may take longer.
 const CALL_TIMEOUT = 30_000;
+const PLAN_TIMEOUT = 120_000;
+
+/** @type {(signal: AbortSignal) => AbortSignal} */
+const orPlanTimeout = (signal) => AbortSignal.any([signal, AbortSignal.timeout(PLAN_TIMEOUT)]);
 
 /** A Failure's code is Connect's. It is "unavailable" also if the server did not answer. */
 class Failure extends Error {
@@ -75,15 +79,19 @@ async function listAll(method, message, field, next) {
  * fetchPlan returns a stored version, with the functions that fetch its further parts.
  * @param {string} name
  * @param {string} version
+ * @param {AbortSignal} signal
  * @returns {Promise<any>}
  */
-async function fetchPlan(name, version) {
-  /** @type {(query: Record<string, string>) => Promise<any>} */
-  const fetchPart = (query) => request(`viewer/plan?${new URLSearchParams({ name, version, ...query })}`, {}, (answer) => decodePart(answer.body));
+async function fetchPlan(name, version, signal) {
+  /** @type {(query: Record<string, string>, signal: AbortSignal) => Promise<any>} */
+  function fetchPart(query, signal) {
+    const path = `viewer/plan?${new URLSearchParams({ name, version, ...query })}`;
+    return request(path, { signal: orPlanTimeout(signal) }, (answer) => decodePart(answer.body));
+  }
   return {
-    ...(await fetchPart({})),
+    ...(await fetchPart({}, signal)),
     name,
-    fetchTimeline: () => fetchPart({ part: "timeline" }),
-    fetchProgram: (/** @type {number} */ rank) => fetchPart({ part: "program", rank: String(rank) }),
+    fetchTimeline: (/** @type {AbortSignal} */ signal) => fetchPart({ part: "timeline" }, signal),
+    fetchProgram: (/** @type {number} */ rank, /** @type {AbortSignal} */ signal) => fetchPart({ part: "program", rank: String(rank) }, signal),
   };
 }

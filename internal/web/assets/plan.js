@@ -11,9 +11,11 @@ function figures({ summary: s, completed }) {
   return h(".figures", null,
     figure("Mesh", meshText(s.mesh || "none").split(/(?<=,)/).map((axis) => [axis, h("wbr")]), `${some(s.ranks, "rank")}, ${some(s.ops, "op")}`, s.opsWithoutRule > 0 && `, ${s.opsWithoutRule} without a rule`),
     figure(["Peak on a rank ", badge(verdict, s.fits)], [bytes(s.peakBytes), s.memoryBytes > 0 && [" ", h("small", null, `of ${bytes(s.memoryBytes)}`)]], heaviest && stageBar(heaviest, s)),
-    figure("Parameters on a rank", bytes(s.parameterBytes), completed ? `and ${bytes(s.activationBytes)} of activations` : "activations are not worked out"),
+    figure("Parameters on a rank", bytes(s.parameterBytes), completed ? `and a graph region of ${bytes(s.activationBytes)}` : "activations are not worked out"),
     !completed && figure("Communication", "Not worked out", "the program is stored as stated"),
-    completed && figure(s.derivedBackward ? "Received forwards and back" : "Received in one pass", bytes(s.recvBytes), `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${duration(s.commSeconds)}`),
+    completed && figure(s.derivedBackward ? "Received forwards and back" : "Received in one pass", bytes(s.recvBytes),
+      `in ${some(calls, "collective")}`, s.commSeconds > 0 && `, ${duration(s.commSeconds)}`,
+      s.microbatches > 1 && `, for one microbatch; ${bytes(s.stepRecvBytes)} for a step of ${count(s.microbatches)}`),
     s.prediction && figure(`Predicted ${s.prediction.tokenSeconds > 0 ? "token" : "step"} on ${s.prediction.gpu}`, duration(s.prediction.tokenSeconds || s.stepSeconds), timeBar(s)));
 }
 
@@ -47,7 +49,7 @@ function showPlan(main, plan, tabs) {
     buttons[index].focus();
   }
   function show(name) {
-    titleParts.tab = name;
+    titleParts.detail = name;
     showTitle();
     buttons.forEach((b, i) => {
       b.setAttribute("aria-selected", names[i] === name);
@@ -57,6 +59,6 @@ function showPlan(main, plan, tabs) {
     fill(panel, tabs[name]());
   }
   show(names.find((name) => name.toLowerCase() === place.tab?.toLowerCase()) ?? names[0]);
-  fill(main, figures(plan), h(".tabs", { role: "tablist" }, buttons), panel);
+  fill(main, figures(plan), plan.caption && note(plan.caption), h(".tabs", { role: "tablist" }, buttons), panel);
   document.getElementById(focused)?.focus({ preventScroll: true });
 }

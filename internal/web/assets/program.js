@@ -1,26 +1,13 @@
 // @ts-check
 // One rank's program, in which the kernel or collective that is chosen on the timeline is marked.
 
-/** @typedef {{texts: string[], sections: string[], ops: number[], moved: string[], refused?: string}} Program By column. */
-/** @typedef {{pass: string, op: number, again: boolean, collective: string, tensor: string}} Task A kernel has neither of the last two. */
+/** @typedef {{texts: string[], sections: string[], ops: number[], moved: string[], collectives: string[][], refused?: string}} Program */
+/** @typedef {{pass: string, op: number, name: string, tensor: string}} Task A kernel has no tensor. */
 
+// The op of what the optimiser does.
+const OPTIMIZER = -1;
 // The browser lays out only the blocks that are in sight.
 const LINES_IN_A_BLOCK = 100;
-
-/** @type {(text: string) => number} */
-const indentOf = (text) => text.length - text.trimStart().length;
-
-/**
- * stepsOf returns the kinds of a move's collectives, which are the first words of the lines below it.
- * @param {Program} program
- * @param {number} move
- * @returns {string[]}
- */
-function stepsOf({ texts }, move) {
-  const kinds = [];
-  for (let line = move + 1; indentOf(texts[line] ?? "") > indentOf(texts[move]); line++) kinds.push(texts[line].trimStart().split(" ")[0]);
-  return kinds;
-}
 
 /**
  * lineOf returns the index of the line that a task comes from, or -1.
@@ -28,8 +15,8 @@ function stepsOf({ texts }, move) {
  * @param {Task} task
  * @returns {number}
  */
-function lineOf(program, { pass, op, again, collective, tensor }) {
-  const section = op < 0 ? "step" : pass;
+function lineOf(program, { pass, op, name, tensor }) {
+  const section = op === OPTIMIZER ? "step" : pass;
   /** @type {(matches: (line: number) => boolean) => number[]} */
   const find = (matches) => {
     const lines = program.texts.flatMap((_, line) => (matches(line) ? [line] : []));
@@ -38,15 +25,16 @@ function lineOf(program, { pass, op, again, collective, tensor }) {
     return inSection.length ? inSection : lines;
   };
   // A recomputed op runs again before the pass goes back through it.
-  const ofOp = op < 0 ? program.sections.indexOf(section) : (find((line) => program.ops[line] === op).at(again ? 0 : -1) ?? -1);
-  if (!tensor) return ofOp;
-  // A tensor's further values are named as "x~2", and their gradients as "x~2.grad".
-  const moves = find((line) => {
-    const value = program.moved[line];
-    return value.startsWith(tensor) && /^(~\d+)?(\.grad)?$/.test(value.slice(tensor.length)) && stepsOf(program, line).includes(collective);
-  });
+  const ofOp = find((line) => program.ops[line] === op).at(name.includes(" (again)") ? 0 : -1) ?? -1;
+  // No line stands for the kernels that add up the microbatches' gradients.
+  if (!tensor) return op === OPTIMIZER && pass !== "optimizer" ? -1 : ofOp;
+
+  // A collective is named as "all_gather over dp: x". It is part of a move of its tensor, or else of its op.
+  const isIt = (/** @type {string} */ collective) => name.startsWith(`${collective}: `) || name.startsWith(`${collective} over `);
+  const lines = find((line) => (program.moved[line] === tensor || line === ofOp) && !!program.collectives[line]?.some(isIt));
   const distance = (/** @type {number} */ line) => Math.abs(line - ofOp);
-  return moves.sort((a, b) => distance(a) - distance(b))[0] ?? ofOp;
+  // A collective that the graph spells out is an op like any other.
+  return lines.sort((a, b) => distance(a) - distance(b))[0] ?? (op === OPTIMIZER ? -1 : ofOp);
 }
 
 /**
@@ -56,7 +44,7 @@ function lineOf(program, { pass, op, again, collective, tensor }) {
  */
 function listingOf(program) {
   const lines = program.texts.map((text) => {
-    const indent = indentOf(text);
+    const indent = text.length - text.trimStart().length;
     return h(indent ? "div" : ".heading", { style: { marginLeft: `${indent}ch` } }, text.trimStart());
   });
   const blocks = [];
@@ -76,16 +64,15 @@ function listingOf(program) {
 }
 
 /**
- * programCard shows the program of the rank that show is given. chosen is told when the reader types another.
- * @param {{fetchProgram: (rank: number) => Promise<Program>}} plan
+ * programCard shows the program of the rank that show is given, or else that of its stand-in, which is the first of its stage.
+ * chosen is told when the reader types another rank.
+ * @param {{fetchProgram: (rank: number, signal: AbortSignal) => Promise<Program>}} plan
  * @param {(rank: number) => void} chosen
- * @returns {{element: HTMLElement, show: (rank: number) => void, point: (task?: Task) => void}}
+ * @returns {{element: HTMLElement, show: (rank: number, standIn: number) => void, point: (task?: Task) => void}}
  */
 function programCard(plan, chosen) {
-  const body = h("div");
+  const body = loader();
   const input = h("input", { id: "program-rank", type: "number", min: 0, oninput: typed });
-  /** @type {number | undefined} */
-  let wanted;
   /** @type {Task | undefined} */
   let task;
   let markTask = () => {};
@@ -94,26 +81,31 @@ function programCard(plan, chosen) {
     if (/^\d+$/.test(input.value)) chosen(Number(input.value));
   }
 
-  /** @param {number} rank */
-  async function show(rank) {
-    if (rank === wanted) return;
-    wanted = rank;
-    markTask = () => {};
-    if (document.activeElement !== input) input.value = rank;
-    fill(body, note(`Working out the program of rank ${rank}…`));
+  /** @type {(rank: number, standIn: number, signal: AbortSignal) => Promise<{program: Program, remark?: string}>} */
+  async function fetchEither(rank, standIn, signal) {
     try {
-      const program = await plan.fetchProgram(rank);
-      if (rank !== wanted) return;
-      if (program.refused) throw new Error(program.refused);
-      const listing = listingOf(program);
-      fill(body, listing.element);
-      markTask = () => listing.mark(task ? lineOf(program, task) : -1);
-      markTask();
+      return { program: await plan.fetchProgram(rank, signal) };
     } catch (e) {
-      if (rank !== wanted) return;
-      wanted = undefined;
-      fill(body, problem(`The program of rank ${rank} cannot be shown: ${/** @type {Error} */ (e).message}.`));
+      if (!(e instanceof Failure) || e.code !== "not_found" || rank === standIn) throw e;
+      return { program: await plan.fetchProgram(standIn, signal), remark: `This is the program of rank ${standIn}: ${e.message}.` };
     }
+  }
+
+  /** @type {(rank: number, standIn: number) => void} */
+  function show(rank, standIn) {
+    if (document.activeElement !== input) input.value = rank;
+    body.load({
+      key: `${rank} ${standIn}`,
+      what: `the program of rank ${rank}`,
+      fetch: (signal) => fetchEither(rank, standIn, signal),
+      show({ program, remark }) {
+        if (program.refused) throw new Failure("invalid_argument", program.refused);
+        const listing = listingOf(program);
+        fill(body.element, remark && problem(remark), listing.element);
+        markTask = () => listing.mark(task ? lineOf(program, task) : -1);
+        markTask();
+      },
+    });
   }
 
   /** @param {Task} [next] */
@@ -123,5 +115,5 @@ function programCard(plan, chosen) {
   }
 
   const heading = h(".controls", null, h("h2", null, "A rank's program"), h("label", null, "Rank", input));
-  return { element: h("section.card.program", null, heading, body), show, point };
+  return { element: h("section.card.program", null, heading, body.element), show, point };
 }

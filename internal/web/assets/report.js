@@ -19,7 +19,7 @@ async function carriedProgram(rank) {
   const prefix = "part-program-";
   if (document.getElementById(prefix + rank)) return carried(`program-${rank}`);
   const ranks = [...document.querySelectorAll(`[id^=${prefix}]`)].map((part) => Number(part.id.slice(prefix.length)));
-  throw new Error(`this file has only the program of rank ${idsText(ranks, 20)}. Write it again with plan --rank ${rank}, or push the plan to a server`);
+  throw new Failure("not_found", `the file has only rank ${idsText(ranks, 20)}, and distattrd lower --rank ${rank} prints any other`);
 }
 
 /**
@@ -30,6 +30,7 @@ async function showReport(main, bar) {
   const title = document.title;
   const plan = { ...(await carried("plan")), fetchTimeline: () => carried("timeline"), fetchProgram: carriedProgram };
   const search = document.getElementById("part-search") && (await carried("search"));
+  if (search) plan.caption = "These figures, and every tab but Search, are those of candidate 1.";
   const tabs = { ...(search && { Search: () => searchTab(search, plan) }), ...planTabs(plan) };
   titleParts.subject = [title, plan.meshes[0].text.split("@")[0]].filter(Boolean).join(", ");
   fill(bar, code(title));

@@ -6,6 +6,8 @@
  * @property {string} mesh
  * @property {string} description
  * @property {number} seconds
+ * @property {number} comparedSeconds
+ * @property {number} tokens
  * @property {number} tokensPerGpuSecond
  * @property {number} utilisation
  * @property {number} peakBytes
@@ -33,7 +35,7 @@ function candidateScales(candidates, device, { left, right, top, bottom }) {
   const unit = 1024 ** Math.floor(Math.log2(most) / 10);
   const sizeStep = unit * roundStep(((most / unit) * 70) / (right - left));
   // The best differ by a few percent, which an axis from zero would hide.
-  const times = candidates.map((c) => c.seconds);
+  const times = candidates.map((c) => c.comparedSeconds);
   const margin = Math.max(0.08 * (Math.max(...times) - Math.min(...times)), 0.02 * Math.max(...times), 1e-9);
   const [low, high] = [Math.max(Math.min(...times) - margin, 0), Math.max(...times) + margin];
   /** @type {(from: number, to: number, step: number) => number[]} */
@@ -80,7 +82,7 @@ function candidateChart(candidates, device, chosen, choose) {
       c.fillRect(x(device) - 1, frame.top, 2, frame.bottom - frame.top);
       write(c, `device: ${bytes(device)}`, clamp(x(device), frame.left + 50, width - 50), 8, theme("bad"));
     }
-    dots = candidates.map((candidate) => [x(candidate.peakBytes), y(candidate.seconds)]);
+    dots = candidates.map((candidate) => [x(candidate.peakBytes), y(candidate.comparedSeconds)]);
     // Where dots overlap, the better is on top, and the chosen one over all.
     for (const i of [...dots.keys()].reverse().concat(chosen())) {
       c.beginPath();
@@ -115,13 +117,19 @@ function searchTab(search, plan) {
   const detail = h(".candidate");
   let chosen = clamp((placeNumber("candidate") ?? 1) - 1, 0, candidates.length - 1);
   const chart = candidateChart(candidates, Number(plan.summary.memoryBytes), () => chosen, choose);
-  const buttons = candidates.map((_, i) => h("button.choice", { "aria-label": `Candidate ${i + 1}`, onclick: () => choose(i) }, String(i + 1)));
+  const buttons = candidates.map((_, i) => h("button.choice", { "aria-label": `Candidate ${i + 1}` }, String(i + 1)));
 
   /** @param {number} index */
   function choose(index) {
     chosen = index;
     remember({ candidate: index + 1 }, "push");
     show();
+  }
+
+  /** @param {MouseEvent} e */
+  function rowClicked(e) {
+    const row = /** @type {HTMLTableRowElement | null} */ (/** @type {Element} */ (e.target).closest("tbody tr"));
+    if (row) choose(row.sectionRowIndex);
   }
 
   function show() {
@@ -131,27 +139,30 @@ function searchTab(search, plan) {
       rejected && problem(rejected),
       (remarks ?? []).map((remark) => h("p", null, remark)),
       h("pre", null, planFile),
-      chosen === 0 ? note("The other tabs show this plan.") : note("To see it in full, save this plan file and give it to ", code("distattrd plan --html"), ".")));
+      chosen > 0 && note("To see it in full, save this plan file and give it to ", code("distattrd plan --html"), ".")));
     chart.redraw();
   }
 
   const hasTokens = candidates[0].tokensPerGpuSecond > 0;
-  const headings = ["", "Mesh", "#Peak", `#${timeName}`, ...(hasTokens ? ["#Tokens/s/GPU"] : []), "#MFU", "Layout"];
+  const isScaled = candidates.some((c) => c.comparedSeconds !== c.seconds);
+  const tokenHeadings = hasTokens ? ["#Tokens a step", "#Tokens/s/GPU"].slice(isScaled ? 0 : 1) : [];
+  const headings = ["", "Mesh", "#Peak", `#${timeName}`, ...tokenHeadings, "#MFU", "Layout"];
   /** @type {(entry: [number, Candidate]) => unknown[]} */
   const row = ([i, c]) => [
     buttons[i], h("code.whole", null, meshText(c.mesh)), bytes(c.peakBytes), duration(c.seconds),
-    ...(hasTokens ? [threeDigits(c.tokensPerGpuSecond)] : []), share(c.utilisation, 1),
+    ...[count(c.tokens), threeDigits(c.tokensPerGpuSecond)].slice(2 - tokenHeadings.length), share(c.utilisation, 1),
     [c.rejected && [badge("does not fit", "no"), " "], c.description],
   ];
   show();
   return h(".beside", null,
-    card(`${timeName} time against peak memory`,
+    card("Time against peak memory",
       !fits && problem("No plan fits.", search.fewestDevices > 0 && ` One was found that fits on ${count(search.fewestDevices)} devices.`),
       search.interrupted && problem("The search was interrupted, so these are only the best so far."),
       chart,
+      isScaled && note("The batches differ, so each time is drawn for as much work as candidate 1's batch."),
       legendOf({ ...(fits && { backward: "the best", forward: "fits" }), ...(candidates.some((c) => c.rejected) && { collective: "does not fit" }) }),
-      table(headings, [...candidates.entries()], row),
-      note(`${count(search.planned)} were planned in full. These are the best, and the usual layouts. `, (plan.caveats ?? []).join(" ")),
+      h(".candidates", { onclick: rowClicked }, table(headings, [...candidates.entries()], row, candidates.length)),
+      note(`The search planned ${some(search.planned, "layout")} in full. These are the best, and the usual layouts. `, (plan.caveats ?? []).join(" ")),
       (search.warnings ?? []).map((warning) => note(`Warning: ${warning}`))),
     detail);
 }

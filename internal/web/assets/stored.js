@@ -1,7 +1,7 @@
 // @ts-check
 // The served page below its header: the plan that the address names, or why there is none.
 
-/** @typedef {{key: string, loaded?: Promise<void>, plan?: any, tabs?: Tabs}} Opened A version that is shown, or on its way. */
+/** @typedef {{key: string, cancel: AbortController, loaded?: Promise<void>, plan?: any, tabs?: Tabs}} Opened A version that is shown, or on its way. */
 
 /**
  * storedView returns the functions that fill main. A plan never stays there under another's address.
@@ -22,14 +22,19 @@ function storedView(main) {
   function instead(data, render) {
     waiting = false;
     titleParts.subject = place.name ? [place.name, place.version].filter(Boolean).join("@") : "Programs";
-    titleParts.tab = "";
+    titleParts.detail = "";
     showTitle();
     fillIfChanged(main, [linkTo({}), data], render);
   }
 
+  function close() {
+    opened?.cancel.abort();
+    opened = undefined;
+  }
+
   /** wait takes away what is on the page, until the server says what belongs there. */
   function wait() {
-    opened = undefined;
+    close();
     instead("waiting", () => note("Loading…"));
     waiting = true;
   }
@@ -50,7 +55,7 @@ function storedView(main) {
 
   /** @param {Failure} failure */
   function refuse(failure) {
-    opened = undefined;
+    close();
     showFailure(failure, place.name && h("a", { href: linkTo(programChanges()) }, "All programs"));
   }
 
@@ -69,13 +74,13 @@ function storedView(main) {
    */
   async function load(mine, name, version) {
     try {
-      mine.plan = await fetchPlan(name, version);
+      mine.plan = await fetchPlan(name, version, mine.cancel.signal);
     } catch (e) {
       if (opened !== mine) return;
       const failure = /** @type {Failure} */ (e);
       // Any other failure would cost the server as much again in each round.
       const isRetried = ["unavailable", "unauthenticated"].includes(failure.code);
-      if (isRetried) opened = undefined;
+      if (isRetried) close();
       showFailure(failure, isRetried ? note("The page keeps trying.") : h("button", { onclick: wait }, "Try again"));
       return;
     }
@@ -102,7 +107,7 @@ function storedView(main) {
   async function show(programs, stored) {
     const version = stored && findVersion(stored, place.version);
     if (!stored || !version) {
-      opened = undefined;
+      close();
       const unknown = place.name && problem(`There is no program "${place.name}".`);
       instead(stored ?? programs, () => (stored ? missingView(stored) : card("Programs", unknown, programTable(programs))));
       return;
@@ -111,7 +116,8 @@ function storedView(main) {
     // A program that is deleted and pushed again has the same numbers, and other commits.
     const key = [stored.head.name, version.version, version.commit].join();
     if (opened?.key !== key) {
-      opened = { key };
+      close();
+      opened = { key, cancel: new AbortController() };
       opened.loaded = load(opened, stored.head.name, version.version);
     }
     for (const part of main.querySelectorAll(".follows")) part.dispatchEvent(new Event("round"));

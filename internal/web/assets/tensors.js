@@ -17,7 +17,7 @@ function tensorsTab(plan) {
     },
   });
   const role = h("select", { "aria-label": "Role", onchange: refilter },
-    h("option", { value: "" }, "all roles"), [...new Set(groups.map((g) => g.role))].map((r) => h("option", null, r)));
+    h("option", { value: "" }, "all roles"), [...new Set(groups.map((g) => g.role))].map((r) => h("option", { selected: r === place.role }, r)));
   const typeOf = (g) => `${g.dtype}[${(plan.layouts[g.layout].shape ?? []).join(", ")}]`;
   const writerOf = (g, member) => plan.ops?.[g.writers[member]] ?? "";
 
@@ -72,15 +72,24 @@ function tensorsTab(plan) {
     paint();
   }
 
+  function showInTitle(name) {
+    titleParts.detail = name && name === place.tensor ? name : "Tensors";
+    showTitle();
+  }
+
   // With an entry, the reader has made the choice, and it goes into the address.
   function select(i, entry) {
     at = clamp(i, 0, rows.length - 1);
     const name = rows[at]?.group.names[rows[at].member];
-    if (entry) remember({ tensor: name, q: search.value }, entry);
+    if (entry) remember({ tensor: name, q: search.value, role: role.value }, entry);
+    showInTitle(name);
     reveal();
     if (!rows.length) return fill(detail, card("No tensor matches"));
     const { group, member } = rows[at], layout = plan.layouts[group.layout];
-    const chosen = (rank, rankEntry) => remember({ tensor: name, rank }, rankEntry);
+    function chosen(rank, rankEntry) {
+      remember({ tensor: name, rank }, rankEntry);
+      showInTitle(name);
+    }
     fill(detail,
       place.tensor && place.tensor !== name && problem("This plan has no tensor ", code(place.tensor), ". Another is shown."),
       card(code(name),
@@ -108,6 +117,7 @@ function tensorsTab(plan) {
   // A search for "partial" may not find, in this version, the tensor that it found in another.
   if (known && rowOfKnown() < 0) {
     search.value = "";
+    role.value = "";
     filter();
   }
   const weight = ({ group: g }) => (g.role === "parameter" && plan.layouts[g.layout].dims?.some((d) => plan.dims[d].axes) ? g.shardBytes * g.names.length : 0);

@@ -52,8 +52,7 @@ function passCard(step, pass, title, point) {
   function chosen(r, i) {
     const e = rows[r].events[i];
     fill(picked, code(name(e)), ` takes ${duration(length(e))}, from ${instant(starts[e])}`);
-    const tensor = pass.tensors[e], collective = tensor && name(e).split(/[ :]/)[0];
-    point({ pass: pass.kind, op: pass.ops[e], again: name(e).includes(" (again)"), collective, tensor });
+    point({ pass: pass.kind, op: pass.ops[e], name: name(e), tensor: pass.tensors[e] });
   }
   const chart = trackChart({ label: "The kernels and collectives of the pass over time", rows, span: pass.span, margin: 70, chosen });
   chart.choose(0, 0);
@@ -82,11 +81,16 @@ function stageRow(stage, index) {
   };
 }
 
+function showChosenRank(program, stage) {
+  const first = parseInt(stage?.ranks ?? "0", 10);
+  program.show(placeNumber("rank") ?? first, first);
+}
+
 // stepView draws the stages. Below them, the chosen pass stands beside the program of one of its stage's ranks.
 function stepView(plan, step) {
   const rows = step.stages.map(stageRow), detail = h(".pass"), picked = h("p.run", { "aria-live": "polite" });
   const program = programCard(plan, rankTyped), busy = rows.findIndex((row) => row.starts.length);
-  const showProgram = (s) => program.show(placeNumber("rank") ?? parseInt(step.stages[s].ranks, 10));
+  const showProgram = (s) => showChosenRank(program, step.stages[s]);
   function rankTyped(rank) {
     remember({ rank, pass: undefined }, "replace");
     followAddress();
@@ -120,12 +124,12 @@ function stepView(plan, step) {
 
 // programAlone is for a plan that has no timeline.
 function programAlone(plan) {
+  const { stages } = plan.summary, followAddress = () => showChosenRank(program, stages[chosenStage(stages) ?? 0]);
   const program = programCard(plan, (rank) => {
     remember({ rank }, "replace");
-    program.show(rank);
+    followAddress();
   });
-  const { stages } = plan.summary;
-  program.show(placeNumber("rank") ?? parseInt(stages[chosenStage(stages) ?? 0]?.ranks ?? "0", 10));
+  followAddress();
   return program.element;
 }
 
@@ -135,11 +139,15 @@ function timeTab(plan) {
     const advice = note("No time is predicted. That needs a model's graph, and a line in the plan file such as ", code("cluster: {gpu: H100}"), ".");
     return [card("Time", advice), programAlone(plan)];
   }
-  const body = h(".panel", null, card("Each stage over the step", note("Working out the timeline…")));
-  plan.step ??= plan.fetchTimeline();
-  plan.step.then((step) => body.isConnected && fill(body, stepView(plan, step)), (e) => {
-    plan.step = null;
-    fill(body, card("Each stage over the step", problem(`The timeline cannot be shown: ${e.message}.`)));
+  const body = loader();
+  body.load({
+    key: "timeline",
+    what: "the timeline",
+    fetch: async (signal) => plan.step ?? plan.fetchTimeline(signal),
+    show(step) {
+      plan.step = step;
+      fill(body.element, h(".panel", null, stepView(plan, step)));
+    },
   });
-  return [predictionCard(plan), body];
+  return [predictionCard(plan), body.element];
 }

@@ -2,14 +2,18 @@
 // Stored programs and their versions: the lists, and what changes between two.
 
 /** @typedef {{name: string, active: string, latest: string, mesh: string, summary?: any, time?: string, damage: string}} Head */
-/** @typedef {{version: string, commit: string, mesh: string, summary?: any, time?: string, author: string, message: string}} Version */
+/** @typedef {{version: string, commit: string, mesh: string, summary?: any, time?: string, author: string, message: string, damage: string}} Version */
 /** @typedef {{head: Head, versions: Version[]}} Stored One program, with its versions, the newest first. */
 
 /** @type {(time?: string) => string} */
 const when = (time) => (time ? new Date(time).toLocaleString() : "");
 
 /** @type {(entry: Head | Version) => unknown[]} */
-const figuresOf = ({ mesh, summary }) => [h("code.whole", null, meshText(mesh)), summary ? bytes(summary.peakBytes) : "", summary ? badge(summary.fits) : ""];
+const figuresOf = ({ mesh, summary, damage }) => [
+  h("code.whole", null, meshText(mesh)),
+  summary && bytes(summary.peakBytes),
+  damage ? badge("damaged", "no") : summary && badge(summary.fits),
+];
 
 /** Changes that leave a program for another, or for the list. Only the tab stays. @type {(name?: string) => Changes} */
 const programChanges = (name) => ({ ...Object.fromEntries(PLACE_KEYS.map((key) => [key, undefined])), name, tab: name && place.tab });
@@ -68,7 +72,7 @@ function versionTable({ head, versions }) {
   /** @type {(v: Version) => unknown[]} */
   const row = (v) => [
     [h("a", { href: versionLink(v.version) }, v.version), v.version === head.active && [" ", badge("active", "yes")]],
-    ...figuresOf(v), when(v.time), v.author, v.message,
+    ...figuresOf(v), when(v.time), v.author, [v.message, v.damage && problem(v.damage)],
   ];
   return table(["Version", "Mesh", "#Peak", "Fits", "Stored", "By", "Message"], versions, row, 15);
 }
@@ -94,10 +98,8 @@ function diffView(diff) {
  */
 function versionsTab(current, shown) {
   const list = h(".history");
-  const result = h(".comparison");
+  const result = loader();
   const [from, to] = ["from", "to"].map((id) => h("select", { id, onchange: chosen }));
-  // compared names the pair whose result is on the page, or on its way there.
-  let compared = "";
 
   function chosen() {
     remember({ from: from.value, to: to.value }, "push");
@@ -112,33 +114,22 @@ function versionsTab(current, shown) {
     fillVersionPicker(from, stored, ends[0]);
     fillVersionPicker(to, stored, ends[1]);
     const [older, newer] = ends.map((end) => findVersion(stored, end));
-    if (older && newer) {
-      compare(stored.head.name, older, newer);
-      return;
-    }
-    compared = "";
-    const message = notStored(stored.head.name, ends[older ? 1 : 0]);
-    if (!result.textContent.startsWith(message)) fill(result, problem(`${message} Choose another.`));
-  }
-
-  /** @type {(name: string, older: Version, newer: Version) => Promise<void>} */
-  async function compare(name, older, newer) {
-    const pair = [older.version, older.commit, newer.version, newer.commit].join();
-    if (pair === compared) return;
-    compared = pair;
-    fill(result, note("Comparing…"));
-    try {
-      const { diff } = await call("Diff", { from: { name, version: older.version }, to: { name, version: newer.version } });
-      if (pair === compared) fill(result, h("h3", null, `From version ${older.version} to version ${newer.version}`), diffView(diff));
-    } catch (e) {
-      const { code, message } = /** @type {Failure} */ (e);
-      if (pair !== compared) return;
-      if (code === "unavailable") compared = ""; // The next update asks again.
-      fill(result, problem(`They cannot be compared: ${message}.`));
-    }
+    const { name } = stored.head;
+    result.load({
+      key: JSON.stringify([older ?? ends[0], newer ?? ends[1]]),
+      what: "the comparison",
+      async fetch(signal) {
+        if (!older || !newer) return problem(`${notStored(name, ends[older ? 1 : 0])} Choose another.`);
+        if (older === newer) return note("Choose two different versions to compare them.");
+        const pair = { from: { name, version: older.version }, to: { name, version: newer.version } };
+        const { diff } = await call("Diff", pair, orPlanTimeout(signal));
+        return [h("h3", null, `From version ${older.version} to version ${newer.version}`), diffView(diff)];
+      },
+      show: (elements) => fill(result.element, elements),
+    });
   }
 
   update();
   const pickers = h(".controls", null, h("label", null, "From", from), h("label", null, "To", to));
-  return h(".panel.follows", { onround: update }, card("Versions", list), card("What changes", pickers, result));
+  return h(".panel.follows", { onround: update }, card("Versions", list), card("What changes", pickers, h(".comparison", null, result.element)));
 }
