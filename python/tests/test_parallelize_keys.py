@@ -122,7 +122,7 @@ def gathered_inputs_are_freed():
     shard = {"x": "[dp, tp, _]", "blocks.*:output": "[dp, tp, _]", "*.{up,gate}:output": "[dp, _, tp]"}
     model = Stack()
     parallel = distattr.parallelize(model, rows(), {**STACK, "shard": {**shard, **COLUMNS}})
-    received, planned = training.besides_agreeing(parallel, training.train_both(parallel, model, rows, steps=2))
+    received, planned = training.besides_agreeing(parallel, training.train_both(parallel, model, rows, steps=3))
     assert received == planned
     gathered, real = [], regather.Gathered.__init__
 

@@ -96,6 +96,7 @@ def check_plan(name, plan, settings=None):
 def besides_agreeing(parallel, received):
     """Returns the bytes of a step's calls that its program accounts for, and those that the program gives."""
     program = program_of(parallel)
+    # The step must not be the first, second, fourth and so on, in which the ranks also compare their batches.
     # A step also has three words in which the ranks agree on the call. A pipeline then tells its other stages the loss and its weight.
     besides = ring(12, 4)
     if stages := len(program["pipelineRanks"]):

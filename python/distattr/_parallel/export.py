@@ -119,6 +119,8 @@ class Skeleton:
                 exported = torch.export.export(self.model, args, kwargs, strict=False)
         except Exception as error:
             cause = "\n".join(str(error).strip().splitlines()[:3])
+            if "transformers.cache_utils" in str(error):
+                cause = "it returns a cache of keys and values. Training needs none, so set model.config.use_cache = False"
             raise InvalidArgument(f"the model does not export with torch.export: {type(error).__name__}: {cause}") from error
         findings.report()
         _name_inputs(exported, example.names)

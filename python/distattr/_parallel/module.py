@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import state_dict as dcp_state
 
 from .._errors import InvalidArgument, LayoutError
 from .._views import Ranges
+from .batches import BatchCheck
 from .code import around_compiled, uncompiled
 from .export import Arguments
 from .optimizers import note_shard
@@ -35,6 +36,7 @@ class ParallelModule(torch.nn.Module):
     def __init__(self, variants: Variants, first: Variant, weights: Sequence[Weight], shards: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self._variants, self._first, self._weights = variants, first, weights
+        self._batches = BatchCheck(variants.world)
         self._held = {name: weight for weight in weights if weight.type for name in weight.names}
         self._parts = self._mirror(variants.skeleton.model)
         #: By name, the dict of its module in which each shard is.
@@ -130,6 +132,8 @@ class ParallelModule(torch.nn.Module):
             raise world.first_error(None)
         if most != -least:
             raise InvalidArgument("the ranks differ in train or eval mode, in autocast, in no_grad, or in which inputs require a gradient")
+        if not variants.options.local_inputs:
+            self._batches.check(inputs)
         if news == _THAWED:
             variants.thaw(thawed, mode)
         variant = variants.get(mode)
