@@ -405,3 +405,19 @@ func TestThreeAxesWithExpertsAreSolvedInPairsAndHaveNoBound(t *testing.T) {
 		t.Errorf("the best is %v, with the bound %v", best, result.Bound)
 	}
 }
+
+// PyTorch's export of the model numbers its activations otherwise, and is then planned under the same file.
+func TestASearchOfAConfigNamesNoActivationByItsNumber(t *testing.T) {
+	const config = `{"model_type": "llama", "dtype": "float32", "vocab_size": 256, "hidden_size": 256, "intermediate_size": 768,
+		"num_hidden_layers": 2, "num_attention_heads": 4}`
+	for devices, memory := range map[int]string{2: "22MiB", 4: "11MiB"} {
+		job := "{cluster: H100, dims: {seq: 64}, global_batch: 64, optimizer: adamw, memory: " + memory + "}"
+		for _, c := range searchConfig(t, config, job, plan.SearchOptions{Devices: devices}).Candidates {
+			for _, entry := range c.Spec.Shard {
+				if !regexp.MustCompile(`weight|input_ids|labels|:input|:output|^embedding$`).MatchString(entry.Match) {
+					t.Errorf("a plan on %d devices states %s", devices, entry.Match)
+				}
+			}
+		}
+	}
+}

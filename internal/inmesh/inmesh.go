@@ -71,6 +71,8 @@ type Model struct {
 	away     map[int32]bool
 	// storageRoots holds the first variable of the storage that each is in, if any.
 	storageRoots map[int32]int32
+	// private marks the variables that a plan file must not name.
+	private map[int32]bool
 }
 
 // New prepares an input.
@@ -88,6 +90,7 @@ func New(work *budget.Meter, in Input) (*Model, error) {
 			m.regionOf[member.Op], m.away[member.Op] = region, member.Away
 		}
 	}
+	m.private = naming.Private(work, in.Graph)
 	m.storageRoots = map[int32]int32{}
 	for _, storage := range in.Typed.Storages {
 		for _, v := range storage.Vars {

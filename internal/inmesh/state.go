@@ -228,6 +228,9 @@ func (m *Model) canState(v int32) bool {
 	if m.Stated.Tensors[v] != nil || source.Nested || source.Opaque || m.holderOf(v) != v || m.Flow.Replicated[v] {
 		return false
 	}
+	if m.private[v] {
+		return false
+	}
 	if source.Writer < 0 {
 		return !m.Typed.Static[v]
 	}

@@ -35,7 +35,8 @@ type Statement struct {
 // rank gives a variable's number of dims, or -1. declared names the plan file's tensors that the graph lacks,
 // which no pattern will match.
 //
-// unnamed lists, in ascending order, the variables that no pattern can single out.
+// unnamed lists, in ascending order, the variables that no pattern can single out. It leaves out
+// the activations of a config's graph for training, which are named by their modules or not at all.
 func Patterns(
 	work *budget.Meter, g *flat.Graph, m mesh.Mesh, statements []Statement, taken []bool, rank func(v int32) int,
 	declared ...string,
@@ -60,6 +61,7 @@ func Patterns(
 	for _, group := range n.groups() {
 		if group.kind == activation {
 			n.nameByModules(group)
+			group.vars = slices.DeleteFunc(group.vars, func(v int32) bool { return hasPrivateName(g, v) })
 		}
 		n.nameByNames(group)
 		unnamed = append(unnamed, n.unstated(group.vars)...)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import training
+import transformers
 
 import distattr
 from distattr import _command
@@ -133,3 +134,26 @@ def faults():
 
 def test_faults_raise_on_every_rank(ranks):
     ranks(faults)
+
+
+# Under this job the search is short of memory, and an activation with no module's name is worth stating.
+CONFIG = {"model_type": "llama", "dtype": "float32", "vocab_size": 256, "hidden_size": 256, "intermediate_size": 768}
+CONFIG |= {"num_hidden_layers": 2, "num_attention_heads": 4}
+JOB = b"{cluster: H100, memory: 11MiB, dims: {seq: 64}, global_batch: 8, optimizer: adamw}"
+
+
+def from_the_config(plan):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIG))
+    tokens = torch.randint(256, (8, 64))
+    batch = {"input_ids": tokens, "labels": tokens}
+    with pytest.raises(distattr.InvalidArgument, match=r"set model\.config\.use_cache = False"):
+        distattr.parallelize(model, batch, plan)
+    model.config.use_cache = False
+    torch.testing.assert_close(distattr.parallelize(model, batch, plan)(**batch).loss, model(**batch).loss)
+
+
+def test_a_plan_that_is_found_from_a_config_suits_its_model(ranks):
+    files = {"config.json": json.dumps(CONFIG).encode(), "job": JOB}
+    plan, _ = _command.search_plan(["config.json", "--spec=job", "--devices=4"], files)
+    ranks(from_the_config, plan)

@@ -30,8 +30,8 @@ def lower(exported: ExportedProgram, plan: bytes, rank: int, input_gradients: Se
         if not _NUMBERED_PATTERN.search(str(error)):
             raise
         raise InvalidArgument(
-            f"{error}. Each graph numbers its activations in its own way. If the plan was found for another, such as a config's "
-            "or another mode's, take the numbered names out of shard, or search for this model with search=True"
+            f"{error}. Each graph numbers its activations in its own way. If the plan was found for another, such as "
+            "another mode's, take the numbered names out of shard, or search for this model with search=True"
         ) from None
 
 
