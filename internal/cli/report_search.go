@@ -52,9 +52,8 @@ func printFound(w io.Writer, r *plan.SearchResult, written string) {
 	printTable(w, slices.Concat([]string{"mesh"}, headingsOf(columns), []string{"layout"}), rows)
 	printf(w, "the best of %d planned in full", r.Planned)
 	if b := r.Bound; b != nil {
-		printf(w, "the first is within %.2f%% of the least cost among the layouts listed for its mesh and settings, "+
-			"with GPU, links and host weighted %.0f:%.0f:%.0f",
-			100*b.Gap, 100*b.GpuWeight, 100*b.LinksWeight, 100*b.HostWeight)
+		printf(w, "the first is within %.2f%% of the least cost that the solver can reach with its mesh and settings",
+			100*b.Gap)
 	}
 	printAlternatives(w, r.Alternatives)
 	printf(w, "")
