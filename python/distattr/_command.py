@@ -51,6 +51,8 @@ def execute(arguments: Sequence[str], files: Mapping[str, bytes], accepted: Sequ
             Path(folder, name).write_bytes(content)
         done = subprocess.run([find_command(), *arguments], cwd=folder, capture_output=True, check=False)
     complaints = done.stderr.decode(errors="replace")
+    if done.returncode < 0:
+        raise Error(f"the distattrd command was ended by signal {-done.returncode}; 9 may mean that memory ran out")
     if done.returncode not in accepted:
         raise InvalidArgument(complaints.strip().removeprefix("distattrd: "))
     return done.stdout.decode(), complaints

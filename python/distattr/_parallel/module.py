@@ -133,7 +133,7 @@ class ParallelModule(torch.nn.Module):
         if most != -least:
             raise InvalidArgument("the ranks differ in train or eval mode, in autocast, in no_grad, or in which inputs require a gradient")
         if not variants.options.local_inputs:
-            self._batches.check(inputs)
+            self._batches.check(inputs, state)
         if news == _THAWED:
             variants.thaw(thawed, mode)
         variant = variants.get(mode)
