@@ -421,3 +421,12 @@ func TestASearchOfAConfigNamesNoActivationByItsNumber(t *testing.T) {
 		}
 	}
 }
+
+func TestASearchOfAConfigNamesNoModuleThatTransformersLacks(t *testing.T) {
+	const config = `{"model_type": "gemma2", "dtype": "float32", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 384,
+		"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "sliding_window": 16}`
+	const job = "{mesh: tp=4, cluster: H100, memory: 5MiB, dims: {seq: 64}, global_batch: 3, optimizer: adamw}"
+	if found := searchConfig(t, config, job, plan.SearchOptions{}).PlanFile; strings.Contains(found, ".core") {
+		t.Errorf("the plan names the core of attention:\n%s", found)
+	}
+}

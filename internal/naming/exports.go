@@ -1,6 +1,8 @@
 package naming
 
 import (
+	"strings"
+
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/flat"
 	"github.com/distattr/distattrd/internal/planfile"
@@ -14,6 +16,11 @@ import (
 func hasPrivateName(g *flat.Graph, v int32) bool {
 	source := g.Vars[v]
 	return standsForExport(g) && source.Role == program.Activation && source.Name != "embedding"
+}
+
+// isPrivateModule reports whether an export lacks a module. Only a config's graph sets the core of attention apart.
+func isPrivateModule(g *flat.Graph, path string) bool {
+	return standsForExport(g) && strings.HasSuffix(path, ".core")
 }
 
 func standsForExport(g *flat.Graph) bool {

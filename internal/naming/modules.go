@@ -47,6 +47,9 @@ func newModuleIndex(work *budget.Meter, g *flat.Graph) *moduleIndex {
 			x.all = append(x.all, m)
 			paths = append(paths, m.path)
 		}
+		if isPrivateModule(g, m.path) {
+			continue
+		}
 		x.add(port{m, modules.InputSuffix}, call.Inputs(g))
 		x.add(port{m, modules.OutputSuffix}, call.Outputs(work, g))
 	}

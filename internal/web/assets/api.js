@@ -91,7 +91,7 @@ async function fetchPlan(name, version, signal) {
   return {
     ...(await fetchPart({}, signal)),
     name,
-    fetchTimeline: (/** @type {AbortSignal} */ signal) => fetchPart({ part: "timeline" }, signal),
+    fetchTimeline: () => fetchPart({ part: "timeline" }, signal),
     fetchProgram: (/** @type {number} */ rank, /** @type {AbortSignal} */ signal) => fetchPart({ part: "program", rank: String(rank) }, signal),
   };
 }

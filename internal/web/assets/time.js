@@ -133,6 +133,15 @@ function programAlone(plan) {
   return program.element;
 }
 
+// timelineOf fetches a plan's timeline once, unless that fails.
+function timelineOf(plan) {
+  plan.step ??= plan.fetchTimeline().catch((e) => {
+    plan.step = null;
+    throw e;
+  });
+  return plan.step;
+}
+
 function timeTab(plan) {
   if (!plan.completed) return card("Time", notWorkedOut(plan, "its time, or of what each rank runs"));
   if (!plan.summary.prediction) {
@@ -143,11 +152,8 @@ function timeTab(plan) {
   body.load({
     key: "timeline",
     what: "the timeline",
-    fetch: async (signal) => plan.step ?? plan.fetchTimeline(signal),
-    show(step) {
-      plan.step = step;
-      fill(body.element, h(".panel", null, stepView(plan, step)));
-    },
+    fetch: () => timelineOf(plan),
+    show: (step) => fill(body.element, h(".panel", null, stepView(plan, step))),
   });
   return [predictionCard(plan), body.element];
 }
