@@ -12,7 +12,7 @@ from .._errors import InvalidArgument
 from .world import World
 
 #: At most about so many elements of an input are looked at, in so many sums.
-_SAMPLE, _SUMS = 1 << 16, 4
+_SAMPLE, _SUMS = 1 << 12, 4
 #: The share by which two ranks' elements may differ. Each rank may have computed a float input for itself.
 _FLOAT_TOLERANCE, _INTEGER_TOLERANCE = 1e-3, 1e-9
 
