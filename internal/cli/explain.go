@@ -52,10 +52,8 @@ func newExplainCommand() *cobra.Command {
 			e, err = p.Explain(tensor + optionalArg(args, 0))
 		default:
 			all := p.Collectives()
-			if !p.Completed() {
-				return show(cmd, &distattrv1.Collectives{Collectives: all}, printNotWorkedOut)
-			}
-			return show(cmd, &distattrv1.Collectives{Collectives: all}, func(w io.Writer) { printCollectives(w, all) })
+			text := func(w io.Writer) { printCollectives(w, all, p.Completed()) }
+			return show(cmd, &distattrv1.Collectives{Collectives: all}, text)
 		}
 		if err != nil {
 			return err
@@ -65,11 +63,11 @@ func newExplainCommand() *cobra.Command {
 	return cmd
 }
 
-func printNotWorkedOut(w io.Writer) {
-	printf(w, "the collectives are not worked out, since the program is stored as stated; push it with a plan file")
-}
-
-func printCollectives(w io.Writer, all []*plan.Collective) {
+func printCollectives(w io.Writer, all []*plan.Collective, completed bool) {
+	if !completed {
+		printf(w, "the collectives are not worked out, since the program is stored as stated; push it with a plan file")
+		return
+	}
 	if len(all) == 0 {
 		printf(w, "the plan has no collectives")
 		return

@@ -12,6 +12,7 @@ import (
 	"github.com/distattr/distattrd/internal/budget"
 	"github.com/distattr/distattrd/internal/convert"
 	"github.com/distattr/distattrd/internal/escape"
+	"github.com/distattr/distattrd/internal/sharded"
 	"github.com/distattr/distattrd/internal/units"
 	distattrv1 "github.com/distattr/distattrd/proto/distattr/v1"
 )
@@ -25,7 +26,7 @@ type Line struct {
 	Text string
 	// Section is the heading that it stands under, such as "forward", "backward" or "step".
 	Section string
-	// Op is the index of the op that it runs or goes back through, or else Optimizer or NoOp.
+	// Op is the index of the op that it runs or goes back through, or else sharded.OptimizerOp or NoOp.
 	Op int32
 	// Moved names the tensor that it moves, or whose gradient it moves, if any.
 	Moved string
@@ -33,11 +34,8 @@ type Line struct {
 	Collectives []string
 }
 
-// A Line's Op where it runs none of the graph's.
-const (
-	Optimizer = -1
-	NoOp      = -2
-)
+// NoOp is the Op of a line that runs neither an op nor the optimiser.
+const NoOp = sharded.OptimizerOp - 1
 
 // Text returns the lines as one text.
 func Text(work *budget.Meter, p *distattrv1.RankProgram) string {
@@ -246,7 +244,7 @@ func (l *lister) updates() {
 			l.move(u.Value, name, name, *m.Backward, m.BackwardBucket, cause)
 		}
 	}
-	l.addOp(Optimizer, "the optimizer updates %d parameter(s)", len(l.Updates))
+	l.addOp(sharded.OptimizerOp, "the optimizer updates %d parameter(s)", len(l.Updates))
 	for _, u := range l.Updates {
 		if m := u.Move; len(l.Routes[m.Route].Steps) > 0 {
 			l.move(u.Value, u.Value, u.Value, m.Route, m.Bucket, m.Cause)

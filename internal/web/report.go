@@ -25,27 +25,31 @@ type Report struct {
 
 // Page returns the report as HTML.
 func (r Report) Page(ctx context.Context) ([]byte, error) {
-	var parts []part
-	var failure error
-	add := func(name string, encode func() ([]byte, error)) {
-		if failure != nil {
-			return
-		}
-		encoded, err := encode()
-		parts, failure = append(parts, part{name, encoded}), err
+	encoded, err := Encode(ctx, r.Plan)
+	if err != nil {
+		return nil, err
 	}
-	add("plan", func() ([]byte, error) { return Encode(ctx, r.Plan) })
+	parts := []part{{"plan", encoded}}
 	if r.Plan.Summary().Prediction != nil {
-		add("timeline", func() ([]byte, error) { return EncodeTimeline(ctx, r.Plan) })
+		timeline, err := EncodeTimeline(ctx, r.Plan)
+		if err != nil {
+			return nil, err
+		}
+		parts = append(parts, part{"timeline", timeline})
 	}
 	if r.Search != nil {
-		add("search", func() ([]byte, error) { return gzipJSON(newSearchView(r.Search, r.Aim)) })
+		search, err := gzipJSON(newSearchView(r.Search, r.Aim))
+		if err != nil {
+			return nil, err
+		}
+		parts = append(parts, part{"search", search})
 	}
 	for _, rank := range r.listedRanks() {
-		add(fmt.Sprint("program-", rank), func() ([]byte, error) { return r.program(ctx, rank) })
-	}
-	if failure != nil {
-		return nil, failure
+		program, err := r.program(ctx, rank)
+		if err != nil {
+			return nil, err
+		}
+		parts = append(parts, part{fmt.Sprint("program-", rank), program})
 	}
 	document, _ := page(r.Title, parts)
 	return document, nil
